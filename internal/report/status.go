@@ -1,0 +1,170 @@
+// Package report holds the answers that a node gives about itself: plain
+// values that travel as JSON from the daemon to the command line. The JSON
+// field names are part of the product's interface.
+package report
+
+import (
+	"net/netip"
+	"time"
+)
+
+// Status is the state of a running proxy at one moment.
+type Status struct {
+	// Time is when the status was taken. Ages are measured from it.
+	Time    time.Time `json:"time"`
+	Started time.Time `json:"started,omitzero"`
+	Version string    `json:"version,omitempty"`
+	Node    string    `json:"node"`
+	// NodeMissing is set when the source has no Node of that name.
+	NodeMissing bool `json:"nodeMissing,omitempty"`
+	// Backend is "nft" or "legacy".
+	Backend string `json:"backend"`
+	// Healthy is what /livez would say.
+	Healthy bool `json:"healthy"`
+	// Synced is false until the first complete lists have been written.
+	Synced bool `json:"synced"`
+
+	Source   Source   `json:"source"`
+	Families []Family `json:"families"`
+	// Lock is set while a write waits for the xtables lock.
+	Lock  *Lock `json:"lock,omitempty"`
+	Ports Ports `json:"ports"`
+
+	Ejected     []Ejection   `json:"ejected,omitempty"`
+	Quarantined []Quarantine `json:"quarantined,omitempty"`
+	Conflicts   []Conflict   `json:"conflicts,omitempty"`
+	// Repairs are the most recent ones, oldest first.
+	Repairs   []Repair      `json:"repairs,omitempty"`
+	Degraded  []Degradation `json:"degraded,omitempty"`
+	Leftovers []Leftover    `json:"leftovers,omitempty"`
+}
+
+// SourceKind says where Services come from.
+type SourceKind string
+
+// The sources of Services.
+const (
+	SourceAPI       SourceKind = "api"
+	SourceManifests SourceKind = "manifests"
+)
+
+// Source is the state of the API connection or of the manifest files.
+type Source struct {
+	Kind SourceKind `json:"kind"`
+	// Location is the API server's URL or the manifests' path.
+	Location string `json:"location"`
+	// LastContact is the last answer of the API server, or the last good read.
+	LastContact time.Time `json:"lastContact,omitzero"`
+	// Error is the current failure; it is empty once the source has recovered.
+	Error string `json:"error,omitempty"`
+}
+
+// Family is the state of one IP family's rules.
+type Family struct {
+	// Name is "IPv4" or "IPv6".
+	Name string `json:"name"`
+	// Unavailable says why the family is not served; the rest is then zero.
+	Unavailable string `json:"unavailable,omitempty"`
+
+	Services  int `json:"services"`
+	Endpoints int `json:"endpoints"`
+	Rules     int `json:"rules"`
+
+	LastWrite *Write `json:"lastWrite,omitempty"`
+	// Pending counts the changes not yet written; the oldest came at PendingSince.
+	Pending      int       `json:"pending"`
+	PendingSince time.Time `json:"pendingSince,omitzero"`
+	// Backoff is set while writes fail.
+	Backoff *Backoff `json:"backoff,omitempty"`
+}
+
+// Write is one successful write to the kernel.
+type Write struct {
+	Time    time.Time `json:"time"`
+	Seconds float64   `json:"seconds"`
+	Rules   int       `json:"rules"`
+}
+
+// Backoff describes a run of failed writes.
+type Backoff struct {
+	Failures int       `json:"failures"`
+	RetryAt  time.Time `json:"retryAt,omitzero"`
+	Error    string    `json:"error"`
+}
+
+// Lock describes a wait for the xtables lock.
+type Lock struct {
+	WaitingSince time.Time `json:"waitingSince"`
+	// Holder names the process that has the lock, or says why that is unknown.
+	Holder string `json:"holder"`
+}
+
+// Ports is the state of the held NodePorts.
+type Ports struct {
+	// Mode is the value of --nodeport-hold.
+	Mode string     `json:"mode"`
+	Held int        `json:"held"`
+	Busy []BusyPort `json:"busy,omitempty"`
+	Hit  []HitPort  `json:"hit,omitempty"`
+}
+
+// BusyPort is a NodePort that could not be held.
+type BusyPort struct {
+	Port     uint16 `json:"port"`
+	Protocol string `json:"protocol"`
+	Error    string `json:"error,omitempty"`
+}
+
+// HitPort is a held NodePort that traffic reached, so it passed no rule.
+type HitPort struct {
+	Port     uint16    `json:"port"`
+	Protocol string    `json:"protocol"`
+	Hits     uint64    `json:"hits"`
+	Last     time.Time `json:"last,omitzero"`
+}
+
+// Ejection is an endpoint left out because it fails its probes.
+type Ejection struct {
+	Service  string         `json:"service"`
+	Endpoint netip.AddrPort `json:"endpoint"`
+	Since    time.Time      `json:"since,omitzero"`
+	Error    string         `json:"error,omitempty"`
+}
+
+// Quarantine is a Service whose rules the kernel rejects.
+type Quarantine struct {
+	Service string    `json:"service"`
+	Family  string    `json:"family"`
+	Since   time.Time `json:"since,omitzero"`
+	Error   string    `json:"error"`
+}
+
+// Conflict is an address and port that several Services claim.
+type Conflict struct {
+	// Frontend is written as explain takes it, such as "192.0.2.1:80/TCP".
+	Frontend string   `json:"frontend"`
+	Winner   string   `json:"winner"`
+	Losers   []string `json:"losers"`
+}
+
+// Repair is a change by another program that was undone.
+type Repair struct {
+	Time   time.Time `json:"time"`
+	Family string    `json:"family"`
+	What   string    `json:"what"`
+}
+
+// Degradation is a feature that the kernel lacks.
+type Degradation struct {
+	Family      string `json:"family"`
+	Feature     string `json:"feature"`
+	Consequence string `json:"consequence"`
+}
+
+// Leftover is a set of Service rules that this proxy does not maintain.
+type Leftover struct {
+	// Where names the place, such as "iptables-legacy (IPv4)".
+	Where string `json:"where"`
+	// Remedy says how to remove them.
+	Remedy string `json:"remedy,omitempty"`
+}
