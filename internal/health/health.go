@@ -1,0 +1,106 @@
+// Package health answers the health checks of kubelets and load balancers, with
+// kube-proxy's bodies, headers and status codes: the node's own endpoints, and
+// one healthCheckNodePort per Service.
+package health
+
+import (
+	"encoding/json"
+	"net/http"
+	"strconv"
+	"time"
+
+	"k8s.io/component-base/metrics"
+)
+
+// State is the proxy's health at one moment.
+type State struct {
+	Families []FamilyState
+	// NodeEligible is false while the Node is unknown or about to be removed.
+	NodeEligible bool
+	// Ready is true once the first full state is in the kernel.
+	Ready bool
+}
+
+// FamilyState is the health of one IP family.
+type FamilyState struct {
+	Family      string // "IPv4" or "IPv6"
+	LastUpdated time.Time
+	Healthy     bool
+}
+
+// Healthy reports whether every family is healthy.
+func (s State) Healthy() bool {
+	for _, family := range s.Families {
+		if !family.Healthy {
+			return false
+		}
+	}
+	return true
+}
+
+type nodeBody struct {
+	LastUpdated  time.Time             `json:"lastUpdated"`
+	CurrentTime  time.Time             `json:"currentTime"`
+	NodeEligible *bool                 `json:"nodeEligible,omitempty"`
+	Ready        *bool                 `json:"ready,omitempty"`
+	Healthy      bool                  `json:"healthy"`
+	Status       map[string]familyBody `json:"status,omitempty"`
+}
+
+type familyBody struct {
+	LastUpdated time.Time `json:"lastUpdated"`
+	Healthy     bool      `json:"healthy"`
+}
+
+// NewHandler serves /healthz, /livez and /readyz from state, and counts the
+// answers of the first two in registry.
+func NewHandler(state func() State, registry metrics.KubeRegistry) http.Handler {
+	healthz, livez := newCounter("healthz"), newCounter("livez")
+	registry.MustRegister(healthz, livez)
+
+	mux := http.NewServeMux()
+	mux.HandleFunc("/healthz", func(w http.ResponseWriter, _ *http.Request) {
+		s := state()
+		ok := s.Healthy() && s.NodeEligible
+		healthz.WithLabelValues(strconv.Itoa(statusCode(ok))).Inc()
+		nodeBody{NodeEligible: &s.NodeEligible}.send(w, s, ok)
+	})
+	mux.HandleFunc("/livez", func(w http.ResponseWriter, _ *http.Request) {
+		s := state()
+		livez.WithLabelValues(strconv.Itoa(statusCode(s.Healthy()))).Inc()
+		nodeBody{}.send(w, s, s.Healthy())
+	})
+	mux.HandleFunc("/readyz", func(w http.ResponseWriter, _ *http.Request) {
+		s := state()
+		nodeBody{Ready: &s.Ready}.send(w, s, s.Ready && s.Healthy())
+	})
+	return mux
+}
+
+func newCounter(endpoint string) *metrics.CounterVec {
+	return metrics.NewCounterVec(&metrics.CounterOpts{
+		Subsystem:      "kubeproxy",
+		Name:           "proxy_" + endpoint + "_total",
+		Help:           "Answers of /" + endpoint + ", by HTTP status.",
+		StabilityLevel: metrics.ALPHA,
+	}, []string{"code"})
+}
+
+// send completes the body from s and writes it.
+func (b nodeBody) send(w http.ResponseWriter, s State, ok bool) {
+	b.CurrentTime = time.Now()
+	b.Healthy = s.Healthy()
+	b.Status = make(map[string]familyBody, len(s.Families))
+	for _, family := range s.Families {
+		b.Status[family.Family] = familyBody{LastUpdated: family.LastUpdated, Healthy: family.Healthy}
+		if family.LastUpdated.After(b.LastUpdated) {
+			b.LastUpdated = family.LastUpdated
+		}
+	}
+	if ok {
+		// Some checkers take an old lastUpdated for a hang, though nothing needed writing.
+		b.LastUpdated = b.CurrentTime
+	}
+	body, err := json.Marshal(b)
+	reply(w, ok, body, err)
+}

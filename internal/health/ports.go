@@ -1,0 +1,228 @@
+package health
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"net"
+	"net/http"
+	"net/netip"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/klog/v2"
+)
+
+// PortsConfig configures the healthCheckNodePort servers of one IP family.
+type PortsConfig struct {
+	// Network is "tcp4" or "tcp6".
+	Network string
+	// ProxyHealthy reports whether /livez would pass. Every request calls it.
+	ProxyHealthy func() bool
+	// OnListenError, if set, is told when a port starts failing to bind (Ports
+	// logs that itself). It must not call back into Ports.
+	OnListenError func(service types.NamespacedName, port uint16, err error)
+}
+
+// Ports serves the healthCheckNodePorts of one IP family. It listens nowhere
+// until SetAddresses is called, and is safe for concurrent use.
+type Ports struct {
+	config PortsConfig
+	logger klog.Logger
+
+	mu        sync.Mutex
+	addresses []netip.Addr
+	byService map[types.NamespacedName]*port
+	byNumber  map[uint16]*port
+	failing   map[*port]struct{}
+}
+
+// claim is one Service's use of a port.
+type claim struct {
+	service        types.NamespacedName
+	localEndpoints int
+}
+
+// port has two claims while it passes from one Service to the next. The newest
+// one answers.
+type port struct {
+	number    uint16
+	claims    []claim
+	answer    atomic.Pointer[claim]
+	listeners map[netip.Addr]listener
+}
+
+type listener struct {
+	socket net.Listener
+	server *http.Server
+}
+
+// NewPorts returns an empty set that logs to ctx's logger. Close releases it.
+func NewPorts(ctx context.Context, config PortsConfig) *Ports {
+	return &Ports{
+		config:    config,
+		logger:    klog.FromContext(ctx),
+		byService: map[types.NamespacedName]*port{},
+		byNumber:  map[uint16]*port{},
+		failing:   map[*port]struct{}{},
+	}
+}
+
+// SetAddresses moves every port to these addresses. The unspecified address
+// stands for all of them.
+func (p *Ports) SetAddresses(addresses []netip.Addr) {
+	addresses = slices.Compact(slices.SortedFunc(slices.Values(addresses), netip.Addr.Compare))
+	if i := slices.IndexFunc(addresses, netip.Addr.IsUnspecified); i >= 0 {
+		addresses = addresses[i : i+1]
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if slices.Equal(addresses, p.addresses) {
+		return
+	}
+	p.addresses = addresses
+	for _, pt := range p.byNumber {
+		pt.closeExcept(addresses)
+		p.listen(pt)
+	}
+}
+
+// Set makes number answer for service. A number of 0 is the same as Delete.
+func (p *Ports) Set(service types.NamespacedName, number uint16, localEndpoints int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if old := p.byService[service]; old != nil && old.number != number {
+		p.release(service)
+	}
+	if number == 0 {
+		return
+	}
+	pt, known := p.byNumber[number]
+	if !known {
+		pt = &port{number: number, listeners: map[netip.Addr]listener{}}
+		p.byNumber[number] = pt
+	}
+	p.byService[service] = pt
+	if i := pt.index(service); i >= 0 {
+		pt.claims[i].localEndpoints = localEndpoints
+	} else {
+		pt.claims = append(pt.claims, claim{service, localEndpoints})
+	}
+	pt.publish()
+	if !known {
+		p.listen(pt)
+	}
+}
+
+// Delete stops answering for service, and frees its port unless another
+// Service has claimed it.
+func (p *Ports) Delete(service types.NamespacedName) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.release(service)
+}
+
+// Retry tries the binds that have failed again.
+func (p *Ports) Retry() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for pt := range p.failing {
+		p.listen(pt)
+	}
+}
+
+// Close frees every port and ends its connections.
+func (p *Ports) Close() {
+	p.SetAddresses(nil)
+}
+
+func (p *Ports) release(service types.NamespacedName) {
+	pt := p.byService[service]
+	if pt == nil {
+		return
+	}
+	delete(p.byService, service)
+	i := pt.index(service)
+	pt.claims = slices.Delete(pt.claims, i, i+1)
+	if len(pt.claims) > 0 {
+		pt.publish()
+		return
+	}
+	pt.closeExcept(nil)
+	delete(p.byNumber, pt.number)
+	delete(p.failing, pt)
+}
+
+// listen opens the sockets that pt lacks, and reports the first failure of a streak.
+func (p *Ports) listen(pt *port) {
+	var failures error
+	for _, address := range p.addresses {
+		if _, open := pt.listeners[address]; open {
+			continue
+		}
+		socket, err := net.Listen(p.config.Network, netip.AddrPortFrom(address, pt.number).String())
+		if err != nil {
+			failures = errors.Join(failures, err)
+			continue
+		}
+		server := NewServer(p.handler(pt))
+		pt.listeners[address] = listener{socket, server}
+		go func() { _ = server.Serve(socket) }() // It retries what can pass, and ends when closed.
+	}
+	if failures == nil {
+		delete(p.failing, pt)
+		return
+	}
+	if _, reported := p.failing[pt]; reported {
+		return
+	}
+	p.failing[pt] = struct{}{}
+	service := pt.answer.Load().service
+	p.logger.Error(failures, "Cannot serve a healthCheckNodePort; retrying", "service", service, "port", pt.number)
+	if p.config.OnListenError != nil {
+		p.config.OnListenError(service, pt.number, failures)
+	}
+}
+
+type serviceBody struct {
+	Service struct {
+		Namespace string `json:"namespace"`
+		Name      string `json:"name"`
+	} `json:"service"`
+	LocalEndpoints      int  `json:"localEndpoints"`
+	ServiceProxyHealthy bool `json:"serviceProxyHealthy"`
+}
+
+func (p *Ports) handler(pt *port) http.HandlerFunc {
+	return func(w http.ResponseWriter, _ *http.Request) {
+		answer := pt.answer.Load()
+		b := serviceBody{LocalEndpoints: answer.localEndpoints, ServiceProxyHealthy: p.config.ProxyHealthy()}
+		b.Service.Namespace, b.Service.Name = answer.service.Namespace, answer.service.Name
+		w.Header().Set("X-Load-Balancing-Endpoint-Weight", strconv.Itoa(b.LocalEndpoints))
+		body, err := json.MarshalIndent(b, "", "\t")
+		reply(w, b.LocalEndpoints > 0 && b.ServiceProxyHealthy, body, err)
+	}
+}
+
+func (pt *port) index(service types.NamespacedName) int {
+	return slices.IndexFunc(pt.claims, func(c claim) bool { return c.service == service })
+}
+
+func (pt *port) publish() {
+	newest := pt.claims[len(pt.claims)-1]
+	pt.answer.Store(&newest)
+}
+
+func (pt *port) closeExcept(keep []netip.Addr) {
+	for address, l := range pt.listeners {
+		if slices.Contains(keep, address) {
+			continue
+		}
+		_ = l.server.Close()
+		_ = l.socket.Close() // The server does not know the socket until Serve has started.
+		delete(pt.listeners, address)
+	}
+}
