@@ -1,0 +1,51 @@
+# The version comes from the newest v* tag; without one it is v0.0.0-dev+COMMIT.
+COMMIT  := $(or $(shell git rev-parse --short=12 HEAD 2>/dev/null),unknown)
+VERSION ?= $(or $(shell git describe --tags --match 'v[0-9]*' --dirty 2>/dev/null),v0.0.0-dev+$(COMMIT))
+DATE    := $(or $(shell TZ=UTC git log -1 --format=%cd --date=format-local:%FT%TZ 2>/dev/null),1970-01-01T00:00:00Z)
+STAMP   := -X k8s.io/component-base/version
+GO_LDFLAGS := -s -w $(STAMP).gitVersion=$(VERSION) $(STAMP).gitCommit=$(COMMIT) $(STAMP).buildDate=$(DATE)
+GO_BUILD   := CGO_ENABLED=0 GOOS=linux go build -ldflags '$(GO_LDFLAGS)'
+
+PREFIX ?= /usr/local
+IMAGE  ?= sluice:dev
+ARCH   ?= amd64
+
+.PHONY: build install test demo scale chaos lint image dist e2e-kind clean help
+
+build: ## Build the static binary bin/sluice
+	$(GO_BUILD) -o bin/sluice ./cmd/sluice
+
+# With a binary already built, "sudo make install" needs no Go on root's PATH.
+install: $(if $(shell command -v go),build) ## Install it in PREFIX/bin (default /usr/local)
+	install -D -m 0755 bin/sluice '$(DESTDIR)$(PREFIX)/bin/sluice'
+
+test: ## Run the unit and end-to-end tests
+	hack/test.sh $(ARGS)
+
+demo: build ## Show Sluice at work in throw-away namespaces
+	hack/demo.sh
+
+scale: build ## Measure against upstream kube-proxy (options in ARGS)
+	hack/scale.sh $(ARGS)
+
+chaos: build ## Run churn and faults under traffic (options in ARGS)
+	hack/chaos.sh $(ARGS)
+
+lint: ## Run go vet and golangci-lint on all code
+	hack/lint.sh
+
+image: ## Build the container image (IMAGE, ARCH, BASE)
+	GOARCH=$(ARCH) $(GO_BUILD) -o bin/linux-$(ARCH)/sluice ./cmd/sluice
+	hack/image.sh '$(IMAGE)' '$(ARCH)' '$(VERSION)' '$(BASE)'
+
+dist: ## Build release archives and checksums in dist/
+	hack/dist.sh '$(VERSION)' '$(DATE)' '$(GO_LDFLAGS)'
+
+e2e-kind: build ## Swap Sluice in and out of a real kind cluster
+	hack/e2e-kind.sh $(ARGS)
+
+clean: ## Remove what the targets above built
+	rm -rf bin dist
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
