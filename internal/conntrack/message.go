@@ -1,0 +1,124 @@
+package conntrack
+
+import (
+	"encoding/binary"
+	"net/netip"
+
+	"github.com/mdlayher/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// The conntrack libraries collect a whole dump in memory and cannot filter by
+// protocol, so the few messages needed are coded here. These constants of
+// linux/netfilter/nfnetlink_conntrack.h are the ones that package nl lacks.
+const (
+	ctaFilter          = 25
+	ctaStatusMask      = 26
+	ctaFilterOrigFlags = 1
+	filterProtoNum     = 1 << 3
+	filterProtoDstPort = 1 << 5
+	statusSeenReply    = 1 << 1
+)
+
+// flow is what matters of an entry.
+type flow struct {
+	protocol uint8
+	dst      netip.AddrPort // Where the client sends.
+	backend  netip.AddrPort // Where that ends up: the source of replies.
+	replied  bool
+}
+
+// filter selects entries in the kernel; for TCP, only unreplied ones. Kernels
+// before 5.8 ignore it, and before 5.15 the part about replies.
+type filter struct {
+	protocol uint8
+	port     uint16 // 0: any.
+}
+
+func (f filter) encode() ([]byte, error) {
+	flags := uint32(filterProtoNum)
+	e := netlink.NewAttributeEncoder()
+	e.ByteOrder = binary.BigEndian
+	e.Nested(nl.CTA_TUPLE_ORIG, func(e *netlink.AttributeEncoder) error {
+		e.Nested(nl.CTA_TUPLE_PROTO, func(e *netlink.AttributeEncoder) error {
+			e.Uint8(nl.CTA_PROTO_NUM, f.protocol)
+			if f.port != 0 {
+				flags |= filterProtoDstPort
+				e.Uint16(nl.CTA_PROTO_DST_PORT, f.port)
+			}
+			return nil
+		})
+		return nil
+	})
+	e.Nested(ctaFilter, func(e *netlink.AttributeEncoder) error {
+		e.Bytes(ctaFilterOrigFlags, binary.NativeEndian.AppendUint32(nil, flags))
+		return nil
+	})
+	if f.protocol == unix.IPPROTO_TCP {
+		e.Uint32(nl.CTA_STATUS, 0)
+		e.Uint32(ctaStatusMask, statusSeenReply)
+	}
+	return e.Encode()
+}
+
+// attrs is a list of netlink attributes. Reading it allocates nothing.
+type attrs []byte
+
+// entry returns the attributes of a message, which follow its nfgenmsg.
+func entry(m netlink.Message) attrs { return m.Data[min(nl.SizeofNfgenmsg, len(m.Data)):] }
+
+// get returns the payload of an attribute, or nil.
+func (a attrs) get(kind uint16) attrs {
+	for len(a) >= unix.NLA_HDRLEN {
+		size := int(binary.NativeEndian.Uint16(a))
+		if size < unix.NLA_HDRLEN || size > len(a) {
+			break
+		}
+		if binary.NativeEndian.Uint16(a[2:])&nl.NLA_TYPE_MASK == kind {
+			return a[unix.NLA_HDRLEN:size]
+		}
+		a = a[min(len(a), (size+unix.NLA_ALIGNTO-1)&^(unix.NLA_ALIGNTO-1)):]
+	}
+	return nil
+}
+
+// flow decodes an entry. It fails for protocols without ports.
+func (a attrs) flow() (flow, bool) {
+	orig, status := a.get(nl.CTA_TUPLE_ORIG), a.get(nl.CTA_STATUS)
+	protocol := orig.get(nl.CTA_TUPLE_PROTO).get(nl.CTA_PROTO_NUM)
+	dst := orig.addrPort(nl.CTA_IP_V4_DST, nl.CTA_IP_V6_DST, nl.CTA_PROTO_DST_PORT)
+	backend := a.get(nl.CTA_TUPLE_REPLY).addrPort(nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT)
+	if len(protocol) != 1 || len(status) != 4 || !dst.IsValid() || !backend.IsValid() {
+		return flow{}, false
+	}
+	return flow{protocol[0], dst, backend, binary.BigEndian.Uint32(status)&statusSeenReply != 0}, true
+}
+
+// addrPort decodes one end of a tuple.
+func (a attrs) addrPort(v4Kind, v6Kind, portKind uint16) netip.AddrPort {
+	ips := a.get(nl.CTA_TUPLE_IP)
+	ip := ips.get(v4Kind)
+	if ip == nil {
+		ip = ips.get(v6Kind)
+	}
+	addr, ok := netip.AddrFromSlice(ip)
+	port := a.get(nl.CTA_TUPLE_PROTO).get(portKind)
+	if !ok || len(port) != 2 {
+		return netip.AddrPort{}
+	}
+	return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(port))
+}
+
+// identity returns the attributes that name this very entry. The id keeps a
+// delete from hitting a successor with the same addresses.
+func (a attrs) identity() ([]byte, error) {
+	e := netlink.NewAttributeEncoder()
+	e.Bytes(nl.CTA_TUPLE_ORIG|netlink.Nested, a.get(nl.CTA_TUPLE_ORIG))
+	for _, kind := range []uint16{nl.CTA_ZONE, nl.CTA_ID} {
+		if value := a.get(kind); value != nil {
+			e.Bytes(kind, value)
+		}
+	}
+	return e.Encode()
+}

@@ -1,0 +1,230 @@
+package conntrack
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// settleTime covers a packet that met the old rules, but whose entry appears
+	// only after a pass has gone by. A change is forgotten only after a pass that
+	// began this much later.
+	settleTime = 250 * time.Millisecond
+	// maxPortFilters is how many dumps of one UDP port each are made in place of
+	// one dump of all. Each walks the whole table, but copies only its matches.
+	maxPortFilters = 3
+)
+
+var loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+
+// change is why a frontend's entries may be stale.
+type change struct {
+	at time.Time
+	// appeared is when the frontend was first seen, until that has settled.
+	// Where its flows went before is unknown.
+	appeared time.Time
+	// withdrawn says when endpoints left. Deleting only flows to these spares
+	// those to an endpoint that is in the kernel already, but not yet in Set.
+	withdrawn map[netip.AddrPort]time.Time
+}
+
+// state knows the committed frontends, and decides which entries are stale.
+type state struct {
+	mu        sync.Mutex
+	serving   map[Frontend][]netip.AddrPort
+	nodeAddrs map[netip.Addr]bool
+	changes   map[Frontend]*change
+	rescanAt  time.Time // While set, every frontend counts as just appeared.
+	started   bool
+	news      bool // There are changes that no commit has announced.
+}
+
+func newState() *state {
+	return &state{serving: map[Frontend][]netip.AddrPort{}, changes: map[Frontend]*change{}}
+}
+
+func (s *state) set(f Frontend, serving []netip.AddrPort) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	old, known := s.serving[f]
+	s.serving[f] = serving
+	switch {
+	case !known && s.started:
+		c := s.touch(f)
+		c.appeared = c.at
+	case known && len(old) == 0 && len(serving) > 0:
+		s.touch(f)
+	}
+	for _, endpoint := range old {
+		for len(serving) > 0 && serving[0].Compare(endpoint) < 0 {
+			serving = serving[1:]
+		}
+		if len(serving) == 0 || serving[0] != endpoint {
+			s.withdraw(f, endpoint)
+		}
+	}
+}
+
+func (s *state) remove(f Frontend, last []netip.AddrPort) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.withdraw(f, last...)
+	s.withdraw(f, s.serving[f]...)
+	delete(s.serving, f)
+}
+
+func (s *state) withdraw(f Frontend, endpoints ...netip.AddrPort) {
+	for _, endpoint := range endpoints {
+		c := s.touch(f)
+		if c.withdrawn == nil {
+			c.withdrawn = map[netip.AddrPort]time.Time{}
+		}
+		c.withdrawn[endpoint] = c.at
+	}
+}
+
+func (s *state) touch(f Frontend) *change {
+	c := s.changes[f]
+	if c == nil {
+		c = &change{}
+		s.changes[f] = c
+	}
+	c.at, s.news = time.Now(), true
+	return c
+}
+
+func (s *state) setNodeAddrs(addrs []netip.Addr) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	old := s.nodeAddrs
+	s.nodeAddrs = make(map[netip.Addr]bool, len(addrs))
+	for _, addr := range addrs {
+		addr = nodeAddrKey(addr)
+		s.nodeAddrs[addr] = true
+		if !old[addr] {
+			s.rescanAt, s.news = time.Now(), true
+		}
+	}
+}
+
+func nodeAddrKey(addr netip.Addr) netip.Addr {
+	if addr.Is4() && addr.IsLoopback() {
+		return loopback
+	}
+	return addr
+}
+
+func (s *state) rescan() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.rescanAt, s.news = time.Now(), true
+}
+
+// commit reports whether a pass is needed.
+func (s *state) commit() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.started {
+		s.started, s.rescanAt, s.news = true, time.Now(), true
+	}
+	news := s.news
+	s.news = false
+	return news
+}
+
+func (s *state) unsettled() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.changes) > 0 || !s.rescanAt.IsZero()
+}
+
+// settle forgets the changes that a complete pass, begun at start, has dealt with.
+func (s *state) settle(start time.Time) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	horizon := start.Add(-settleTime)
+	if !s.rescanAt.After(horizon) {
+		s.rescanAt = time.Time{}
+	}
+	for f, c := range s.changes {
+		if !c.at.After(horizon) {
+			delete(s.changes, f)
+			continue
+		}
+		if !c.appeared.After(horizon) {
+			c.appeared = time.Time{}
+		}
+		maps.DeleteFunc(c.withdrawn, func(_ netip.AddrPort, at time.Time) bool { return !at.After(horizon) })
+	}
+}
+
+// filters returns the dumps that cover every entry that may be stale.
+func (s *state) filters() []filter {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var (
+		tcp bool
+		udp []filter
+	)
+	cover := func(f Frontend) {
+		if f.Protocol == unix.IPPROTO_TCP {
+			tcp = true
+		} else if one := (filter{f.Protocol, f.Port}); len(udp) <= maxPortFilters && !slices.Contains(udp, one) {
+			udp = append(udp, one)
+		}
+	}
+	for f := range s.changes {
+		cover(f)
+	}
+	if !s.rescanAt.IsZero() {
+		for f := range s.serving {
+			cover(f)
+		}
+	}
+	if len(udp) > maxPortFilters {
+		udp = []filter{{protocol: unix.IPPROTO_UDP}}
+	}
+	if tcp {
+		return append([]filter{{protocol: unix.IPPROTO_TCP}}, udp...)
+	}
+	return udp
+}
+
+// stale reports whether the flow's entry should go.
+func (s *state) stale(f flow) bool {
+	if f.protocol == unix.IPPROTO_TCP && f.replied {
+		return false
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	keep, drop := s.judge(Frontend{f.protocol, f.dst.Addr(), f.dst.Port()}, f)
+	if !keep && s.nodeAddrs[nodeAddrKey(f.dst.Addr())] {
+		var dropNodePort bool
+		keep, dropNodePort = s.judge(Frontend{Protocol: f.protocol, Port: f.dst.Port()}, f)
+		drop = drop || dropNodePort
+	}
+	return drop && !keep
+}
+
+// judge gives one frontend's view of a flow. It may have none.
+func (s *state) judge(frontend Frontend, f flow) (keep, drop bool) {
+	serving, live := s.serving[frontend]
+	if _, ok := slices.BinarySearchFunc(serving, f.backend, netip.AddrPort.Compare); ok {
+		return true, false
+	}
+	if live && !s.rescanAt.IsZero() {
+		return false, true
+	}
+	c := s.changes[frontend]
+	if c == nil {
+		return false, false
+	}
+	_, withdrawn := c.withdrawn[f.backend]
+	untranslated := f.backend == f.dst
+	return false, withdrawn || live && (untranslated || !c.appeared.IsZero())
+}

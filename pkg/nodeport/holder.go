@@ -1,0 +1,236 @@
+package nodeport
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/klog/v2"
+)
+
+const (
+	minSpareDescriptors = 256
+	recentHitPorts      = 8
+)
+
+// Holder holds ports. Its methods are safe for concurrent use, never wait for
+// the network, and do nothing after Close.
+type Holder struct {
+	mode   Mode
+	onHit  func(Port)
+	log    klog.Logger
+	budget int
+	poller *poller // Nil unless the mode is AcceptClose.
+	served sync.WaitGroup
+
+	mu     sync.Mutex
+	closed bool
+	// A port is in exactly one of held, busy and leftOut.
+	held    map[Port]socket
+	busy    map[Port]*failure
+	leftOut map[Port]struct{}
+	// wanted has the ports that should listen; listening, by descriptor, those that do.
+	wanted    map[Port]struct{}
+	listening map[int]Port
+
+	retryTimer *time.Timer
+	retryAt    time.Time // Zero while the timer is idle.
+	saidFull   bool
+	hits       uint64
+	recentHits []Port
+}
+
+// New returns a Holder that logs to ctx's logger. The caller must Close it.
+func New(ctx context.Context, cfg Config) (*Holder, error) {
+	mode, err := ParseMode(string(cmp.Or(cfg.Mode, AcceptClose)))
+	if err != nil {
+		return nil, err
+	}
+	var limit unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
+		return nil, fmt.Errorf("read the descriptor limit: %w", err)
+	}
+	descriptors := int(min(limit.Cur, math.MaxInt32))
+	h := &Holder{
+		mode:      mode,
+		onHit:     cfg.OnHit,
+		log:       klog.FromContext(ctx),
+		budget:    descriptors - max(descriptors/4, minSpareDescriptors),
+		held:      map[Port]socket{},
+		busy:      map[Port]*failure{},
+		leftOut:   map[Port]struct{}{},
+		wanted:    map[Port]struct{}{},
+		listening: map[int]Port{},
+	}
+	if mode == AcceptClose {
+		if h.poller, err = newPoller(); err != nil {
+			return nil, fmt.Errorf("watch held ports: %w", err)
+		}
+		h.served.Go(func() { h.poller.run(h.serve) })
+	}
+	return h, nil
+}
+
+// Reserve binds the port, unless it is reserved already. TCP connections to it
+// are still refused. A failure is logged once, shown in Stats, and retried
+// until the port is released.
+func (h *Holder) Reserve(port Port) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.reserve(port)
+}
+
+// Listen reserves the port and, once it is bound, accepts and closes whatever
+// reaches it. In Reserve mode it only reserves.
+func (h *Holder) Listen(port Port) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.reserve(port)
+	if _, already := h.wanted[port]; already || h.closed || h.mode != AcceptClose {
+		return
+	}
+	h.wanted[port] = struct{}{}
+	if _, ok := h.held[port]; ok {
+		h.settle(port, h.listen(port))
+	}
+}
+
+// Pause undoes Listen, and keeps the port.
+func (h *Holder) Pause(port Port) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	delete(h.wanted, port)
+	h.pause(port)
+}
+
+// Release gives the port up.
+func (h *Holder) Release(port Port) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.unbind(port)
+	delete(h.wanted, port)
+	delete(h.busy, port)
+	delete(h.leftOut, port)
+	for next := range h.leftOut {
+		if h.full() {
+			break
+		}
+		h.acquire(next)
+	}
+}
+
+// Stats returns the Holder's state.
+func (h *Holder) Stats() Stats {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	stats := Stats{Held: len(h.held), LeftOut: len(h.leftOut), Hits: h.hits, RecentHits: slices.Clone(h.recentHits)}
+	for port, f := range h.busy {
+		stats.Busy = append(stats.Busy, BusyPort{port, f.err})
+	}
+	slices.SortFunc(stats.Busy, func(a, b BusyPort) int { return a.Port.compare(b.Port) })
+	return stats
+}
+
+// Close releases every port. OnHit is not called after it returns.
+func (h *Holder) Close() {
+	h.mu.Lock()
+	h.closed = true
+	for port := range h.held {
+		h.unbind(port)
+	}
+	clear(h.busy)
+	clear(h.leftOut)
+	if h.retryTimer != nil {
+		h.retryTimer.Stop()
+	}
+	h.mu.Unlock()
+	if h.poller != nil {
+		h.poller.close()
+	}
+	h.served.Wait()
+}
+
+func (h *Holder) reserve(port Port) {
+	_, held := h.held[port]
+	if !held && h.busy[port] == nil && !h.closed && h.mode != Off {
+		h.acquire(port)
+	}
+}
+
+func (h *Holder) full() bool { return len(h.held) >= h.budget }
+
+// acquire tries to bind a port, and files it under held, busy or leftOut.
+func (h *Holder) acquire(port Port) {
+	if h.full() {
+		delete(h.busy, port)
+		h.leftOut[port] = struct{}{}
+		if !h.saidFull {
+			h.saidFull = true
+			h.log.Error(nil, "Too few file descriptors to hold every port; raise the limit (RLIMIT_NOFILE) to hold the rest", "held", len(h.held))
+		}
+		return
+	}
+	delete(h.leftOut, port)
+	s, err := bind(port)
+	if err == nil {
+		h.held[port] = s
+		if _, ok := h.wanted[port]; ok {
+			err = h.listen(port)
+		}
+	}
+	h.settle(port, err)
+}
+
+func (h *Holder) listen(port Port) error {
+	s := h.held[port]
+	if err := s.listen(); err != nil {
+		return err
+	}
+	h.listening[s.fd] = port
+	return h.poller.add(s.fd)
+}
+
+func (h *Holder) pause(port Port) {
+	if s, ok := h.held[port]; ok && h.listening[s.fd] == port {
+		delete(h.listening, s.fd)
+		h.poller.remove(s.fd)
+		s.pause()
+	}
+}
+
+func (h *Holder) unbind(port Port) {
+	if s, ok := h.held[port]; ok {
+		h.pause(port)
+		s.close()
+		delete(h.held, port)
+	}
+}
+
+func (h *Holder) serve(fd int) {
+	if port, hit := h.drain(fd); hit && h.onHit != nil {
+		h.onHit(port)
+	}
+}
+
+// drain holds the lock while it uses fd, which could otherwise be closed and reused.
+func (h *Holder) drain(fd int) (Port, bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	port, ok := h.listening[fd]
+	if !ok {
+		return Port{}, false
+	}
+	n := h.held[port].drain()
+	if n == 0 {
+		return Port{}, false
+	}
+	h.hits += uint64(n)
+	others := slices.DeleteFunc(h.recentHits, func(p Port) bool { return p == port })
+	h.recentHits = append(others[max(0, len(others)+1-recentHitPorts):], port)
+	return port, true
+}
