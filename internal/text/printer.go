@@ -1,0 +1,109 @@
+// Package text writes reports for people: aligned, coloured on a terminal, and
+// with every control character from outside made harmless.
+package text
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"golang.org/x/term"
+)
+
+// Span is a piece of a line in one style. Its text is escaped when printed.
+type Span struct {
+	text string
+	sgr  string
+}
+
+// Plain is text without a style. Like the other styles, it formats as fmt.Sprintf.
+func Plain(format string, args ...any) Span { return Span{fmt.Sprintf(format, args...), ""} }
+
+// Bold is for names and headings.
+func Bold(format string, args ...any) Span { return Span{fmt.Sprintf(format, args...), "1"} }
+
+// Dim is for detail.
+func Dim(format string, args ...any) Span { return Span{fmt.Sprintf(format, args...), "2"} }
+
+// Good is green.
+func Good(format string, args ...any) Span { return Span{fmt.Sprintf(format, args...), "32"} }
+
+// Warn is yellow.
+func Warn(format string, args ...any) Span { return Span{fmt.Sprintf(format, args...), "33"} }
+
+// Bad is red.
+func Bad(format string, args ...any) Span { return Span{fmt.Sprintf(format, args...), "31"} }
+
+func (s Span) width() int { return utf8.RuneCountInString(Escape(s.text)) }
+
+// Escape spells out what a terminal would act on or hide: control characters,
+// line breaks, direction marks and invalid UTF-8.
+func Escape(s string) string {
+	var b strings.Builder
+	for len(s) > 0 {
+		r, size := utf8.DecodeRuneInString(s)
+		if char := s[:size]; unicode.IsPrint(r) && (r != utf8.RuneError || size > 1) {
+			b.WriteString(char)
+		} else {
+			b.WriteString(strings.Trim(strconv.Quote(char), `"`))
+		}
+		s = s[size:]
+	}
+	return b.String()
+}
+
+// Printer writes lines of spans. After a failed write it writes no more.
+type Printer struct {
+	w      io.Writer
+	colour bool
+	err    error
+}
+
+// NewPrinter returns a Printer that uses colour if w is a terminal, unless
+// NO_COLOR is set or TERM is "dumb".
+func NewPrinter(w io.Writer) *Printer {
+	file, ok := w.(*os.File)
+	colour := ok && term.IsTerminal(int(file.Fd())) && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"
+	return &Printer{w: w, colour: colour}
+}
+
+// Err returns the first error in writing.
+func (p *Printer) Err() error { return p.err }
+
+// Line writes the spans, with nothing between them, and ends the line.
+func (p *Printer) Line(spans ...Span) {
+	if p.err != nil {
+		return
+	}
+	var b strings.Builder
+	for _, s := range spans {
+		if p.colour && s.sgr != "" && s.text != "" {
+			b.WriteString("\x1b[" + s.sgr + "m" + Escape(s.text) + "\x1b[0m")
+		} else {
+			b.WriteString(Escape(s.text))
+		}
+	}
+	_, p.err = io.WriteString(p.w, strings.TrimRight(b.String(), " ")+"\n")
+}
+
+// Table writes rows in aligned columns, each after indent. A row's last cell
+// may be of any length: it does not widen its column.
+func (p *Printer) Table(indent string, rows [][]Span) {
+	widths := map[int]int{}
+	for _, row := range rows {
+		for i := 0; i < len(row)-1; i++ {
+			widths[i] = max(widths[i], row[i].width())
+		}
+	}
+	for _, row := range rows {
+		line := []Span{{text: indent}}
+		for i, cell := range row {
+			line = append(line, cell, Span{text: strings.Repeat(" ", max(0, widths[i]-cell.width())+2)})
+		}
+		p.Line(line...)
+	}
+}
