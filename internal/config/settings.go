@@ -1,0 +1,89 @@
+package config
+
+import (
+	"fmt"
+	"net/netip"
+	"os"
+
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/component-base/featuregate"
+	"k8s.io/kube-proxy/config/v1alpha1"
+	"sigs.k8s.io/yaml"
+
+	"github.com/sluice/sluice/internal/sysctl"
+)
+
+// Settings is a configuration that has passed validation.
+type Settings struct {
+	Own
+	// Config has every default filled in, and its addresses in canonical form.
+	// An empty listen address means that the server is off.
+	Config   *v1alpha1.KubeProxyConfiguration
+	NodeName string
+	Gates    featuregate.FeatureGate
+	// Warnings name what was ignored. They wait here until logging is set up.
+	Warnings []string
+
+	master       string
+	bindAddress  netip.Addr
+	clusterCIDRs []netip.Prefix
+}
+
+func (s *Settings) warnf(format string, args ...any) {
+	s.Warnings = append(s.Warnings, fmt.Sprintf(format, args...))
+}
+
+// Conntrack returns the wanted conntrack sysctls.
+func (s *Settings) Conntrack() sysctl.Conntrack {
+	c := s.Config.Conntrack
+	return sysctl.Conntrack{
+		MaxPerCore:     int(*c.MaxPerCore),
+		Min:            int(*c.Min),
+		TCPEstablished: c.TCPEstablishedTimeout.Duration,
+		TCPCloseWait:   c.TCPCloseWaitTimeout.Duration,
+		UDP:            c.UDPTimeout.Duration,
+		UDPStream:      c.UDPStreamTimeout.Duration,
+		TCPBeLiberal:   c.TCPBeLiberal,
+	}
+}
+
+// RESTConfig says how to reach the API server: by the kubeconfig and --master,
+// or, with neither, as the pod's service account.
+func (s *Settings) RESTConfig() (*rest.Config, error) {
+	connection := s.Config.ClientConnection
+	config, err := s.credentials(connection.Kubeconfig)
+	if err != nil {
+		return nil, err
+	}
+	config.ContentType, config.AcceptContentTypes = connection.ContentType, connection.AcceptContentTypes
+	config.QPS, config.Burst = connection.QPS, int(connection.Burst)
+	return config, nil
+}
+
+func (s *Settings) credentials(kubeconfig string) (*rest.Config, error) {
+	if kubeconfig == "" && s.master == "" {
+		config, err := rest.InClusterConfig()
+		if err != nil {
+			return nil, fmt.Errorf("no API server to watch: set %s, --master or --manifests, or run in a pod: %w", describe("kubeconfig"), err)
+		}
+		return config, nil
+	}
+	config, err := clientcmd.BuildConfigFromFlags(s.master, kubeconfig)
+	if clientcmd.IsEmptyConfig(err) {
+		return nil, fmt.Errorf("kubeconfig %s names no API server: check current-context, and the server of that context's cluster", kubeconfig)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", describe("kubeconfig"), err)
+	}
+	return config, nil
+}
+
+// WriteFile saves the settings as a KubeProxyConfiguration.
+func (s *Settings) WriteFile(path string) error {
+	text, err := yaml.Marshal(s.Config)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(path, text, 0o644)
+}

@@ -1,0 +1,173 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"mime"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+	logsapi "k8s.io/component-base/logs/api/v1"
+
+	"github.com/sluice/sluice/pkg/nodeport"
+)
+
+const (
+	backendAuto = "auto"
+	// maxInterfaceName is IFNAMSIZ without the NUL.
+	maxInterfaceName = 15
+)
+
+var (
+	interfaceName = regexp.MustCompile(`^[\w.@+][\w.@+-]*$`)
+	minorVersion  = regexp.MustCompile(`^\d+\.\d+$`)
+)
+
+// problems collects wrong values, so that one start reports them all.
+type problems []error
+
+// describe names a setting in both of the ways that it can be given.
+func describe(flag string) string {
+	if key, ok := fileKeys[flag]; ok {
+		return fmt.Sprintf("%s (--%s)", key, flag)
+	}
+	return fmt.Sprintf("--%s (%s)", flag, environmentName(flag))
+}
+
+func (p *problems) add(flag, value string, err error) {
+	if err != nil {
+		*p = append(*p, fmt.Errorf("%s: invalid value %q: %w", describe(flag), value, err))
+	}
+}
+
+func require[T any](p *problems, ok bool, flag string, value T, rule string) {
+	if !ok {
+		p.add(flag, fmt.Sprint(value), errors.New(rule))
+	}
+}
+
+func (p *problems) oneOf(flag, value string, allowed ...string) {
+	require(p, slices.Contains(allowed, value), flag, value, "must be one of "+strings.Join(allowed, ", "))
+}
+
+func (p *problems) positive(flag string, value time.Duration) {
+	require(p, value > 0, flag, value, "must be greater than 0")
+}
+
+func notNegative[T int32 | time.Duration](p *problems, flag string, value T) {
+	require(p, value >= 0, flag, value, "must not be negative")
+}
+
+// validate checks every setting, and brings addresses into canonical form.
+func (s *Settings) validate() error {
+	p := &problems{}
+	s.validateMode(p)
+	s.validateAddresses(p)
+	s.validateDetectLocal(p)
+	s.validateNumbers(p)
+	s.validateOwn(p)
+
+	contentType := s.Config.ClientConnection.ContentType
+	mediaType, _, _ := mime.ParseMediaType(contentType) // Empty, and so refused, if malformed.
+	require(p, contentType == "" || mediaType == runtime.ContentTypeProtobuf || mediaType == runtime.ContentTypeJSON,
+		"kube-api-content-type", contentType, "must be "+runtime.ContentTypeProtobuf+" or "+runtime.ContentTypeJSON)
+	hidden := s.Config.ShowHiddenMetricsForVersion
+	require(p, hidden == "" || minorVersion.MatchString(hidden), "show-hidden-metrics-for-version", hidden, "must be a version such as 1.33")
+
+	if err := s.resolveGates(); err != nil {
+		return errors.Join(append(*p, fmt.Errorf("%s: %w", describe("feature-gates"), err))...)
+	}
+	for _, err := range logsapi.Validate(&s.Config.Logging, s.Gates, field.NewPath("logging")) {
+		*p = append(*p, err)
+	}
+	return errors.Join(*p...)
+}
+
+func (s *Settings) validateMode(p *problems) {
+	mode := s.Config.Mode
+	rule := "must be iptables"
+	if mode == "ipvs" || mode == "nftables" {
+		rule = "Sluice programs iptables only: set \"mode: iptables\" or --proxy-mode=iptables, and remove that mode's rules with kube-proxy --cleanup"
+	}
+	require(p, mode == modeIPTables, "proxy-mode", mode, rule)
+}
+
+func (s *Settings) validateAddresses(p *problems) {
+	c := s.Config
+	var err error
+	s.bindAddress, err = parseAddr(c.BindAddress)
+	p.add("bind-address", c.BindAddress, err)
+	s.clusterCIDRs, err = parseClusterCIDRs(c.ClusterCIDR)
+	p.add("cluster-cidr", c.ClusterCIDR, err)
+
+	rewrite := func(flag string, text *string, canonical func(string) (string, error)) {
+		result, err := canonical(*text)
+		p.add(flag, *text, err)
+		*text = result
+	}
+	rewrite("healthz-bind-address", &c.HealthzBindAddress, canonicalListenAddress)
+	rewrite("metrics-bind-address", &c.MetricsBindAddress, canonicalListenAddress)
+	for i := range c.NodePortAddresses {
+		rewrite("nodeport-addresses", &c.NodePortAddresses[i], canonicalNodePortAddress)
+	}
+}
+
+func (s *Settings) validateDetectLocal(p *problems) {
+	mode := string(s.Config.DetectLocalMode)
+	p.oneOf("detect-local-mode", mode, detectClusterCIDR, detectNodeCIDR, detectBridge, detectInterfacePrefix)
+	check := func(flag, name string, limit int) {
+		require(p, interfaceName.MatchString(name) && len(name) <= limit, flag, name,
+			fmt.Sprintf("the %s mode needs an interface name of 1 to %d letters, digits or ._-@+", mode, limit))
+	}
+	switch mode {
+	case detectBridge:
+		check("pod-bridge-interface", s.Config.DetectLocal.BridgeInterface, maxInterfaceName)
+	case detectInterfacePrefix:
+		check("pod-interface-name-prefix", s.Config.DetectLocal.InterfaceNamePrefix, maxInterfaceName-len("+"))
+	}
+}
+
+func (s *Settings) validateNumbers(p *problems) {
+	c := s.Config
+	period, minPeriod := c.IPTables.SyncPeriod.Duration, c.IPTables.MinSyncPeriod.Duration
+	p.positive("iptables-sync-period", period)
+	p.positive("config-sync-period", c.ConfigSyncPeriod.Duration)
+	notNegative(p, "iptables-min-sync-period", minPeriod)
+	require(p, period <= 0 || minPeriod <= period, "iptables-min-sync-period", minPeriod, "must not exceed the sync period, "+period.String())
+
+	bit, score := *c.IPTables.MasqueradeBit, *c.OOMScoreAdj
+	require(p, 0 <= bit && bit <= 31, "iptables-masquerade-bit", bit, "must be from 0 to 31")
+	require(p, -1000 <= score && score <= 1000, "oom-score-adj", score, "must be from -1000 to 1000")
+
+	notNegative(p, "kube-api-burst", c.ClientConnection.Burst)
+	notNegative(p, "conntrack-max-per-core", *c.Conntrack.MaxPerCore)
+	notNegative(p, "conntrack-min", *c.Conntrack.Min)
+	notNegative(p, "conntrack-tcp-timeout-established", c.Conntrack.TCPEstablishedTimeout.Duration)
+	notNegative(p, "conntrack-tcp-timeout-close-wait", c.Conntrack.TCPCloseWaitTimeout.Duration)
+	notNegative(p, "conntrack-udp-timeout", c.Conntrack.UDPTimeout.Duration)
+	notNegative(p, "conntrack-udp-timeout-stream", c.Conntrack.UDPStreamTimeout.Duration)
+}
+
+func (s *Settings) validateOwn(p *problems) {
+	p.oneOf("iptables-backend", s.Backend, backendAuto, "nft", "legacy")
+	p.oneOf("nodeport-hold", s.NodePortHold, string(nodeport.AcceptClose), string(nodeport.Reserve), string(nodeport.Off))
+	p.positive("probe-interval", s.ProbeInterval)
+	require(p, s.ProbeLimit > 0, "probe-limit", s.ProbeLimit, "must be greater than 0; --probe-endpoints=false turns probing off")
+
+	services := make([]string, 0, len(s.ProbeServices))
+	for _, service := range s.ProbeServices {
+		if service = strings.TrimSpace(service); service == "" {
+			continue
+		}
+		namespace, name, _ := strings.Cut(service, "/")
+		valid := len(validation.IsDNS1123Label(namespace))+len(validation.IsDNS1123Label(name)) == 0
+		require(p, valid, "probe-services", service, "must be namespace/name")
+		services = append(services, service)
+	}
+	s.ProbeServices = services
+}
