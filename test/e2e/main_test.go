@@ -1,0 +1,55 @@
+// Package e2e runs a proxy binary against a real API server and judges it by
+// real packets.
+//
+// Every scenario has the subtests nft and legacy, which run Sluice: a build of
+// cmd/sluice, or the binary that SLUICE_TEST_PROXY names. Scenarios for
+// behaviour that Sluice shares with kube-proxy have a third, upstream, which
+// runs the real kube-proxy and so proves the scenario itself right:
+//
+//	go test ./test/e2e -run /upstream
+package e2e
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"os"
+	"sync"
+	"testing"
+
+	"github.com/sluice/sluice/test/lab"
+)
+
+var (
+	controlPlane   *lab.ControlPlane
+	sluiceBinary   func() (string, error)
+	upstreamBinary = sync.OnceValues(func() (string, error) { return lab.FindBinary("kube-proxy") })
+)
+
+func TestMain(m *testing.M) {
+	lab.Enter()
+	if err := run(m); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+}
+
+func run(m *testing.M) error {
+	// Scenarios mostly wait, so more of them run at once than there are cores.
+	if err := flag.Set("test.parallel", "6"); err != nil {
+		return err
+	}
+	dir, err := os.MkdirTemp("", "sluice-e2e")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	sluiceBinary = sync.OnceValues(func() (string, error) { return lab.ProxyBinary(dir) })
+
+	if controlPlane, err = lab.StartControlPlane(context.Background(), lab.ControlPlaneOptions{}); err != nil {
+		return err
+	}
+	defer controlPlane.Close()
+	m.Run()
+	return nil
+}
