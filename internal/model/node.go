@@ -1,0 +1,48 @@
+package model
+
+import (
+	"net/netip"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+)
+
+const taintToBeDeleted = "ToBeDeletedByClusterAutoscaler"
+
+// Node holds what a proxy needs of its own Node.
+type Node struct {
+	Zone     string
+	IPs      []netip.Addr // the primary address, then the other family's
+	PodCIDRs []netip.Prefix
+	Leaving  bool // being deleted: load balancers should drain it
+}
+
+// NewNode returns nil for nil.
+func NewNode(in *corev1.Node) *Node {
+	if in == nil {
+		return nil
+	}
+	cidrs := in.Spec.PodCIDRs
+	if len(cidrs) == 0 {
+		cidrs = []string{in.Spec.PodCIDR}
+	}
+	return &Node{
+		Zone:     in.Labels[corev1.LabelTopologyZone],
+		IPs:      nodeIPs(in.Status.Addresses),
+		PodCIDRs: parsePrefixes(cidrs),
+		Leaving: in.DeletionTimestamp != nil ||
+			slices.ContainsFunc(in.Spec.Taints, func(t corev1.Taint) bool { return t.Key == taintToBeDeleted }),
+	}
+}
+
+func nodeIPs(addresses []corev1.NodeAddress) []netip.Addr {
+	var ips []netip.Addr
+	for _, kind := range []corev1.NodeAddressType{corev1.NodeInternalIP, corev1.NodeExternalIP} {
+		for _, a := range addresses {
+			if ip, ok := ParseAddr(a.Address); ok && a.Type == kind && len(AddrsOf(ips, ip.Is6())) == 0 {
+				ips = append(ips, ip)
+			}
+		}
+	}
+	return ips
+}

@@ -1,0 +1,126 @@
+package model
+
+import (
+	"net/netip"
+	"slices"
+)
+
+// Viewpoint is the node and the family for which a Service is resolved.
+type Viewpoint struct {
+	IPv6     bool
+	NodeName string
+	Zone     string
+	PodCIDRs []netip.Prefix
+}
+
+// Resolved is a Service as one node serves it in one family.
+type Resolved struct {
+	Service         *Service
+	ClusterIP       netip.Addr
+	ExternalIPs     []netip.Addr
+	LoadBalancerIPs []netip.Addr
+	SourceRanges    []netip.Prefix // empty: open to all
+	Ports           []Port
+	LocalReady      int // distinct ready addresses on this node
+}
+
+// Port is a Service port with its endpoints. Each list is sorted.
+type Port struct {
+	ServicePort
+	Cluster []netip.AddrPort // used under the Cluster policy; empty only if Local is too
+	Local   []netip.AddrPort // used under the Local policy
+	Serving []netip.AddrPort // may keep the flows that they have
+	Hairpin []netip.AddrPort // could be their own client on this node
+}
+
+// Ejected reports whether probing found a TCP endpoint dead. It may be nil.
+type Ejected func(netip.AddrPort) bool
+
+// Resolve returns nil if the Service does not exist in v's family.
+func (e Entry) Resolve(v Viewpoint, ejected Ejected) *Resolved {
+	if e.Service == nil {
+		return nil
+	}
+	clusterIPs := AddrsOf(e.Service.ClusterIPs, v.IPv6)
+	if len(clusterIPs) == 0 {
+		return nil
+	}
+	r := &Resolved{
+		Service:         e.Service,
+		ClusterIP:       clusterIPs[0],
+		ExternalIPs:     AddrsOf(e.Service.ExternalIPs, v.IPv6),
+		LoadBalancerIPs: AddrsOf(e.Service.LoadBalancerIPs, v.IPv6),
+		SourceRanges:    PrefixesOf(e.Service.SourceRanges, v.IPv6),
+		Ports:           make([]Port, len(e.Service.Ports)),
+	}
+	if slices.ContainsFunc(r.SourceRanges, func(p netip.Prefix) bool { return p.Bits() == 0 }) {
+		r.SourceRanges = nil
+	}
+	var localReady []netip.Addr
+	for i, port := range e.Service.Ports {
+		all := e.candidates(port, v, true)
+		r.Ports[i] = choose(port, all, v, ejected)
+		for _, c := range all {
+			if c.local && c.Ready {
+				localReady = append(localReady, c.Addr)
+			}
+		}
+	}
+	slices.SortFunc(localReady, netip.Addr.Compare)
+	r.LocalReady = len(slices.Compact(localReady))
+	return r
+}
+
+// External reports whether p has a frontend other than the ClusterIP.
+func (r *Resolved) External(p *Port) bool {
+	return p.NodePort != 0 || len(r.ExternalIPs)+len(r.LoadBalancerIPs) > 0
+}
+
+// Port returns the port with like's name and protocol. r may be nil.
+func (r *Resolved) Port(like ServicePort) *Port {
+	if r == nil {
+		return nil
+	}
+	for i := range r.Ports {
+		if p := &r.Ports[i]; p.Name == like.Name && p.Protocol == like.Protocol {
+			return p
+		}
+	}
+	return nil
+}
+
+// Restrict returns a copy of r with only the endpoints that keep allows.
+func (r *Resolved) Restrict(keep func(ServicePort, netip.AddrPort) bool) *Resolved {
+	out := *r
+	out.Ports = slices.Clone(r.Ports)
+	for i := range out.Ports {
+		p := &out.Ports[i]
+		kept := func(e netip.AddrPort) bool { return keep(p.ServicePort, e) }
+		p.Cluster, p.Local, p.Serving = filter(p.Cluster, kept), filter(p.Local, kept), filter(p.Serving, kept)
+		if len(p.Cluster) == 0 {
+			p.Cluster = p.Local
+		}
+	}
+	return &out
+}
+
+// Contains reports whether a sorted list holds e.
+func Contains(sorted []netip.AddrPort, e netip.AddrPort) bool {
+	_, found := slices.BinarySearchFunc(sorted, e, netip.AddrPort.Compare)
+	return found
+}
+
+// ProbeTargets returns the TCP endpoints that the Service could use, sorted.
+func (e Entry) ProbeTargets(v Viewpoint) []netip.AddrPort {
+	if e.Service == nil || len(AddrsOf(e.Service.ClusterIPs, v.IPv6)) == 0 {
+		return nil
+	}
+	var all []netip.AddrPort
+	for _, port := range e.Service.Ports {
+		if port.Protocol == TCP {
+			all = append(all, targets(filter(e.candidates(port, v, true), candidate.usable))...)
+		}
+	}
+	slices.SortFunc(all, netip.AddrPort.Compare)
+	return slices.Compact(all)
+}

@@ -1,0 +1,132 @@
+// Package model keeps Services, EndpointSlices and the Node as compact,
+// immutable values, and works out which endpoints serve each Service port on
+// this node. It knows nothing of iptables.
+package model
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// Name identifies a namespaced object.
+type Name = types.NamespacedName
+
+// CompareNames orders by namespace, then name.
+func CompareNames(a, b Name) int {
+	if c := strings.Compare(a.Namespace, b.Namespace); c != 0 {
+		return c
+	}
+	return strings.Compare(a.Name, b.Name)
+}
+
+// LabelProxyName hands a Service to another proxy, whatever its value.
+const LabelProxyName = "service.kubernetes.io/service-proxy-name"
+
+// Service holds what a proxy needs of a v1 Service, for both families.
+type Service struct {
+	Name    Name
+	UID     types.UID
+	Created int64 // Unix seconds
+
+	ClusterIPs      []netip.Addr
+	ExternalIPs     []netip.Addr
+	LoadBalancerIPs []netip.Addr
+	SourceRanges    []netip.Prefix
+	Ports           []ServicePort
+
+	AffinitySeconds int32 // 0 without ClientIP affinity
+	HealthCheckPort uint16
+	InternalLocal   bool
+	ExternalLocal   bool
+}
+
+// ServicePort is one port of a Service. Name and Protocol identify it.
+type ServicePort struct {
+	Name     string
+	Protocol Protocol
+	Port     uint16
+	NodePort uint16
+}
+
+// NewService returns nil for a Service that gets no rules.
+func NewService(in *corev1.Service) *Service {
+	if !proxied(in) {
+		return nil
+	}
+	spec := &in.Spec
+	clusterIPs := spec.ClusterIPs
+	if len(clusterIPs) == 0 {
+		clusterIPs = []string{spec.ClusterIP}
+	}
+	s := &Service{
+		Name:            Name{Namespace: intern(in.Namespace), Name: in.Name},
+		UID:             in.UID,
+		Created:         in.CreationTimestamp.Unix(),
+		ClusterIPs:      parseAddrs(clusterIPs),
+		ExternalIPs:     parseAddrs(spec.ExternalIPs),
+		Ports:           servicePorts(spec),
+		AffinitySeconds: affinitySeconds(spec),
+		InternalLocal:   spec.InternalTrafficPolicy != nil && *spec.InternalTrafficPolicy == corev1.ServiceInternalTrafficPolicyLocal,
+		ExternalLocal:   spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal,
+	}
+	if len(s.ClusterIPs) == 0 {
+		return nil
+	}
+	if spec.Type == corev1.ServiceTypeLoadBalancer {
+		s.LoadBalancerIPs = loadBalancerIPs(in.Status.LoadBalancer.Ingress)
+		s.SourceRanges = parsePrefixes(spec.LoadBalancerSourceRanges)
+		if s.ExternalLocal {
+			s.HealthCheckPort = portNumber(spec.HealthCheckNodePort)
+		}
+	}
+	return s
+}
+
+func proxied(in *corev1.Service) bool {
+	_, otherProxy := in.Labels[LabelProxyName]
+	_, headless := in.Labels[corev1.IsHeadlessService]
+	// The API allows neither separator in a name. With one, two Services
+	// could hash to the same chain.
+	ambiguous := strings.ContainsAny(in.Namespace+in.Name, "/:")
+	return !otherProxy && !headless && !ambiguous && in.Spec.Type != corev1.ServiceTypeExternalName
+}
+
+func servicePorts(spec *corev1.ServiceSpec) []ServicePort {
+	hasNodePorts := spec.Type == corev1.ServiceTypeNodePort || spec.Type == corev1.ServiceTypeLoadBalancer
+	ports := make([]ServicePort, 0, len(spec.Ports))
+	for _, in := range spec.Ports {
+		p := ServicePort{Name: intern(in.Name), Protocol: ParseProtocol(string(in.Protocol)), Port: portNumber(in.Port)}
+		if hasNodePorts {
+			p.NodePort = portNumber(in.NodePort)
+		}
+		repeated := slices.ContainsFunc(ports, func(q ServicePort) bool { return q.Name == p.Name && q.Protocol == p.Protocol })
+		if p.Protocol != 0 && p.Port != 0 && !repeated {
+			ports = append(ports, p)
+		}
+	}
+	return ports
+}
+
+func affinitySeconds(spec *corev1.ServiceSpec) int32 {
+	if spec.SessionAffinity != corev1.ServiceAffinityClientIP {
+		return 0
+	}
+	if c := spec.SessionAffinityConfig; c != nil && c.ClientIP != nil && c.ClientIP.TimeoutSeconds != nil && *c.ClientIP.TimeoutSeconds > 0 {
+		return *c.ClientIP.TimeoutSeconds
+	}
+	return corev1.DefaultClientIPServiceAffinitySeconds
+}
+
+func loadBalancerIPs(ingress []corev1.LoadBalancerIngress) []netip.Addr {
+	var ips []string
+	for _, in := range ingress {
+		if in.IPMode == nil || *in.IPMode == corev1.LoadBalancerIPModeVIP {
+			ips = append(ips, in.IP)
+		}
+	}
+	return parseAddrs(ips)
+}

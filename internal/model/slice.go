@@ -1,0 +1,134 @@
+package model
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+	"unique"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/ptr"
+)
+
+// Slice holds what a proxy needs of an EndpointSlice.
+type Slice struct {
+	Name      string
+	Service   Name
+	Owner     types.UID // of the controlling Service, if that has Service's name
+	IPv6      bool
+	Ports     []SlicePort
+	Endpoints []Endpoint
+	Triggered int64 // Unix nanoseconds of the change behind this version, or 0
+}
+
+// SlicePort is the target port of the Service port with that name and protocol.
+type SlicePort struct {
+	Name     string
+	Protocol Protocol
+	Port     uint16
+}
+
+// Endpoint is one address of a slice.
+type Endpoint struct {
+	Addr  netip.Addr
+	Node  unique.Handle[string] // holds "" if the endpoint names no node
+	Hints *Hints
+
+	Ready, Serving, Terminating bool
+}
+
+// Hints says which nodes or zones should use an endpoint.
+type Hints struct{ Nodes, Zones []string }
+
+// NewSlice returns nil for a slice that no Service rule can use.
+func NewSlice(in *discoveryv1.EndpointSlice) *Slice {
+	service := in.Labels[discoveryv1.LabelServiceName]
+	_, headless := in.Labels[corev1.IsHeadlessService]
+	ipv6 := in.AddressType == discoveryv1.AddressTypeIPv6
+	if service == "" || headless || (!ipv6 && in.AddressType != discoveryv1.AddressTypeIPv4) {
+		return nil
+	}
+	s := &Slice{
+		Name:      in.Name,
+		Service:   Name{Namespace: intern(in.Namespace), Name: service},
+		IPv6:      ipv6,
+		Endpoints: make([]Endpoint, 0, len(in.Endpoints)),
+	}
+	if owner := metav1.GetControllerOfNoCopy(in); owner != nil && owner.APIVersion == "v1" && owner.Kind == "Service" && owner.Name == service {
+		s.Owner = owner.UID
+	}
+	if t, err := time.Parse(time.RFC3339Nano, in.Annotations[corev1.EndpointsLastChangeTriggerTime]); err == nil {
+		s.Triggered = t.UnixNano()
+	}
+	for _, p := range in.Ports {
+		port := SlicePort{Protocol: ParseProtocol(string(ptr.Deref(p.Protocol, ""))), Port: portNumber(ptr.Deref(p.Port, 0))}
+		if p.Name != nil && port.Port != 0 {
+			port.Name = intern(*p.Name)
+			s.Ports = append(s.Ports, port)
+		}
+	}
+	for i := range in.Endpoints {
+		if e, ok := newEndpoint(&in.Endpoints[i]); ok && e.Addr.Is6() == ipv6 {
+			s.Endpoints = append(s.Endpoints, e)
+		}
+	}
+	return s
+}
+
+func newEndpoint(in *discoveryv1.Endpoint) (Endpoint, bool) {
+	if len(in.Addresses) == 0 {
+		return Endpoint{}, false
+	}
+	addr, ok := ParseAddr(in.Addresses[0])
+	return Endpoint{
+		Addr:        addr,
+		Node:        unique.Make(ptr.Deref(in.NodeName, "")),
+		Hints:       newHints(in.Hints),
+		Ready:       ptr.Deref(in.Conditions.Ready, true),
+		Serving:     ptr.Deref(in.Conditions.Serving, true),
+		Terminating: ptr.Deref(in.Conditions.Terminating, false),
+	}, ok
+}
+
+func newHints(in *discoveryv1.EndpointHints) *Hints {
+	if in == nil || len(in.ForNodes)+len(in.ForZones) == 0 {
+		return nil
+	}
+	h := &Hints{}
+	for _, n := range in.ForNodes {
+		h.Nodes = append(h.Nodes, intern(n.Name))
+	}
+	for _, z := range in.ForZones {
+		h.Zones = append(h.Zones, intern(z.Name))
+	}
+	return h
+}
+
+// BelongsTo is false for a slice that an earlier Service of the same name left.
+func (s *Slice) BelongsTo(service *Service) bool {
+	return s.Owner == "" || service.UID == "" || s.Owner == service.UID
+}
+
+func (h *Hints) nodes() []string {
+	if h == nil {
+		return nil
+	}
+	return h.Nodes
+}
+
+func (h *Hints) zones() []string {
+	if h == nil {
+		return nil
+	}
+	return h.Zones
+}
+
+func (h *Hints) compare(other *Hints) int {
+	if c := slices.Compare(h.nodes(), other.nodes()); c != 0 {
+		return c
+	}
+	return slices.Compare(h.zones(), other.zones())
+}

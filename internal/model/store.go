@@ -1,0 +1,130 @@
+package model
+
+import (
+	"iter"
+	"maps"
+	"reflect"
+	"slices"
+)
+
+// Store is the cluster's current state. It is not safe for concurrent use, but
+// what it returns is immutable and may be kept.
+type Store struct {
+	services  map[Name]*Service
+	slices    map[Name]*Slice
+	byService map[Name][]*Slice
+	node      *Node
+
+	listedServices, listedSlices, listedNode bool
+}
+
+// Entry is a Service with the slices that name it. Service is nil if there is
+// no such Service.
+type Entry struct {
+	Service *Service
+	Slices  []*Slice
+}
+
+// Change says that a Service's rules may differ now.
+type Change struct {
+	Service    Name
+	IPv4, IPv6 bool  // the families concerned
+	Endpoints  bool  // a slice changed, not the Service
+	Triggered  int64 // as in Slice, if that changed
+}
+
+// NewStore returns an empty Store.
+func NewStore() *Store {
+	return &Store{services: map[Name]*Service{}, slices: map[Name]*Slice{}, byService: map[Name][]*Slice{}}
+}
+
+// Apply takes in an Update, and returns what it really changed.
+func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
+	apply(s.services, u.services, u.allServices, func(name Name, old, current *Service) {
+		changes = append(changes, serviceChange(name, old, current))
+	})
+	apply(s.slices, u.slices, u.allSlices, func(_ Name, old, current *Slice) {
+		changes = s.reindex(changes, old, current)
+	})
+	if u.hasNode {
+		nodeChanged = !s.listedNode || !reflect.DeepEqual(s.node, u.node)
+		s.node = u.node
+	}
+	s.listedServices = s.listedServices || u.allServices
+	s.listedSlices = s.listedSlices || u.allSlices
+	s.listedNode = s.listedNode || u.hasNode
+	return changes, nodeChanged
+}
+
+func apply[T Service | Slice](objects map[Name]*T, changes []change[T], complete bool, changed func(name Name, old, current *T)) {
+	if complete && len(objects) > 0 {
+		missing := maps.Clone(objects)
+		for _, c := range changes {
+			delete(missing, c.name)
+		}
+		for name, old := range missing {
+			delete(objects, name)
+			changed(name, old, nil)
+		}
+	}
+	for _, c := range changes {
+		old := objects[c.name]
+		if reflect.DeepEqual(old, c.value) {
+			continue
+		}
+		if c.value == nil {
+			delete(objects, c.name)
+		} else {
+			objects[c.name] = c.value
+		}
+		changed(c.name, old, c.value)
+	}
+}
+
+func serviceChange(name Name, versions ...*Service) Change {
+	c := Change{Service: name}
+	for _, s := range versions {
+		if s == nil {
+			continue
+		}
+		for _, ip := range s.ClusterIPs {
+			c.IPv4, c.IPv6 = c.IPv4 || ip.Is4(), c.IPv6 || ip.Is6()
+		}
+	}
+	return c
+}
+
+// reindex files a slice under its Service, which a label edit can change. The
+// lists are copied on write, because Entries share them.
+func (s *Store) reindex(changes []Change, old, current *Slice) []Change {
+	if old != nil {
+		s.byService[old.Service] = filter(s.byService[old.Service], func(other *Slice) bool { return other != old })
+		if len(s.byService[old.Service]) == 0 {
+			delete(s.byService, old.Service)
+		}
+		if current == nil || current.Service != old.Service || current.IPv6 != old.IPv6 {
+			changes = append(changes, Change{Service: old.Service, IPv4: !old.IPv6, IPv6: old.IPv6, Endpoints: true})
+		}
+	}
+	if current == nil {
+		return changes
+	}
+	s.byService[current.Service] = append(slices.Clip(s.byService[current.Service]), current)
+	c := Change{Service: current.Service, IPv4: !current.IPv6, IPv6: current.IPv6, Endpoints: true}
+	if old == nil || old.Triggered != current.Triggered {
+		c.Triggered = current.Triggered
+	}
+	return append(changes, c)
+}
+
+// Complete reports whether Services, slices and the Node were all listed.
+func (s *Store) Complete() bool { return s.listedServices && s.listedSlices && s.listedNode }
+
+// Entry returns the named Service and its slices.
+func (s *Store) Entry(name Name) Entry { return Entry{s.services[name], s.byService[name]} }
+
+// Names yields every Service's name, in no order.
+func (s *Store) Names() iter.Seq[Name] { return maps.Keys(s.services) }
+
+// Node returns nil if there is no such Node.
+func (s *Store) Node() *Node { return s.node }

@@ -1,0 +1,62 @@
+package model
+
+import (
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+)
+
+// Update is a set of changes that take effect together. It keeps compact
+// copies, never the API objects. The zero value is empty and ready to use.
+type Update struct {
+	services []change[Service]
+	slices   []change[Slice]
+	node     *Node
+
+	allServices, allSlices, hasNode bool
+}
+
+// change sets the named object, or deletes it if value is nil.
+type change[T Service | Slice] struct {
+	name  Name
+	value *T
+}
+
+// SetService adds or replaces a Service.
+func (u *Update) SetService(s *corev1.Service) {
+	u.services = append(u.services, change[Service]{Name{Namespace: intern(s.Namespace), Name: s.Name}, NewService(s)})
+}
+
+// DeleteService removes a Service.
+func (u *Update) DeleteService(namespace, name string) {
+	u.services = append(u.services, change[Service]{name: Name{Namespace: namespace, Name: name}})
+}
+
+// SetEndpointSlice adds or replaces an EndpointSlice.
+func (u *Update) SetEndpointSlice(s *discoveryv1.EndpointSlice) {
+	u.slices = append(u.slices, change[Slice]{Name{Namespace: intern(s.Namespace), Name: s.Name}, NewSlice(s)})
+}
+
+// DeleteEndpointSlice removes an EndpointSlice.
+func (u *Update) DeleteEndpointSlice(namespace, name string) {
+	u.slices = append(u.slices, change[Slice]{name: Name{Namespace: namespace, Name: name}})
+}
+
+// SetNode gives this node's Node, or with nil says that there is none.
+func (u *Update) SetNode(n *corev1.Node) { u.node, u.hasNode = NewNode(n), true }
+
+// ReplaceServices declares u a complete list of Services: any other is deleted.
+func (u *Update) ReplaceServices() { u.allServices = true }
+
+// ReplaceEndpointSlices is ReplaceServices for EndpointSlices.
+func (u *Update) ReplaceEndpointSlices() { u.allSlices = true }
+
+// Merge appends other's changes to u.
+func (u *Update) Merge(other *Update) {
+	u.services = append(u.services, other.services...)
+	u.slices = append(u.slices, other.slices...)
+	u.allServices = u.allServices || other.allServices
+	u.allSlices = u.allSlices || other.allSlices
+	if other.hasNode {
+		u.node, u.hasNode = other.node, true
+	}
+}
