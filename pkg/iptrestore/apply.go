@@ -1,0 +1,226 @@
+package iptrestore
+
+import (
+	"context"
+	"maps"
+	"os"
+	"slices"
+	"time"
+
+	"k8s.io/klog/v2"
+)
+
+const (
+	// nftChunkChains bounds the chains that one restore names, since its time
+	// grows with their square. nftChunkSize bounds its memory.
+	nftChunkChains = 250
+	nftChunkSize   = 10000
+	// nftParallelism is how many restores may run at once on separate chains.
+	nftParallelism = 2
+	// minChunkSize is where splitting stops helping.
+	minChunkSize = 4
+)
+
+// Result describes a write, also one that failed.
+type Result struct {
+	Restores int            // runs of iptables-restore; 0 if nothing had to change
+	Chains   int            // chains changed
+	Rules    map[string]int // rules written or deleted, by table
+	Duration time.Duration  // of the restores
+	CPU      time.Duration  // of the restores
+	LockWait time.Duration
+	LockHold time.Duration
+	// Pinned lists chains that Collect emptied but could not delete, because
+	// another program's rule jumps to them. Each is reported once.
+	Pinned []Chain
+}
+
+// session is one Apply, Collect or Try: one hold of the lock.
+type session struct {
+	*Writer
+	lock   *os.File
+	result Result
+	added  bool // whether a rule was added: only that is costly on nft
+}
+
+// Apply makes one attempt to write the chains and jumps that differ. It calls
+// prepare, if not nil, once it has the lock: Set and Delete calls made there
+// go into this write. A chain counts as written only after its commit, so
+// after an error the next Apply has all the work that is left.
+func (w *Writer) Apply(ctx context.Context, prepare func()) (Result, error) {
+	result, err := w.inSession(ctx, func(s *session) error {
+		if prepare != nil {
+			prepare()
+		}
+		return s.run(ctx, w.plan())
+	})
+	if err == nil {
+		w.learnSpellings(ctx)
+	}
+	return result, w.settle(ctx, err)
+}
+
+// settle starts or ends the backoff.
+func (w *Writer) settle(ctx context.Context, err error) error {
+	switch {
+	case err == nil:
+		w.retry.reset()
+		w.retryAt = time.Time{}
+	case ctx.Err() == nil:
+		w.retryAt = time.Now().Add(w.retry.next())
+	}
+	return err
+}
+
+func (w *Writer) inSession(ctx context.Context, work func(*session) error) (Result, error) {
+	s := &session{Writer: w, result: Result{Rules: map[string]int{}}}
+	if err := w.Load(ctx); err != nil {
+		return s.result, err
+	}
+	if w.kernel.backend == NFT || !w.kernel.honoursLockFile() {
+		err := work(s)
+		if s.added {
+			w.restUntil = time.Now().Add(rest(s.result.CPU, nftRestFactor))
+		}
+		return s.result, err
+	}
+	start := time.Now()
+	lock, err := w.config.Lock.acquire(ctx, func(waited, next time.Duration) { w.reportBusy(ctx, waited, next) })
+	acquired := time.Now()
+	s.lock, s.result.LockWait = lock, acquired.Sub(start)
+	if err != nil {
+		return s.result, err
+	}
+	// Whoever had the lock may have flushed the tables.
+	if err = w.recheck(ctx); err == nil {
+		err = work(s)
+		w.noteOutlines()
+	}
+	s.result.LockHold = time.Since(acquired)
+	w.restUntil = w.config.Lock.release(lock, acquired)
+	return s.result, err
+}
+
+func (w *Writer) reportBusy(ctx context.Context, waited, next time.Duration) {
+	holder, _ := LockHolder(w.config.Lock.path)
+	klog.FromContext(ctx).Info("Waiting for the xtables lock", "holder", holder.String(), "waited", waited.Round(time.Millisecond))
+	if w.config.OnBusy != nil {
+		w.config.OnBusy(holder, waited, next)
+	}
+}
+
+// run carries out steps in order, in as few restores as the backend bears.
+func (s *session) run(ctx context.Context, steps []step) error {
+	for len(steps) > 0 {
+		n := s.chunk(steps)
+		if n == 0 {
+			parts, err := s.split(steps[0])
+			if err != nil {
+				return err
+			}
+			steps = append(parts, steps[1:]...)
+			continue
+		}
+		err := s.restore(ctx, steps[:n])
+		if CauseOf(err) == CauseTooLong && s.shrink(ctx, steps[:n]) {
+			continue
+		}
+		if err != nil {
+			// An earlier table of the input may have committed, or all of a
+			// restore that was killed.
+			for _, failed := range steps[:n] {
+				s.unread[failed.chain.Table] = true
+			}
+			return err
+		}
+		steps = steps[n:]
+	}
+	return nil
+}
+
+// chunk returns how many of the steps go in the next restore: 0 if the first
+// alone is too long.
+func (s *session) chunk(steps []step) int {
+	if s.kernel.backend == Legacy {
+		return len(steps)
+	}
+	size := 0
+	for n, st := range steps {
+		size += st.size()
+		// One commit to a restore, so that a refused one has changed nothing.
+		if size > s.maxSize || n == nftChunkChains || st.chain.Table != steps[0].chain.Table || st.phase != steps[0].phase {
+			return n
+		}
+	}
+	return len(steps)
+}
+
+// shrink halves the size of restores. In a user namespace iptables cannot
+// enlarge its netlink buffer, which then holds some hundreds of rules.
+func (s *session) shrink(ctx context.Context, refused []step) bool {
+	size := 0
+	for _, st := range refused {
+		size += st.size()
+	}
+	if s.kernel.backend != NFT || size/2 < minChunkSize {
+		return false
+	}
+	s.maxSize = size / 2
+	klog.FromContext(ctx).Info("The kernel refused a batch as too long; splitting batches", "rules", s.maxSize)
+	return true
+}
+
+func (s *session) restore(ctx context.Context, steps []step) error {
+	start := time.Now()
+	out, err := s.kernel.runRestore(ctx, command{stdin: render(steps), timeout: s.timeout(), lock: s.lock})
+	s.result.Restores++
+	s.result.Duration += time.Since(start)
+	s.result.CPU += out.cpu
+	if CauseOf(err) == CauseTimeout {
+		s.timeouts++
+	}
+	if err != nil {
+		return err
+	}
+	s.timeouts = 0
+	for _, st := range steps {
+		s.confirm(st)
+	}
+	return nil
+}
+
+// timeout allows for the size of the tables, and doubles after each time-out
+// so that a node that is merely slow still gets through.
+func (w *Writer) timeout() time.Duration {
+	const base, perRule, maxDoublings = 10 * time.Second, 100 * time.Microsecond, 4
+	limit := base
+	for rules := range maps.Values(w.rules) {
+		limit += time.Duration(rules) * perRule
+	}
+	return limit << min(w.timeouts, maxDoublings)
+}
+
+// confirm records a step that has committed.
+func (s *session) confirm(st step) {
+	s.result.Chains++
+	s.result.Rules[st.chain.Table] += len(st.rules)
+	s.added = s.added || st.action != deleteRules && len(st.rules) > 0
+	have := s.have[st.chain]
+	switch st.action {
+	case insertJump:
+		delete(s.missing, Jump{st.chain, st.rules[0]})
+		return
+	case create:
+		s.foreign[st.chain] = true
+		return
+	case replace:
+		s.have[st.chain] = confirmed{rules: st.rules}
+	case appendRules:
+		s.have[st.chain] = confirmed{rules: slices.Concat(have.rules, st.rules), saved: have.saved}
+	case deleteRules:
+		s.have[st.chain] = confirmed{rules: without(have.rules, st.rules)}
+	case remove:
+		delete(s.have, st.chain)
+	}
+	s.review(st.chain)
+}

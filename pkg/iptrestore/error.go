@@ -1,0 +1,101 @@
+package iptrestore
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// Cause says why iptables failed. The exit code cannot: 4 stands for a busy
+// lock, a lack of memory and a rule that nft rejected alike.
+type Cause string
+
+// The causes.
+const (
+	CauseLock     Cause = "lock"     // another program holds the xtables lock
+	CauseRejected Cause = "rejected" // iptables or the kernel refused the input
+	CauseTooLong  Cause = "too_long" // the batch exceeds the netlink buffer
+	CauseTimeout  Cause = "timeout"  // the program hung, and was ended
+	CauseSystem   Cause = "system"   // permissions, memory, a missing program
+)
+
+// Error is a failed run of an iptables program.
+type Error struct {
+	Cause Cause
+	// Chain is the chain of the line that failed, if iptables named one.
+	Chain string
+
+	message string
+}
+
+func (e *Error) Error() string { return e.message }
+
+// CauseOf returns the Cause of the Error in err's chain, or "" without one.
+func CauseOf(err error) Cause {
+	if e, ok := errors.AsType[*Error](err); ok {
+		return e.Cause
+	}
+	return ""
+}
+
+var (
+	lineNumber   = regexp.MustCompile(`\bline:? (\d{1,9})\b`)
+	systemFaults = []string{
+		"Permission denied", "Operation not permitted", "can't open lock file",
+		"Cannot allocate memory", "Memory allocation problem", "No buffer space",
+		"Resource temporarily unavailable", "Too many open files",
+		"unable to initialize table", "Failed to initialize", "Could not fetch rule set generation id",
+	}
+)
+
+func classify(program string, exitCode int, stderr string, input []byte) *Error {
+	e := &Error{Cause: CauseRejected}
+	switch {
+	case strings.Contains(stderr, "holding the xtables lock"):
+		e.Cause = CauseLock
+	case strings.Contains(stderr, "Message too long"):
+		e.Cause = CauseTooLong
+	case exitCode > 4 || slices.ContainsFunc(systemFaults, func(s string) bool { return strings.Contains(stderr, s) }):
+		e.Cause = CauseSystem
+	}
+	e.message = fmt.Sprintf("%s exited with %d: %s", program, exitCode, strings.Join(strings.Fields(stderr), " "))
+	if m := lineNumber.FindStringSubmatch(stderr); m != nil && e.Cause == CauseRejected {
+		n, _ := strconv.Atoi(m[1]) // At most nine digits.
+		if line := inputLine(input, n); line != "" {
+			e.Chain = chainOfLine(line)
+			e.message += fmt.Sprintf(" [line %d: %s]", n, line)
+		}
+	}
+	return e
+}
+
+func inputLine(input []byte, number int) string {
+	for line := range bytes.Lines(input) {
+		if number--; number == 0 {
+			return string(bytes.TrimSpace(line))
+		}
+	}
+	return ""
+}
+
+func chainOfLine(line string) string {
+	switch fields := strings.Fields(line); {
+	case strings.HasPrefix(line, ":"):
+		return fields[0][1:]
+	case strings.HasPrefix(line, "-") && len(fields) > 1:
+		return fields[1]
+	}
+	return ""
+}
+
+// incompatible reports whether iptables-nft could not print a chain: it holds a
+// native nft rule, or it has just been deleted, which reads the same.
+func incompatible(err error) bool {
+	return CauseOf(err) == CauseRejected && slices.ContainsFunc(
+		[]string{"is incompatible", "Parsing nftables rule failed", "No chain/target/match"},
+		func(s string) bool { return strings.Contains(err.Error(), s) })
+}

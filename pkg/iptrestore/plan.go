@@ -1,0 +1,165 @@
+package iptrestore
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+)
+
+const filterTable = "filter"
+
+// The phases of a write, in their order.
+const (
+	phaseGuard   uint8 = iota // filter gains its new rules
+	phaseMain                 // the other tables change
+	phaseUnguard              // filter loses its old rules
+)
+
+// plan returns the steps that turn the confirmed chains into the wanted ones.
+func (w *Writer) plan() []step {
+	chains := w.calleesFirst()
+	if steps, ok := w.planDeletions(chains); ok {
+		return steps
+	}
+	var guard, main, unguard []step
+	filterOnly := !slices.ContainsFunc(chains, func(c Chain) bool { return c.Table != filterTable })
+	for _, chain := range chains {
+		whole := step{chain: chain, action: replace, rules: w.want[chain], phase: phaseMain}
+		have := w.have[chain].rules
+		switch {
+		case chain.Table != filterTable:
+			main = append(main, whole)
+		case filterOnly || len(without(have, whole.rules)) == 0:
+			whole.phase = phaseGuard
+			guard = append(guard, whole)
+		default:
+			if added := without(whole.rules, have); len(added) > 0 {
+				guard = append(guard, step{chain: chain, action: appendRules, rules: added, phase: phaseGuard})
+			}
+			whole.phase = phaseUnguard
+			unguard = append(unguard, whole)
+		}
+	}
+	for _, s := range w.planJumps() {
+		if s.chain.Table == filterTable {
+			guard = append(guard, s)
+		} else {
+			s.phase = phaseMain
+			main = append(main, s)
+		}
+	}
+	slices.SortStableFunc(main, func(a, b step) int { return strings.Compare(a.chain.Table, b.chain.Table) })
+	return slices.Concat(guard, main, unguard)
+}
+
+func (w *Writer) planJumps() []step {
+	missing := slices.DeleteFunc(slices.Clone(w.config.Jumps), func(j Jump) bool { return !w.missing[j] })
+	return jumpSteps(missing, func(target Chain) bool { return w.owns(target) || w.foreign[target] })
+}
+
+// planDeletions returns delete steps if deleting rules is all that is needed.
+// It must be all: one added rule, and nft revalidates the table anyway.
+func (w *Writer) planDeletions(chains []Chain) ([]step, bool) {
+	if w.kernel.backend != NFT || len(w.missing) > 0 {
+		return nil, false
+	}
+	var main, unguard []step
+	// Callers first: a jump should not outlive the rule that it leads to.
+	for _, chain := range slices.Backward(chains) {
+		have := w.have[chain]
+		removed, ok := removedRules(have.rules, w.want[chain])
+		if !ok || have.saved || have.spelling != 0 || len(removed) >= w.maxSize {
+			return nil, false
+		}
+		s := step{chain: chain, action: deleteRules, rules: removed}
+		if chain.Table == filterTable {
+			unguard = append(unguard, s)
+		} else {
+			main = append(main, s)
+		}
+	}
+	return append(main, unguard...), true
+}
+
+// calleesFirst orders the dirty chains so that each follows all that it jumps
+// to, and so that new chains come before any that are in use. New chains are
+// unreachable, so writing them changes nothing and costs no revalidation.
+func (w *Writer) calleesFirst() []Chain {
+	ordered := make([]Chain, 0, len(w.dirty))
+	// late chains are in use, or jump to one that is.
+	var late []Chain
+	isLate := make(map[Chain]bool, len(w.dirty))
+	var visit func(chain Chain)
+	visit = func(chain Chain) {
+		if _, seen := isLate[chain]; seen {
+			return
+		}
+		_, exists := w.have[chain]
+		isLate[chain] = exists
+		for _, rule := range w.want[chain] {
+			if _, name := jumpTarget(rule); name != "" && w.dirty[Chain{chain.Table, name}] {
+				visit(Chain{chain.Table, name})
+				isLate[chain] = isLate[chain] || isLate[Chain{chain.Table, name}]
+			}
+		}
+		if isLate[chain] {
+			late = append(late, chain)
+		} else {
+			ordered = append(ordered, chain)
+		}
+	}
+	for _, chain := range slices.SortedFunc(maps.Keys(w.dirty), compareChains) {
+		visit(chain)
+	}
+	return append(ordered, late...)
+}
+
+// split turns a step that is too long for one netlink batch into steps that
+// fit, without a moment in which the chain has only part of its rules. The
+// rules are built up in a helper chain, and the chain goes to that while it is
+// itself refilled behind the goto.
+func (w *Writer) split(s step) ([]step, error) {
+	parts := func(chain Chain, first action) []step {
+		var steps []step
+		for rules := range slices.Chunk(s.rules, w.maxSize-1) {
+			steps = append(steps, step{chain: chain, action: first, rules: rules, phase: s.phase})
+			if first == replace {
+				first = appendRules
+			}
+		}
+		return steps
+	}
+	if _, exists := w.have[s.chain]; s.action != replace || !exists || w.garbage[s.chain] {
+		return parts(s.chain, s.action), nil
+	}
+	helper, err := w.helperChain(s.chain.Table)
+	if err != nil {
+		return nil, err
+	}
+	detour := []string{"-g " + helper.Name}
+	return slices.Concat(
+		parts(helper, replace),
+		[]step{{chain: s.chain, action: replace, rules: detour, phase: s.phase}},
+		parts(s.chain, appendRules),
+		// A phase of its own: iptables looks for the rule in the kernel's state.
+		[]step{{chain: s.chain, action: deleteRules, rules: detour, phase: ^s.phase}},
+	), nil
+}
+
+// helperChain returns an unused name. A helper left by a run that was killed
+// may still be carrying traffic.
+func (w *Writer) helperChain(table string) (Chain, error) {
+	for _, pattern := range w.config.Owned[table] {
+		prefix, ok := strings.CutSuffix(pattern, "*")
+		for n := 0; ok; n++ {
+			chain := Chain{table, fmt.Sprint(prefix, "1TMP", n)}
+			_, exists := w.have[chain]
+			_, wanted := w.want[chain]
+			if ok = w.owns(chain); ok && !exists && !wanted {
+				return chain, nil
+			}
+		}
+	}
+	return Chain{}, fmt.Errorf("table %s needs a helper chain, and Owned has no prefix to name it by", table)
+}

@@ -1,0 +1,49 @@
+package iptrestore
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/coreos/go-iptables/iptables"
+)
+
+// RemoveAll deletes the jumps into Owned chains, and then those chains.
+func (w *Writer) RemoveAll(ctx context.Context) error {
+	jumps := w.config.Jumps
+	w.config.Jumps = nil
+	clear(w.missing)
+	for chain := range w.want {
+		w.Delete(chain)
+	}
+	if err := w.Load(ctx); err != nil {
+		return err
+	}
+	tool, err := w.kernel.tool()
+	if err != nil {
+		return err
+	}
+	for _, j := range jumps {
+		if _, exists := w.have[j.target()]; !exists {
+			continue
+		}
+		words := SplitRule(j.Rule)
+		for err = nil; err == nil; { // Until no copy is left.
+			err = tool.Delete(j.From.Table, j.From.Name, words...)
+		}
+		if e, ok := errors.AsType[*iptables.Error](err); !ok || !e.IsNotExist() {
+			return fmt.Errorf("delete the jump from %v to %s: %w", j.From, j.target().Name, err)
+		}
+	}
+	for w.HasGarbage() {
+		if _, err := w.Collect(ctx); err != nil {
+			return err
+		}
+	}
+	if len(w.pinned) > 0 {
+		return fmt.Errorf("other programs' rules still jump to %v", slices.SortedFunc(maps.Keys(w.pinned), compareChains))
+	}
+	return nil
+}

@@ -1,0 +1,213 @@
+package iptrestore
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+)
+
+// Config says what belongs to a Writer.
+type Config struct {
+	// Owned lists, by table, the Writer's chains: whole names, and prefixes that
+	// end in "*". It deletes any such chain that it was not given. It also names
+	// its short-lived helper chains after a table's first prefix, so a table
+	// needs one for Try, and for chains too long for one netlink batch.
+	Owned map[string][]string
+	// Jumps lead into the Writer's chains, and are inserted in this order. One
+	// may lead to a chain that is not Owned, which is then created if missing.
+	Jumps []Jump
+	// Lock is used on legacy. The default is a new Lock on LockPath().
+	Lock *Lock
+	// OnBusy is called at growing intervals while the lock is awaited. next is
+	// the time until the next call.
+	OnBusy func(holder Holder, waited, next time.Duration)
+	// ComparePeriod is the least time between the starts of two full
+	// comparisons by Watch. The default is 30 seconds.
+	ComparePeriod time.Duration
+}
+
+// Writer makes the kernel's chains equal to the chains that it is given. It is
+// not safe for concurrent use.
+type Writer struct {
+	kernel *Kernel
+	config Config
+	tables []string
+
+	want    map[Chain][]string
+	have    map[Chain]confirmed
+	dirty   map[Chain]bool // wanted, and maybe not as the kernel has it
+	garbage map[Chain]bool // in the kernel, and not wanted
+	rules   map[string]int // wanted, by table
+
+	unread      map[string]bool // tables whose state is unknown
+	missing     map[Jump]bool
+	foreign     map[Chain]bool // the jump targets that are not ours, if they exist
+	maxSize     int            // of one restore; lowered when the kernel says so
+	timeouts    int            // in a row
+	restUntil   time.Time
+	retryAt     time.Time
+	retry       backoff
+	trials      map[string]Chain // by table, the helper chain of Try
+	pinned      map[Chain]bool   // garbage that another program still jumps to
+	pinnedRetry backoff
+	pinnedAt    time.Time
+	watch       watchState
+}
+
+// confirmed is a chain as the kernel is known to have it.
+type confirmed struct {
+	rules []string
+	// saved is true if rules is text that iptables printed and not text that we
+	// wrote. Such text is never sent back: printing can lose parts of a rule.
+	saved bool
+	// spelling is the digest of how iptables prints rules, if that differs.
+	spelling uint64
+}
+
+// NewWriter returns a Writer that wants no chains yet. It does not touch the
+// kernel: give it all chains before the first Apply, which deletes the rest.
+func NewWriter(kernel *Kernel, config Config) (*Writer, error) {
+	if config.Lock == nil {
+		config.Lock = NewLock(LockPath())
+	}
+	if config.ComparePeriod <= 0 {
+		config.ComparePeriod = 30 * time.Second
+	}
+	w := &Writer{
+		kernel: kernel, config: config, tables: slices.Sorted(maps.Keys(config.Owned)),
+		want: map[Chain][]string{}, have: map[Chain]confirmed{}, dirty: map[Chain]bool{}, garbage: map[Chain]bool{},
+		rules: map[string]int{}, unread: map[string]bool{}, missing: map[Jump]bool{}, foreign: map[Chain]bool{},
+		pinned:      map[Chain]bool{},
+		trials:      map[string]Chain{},
+		maxSize:     nftChunkSize,
+		retry:       backoff{first: 100 * time.Millisecond, limit: 15 * time.Second},
+		pinnedRetry: backoff{first: time.Second, limit: time.Minute},
+		watch:       newWatchState(),
+	}
+	for _, table := range w.tables {
+		if !chainName.MatchString(table) {
+			return nil, fmt.Errorf("%q is not the name of a table", table)
+		}
+		w.unread[table] = true
+	}
+	for _, j := range config.Jumps {
+		if !w.unread[j.From.Table] || !chainName.MatchString(j.From.Name) || j.target().Name == "" || checkRules([]string{j.Rule}) != nil {
+			return nil, fmt.Errorf("jump %q from %v: want one line that ends in -j CHAIN, in a table of Owned", j.Rule, j.From)
+		}
+	}
+	return w, nil
+}
+
+func (w *Writer) owns(chain Chain) bool {
+	for _, pattern := range w.config.Owned[chain.Table] {
+		if prefix, ok := strings.CutSuffix(pattern, "*"); chain.Name == pattern || ok && strings.HasPrefix(chain.Name, prefix) {
+			return chainName.MatchString(chain.Name)
+		}
+	}
+	return false
+}
+
+// Set gives the rules that a chain should have. The Writer keeps the slice,
+// which must not be changed afterwards. After an error nothing has changed.
+func (w *Writer) Set(chain Chain, rules []string) error {
+	old, wanted := w.want[chain]
+	if wanted && slices.Equal(old, rules) {
+		return nil
+	}
+	if !wanted && !w.owns(chain) {
+		return fmt.Errorf("chain %q of table %q is not a valid name in Owned", chain.Name, chain.Table)
+	}
+	if err := checkRules(rules); err != nil {
+		return fmt.Errorf("chain %v: %w", chain, err)
+	}
+	w.want[chain] = rules
+	w.rules[chain.Table] += len(rules) - len(old)
+	w.review(chain)
+	return nil
+}
+
+// Delete says that a chain is no longer wanted. Collect removes it.
+func (w *Writer) Delete(chain Chain) {
+	w.rules[chain.Table] -= len(w.want[chain])
+	delete(w.want, chain)
+	w.review(chain)
+}
+
+// review files a chain as dirty, garbage or neither, after either side changed.
+func (w *Writer) review(chain Chain) {
+	want, wanted := w.want[chain]
+	have, exists := w.have[chain]
+	equal := wanted && exists && slices.Equal(want, have.rules)
+	if equal {
+		w.have[chain] = confirmed{rules: want, spelling: have.spelling} // One copy of the text.
+	}
+	mark(w.dirty, chain, wanted && !equal)
+	mark(w.garbage, chain, exists && !wanted)
+	if !w.garbage[chain] {
+		delete(w.pinned, chain)
+	}
+}
+
+func mark[K comparable](set map[K]bool, key K, member bool) {
+	if member {
+		set[key] = true
+	} else {
+		delete(set, key)
+	}
+}
+
+// Wanted returns the rules last given for a chain.
+func (w *Writer) Wanted(chain Chain) ([]string, bool) {
+	rules, ok := w.want[chain]
+	return rules, ok
+}
+
+// Confirmed returns a chain's rules as they were last written or read.
+func (w *Writer) Confirmed(chain Chain) ([]string, bool) {
+	have, ok := w.have[chain]
+	return have.rules, ok
+}
+
+// RuleCount returns the number of rules wanted in a table.
+func (w *Writer) RuleCount(table string) int { return w.rules[table] }
+
+// Dirty reports whether Apply has anything to do.
+func (w *Writer) Dirty() bool { return len(w.dirty)+len(w.missing)+len(w.unread) > 0 }
+
+// NotBefore returns when the rest after the last write ends, or the backoff
+// after a failure.
+func (w *Writer) NotBefore() time.Time { return later(w.restUntil, w.retryAt) }
+
+// Backoff returns the current step of the backoff, or 0 if the last write worked.
+func (w *Writer) Backoff() time.Duration { return w.retry.step }
+
+// Converge writes until the kernel has the wanted chains and no others,
+// retrying with backoff. It gives up only when ctx ends, and then returns the
+// last failure too. A chain that another program jumps to is left empty.
+func (w *Writer) Converge(ctx context.Context) error {
+	var last error
+	for w.Dirty() || w.HasGarbage() {
+		if w.Dirty() || w.Backoff() > 0 {
+			select {
+			case <-ctx.Done():
+				return errors.Join(ctx.Err(), last)
+			case <-time.After(time.Until(w.NotBefore())):
+			}
+		}
+		var err error
+		if w.Dirty() {
+			_, err = w.Apply(ctx, nil)
+		} else {
+			_, err = w.Collect(ctx)
+		}
+		if ctx.Err() != nil {
+			return errors.Join(ctx.Err(), last)
+		}
+		last = err
+	}
+	return nil
+}
