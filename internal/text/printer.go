@@ -89,21 +89,3 @@ func (p *Printer) Line(spans ...Span) {
 	}
 	_, p.err = io.WriteString(p.w, strings.TrimRight(b.String(), " ")+"\n")
 }
-
-// Table writes rows in aligned columns, each after indent. A row's last cell
-// may be of any length: it does not widen its column.
-func (p *Printer) Table(indent string, rows [][]Span) {
-	widths := map[int]int{}
-	for _, row := range rows {
-		for i := 0; i < len(row)-1; i++ {
-			widths[i] = max(widths[i], row[i].width())
-		}
-	}
-	for _, row := range rows {
-		line := []Span{{text: indent}}
-		for i, cell := range row {
-			line = append(line, cell, Span{text: strings.Repeat(" ", max(0, widths[i]-cell.width())+2)})
-		}
-		p.Line(line...)
-	}
-}

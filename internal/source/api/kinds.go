@@ -1,0 +1,78 @@
+package api
+
+import (
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/sluice/sluice/internal/model"
+)
+
+// ours selects what is neither headless nor meant for another proxy.
+const ours = "!service.kubernetes.io/service-proxy-name,!" + corev1.IsHeadlessService
+
+// object is an API object that can decode itself from protobuf.
+type object interface {
+	runtime.Object
+	metav1.Object
+	Unmarshal([]byte) error
+}
+
+// kind says how to ask for one kind of object and how to record it.
+type kind struct {
+	apiPath      string
+	groupVersion schema.GroupVersion
+	resource     string
+
+	labelSelector string
+	fieldSelector string
+	// fieldSelectorOptional is set if the selector only saves traffic.
+	fieldSelectorOptional bool
+
+	newObject func() object
+	// replace marks an update as the complete list of this kind.
+	replace     func(*model.Update)
+	set, remove func(*model.Update, object)
+}
+
+func services() kind {
+	return kind{
+		apiPath: "/api", groupVersion: corev1.SchemeGroupVersion, resource: "services",
+		labelSelector: ours,
+		// API servers before 1.31 refuse this selector.
+		fieldSelector:         fields.OneTermNotEqualSelector("spec.clusterIP", corev1.ClusterIPNone).String(),
+		fieldSelectorOptional: true,
+
+		newObject: func() object { return &corev1.Service{} },
+		replace:   (*model.Update).ReplaceServices,
+		set:       func(u *model.Update, o object) { u.SetService(o.(*corev1.Service)) },
+		remove:    func(u *model.Update, o object) { u.DeleteService(o.GetNamespace(), o.GetName()) },
+	}
+}
+
+func endpointSlices() kind {
+	return kind{
+		apiPath: "/apis", groupVersion: discoveryv1.SchemeGroupVersion, resource: "endpointslices",
+		labelSelector: ours,
+
+		newObject: func() object { return &discoveryv1.EndpointSlice{} },
+		replace:   (*model.Update).ReplaceEndpointSlices,
+		set:       func(u *model.Update, o object) { u.SetEndpointSlice(o.(*discoveryv1.EndpointSlice)) },
+		remove:    func(u *model.Update, o object) { u.DeleteEndpointSlice(o.GetNamespace(), o.GetName()) },
+	}
+}
+
+func node(name string) kind {
+	return kind{
+		apiPath: "/api", groupVersion: corev1.SchemeGroupVersion, resource: "nodes",
+		fieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, name).String(),
+
+		newObject: func() object { return &corev1.Node{} },
+		replace:   func(u *model.Update) { u.SetNode(nil) },
+		set:       func(u *model.Update, o object) { u.SetNode(o.(*corev1.Node)) },
+		remove:    func(u *model.Update, _ object) { u.SetNode(nil) },
+	}
+}

@@ -1,0 +1,67 @@
+package api
+
+import (
+	"errors"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/component-base/metrics"
+)
+
+type sourceMetrics struct {
+	contactAge    *ageCollector
+	lists, errors *metrics.CounterVec
+}
+
+func newMetrics(contactAge func() time.Duration) *sourceMetrics {
+	return &sourceMetrics{
+		contactAge: &ageCollector{age: contactAge, desc: metrics.NewDesc(
+			"sluice_api_last_contact_age_seconds",
+			"Time since the API server last sent data; up to 90 seconds on an idle cluster.",
+			nil, nil, metrics.ALPHA, "")},
+		lists: metrics.NewCounterVec(&metrics.CounterOpts{
+			Name: "sluice_api_lists_total",
+			Help: "Complete lists read from the API server. Each after the first is a watch that could not be resumed.",
+		}, []string{"resource"}),
+		errors: metrics.NewCounterVec(&metrics.CounterOpts{
+			Name: "sluice_api_errors_total",
+			Help: "List and watch requests that failed.",
+		}, []string{"resource", "cause"}),
+	}
+}
+
+// Register adds the Source's metrics to a registry. Call it before Run.
+func (s *Source) Register(registry metrics.KubeRegistry) {
+	registry.CustomMustRegister(s.metrics.contactAge)
+	registry.MustRegister(s.metrics.lists, s.metrics.errors)
+}
+
+// cause sorts a request's error into a few label values.
+func cause(err error) string {
+	var status apierrors.APIStatus
+	switch {
+	case apierrors.IsTooManyRequests(err):
+		return "throttled"
+	case apierrors.IsResourceExpired(err), apierrors.IsGone(err):
+		return "expired"
+	case apierrors.IsUnauthorized(err), apierrors.IsForbidden(err):
+		return "denied"
+	case errors.As(err, &status):
+		return "server"
+	default:
+		return "connection"
+	}
+}
+
+// ageCollector computes its gauge at each scrape.
+type ageCollector struct {
+	metrics.BaseStableCollector
+	desc *metrics.Desc
+	age  func() time.Duration
+}
+
+func (c *ageCollector) DescribeWithStability(ch chan<- *metrics.Desc) { ch <- c.desc }
+
+func (c *ageCollector) CollectWithStability(ch chan<- metrics.Metric) {
+	ch <- metrics.NewLazyConstMetric(c.desc, metrics.GaugeValue, c.age().Seconds())
+}

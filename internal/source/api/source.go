@@ -1,0 +1,140 @@
+// Package api follows Services, EndpointSlices and this node's Node on an API
+// server. It keeps no API object: each becomes part of a model.Update as soon
+// as it is decoded.
+package api
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"strings"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+
+	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/report"
+)
+
+// timing holds the waits, so that tests can shorten them.
+type timing struct {
+	// silence is how long a request may go without a byte. Up to a fifth is
+	// added as jitter. The API server sends a bookmark every minute.
+	silence time.Duration
+	// rewatch is the longest pause after a watch that broke off.
+	rewatch time.Duration
+	// backoff paces lists and failed watches.
+	backoff wait.Backoff
+}
+
+var defaultTiming = timing{
+	silence: 75 * time.Second,
+	rewatch: time.Second,
+	backoff: wait.Backoff{Duration: 500 * time.Millisecond, Factor: 2, Jitter: 1, Cap: 15 * time.Second, Steps: math.MaxInt32},
+}
+
+// Source follows one API server.
+type Source struct {
+	host     string
+	timing   timing
+	watchdog *watchdog
+	metrics  *sourceMetrics
+	feeds    []*feed
+}
+
+// New returns a Source that hands every change to sink, which then owns the
+// update. Calls of sink can overlap, but never for one kind of object.
+func New(config *rest.Config, nodeName string, sink func(*model.Update)) (*Source, error) {
+	return newSource(config, nodeName, sink, defaultTiming)
+}
+
+func newSource(config *rest.Config, nodeName string, sink func(*model.Update), t timing) (*Source, error) {
+	config, err := ClientConfig(config)
+	if err != nil {
+		return nil, err
+	}
+	s := &Source{host: config.Host, timing: t, watchdog: newWatchdog(config, t.silence)}
+	s.metrics = newMetrics(s.watchdog.contactAge)
+
+	// One HTTP client, so that all three watches share a connection.
+	httpClient, err := rest.HTTPClientFor(config)
+	if err != nil {
+		return nil, fmt.Errorf("setting up the API client: %w", err)
+	}
+	for _, k := range []kind{services(), endpointSlices(), node(nodeName)} {
+		config.APIPath, config.GroupVersion = k.apiPath, &k.groupVersion
+		client, err := rest.RESTClientForConfigAndClient(config, httpClient)
+		if err != nil {
+			return nil, fmt.Errorf("setting up the API client for %s: %w", k.resource, err)
+		}
+		s.feeds = append(s.feeds, &feed{kind: k, client: client, sink: sink, source: s})
+	}
+	return s, nil
+}
+
+// ClientConfig returns a copy of config that knows only our three kinds.
+func ClientConfig(config *rest.Config) (*rest.Config, error) {
+	scheme := runtime.NewScheme()
+	builder := runtime.NewSchemeBuilder(corev1.AddToScheme, discoveryv1.AddToScheme)
+	if err := builder.AddToScheme(scheme); err != nil {
+		return nil, err
+	}
+	config = rest.CopyConfig(config)
+	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
+	config.Timeout = 0 // It would cut every watch short; the watchdog bounds requests.
+
+	// Protobuf and JSON are the formats that a list can be streamed in.
+	wanted := config.AcceptContentTypes
+	if wanted == "" {
+		wanted = config.ContentType
+	}
+	config.ContentType, config.AcceptContentTypes = runtime.ContentTypeJSON, runtime.ContentTypeJSON
+	if wanted == "" || strings.HasPrefix(wanted, runtime.ContentTypeProtobuf) {
+		config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
+	}
+	if config.UserAgent == "" {
+		config.UserAgent = rest.DefaultKubernetesUserAgent()
+	}
+	return config, nil
+}
+
+// Run lists and watches until ctx ends. It outlasts any outage: meanwhile the
+// sink hears nothing, and afterwards it gets what was missed.
+func (s *Source) Run(ctx context.Context) {
+	defer s.watchdog.dialer.CloseAll()
+	logger := klog.FromContext(ctx)
+	var wg sync.WaitGroup
+	for _, f := range s.feeds {
+		backoff := s.timing.backoff
+		reflector := cache.NewReflectorWithOptions(f, f.newObject(), f,
+			cache.ReflectorOptions{Name: f.resource, Logger: &logger, Backoff: &backoff})
+		wg.Go(func() { reflector.RunWithContext(ctx) })
+	}
+	wg.Wait()
+}
+
+// LastContact is when the API server last sent data in answer to a request
+// that it accepted. It is zero before the first time.
+func (s *Source) LastContact() time.Time {
+	return s.watchdog.lastContact()
+}
+
+// Status describes the connection.
+func (s *Source) Status() report.Source {
+	status := report.Source{Kind: report.SourceAPI, Location: s.host, LastContact: s.LastContact()}
+	for _, f := range s.feeds {
+		if failure := f.failure.Load(); failure != nil {
+			status.Error = *failure
+			break
+		}
+	}
+	return status
+}
