@@ -157,7 +157,7 @@ func (o *Options) defineDaemon(fs *pflag.FlagSet) {
 	fs.DurationVar(&c.IPTables.MinSyncPeriod.Duration, "iptables-min-sync-period", 0, "The least time between two rewrites of rules. With 0, the pause follows the cost of the last write.")
 	fs.StringVar(&c.HealthzBindAddress, "healthz-bind-address", c.HealthzBindAddress, "The IP and port of /healthz, /livez and /readyz.")
 	fs.StringVar(&c.MetricsBindAddress, "metrics-bind-address", c.MetricsBindAddress, "The IP and port of /metrics, /configz and /proxyMode.")
-	fs.BoolVar(&c.BindAddressHardFail, "bind-address-hard-fail", false, "Exit if one of those two addresses cannot be bound, rather than try again every 5 seconds.")
+	fs.BoolVar(&c.BindAddressHardFail, "bind-address-hard-fail", false, "Exit if one of those two addresses cannot be bound, rather than keep trying.")
 	fs.BoolVar(&c.EnableProfiling, "profiling", false, "Serve /debug/pprof and /debug/flags/v on the metrics address.")
 	fs.Int32Var(&o.healthzPort, "healthz-port", defaultHealthzPort, "Deprecated. The port for a --healthz-bind-address that has none; 0 turns that server off.")
 	fs.Int32Var(&o.metricsPort, "metrics-port", defaultMetricsPort, "Deprecated. The port for a --metrics-bind-address that has none; 0 turns that server off.")

@@ -87,3 +87,15 @@ func (s *Settings) WriteFile(path string) error {
 	}
 	return os.WriteFile(path, text, 0o644)
 }
+
+// LocalhostNodePorts reports whether NodePorts are served on IPv4 loopback.
+func (s *Settings) LocalhostNodePorts() bool {
+	loopback := netip.MustParsePrefix("127.0.0.0/8")
+	restricted, covered := false, false
+	for _, entry := range s.Config.NodePortAddresses {
+		prefix, err := netip.ParsePrefix(entry)
+		restricted = restricted || err != nil || prefix.Addr().Is4()
+		covered = covered || entry == "all" || entry == "localhost" || prefix.Overlaps(loopback)
+	}
+	return *s.Config.IPTables.LocalhostNodePorts && (covered || !restricted)
+}

@@ -51,7 +51,17 @@ func require[T any](p *problems, ok bool, flag string, value T, rule string) {
 	}
 }
 
-func (p *problems) oneOf(flag, value string, allowed ...string) {
+// Choices gives the values of each flag that takes only a few.
+func Choices() map[string][]string {
+	return map[string][]string{
+		"detect-local-mode": {detectClusterCIDR, detectNodeCIDR, detectBridge, detectInterfacePrefix},
+		"iptables-backend":  {backendAuto, "nft", "legacy"},
+		"nodeport-hold":     {string(nodeport.AcceptClose), string(nodeport.Reserve), string(nodeport.Off)},
+	}
+}
+
+func (p *problems) oneOf(flag, value string) {
+	allowed := Choices()[flag]
 	require(p, slices.Contains(allowed, value), flag, value, "must be one of "+strings.Join(allowed, ", "))
 }
 
@@ -119,7 +129,7 @@ func (s *Settings) validateAddresses(p *problems) {
 
 func (s *Settings) validateDetectLocal(p *problems) {
 	mode := string(s.Config.DetectLocalMode)
-	p.oneOf("detect-local-mode", mode, detectClusterCIDR, detectNodeCIDR, detectBridge, detectInterfacePrefix)
+	p.oneOf("detect-local-mode", mode)
 	check := func(flag, name string, limit int) {
 		require(p, interfaceName.MatchString(name) && len(name) <= limit, flag, name,
 			fmt.Sprintf("the %s mode needs an interface name of 1 to %d letters, digits or ._-@+", mode, limit))
@@ -154,8 +164,8 @@ func (s *Settings) validateNumbers(p *problems) {
 }
 
 func (s *Settings) validateOwn(p *problems) {
-	p.oneOf("iptables-backend", s.Backend, backendAuto, "nft", "legacy")
-	p.oneOf("nodeport-hold", s.NodePortHold, string(nodeport.AcceptClose), string(nodeport.Reserve), string(nodeport.Off))
+	p.oneOf("iptables-backend", s.Backend)
+	p.oneOf("nodeport-hold", s.NodePortHold)
 	p.positive("probe-interval", s.ProbeInterval)
 	require(p, s.ProbeLimit > 0, "probe-limit", s.ProbeLimit, "must be greater than 0; --probe-endpoints=false turns probing off")
 
