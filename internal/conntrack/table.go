@@ -2,6 +2,7 @@ package conntrack
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 
@@ -21,6 +22,7 @@ type table struct {
 	// Entries are deleted on one socket while the other streams a dump. Both stay
 	// open, because closing one waits for any nftables commit in progress.
 	dumps, requests *netlink.Conn
+	reply           [8 << 10]byte
 }
 
 func (t *table) open() (err error) {
@@ -93,36 +95,61 @@ func (t *table) deleteIf(e attrs, stale func(flow) bool) (bool, error) {
 	if !ok || !stale(f) {
 		return false, nil
 	}
+	id, err := e.identity()
+	if err != nil {
+		return false, err
+	}
 	if f.protocol == unix.IPPROTO_TCP {
 		// The handshake may have finished since the dump.
-		replies, err := t.request(nl.IPCTNL_MSG_CT_GET, 0, e)
-		if len(replies) == 0 {
-			return false, err
+		if e, err = t.get(id); err != nil {
+			return false, unlessGone("read", err)
 		}
-		e = entry(replies[0])
 		if f, ok = e.flow(); !ok || !stale(f) {
 			return false, nil
 		}
 	}
-	replies, err := t.request(nl.IPCTNL_MSG_CT_DELETE, netlink.Acknowledge, e)
-	if len(replies) == 0 {
-		return false, err
+	if _, err := t.requests.Execute(t.message(nl.IPCTNL_MSG_CT_DELETE, netlink.Acknowledge, id)); err != nil {
+		return false, unlessGone("delete", err)
 	}
 	t.log.V(4).Info("Deleted a stale conntrack entry", "protocol", f.protocol, "frontend", f.dst, "backend", f.backend)
 	return true, nil
 }
 
-// request acts on one entry. It returns no reply, and no error, if that is gone.
-func (t *table) request(operation netlink.HeaderType, flags netlink.HeaderFlags, e attrs) ([]netlink.Message, error) {
-	id, err := e.identity()
+func unlessGone(verb string, err error) error {
+	if errors.Is(err, unix.ENOENT) {
+		return nil
+	}
+	return fmt.Errorf("%s a conntrack entry: %w", verb, err)
+}
+
+// get reads one entry, which is valid until the next get. It takes the reply from
+// the socket itself: the kernel marks that as multi-part but sends no end, for
+// which Receive would wait forever.
+func (t *table) get(id []byte) (attrs, error) {
+	if _, err := t.requests.Send(t.message(nl.IPCTNL_MSG_CT_GET, 0, id)); err != nil {
+		return nil, err
+	}
+	raw, err := t.requests.SyscallConn()
 	if err != nil {
 		return nil, err
 	}
-	replies, err := t.requests.Execute(t.message(operation, flags, id))
-	if err != nil && !errors.Is(err, unix.ENOENT) {
-		return nil, fmt.Errorf("delete a conntrack entry: %w", err)
+	var (
+		n       int
+		readErr error
+	)
+	// The kernel has answered by the time that Send returns.
+	err = raw.Control(func(fd uintptr) { n, readErr = unix.Read(int(fd), t.reply[:]) })
+	if err = errors.Join(err, readErr); err != nil {
+		return nil, err
 	}
-	return replies, nil
+	var m netlink.Message
+	if err := m.UnmarshalBinary(t.reply[:n]); err != nil {
+		return nil, err
+	}
+	if m.Header.Type == netlink.Error && len(m.Data) >= 4 {
+		return nil, unix.Errno(-int32(binary.NativeEndian.Uint32(m.Data)))
+	}
+	return entry(m), nil
 }
 
 func (t *table) message(operation netlink.HeaderType, flags netlink.HeaderFlags, payload []byte) netlink.Message {
