@@ -12,14 +12,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// handshake connects to the endpoint in a way that its server never sees.
+// Handshake connects to the endpoint in a way that its server never sees.
 //
 // A TLS server logs every connection that it accepts and that ends without a
 // TLS handshake, whether by FIN or by RST. So the connection must not reach
 // accept: TCP_DEFER_ACCEPT makes a client hold back its final ACK for 200 ms,
 // and closing with zero linger sends a RST in its place. Only if this process
 // stalls for those 200 ms does the server get a connection.
-func handshake(ctx context.Context, endpoint netip.AddrPort) error {
+func Handshake(ctx context.Context, endpoint netip.AddrPort) error {
 	dialer := net.Dialer{KeepAlive: -1, Control: withholdACK}
 	conn, err := dialer.DialContext(ctx, "tcp", endpoint.String())
 	if err == nil {
@@ -46,6 +46,7 @@ var verdicts = []error{
 	unix.ECONNREFUSED, unix.ECONNRESET, unix.EHOSTUNREACH, unix.EHOSTDOWN, unix.ENETUNREACH,
 }
 
-func unanswered(err error) bool {
+// Unanswered reports whether an error of Handshake speaks against the endpoint.
+func Unanswered(err error) bool {
 	return slices.ContainsFunc(verdicts, func(verdict error) bool { return errors.Is(err, verdict) })
 }

@@ -27,7 +27,7 @@ func TestServerNeverSeesAProbe(t *testing.T) {
 		must(t, err)
 		defer server.Close()
 		for range 20 {
-			must(t, handshake(t.Context(), netip.MustParseAddrPort(addr)))
+			must(t, Handshake(t.Context(), netip.MustParseAddrPort(addr)))
 		}
 		client, err := net.Dial("tcp", addr)
 		must(t, err)
@@ -50,7 +50,7 @@ func TestWhichErrorsAreVerdicts(t *testing.T) {
 
 	for _, addr := range []string{"127.0.0.1:1", "[2001:db8::1]:1", "192.0.2.1:1"} {
 		ctx, cancel := context.WithTimeout(t.Context(), timeout/10)
-		if err := handshake(ctx, netip.MustParseAddrPort(addr)); !unanswered(err) {
+		if err := Handshake(ctx, netip.MustParseAddrPort(addr)); !Unanswered(err) {
 			t.Errorf("%s: %v is no verdict", addr, err)
 		}
 		cancel()
@@ -59,9 +59,9 @@ func TestWhichErrorsAreVerdicts(t *testing.T) {
 	var limit unix.Rlimit
 	must(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
 	must(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Max: limit.Max}))
-	err = handshake(t.Context(), netip.MustParseAddrPort("127.0.0.1:1"))
+	err = Handshake(t.Context(), netip.MustParseAddrPort("127.0.0.1:1"))
 	must(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &limit))
-	if err == nil || unanswered(err) {
+	if err == nil || Unanswered(err) {
 		t.Errorf("without descriptors: %v is a verdict", err)
 	}
 }

@@ -70,7 +70,7 @@ func New(cfg Config) *Prober {
 	if cfg.OnChange == nil {
 		cfg.OnChange = func(string) {}
 	}
-	return &Prober{cfg: cfg, connect: handshake, services: map[string]*service{}}
+	return &Prober{cfg: cfg, connect: Handshake, services: map[string]*service{}}
 }
 
 // Run probes until ctx ends.

@@ -107,7 +107,7 @@ func (p *Prober) probe(ctx context.Context, t *target) (suspect bool) {
 	if ctx.Err() != nil {
 		return false
 	}
-	if err != nil && !unanswered(err) {
+	if err != nil && !Unanswered(err) {
 		log.V(2).Info("Cannot probe an endpoint; its state stays", "err", err)
 		return false
 	}
