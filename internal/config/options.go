@@ -3,6 +3,8 @@
 // precedence are kube-proxy's.
 package config
 
+//go:generate go test -run TestReferenceIsCurrent . -update
+
 import (
 	"fmt"
 	"strings"
@@ -21,8 +23,8 @@ import (
 
 // The groups of flags, in the order of --help.
 const (
-	groupActions  = "actions"
-	groupRules    = "rules"
+	groupActions  = "action"
+	groupRules    = "rule"
 	groupOwn      = "sluice"
 	groupAPI      = "API server"
 	groupDaemon   = "daemon"
