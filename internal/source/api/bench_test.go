@@ -1,0 +1,63 @@
+package api
+
+import (
+	"context"
+	"net/netip"
+	"sync"
+	"testing"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/rest"
+
+	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/test/lab"
+	"github.com/sluice/sluice/test/scale/dataset"
+)
+
+// BenchmarkFirstLists times a start against a real API server with 10,000
+// Services of 15 endpoints.
+func BenchmarkFirstLists(b *testing.B) {
+	cluster := dataset.Generate(dataset.Profile{Services: 10000, Endpoints: 150000}, netip.MustParsePrefix("10.96.0.0/16"))
+	cp := must(lab.StartControlPlane(b.Context(), lab.ControlPlaneOptions{
+		Preload: func(etcdURL string) error { return cluster.Load(b.Context(), etcdURL) },
+	}))
+	b.Cleanup(cp.Close)
+	for name, edit := range map[string]func(*rest.Config){
+		"protobuf":              func(*rest.Config) {},
+		"protobuf-uncompressed": func(c *rest.Config) { c.DisableCompression = true },
+		"json":                  func(c *rest.Config) { c.ContentType = runtime.ContentTypeJSON },
+	} {
+		config := rest.CopyConfig(cp.Config)
+		edit(config)
+		b.Run(name, func(b *testing.B) {
+			b.ReportAllocs()
+			for b.Loop() {
+				ctx, stop := context.WithCancel(b.Context())
+				var lists sync.WaitGroup
+				lists.Add(3)
+				go func() { lists.Wait(); stop() }()
+				must(New(config, dataset.LocalNode, func(*model.Update) { lists.Done() })).Run(ctx)
+			}
+		})
+	}
+	// A streaming list sends each object as a watch event. So does a watch from
+	// version 0, which needs no recent etcd.
+	b.Run("watch-events", func(b *testing.B) {
+		b.ReportAllocs()
+		for b.Loop() {
+			var wg sync.WaitGroup
+			for _, f := range must(New(cp.Config, dataset.LocalNode, nil)).feeds[:2] {
+				wg.Go(func() {
+					w := must(f.WatchWithContext(b.Context(), metav1.ListOptions{ResourceVersion: "0"}))
+					defer w.Stop()
+					update := &model.Update{}
+					for range cluster.All() {
+						f.set(update, (<-w.ResultChan()).Object.(object))
+					}
+				})
+			}
+			wg.Wait()
+		}
+	})
+}
