@@ -32,7 +32,7 @@ func readFile(path string) (*v1alpha1.KubeProxyConfiguration, []string, error) {
 	}
 	documents, warnings, err := splitDocuments(text)
 	if err != nil {
-		return nil, nil, err
+		return nil, nil, withSyntaxHint(err, text)
 	}
 	document, err := pickDocument(documents)
 	if err != nil {
@@ -167,7 +167,9 @@ func describeType(mismatch *json.UnmarshalTypeError) string {
 		return "a mapping"
 	case kind == "string":
 		return "a string"
+	case kind == "float32":
+		return "a number, without quotes"
 	default:
-		return "a number (" + kind + "), without quotes"
+		return "a whole number (" + kind + "), without quotes"
 	}
 }

@@ -74,7 +74,8 @@ func (s *Settings) credentials(kubeconfig string) (*rest.Config, error) {
 		return nil, fmt.Errorf("kubeconfig %s names no API server: check current-context, and the server of that context's cluster", kubeconfig)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", describe("kubeconfig"), err)
+		text, _ := readText(kubeconfig) // Without it there is just no hint.
+		return nil, fmt.Errorf("%s: %w", describe("kubeconfig"), withSyntaxHint(err, text))
 	}
 	return config, nil
 }
