@@ -3,14 +3,13 @@
 # Any Debian image for the building machine's architecture. The result holds
 # only the packages that rootfs.sh picks, not the rest of the base.
 ARG BASE=debian:12-slim
-ARG ARCH=amd64
 
-FROM ${BASE} AS packages
-ARG ARCH
+FROM --platform=${BUILDPLATFORM} ${BASE} AS packages
+ARG TARGETARCH
 COPY rootfs.sh /
-RUN sh /rootfs.sh "${ARCH}" /rootfs
+RUN sh /rootfs.sh "${TARGETARCH}" /rootfs
 
-FROM --platform=linux/${ARCH} scratch
+FROM scratch
 LABEL org.opencontainers.image.title="Sluice" \
       org.opencontainers.image.description="A drop-in replacement for kube-proxy in iptables mode"
 COPY --from=packages /rootfs /

@@ -8,5 +8,5 @@ image=$1 arch=$2 version=$3 base=${4:-}
 context=bin/linux-$arch
 cp cluster/rootfs.sh "$context/"
 "${DOCKER:-docker}" build --file cluster/Dockerfile --tag "$image" \
-	--build-arg "ARCH=$arch" ${base:+--build-arg "BASE=$base"} \
+	--platform "linux/$arch" ${base:+--build-arg "BASE=$base"} \
 	--label "org.opencontainers.image.version=$version" "$context"

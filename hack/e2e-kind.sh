@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Swaps Sluice in and out of a real kind cluster under traffic (test/kind).
+# Run it through "make e2e-kind"; arguments go to the test binary.
+#
+# With a Docker engine that can pull, it uses the stock node image. Otherwise,
+# or with KIND_OFFLINE=1, it builds an engine and all images from Debian's
+# packages and runs them in namespaces with no link out, which needs root on
+# Debian 12 or later. Downloads are kept in ~/.cache/sluice/kind.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+kind_version=v0.33.0
+export CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/sluice/kind
+mkdir -p "$CACHE"
+WORK=$(mktemp -d "$CACHE/run.XXXXXX")
+export WORK
+trap 'rm -rf "$WORK"' EXIT
+
+echo "--- Building the tools"
+kubernetes=$(hack/deps.sh kubernetes)
+[ -x "$CACHE/kind-$kind_version/kind" ] ||
+	GOBIN=$CACHE/kind-$kind_version go install "sigs.k8s.io/kind@$kind_version"
+export PATH=$CACHE/kind-$kind_version:$kubernetes:$PATH:/usr/sbin:/sbin
+CGO_ENABLED=0 go build -o "$WORK/traffic/traffic" ./test/kind/traffic
+CGO_ENABLED=0 go test -c -tags kind -o "$WORK/kind.test" ./test/kind
+
+KUBERNETES_VERSION=$(kubeadm version -o short)
+export KUBERNETES_VERSION
+stock=kindest/node:$KUBERNETES_VERSION
+if [ -z "${KIND_OFFLINE:-}" ] && docker info >/dev/null 2>&1 && docker pull "$stock"; then
+	NODE_IMAGE=$stock hack/kind-cluster.sh "$@"
+else
+	export KIND_OFFLINE=1 NODE_IMAGE=sluice-node:offline BASE=sluice-base:offline
+	DOWNLOADS=$(hack/kind-download.sh)
+	DOWNLOADS=$DOWNLOADS hack/kind-engine.sh hack/kind-cluster.sh "$@"
+fi

@@ -1,0 +1,73 @@
+#!/usr/bin/env bash
+# Fetches from Debian all that a kind cluster needs where there is no registry,
+# and prints the folder, which is reused until this script changes:
+#   engine/   Docker and what it runs     etcd/     etcd
+#   base.tar  a small root file system    node.tar  one with systemd and containerd
+# DEBIAN_MIRROR overrides the mirror that apt is set up with.
+set -euo pipefail
+exec 3>&1 >&2
+
+if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
+	echo "e2e-kind needs a Docker engine that can pull images, or else root on Debian 12 or later."
+	exit 1
+fi
+
+result=$CACHE/debian-$(sha256sum "$0" | cut -c1-12)
+new=$WORK/debian
+keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+
+apt_mirror() {
+	local codename
+	# shellcheck source=/dev/null
+	codename=$(. /etc/os-release && echo "$VERSION_CODENAME")
+	# shellcheck disable=SC2016 # apt expands these
+	apt-get indextargets --no-release-info --format '$(RELEASE) $(COMPONENT) $(REPO_URI)' |
+		awk -v codename="$codename" '($1 == codename || $1 == "stable") && $2 == "main" && !seen++ { print $3 }'
+}
+
+# unpack SUITE DIR PACKAGE... leaves the machine's own apt state alone.
+unpack() {
+	local suite=$1 dir=$2 state=$WORK/apt-$1 deb
+	shift 2
+	local apt=(apt-get -qq -o "Dir::Etc::SourceList=$state/sources.list" -o Dir::Etc::SourceParts=-
+		-o "Dir::State::Lists=$state/lists" -o "Dir::Cache=$state" -o Dir::State::status=/dev/null
+		-o APT::Sandbox::User=root -o Acquire::Retries=3 -o Acquire::Languages=none)
+	if [ ! -d "$state" ]; then
+		mkdir -p "$state/lists/partial"
+		echo "deb [signed-by=$keyring] $mirror $suite main" >"$state/sources.list"
+		"${apt[@]}" update
+	fi
+	(cd "$state" && "${apt[@]}" download "$@")
+	for deb in "$state"/*.deb; do
+		dpkg-deb -x "$deb" "$dir"
+		rm "$deb"
+	done
+}
+
+# bootstrap FILE PACKAGES
+bootstrap() {
+	mmdebstrap --quiet --variant=essential --dpkgopt=force-unsafe-io --aptopt='Acquire::Retries "3"' \
+		--include="$2" bookworm "$1" "$mirror"
+}
+
+if [ ! -d "$result" ]; then
+	echo "--- Fetching Docker and two root file systems from Debian"
+	mirror=${DEBIAN_MIRROR:-$(apt_mirror)}
+	: "${mirror:?apt names no Debian mirror; set DEBIAN_MIRROR}"
+	mkdir "$new"
+	# Debian 12's Docker cannot start a privileged container on a host that lacks
+	# a capability. Debian 13's can, and runs on 12 with that release's runc.
+	unpack trixie "$new/engine" docker.io docker-cli docker-buildx containerd
+	unpack bookworm "$new/engine" runc tini
+	unpack bookworm "$new/etcd" etcd-server
+
+	common=iptables,conntrack,netbase,ca-certificates
+	bootstrap "$new/base.tar" "$common" &
+	base=$!
+	bootstrap "$new/node.tar" \
+		"$common,systemd,systemd-sysv,dbus,containerd,runc,containernetworking-plugins,iproute2,mount,procps"
+	wait "$base"
+	rm -rf "$CACHE"/debian-*
+	mv "$new" "$result"
+fi
+echo "$result" >&3
