@@ -133,38 +133,6 @@ func (k *Kernel) Supports(ctx context.Context, table string, rules ...string) er
 
 const readTimeout = 30 * time.Second
 
-// DetectBackend returns the backend in which the kubelet keeps its hint chains.
-// Without a hint it returns NFT if that works, and else Legacy.
-func DetectBackend(ctx context.Context) (Backend, error) {
-	var usable []Backend
-	var failures []error
-	for _, backend := range []Backend{NFT, Legacy} {
-		for _, family := range []Family{IPv4, IPv6} {
-			chains, err := mangleChains(ctx, backend, family)
-			if err != nil {
-				failures = append(failures, fmt.Errorf("%s %s: %w", backend, family, err))
-				continue
-			}
-			if slices.Contains(chains, "KUBE-IPTABLES-HINT") || slices.Contains(chains, "KUBE-KUBELET-CANARY") {
-				return backend, nil
-			}
-			usable = append(usable, backend)
-		}
-	}
-	if len(usable) == 0 {
-		return "", fmt.Errorf("no iptables backend works: %w", errors.Join(failures...))
-	}
-	return usable[0], nil
-}
-
-func mangleChains(ctx context.Context, backend Backend, family Family) ([]string, error) {
-	k, err := Open(ctx, backend, family)
-	if err != nil {
-		return nil, err
-	}
-	return k.Chains(ctx, "mangle")
-}
-
 // runRestore runs iptables-restore --noflush. On legacy the child locks a
 // private file: the caller either holds the real lock or commits nothing.
 func (k *Kernel) runRestore(ctx context.Context, c command) (outcome, error) {

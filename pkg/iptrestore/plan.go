@@ -9,6 +9,10 @@ import (
 
 const filterTable = "filter"
 
+// maxDeletions bounds the rules deleted from one chain by their text, since
+// iptables searches the chain for each.
+const maxDeletions = 200
+
 // The phases of a write, in their order.
 const (
 	phaseGuard   uint8 = iota // filter gains its new rules
@@ -18,68 +22,54 @@ const (
 
 // plan returns the steps that turn the confirmed chains into the wanted ones.
 func (w *Writer) plan() []step {
-	chains := w.calleesFirst()
-	if steps, ok := w.planDeletions(chains); ok {
-		return steps
+	var phases [phaseUnguard + 1][]step
+	add := func(phase uint8, s step) {
+		s.phase = phase
+		phases[phase] = append(phases[phase], s)
 	}
-	var guard, main, unguard []step
+	chains := w.calleesFirst()
 	filterOnly := !slices.ContainsFunc(chains, func(c Chain) bool { return c.Table != filterTable })
 	for _, chain := range chains {
-		whole := step{chain: chain, action: replace, rules: w.want[chain], phase: phaseMain}
-		have := w.have[chain].rules
+		s, have, want := w.change(chain), w.have[chain].rules, w.want[chain]
 		switch {
 		case chain.Table != filterTable:
-			main = append(main, whole)
-		case filterOnly || len(without(have, whole.rules)) == 0:
-			whole.phase = phaseGuard
-			guard = append(guard, whole)
+			add(phaseMain, s)
+		case filterOnly || len(without(have, want)) == 0:
+			add(phaseGuard, s)
 		default:
-			if added := without(whole.rules, have); len(added) > 0 {
-				guard = append(guard, step{chain: chain, action: appendRules, rules: added, phase: phaseGuard})
+			if added := without(want, have); len(added) > 0 {
+				add(phaseGuard, step{chain: chain, action: appendRules, rules: added})
 			}
-			whole.phase = phaseUnguard
-			unguard = append(unguard, whole)
+			add(phaseUnguard, s)
 		}
 	}
 	for _, s := range w.planJumps() {
 		if s.chain.Table == filterTable {
-			guard = append(guard, s)
+			add(phaseGuard, s)
 		} else {
-			s.phase = phaseMain
-			main = append(main, s)
+			add(phaseMain, s)
 		}
 	}
-	slices.SortStableFunc(main, func(a, b step) int { return strings.Compare(a.chain.Table, b.chain.Table) })
-	return slices.Concat(guard, main, unguard)
+	slices.SortStableFunc(phases[phaseMain], func(a, b step) int { return strings.Compare(a.chain.Table, b.chain.Table) })
+	return slices.Concat(phases[:]...)
+}
+
+// change deletes single rules if that is all that a chain needs: the others
+// keep their counters, and nft does not revalidate the table for a commit that
+// adds nothing.
+func (w *Writer) change(chain Chain) step {
+	have, want := w.have[chain], w.want[chain]
+	if len(want) < len(have.rules) && !have.saved && have.spelling == 0 {
+		if removed, ok := removedRules(have.rules, want); ok && len(removed) <= maxDeletions {
+			return step{chain: chain, action: deleteRules, rules: removed}
+		}
+	}
+	return step{chain: chain, action: replace, rules: want}
 }
 
 func (w *Writer) planJumps() []step {
 	missing := slices.DeleteFunc(slices.Clone(w.config.Jumps), func(j Jump) bool { return !w.missing[j] })
 	return jumpSteps(missing, func(target Chain) bool { return w.owns(target) || w.foreign[target] })
-}
-
-// planDeletions returns delete steps if deleting rules is all that is needed.
-// It must be all: one added rule, and nft revalidates the table anyway.
-func (w *Writer) planDeletions(chains []Chain) ([]step, bool) {
-	if w.kernel.backend != NFT || len(w.missing) > 0 {
-		return nil, false
-	}
-	var main, unguard []step
-	// Callers first: a jump should not outlive the rule that it leads to.
-	for _, chain := range slices.Backward(chains) {
-		have := w.have[chain]
-		removed, ok := removedRules(have.rules, w.want[chain])
-		if !ok || have.saved || have.spelling != 0 || len(removed) >= w.maxSize {
-			return nil, false
-		}
-		s := step{chain: chain, action: deleteRules, rules: removed}
-		if chain.Table == filterTable {
-			unguard = append(unguard, s)
-		} else {
-			main = append(main, s)
-		}
-	}
-	return append(main, unguard...), true
 }
 
 // calleesFirst orders the dirty chains so that each follows all that it jumps

@@ -1,0 +1,57 @@
+package host
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+)
+
+// Addresses returns the node's addresses of one family, sorted, without the
+// link-local IPv6 ones that every pod's interface adds.
+func Addresses(ipv6 bool) ([]netip.Addr, error) {
+	family := netlink.FAMILY_V4
+	if ipv6 {
+		family = netlink.FAMILY_V6
+	}
+	list, err := netlink.AddrList(nil, family)
+	if err != nil {
+		return nil, fmt.Errorf("list the node's addresses: %w", err)
+	}
+	var addrs []netip.Addr
+	for _, a := range list {
+		if addr, ok := netip.AddrFromSlice(a.IP); ok && (!ipv6 || !addr.IsLinkLocalUnicast()) {
+			addrs = append(addrs, addr.Unmap())
+		}
+	}
+	slices.SortFunc(addrs, netip.Addr.Compare)
+	return slices.Compact(addrs), nil
+}
+
+// InterfaceTo returns the interface that leads to addr, or "" if none does.
+func InterfaceTo(addr netip.Addr) string {
+	routes, err := netlink.RouteGet(addr.AsSlice())
+	if err != nil || len(routes) == 0 {
+		return ""
+	}
+	link, err := netlink.LinkByIndex(routes[0].LinkIndex)
+	if err != nil {
+		return ""
+	}
+	return link.Attrs().Name
+}
+
+// CheckIPv6 says why the node has no IPv6, or returns nil if it has.
+func CheckIPv6() error {
+	if _, err := os.Stat("/proc/net/if_inet6"); err != nil {
+		return errors.New("the kernel has no IPv6")
+	}
+	if disabled, _ := os.ReadFile("/proc/sys/net/ipv6/conf/all/disable_ipv6"); strings.TrimSpace(string(disabled)) == "1" {
+		return errors.New("net.ipv6.conf.all.disable_ipv6 is 1")
+	}
+	return nil
+}

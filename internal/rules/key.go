@@ -1,0 +1,61 @@
+package rules
+
+import (
+	"net/netip"
+	"strconv"
+)
+
+// key is a frontend as a string of 4-bit digits: those of its address if it has
+// one, one for its protocol, and four for its port. Any prefix of a key is thus
+// a range that one iptables rule can match.
+type key string
+
+const (
+	digitBits  = 4
+	portDigits = 4
+)
+
+func keyOf(f Frontend) key {
+	var digits []byte
+	for _, b := range f.Addr.AsSlice() {
+		digits = append(digits, b>>digitBits, b&0xf)
+	}
+	digits = append(digits, byte(f.Protocol))
+	for i := portDigits - 1; i >= 0; i-- {
+		digits = append(digits, byte(f.Port>>(i*digitBits))&0xf)
+	}
+	return key(digits)
+}
+
+// leafMatch returns the matches for exactly one frontend.
+func leafMatch(f Frontend) string { return rangeMatch(f, f.Addr.BitLen()/digitBits+1+portDigits) }
+
+// rangeMatch returns the matches for all keys that share their first digits with f's.
+func rangeMatch(f Frontend, digits int) string {
+	match := ""
+	if length := min(digits*digitBits, f.Addr.BitLen()); length > 0 {
+		match = "-d " + netip.PrefixFrom(f.Addr, length).Masked().String() + " "
+	}
+	if digits -= f.Addr.BitLen() / digitBits; digits <= 0 {
+		return match
+	}
+	match += "-p " + f.Protocol.String() + " "
+	if digits--; digits == 0 {
+		return match
+	}
+	free := 1<<((portDigits-digits)*digitBits) - 1
+	ports := strconv.Itoa(int(f.Port) &^ free)
+	if free > 0 {
+		ports += ":" + strconv.Itoa(int(f.Port)|free)
+	}
+	return match + "-m " + f.Protocol.String() + " --dport " + ports + " "
+}
+
+// commonDigits returns the length of the prefix that two keys share.
+func commonDigits(a, b key) int {
+	n := 0
+	for n < len(a) && a[n] == b[n] {
+		n++
+	}
+	return n
+}

@@ -1,0 +1,108 @@
+package rules
+
+import (
+	"github.com/sluice/sluice/internal/model"
+)
+
+// chainSet collects nat chains by name.
+type chainSet map[string][]string
+
+// usesCluster and usesLocal report whether any of a port's frontends leads to
+// that set of endpoints. Under the Local external policy, traffic from pods and
+// from the node still goes to the Cluster set.
+func usesCluster(r *model.Resolved, p *model.Port) bool {
+	return len(p.Cluster) > 0 && (!r.Service.InternalLocal || r.External(p))
+}
+
+func usesLocal(r *model.Resolved, p *model.Port) bool {
+	return len(p.Local) > 0 && (r.Service.InternalLocal || r.Service.ExternalLocal && r.External(p))
+}
+
+// serviceChains returns the nat chains of one Service.
+func serviceChains(o Options, v Version) chainSet {
+	chains := chainSet{}
+	if v.Current == nil {
+		return chains
+	}
+	r := v.base
+	for i := range r.Ports {
+		p, now := &r.Ports[i], &v.Current.Ports[i]
+		suffix := hash(portID(r.Service.Name, p.ServicePort))
+		pick := picker{Options: o, service: r.Service, port: p, chains: chains}
+		var clusterHead, localHead []string
+		if r.Service.InternalLocal {
+			localHead = clusterIPMasquerade(o, r)
+		} else {
+			clusterHead = clusterIPMasquerade(o, r)
+		}
+		if usesCluster(r, p) {
+			pick.render(ClusterPrefix+suffix, clusterHead, p.Cluster, now.Cluster)
+		}
+		if usesLocal(r, p) {
+			pick.render(LocalPrefix+suffix, localHead, p.Local, now.Local)
+		}
+		if len(p.Cluster) > 0 && r.External(p) {
+			chains[externalPrefix+suffix] = externalChain(o, r, p, suffix)
+			if guarded(r) {
+				chains[firewallPrefix+suffix] = firewallChain(o, r, suffix)
+			}
+		}
+	}
+	return chains
+}
+
+// clusterIPMasquerade marks traffic whose replies would not come back through
+// this node. External frontends share the chain, hence the destination.
+func clusterIPMasquerade(o Options, r *model.Resolved) []string {
+	destination := "-d " + host(r.ClusterIP) + " "
+	switch fromPod, _ := o.Pods.match(); {
+	case o.MasqueradeAll:
+		return []string{destination + "-j " + markMasq}
+	case fromPod == "":
+		return nil
+	case o.Pods.Interface != "":
+		return []string{destination + "! " + fromPod + "-j " + markMasq}
+	default:
+		return []string{"! " + fromPod + destination + "-j " + markMasq}
+	}
+}
+
+func externalChain(o Options, r *model.Resolved, p *model.Port, suffix string) []string {
+	const fromNode = "-m addrtype --src-type LOCAL "
+	toCluster := "-j " + ClusterPrefix + suffix
+	if !r.Service.ExternalLocal {
+		return []string{"-j " + markMasq, toCluster}
+	}
+	// Pods and the node are served as if they had gone out to the load
+	// balancer, which would have found a node with endpoints.
+	var rules []string
+	if fromPod, ok := o.Pods.match(); ok {
+		rules = append(rules, fromPod+toCluster)
+	}
+	rules = append(rules, fromNode+"-j "+markMasq, fromNode+toCluster)
+	if len(p.Local) > 0 {
+		rules = append(rules, "-j "+LocalPrefix+suffix)
+	}
+	return rules
+}
+
+// guarded reports whether only some sources may use the load-balancer addresses.
+func guarded(r *model.Resolved) bool { return len(r.LoadBalancerIPs) > 0 && len(r.SourceRanges) > 0 }
+
+// firewallChain passes the allowed sources on. Others stay untranslated, and
+// the filter table drops them.
+func firewallChain(o Options, r *model.Resolved, suffix string) []string {
+	toExternal := " -j " + externalPrefix + suffix
+	var rules []string
+	for _, allowed := range r.SourceRanges {
+		rules = append(rules, "-s "+allowed.String()+toExternal)
+	}
+	// Where the address is on one of the node's interfaces, the node's own
+	// connections have it as their source.
+	if model.Covers(r.SourceRanges, o.NodeIP) {
+		for _, ip := range r.LoadBalancerIPs {
+			rules = append(rules, "-s "+host(ip)+toExternal)
+		}
+	}
+	return rules
+}

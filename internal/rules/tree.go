@@ -1,0 +1,159 @@
+package rules
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"sort"
+	"strings"
+)
+
+const (
+	// maxLeaf frontends fit in one chain. More are split by the first digit in
+	// which their keys differ.
+	maxLeaf = 16
+	// A group of up to maxInline frontends stays in the splitting chain: a
+	// jump costs a packet as much as a few rules do.
+	maxInline = 4
+	// maxDepth bounds the chains below a tree's root. nft allows 15 on a path:
+	// the root, these, six of a Service (FW, EXT, SVC, bucket, hairpin, mark)
+	// and the writer's helper chain.
+	maxDepth = 7
+)
+
+// tree dispatches on frontends in a number of rules that grows with the
+// logarithm of their count. Its shape depends only on which frontends it has,
+// and a change renders only the chains on that frontend's path.
+type tree struct {
+	name    func(prefix key) string // of the chain for all keys with that prefix
+	leaves  []leaf                  // sorted by key
+	pending map[key]leaf            // an empty rule deletes
+	nodes   map[key]node            // the root's key is ""
+	root    []string
+}
+
+type leaf struct {
+	key      key
+	frontend Frontend
+	rule     string
+}
+
+type node struct {
+	depth    int
+	children []key
+}
+
+func compareLeaf(l leaf, k key) int { return cmp.Compare(l.key, k) }
+
+// set gives a frontend's rule, or "" for none. k is keyOf(f).
+func (t *tree) set(k key, f Frontend, rule string) {
+	i, found := slices.BinarySearchFunc(t.leaves, k, compareLeaf)
+	if found && t.leaves[i].rule == rule || !found && rule == "" {
+		delete(t.pending, k)
+		return
+	}
+	if t.pending == nil {
+		t.pending = map[key]leaf{}
+	}
+	t.pending[k] = leaf{k, f, rule}
+}
+
+// chainSink takes the chains of one table.
+type chainSink interface {
+	set(name string, rules []string)
+	drop(name string)
+}
+
+// flush renders what changed, and reports whether anything did.
+func (t *tree) flush(sink chainSink) bool {
+	if len(t.pending) == 0 {
+		return false
+	}
+	pass := treePass{tree: t, sink: sink, changed: slices.Sorted(maps.Keys(t.pending)), kept: map[key]bool{}}
+	t.merge(pass.changed)
+	t.root = pass.render("", t.leaves, 0)
+	for _, prefix := range pass.orphans {
+		pass.prune(prefix)
+	}
+	return true
+}
+
+func (t *tree) merge(changed []key) {
+	const few = 16 // Up to here, moving the tail each time beats sorting.
+	if len(changed) > few {
+		t.leaves = slices.DeleteFunc(t.leaves, func(l leaf) bool { _, ok := t.pending[l.key]; return ok })
+		t.leaves = slices.AppendSeq(t.leaves, maps.Values(t.pending))
+		t.leaves = slices.DeleteFunc(t.leaves, func(l leaf) bool { return l.rule == "" })
+		slices.SortFunc(t.leaves, func(a, b leaf) int { return compareLeaf(a, b.key) })
+		changed = nil
+	}
+	for _, k := range changed {
+		i, found := slices.BinarySearchFunc(t.leaves, k, compareLeaf)
+		if found {
+			t.leaves = slices.Delete(t.leaves, i, i+1)
+		}
+		if l := t.pending[k]; l.rule != "" {
+			t.leaves = slices.Insert(t.leaves, i, l)
+		}
+	}
+	t.pending = nil
+}
+
+// treePass is one flush.
+type treePass struct {
+	*tree
+	sink    chainSink
+	changed []key
+	kept    map[key]bool
+	orphans []key // former children of rendered nodes; they may have a new parent
+}
+
+// render returns the rules of the chain for leaves, which all start with prefix.
+func (p *treePass) render(prefix key, leaves []leaf, depth int) []string {
+	var rules []string
+	n := node{depth: depth}
+	split := 0
+	if len(leaves) > maxLeaf && depth < maxDepth {
+		split = shared(leaves) + 1
+	}
+	for len(leaves) > 0 {
+		child := leaves[0].key[:split]
+		group := leaves[:sort.Search(len(leaves), func(i int) bool { return leaves[i].key[:split] != child })]
+		leaves = leaves[len(group):]
+		if split == 0 || len(group) <= maxInline {
+			for _, l := range group {
+				rules = append(rules, l.rule)
+			}
+			continue
+		}
+		// The match is as narrow as the group, so that other traffic stays out.
+		name := p.name(child)
+		rules = append(rules, rangeMatch(group[0].frontend, shared(group))+"-j "+name)
+		n.children, p.kept[child] = append(n.children, child), true
+		if old, ok := p.nodes[child]; !ok || old.depth != depth+1 || p.changedUnder(child) {
+			p.sink.set(name, p.render(child, group, depth+1))
+		}
+	}
+	p.orphans = append(p.orphans, p.nodes[prefix].children...)
+	p.nodes[prefix] = n
+	return rules
+}
+
+func shared(sorted []leaf) int { return commonDigits(sorted[0].key, sorted[len(sorted)-1].key) }
+
+func (p *treePass) changedUnder(prefix key) bool {
+	i, _ := slices.BinarySearch(p.changed, prefix)
+	return i < len(p.changed) && strings.HasPrefix(string(p.changed[i]), string(prefix))
+}
+
+func (p *treePass) prune(prefix key) {
+	n, exists := p.nodes[prefix]
+	if !exists || p.kept[prefix] {
+		return
+	}
+	delete(p.nodes, prefix)
+	p.sink.drop(p.name(prefix))
+	for _, child := range n.children {
+		p.prune(child)
+	}
+}

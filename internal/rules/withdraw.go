@@ -1,0 +1,96 @@
+package rules
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/sluice/sluice/internal/model"
+)
+
+// Version is the state of one Service's rules. The zero Version has no rules.
+type Version struct {
+	// Current has the endpoints that the rules lead to.
+	Current *model.Resolved
+	// base is what the probabilities were worked out for. It has more endpoints
+	// than Current after a withdrawal.
+	base *model.Resolved
+}
+
+// Even returns the Version that spreads evenly over r's endpoints. r may be nil.
+func Even(r *model.Resolved) Version { return Version{Current: r, base: r} }
+
+// Withdrawal is what deleting rules can do about a change.
+type Withdrawal uint8
+
+// The results of Withdraw.
+const (
+	NoneLeave   Withdrawal = iota // no endpoint leaves, or the Service itself changed
+	Withdrawn                     // deleting rules takes out all that leave
+	MustRewrite                   // endpoints leave, but only a rewrite can take them out
+)
+
+// Withdraw returns v less the endpoints that next lacks, if deleting their rules
+// is enough: that is many times quicker than a rewrite on nft. A deleted rule's
+// share goes to the rules after it, so it is not enough if a packet could fall
+// off the end, or if an endpoint would get over twice its fair share.
+func (o Options) Withdraw(v Version, next *model.Resolved) (Version, Withdrawal) {
+	if v.Current == nil || next == nil || next.Service != v.Current.Service {
+		return v, NoneLeave
+	}
+	kept := *v.Current
+	kept.Ports = slices.Clone(kept.Ports)
+	kept.LocalReady = min(kept.LocalReady, next.LocalReady)
+	result := NoneLeave
+	narrow := func(set *[]netip.AddrPort, base, next []netip.AddrPort) {
+		staying := intersect(*set, next)
+		if len(staying) == len(*set) {
+			return
+		}
+		*set, result = staying, max(result, Withdrawn)
+		if o.Lacks.Statistic || o.largestShare(base, staying) > 2/float64(max(len(next), 1))+1e-9 {
+			result = MustRewrite
+		}
+	}
+	for i := range kept.Ports {
+		p, base, n := &kept.Ports[i], &v.base.Ports[i], &next.Ports[i]
+		if usesCluster(v.base, base) {
+			narrow(&p.Cluster, base.Cluster, n.Cluster)
+		}
+		if usesLocal(v.base, base) {
+			narrow(&p.Local, base.Local, n.Local)
+		}
+		p.Serving = intersect(p.Serving, n.Serving)
+	}
+	if result != Withdrawn {
+		return v, result
+	}
+	return Version{Current: &kept, base: v.base}, result
+}
+
+func intersect(a, b []netip.AddrPort) []netip.AddrPort {
+	return slices.DeleteFunc(slices.Clone(a), func(e netip.AddrPort) bool { return !model.Contains(b, e) })
+}
+
+// largestShare follows a packet through the rules that picker.spread leaves. It
+// returns more than any share can be if the packet may pass them all.
+func (o Options) largestShare(base, staying []netip.AddrPort) float64 {
+	const fallsThrough = 3
+	largest := 0.0
+	for _, bucket := range buckets(base) {
+		left, first := float64(len(bucket))/float64(len(base)), 0.0
+		for i, e := range bucket {
+			if model.Contains(staying, e) {
+				share := left / float64(len(bucket)-i)
+				largest, left = max(largest, share), left-share
+				if i == 0 {
+					first = share
+				}
+			}
+		}
+		if left > 0 && (!o.Spare || first == 0) {
+			return fallsThrough
+		}
+		largest = max(largest, first+left)
+	}
+	return largest
+}
