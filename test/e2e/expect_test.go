@@ -3,6 +3,7 @@ package e2e
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -63,6 +64,8 @@ func (t target) requests() []lab.Request {
 // A want is what should become of every request.
 type want struct {
 	outcome lab.Outcome
+	// verdict is what "sluice explain" should say.
+	verdict string
 	// pods must each answer some requests, and nobody else any.
 	pods []*lab.Pod
 	// masqueraded are the pods that see the node's address, not the client's.
@@ -70,22 +73,26 @@ type want struct {
 }
 
 var (
-	refused = want{outcome: lab.Refused}
-	dropped = want{outcome: lab.Lost}
+	refused = want{outcome: lab.Refused, verdict: "rejected"}
+	dropped = want{outcome: lab.Lost, verdict: "dropped"}
+	// closedPort is for a port of the node that no rule knows.
+	closedPort = want{outcome: lab.Refused, verdict: "not-a-service"}
 	// unserved is for an address that no rule knows: it leaves by the default route.
-	unserved = want{outcome: lab.Lost}
+	unserved = want{outcome: lab.Lost, verdict: "not-a-service"}
 )
 
 // servedBy wants these pods to answer, and to see the client's own address.
-func servedBy(pods ...*lab.Pod) want { return want{outcome: lab.Served, pods: pods} }
+func servedBy(pods ...*lab.Pod) want {
+	return want{outcome: lab.Served, verdict: "forwarded", pods: pods}
+}
 
 // masqueradedTo wants these pods to answer, and to see the node's address.
 func masqueradedTo(pods ...*lab.Pod) want {
-	return want{outcome: lab.Served, pods: pods, masqueraded: pods}
+	return want{outcome: lab.Served, verdict: "forwarded", pods: pods, masqueraded: pods}
 }
 
 func (a want) and(b want) want {
-	return want{a.outcome, slices.Concat(a.pods, b.pods), slices.Concat(a.masqueraded, b.masqueraded)}
+	return want{a.outcome, a.verdict, slices.Concat(a.pods, b.pods), slices.Concat(a.masqueraded, b.masqueraded)}
 }
 
 // expect asserts what becomes of requests, with no retry. It also holds Sluice's
@@ -139,7 +146,10 @@ func (w *world) checkRequest(from *lab.Namespace, request lab.Request, want want
 		}
 		seen[result.Backend] = result
 	}
-	return nil
+	if !w.isSluice(node) || w.proxies[node].Exited() {
+		return nil
+	}
+	return checkExplanation(w.proxies[node], request, want.verdict, slices.Collect(maps.Values(seen)))
 }
 
 func (want want) judge(node *lab.Node, result lab.Result) error {
@@ -176,7 +186,7 @@ func masqueradeAddress(node *lab.Node, endpoint netip.Addr) netip.Addr {
 func (w *world) entryNode(from *lab.Namespace, to netip.Addr) *lab.Node {
 	family := lab.FamilyOf(to)
 	onB := from == w.b.Namespace || w.b.PodCIDRs[family].Contains(from.IPs[family])
-	if to == w.b.IPs[family] || onB && to != w.a.IPs[family] {
+	if to == w.b.IPs[family] || onB && to != w.a.IPs[family] && w.proxies[w.b] != nil {
 		return w.b
 	}
 	return w.a

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"context"
 	"fmt"
 	"regexp"
 	"sync/atomic"
@@ -92,6 +93,9 @@ func newWorld(t *testing.T, binary string, backend lab.Backend) *world {
 		// UDP is refused by ICMP, of which the kernel would send only a few.
 		w.must(node.Sysctl("net/ipv4/icmp_ratemask=0", "net/ipv6/icmp/ratemask=\n"))
 	}
+	t.Cleanup(func() { // NodePorts are the one thing that worlds can run out of.
+		w.must(core.RESTClient().Delete().Namespace(w.namespace).Resource("services").Do(context.Background()).Error())
+	})
 	w.view, err = controlPlane.NewView(w.namespace)
 	w.must(err)
 	t.Cleanup(w.view.Close)

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"syscall"
 )
 
 const module = "github.com/sluice/sluice"
@@ -45,4 +46,12 @@ func ProxyBinary(dir string) (string, error) {
 func IsSluice(binary string) bool {
 	info, err := buildinfo.ReadFile(binary)
 	return err == nil && info.Main.Path == module
+}
+
+// WriteScript writes an executable file. It keeps other goroutines from forking
+// meanwhile: their children would hold it open, and running it would fail.
+func WriteScript(path, text string) error {
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+	return os.WriteFile(path, []byte(text), 0o700)
 }

@@ -1,0 +1,138 @@
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"strings"
+	"syscall"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
+
+	"github.com/sluice/sluice/test/lab"
+)
+
+var networks = []string{"tcp4", "tcp6", "udp4", "udp6"}
+
+// bind does what another program on node a would, SO_REUSEADDR included.
+func (w *world) bind(network string, port int32) (socket io.Closer, err error) {
+	err = w.a.Do(func() error {
+		if strings.HasPrefix(network, "tcp") {
+			socket, err = net.Listen(network, fmt.Sprint(":", port))
+		} else {
+			socket, err = net.ListenPacket(network, fmt.Sprint(":", port))
+		}
+		return err
+	})
+	return socket, err
+}
+
+// checkHeld returns an error unless a port is taken, or free, in all networks.
+func (w *world) checkHeld(port int32, want bool) error {
+	for _, network := range networks {
+		socket, err := w.bind(network, port)
+		if err == nil {
+			err = socket.Close()
+		}
+		held := errors.Is(err, syscall.EADDRINUSE)
+		if held != want || err != nil && !held {
+			return fmt.Errorf("binding %s port %d gave %v, want held=%t", network, port, err, want)
+		}
+	}
+	return nil
+}
+
+// bypassRules lets connections from outside reach the node's own sockets.
+func (w *world) bypassRules(port int32) {
+	w.Helper()
+	w.iptables("-t", "raw", "-A", "PREROUTING", "-p", "tcp", "--dport", fmt.Sprint(port), "-j", "CT", "--notrack")
+}
+
+func TestNodePortsAreHeld(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		served, empty := w.service("served", ready(w.b1), asNodePort), w.service("empty", nil, asNodePort)
+		for _, run := range []struct {
+			flags []string
+			held  bool
+		}{{nil, true}, {[]string{"--nodeport-hold=reserve"}, true}, {[]string{"--nodeport-hold=off"}, false}} {
+			w.start(run.flags...)
+			w.must(w.checkHeld(nodePort(w.a, served).port, run.held))
+			w.must(w.checkHeld(nodePort(w.a, empty).port, run.held))
+			w.expect(w.outside, nodePort(w.a, served), masqueradedTo(w.b1))
+			w.expect(w.outside, nodePort(w.a, empty), refused)
+		}
+	})
+}
+
+func TestAConnectionThatReachesAHeldPortIsClosed(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		port := nodePort(w.a, w.service("web", ready(w.b1), asNodePort)).over(lab.TCP)
+		w.bypassRules(port.port)
+		w.start()
+		w.settle()
+		baseline := w.usage()
+
+		w.must(tally(burst(w.outside, port.only(lab.IPv4), 500)).Only(lab.Closed))
+		w.awaitNoConnections(port.port)
+		w.awaitUsage(baseline)
+
+		w.start("--nodeport-hold=reserve")
+		w.settle()
+		w.must(tally(burst(w.outside, port, 10)).Only(lab.Refused))
+	})
+}
+
+func TestABusyPortIsServedAndHeldOnceItIsFree(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		web := w.service("web", ready(w.b1), asNodePort)
+		port := nodePort(w.a, web)
+		other, err := w.bind("tcp4", port.port)
+		w.must(err)
+		w.start()
+		w.expect(w.outside, port, masqueradedTo(w.b1))
+		w.awaitLog("Cannot hold a port")
+
+		w.must(other.Close())
+		w.awaitLog("Holding a port that was busy")
+		w.must(w.checkHeld(port.port, true))
+	})
+}
+
+func TestUnderADescriptorLimitWhatFitsIsHeld(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		first := w.service("first", ready(w.b1), asNodePort)
+		options := w.options()
+		options.Launcher = []string{"prlimit", "--nofile=1024:1024"}
+		proxy := w.startOn(w.a, options)
+
+		// Each port is two protocols in two families: 1,200 sockets.
+		many := w.service("many", ready(w.b2), asNodePort, func(s *corev1.Service) {
+			for i := range int32(300) {
+				for _, port := range s.Spec.Ports[:2] {
+					port.Name, port.Port, port.TargetPort = fmt.Sprint(port.Name, i), 1000+i, intstr.FromInt32(lab.TargetPort)
+					s.Spec.Ports = append(s.Spec.Ports, port)
+				}
+			}
+		})
+		w.setEndpoints(first, w.a1.Endpoint)
+		w.settle()
+
+		w.expect(w.outside, nodePort(w.a, first), masqueradedTo(w.a1))
+		w.expect(w.outside, at(w.a.IPs, many.Spec.Ports[601].NodePort), masqueradedTo(w.b2))
+		if got := w.usage().descriptors; got < 700 {
+			w.Errorf("the proxy uses only %d of 1024 descriptors", got)
+		}
+		w.bypassRules(nodePort(w.a, first).port)
+		w.must(tally(burst(w.outside, nodePort(w.a, first).only(lab.IPv4).over(lab.TCP), 200)).Only(lab.Closed))
+
+		w.view.Cut() // New watches need new descriptors.
+		w.view.Resume()
+		w.settle()
+		if got := strings.Count(proxy.Log(), "Too few file descriptors"); got != 1 {
+			w.Errorf("the limit was reported %d times, want once", got)
+		}
+	})
+}
