@@ -1,0 +1,74 @@
+package main
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sluice/sluice/internal/doctor"
+	"github.com/sluice/sluice/pkg/iptrestore"
+)
+
+// The exit statuses of doctor.
+const (
+	doctorFailed     = 1
+	doctorMisused    = 2
+	doctorIncomplete = 3
+)
+
+func newDoctorCommand() *cobra.Command {
+	var overrides doctor.Overrides
+	var timeout time.Duration
+	cmd := &cobra.Command{
+		Use:   "doctor [CHECK...]",
+		Short: "Check this node and its cluster for faults that break Services",
+		Long: `Check this node and its cluster for faults that break Services, and say for each
+what follows from it and how to fix it. Nothing is changed.
+
+The credentials, node name and settings are those of the Sluice or kube-proxy
+that runs on this node, and flags override them. Without a proxy the credentials
+come from --kubeconfig, KUBECONFIG, ~/.kube/config or the pod's service account.
+
+Exit status: 0 if every check passed or only warned, 1 if one failed, 2 for a
+mistake in the command, 3 if none failed but one could not check.`,
+		Example: `  # In the proxy's pod
+  kubectl -n kube-system exec POD -- sluice doctor
+
+  # On a node, before installing
+  sudo sluice doctor --kubeconfig /etc/kubernetes/admin.conf
+
+  # Two checks, for a script
+  sluice doctor conntrack-fill xtables-lock -o json`,
+		ValidArgs: doctor.Names(),
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&overrides.Kubeconfig, "kubeconfig", "", "A kubeconfig file, in place of the proxy's credentials")
+	flags.StringVar(&overrides.NodeName, "hostname-override", "", "The name of this machine's Node, in place of the proxy's or the host name")
+	flags.StringVar((*string)(&overrides.Backend), "iptables-backend", "", "The backend to judge by, in place of the proxy's: nft, legacy or auto")
+	flags.DurationVar(&timeout, "timeout", 15*time.Second, "How long to wait for each answer of the API server")
+	completeWith(cmd, "iptables-backend", string(iptrestore.NFT), string(iptrestore.Legacy), "auto")
+	output := addOutputFlag(cmd)
+	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return exitError{doctorMisused, err} })
+
+	cmd.RunE = func(cmd *cobra.Command, checks []string) error {
+		if timeout <= 0 {
+			return exitError{doctorMisused, fmt.Errorf("--timeout is %v: it must be positive", timeout)}
+		}
+		report, err := doctor.Run(cmd.Context(), overrides, timeout, checks...)
+		if err != nil {
+			return exitError{doctorMisused, err}
+		}
+		if err := output.print(cmd, report, report.Print); err != nil {
+			return err
+		}
+		switch {
+		case report.Count(doctor.Fail) > 0:
+			return exitError{code: doctorFailed}
+		case report.Count(doctor.CouldNotCheck) > 0:
+			return exitError{code: doctorIncomplete}
+		}
+		return nil
+	}
+	return cmd
+}

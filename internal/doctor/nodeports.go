@@ -1,0 +1,162 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	"k8s.io/utils/cpuset"
+)
+
+// closeWaitPile is more half-closed connections than a working server has at once.
+const closeWaitPile = 10
+
+// nodePorts maps each NodePort and health-check port to its Service.
+func (e *exam) nodePorts() (map[port]string, error) {
+	services, err := e.services()
+	if err != nil {
+		return nil, err
+	}
+	ports := map[port]string{}
+	for _, s := range services {
+		for _, p := range s.nodePorts {
+			ports[p] = s.name
+		}
+	}
+	return ports, nil
+}
+
+func sortedPorts[V any](m map[port]V) []port {
+	return slices.SortedFunc(maps.Keys(m), func(a, b port) int {
+		if a.number != b.number {
+			return a.number - b.number
+		}
+		return strings.Compare(string(a.protocol), string(b.protocol))
+	})
+}
+
+func checkEphemeralRange(_ context.Context, e *exam) (Outcome, error) {
+	ports, err := e.nodePorts()
+	if err != nil {
+		return Outcome{}, err
+	}
+	span, err := e.proc.SysctlInts("net.ipv4.ip_local_port_range")
+	if err != nil {
+		return Outcome{}, err
+	}
+	if len(span) != 2 {
+		return Outcome{}, fmt.Errorf("net.ipv4.ip_local_port_range is %v, not two ports", span)
+	}
+	reserved, err := e.reservedPorts()
+	if err != nil {
+		return Outcome{}, err
+	}
+	var details []string
+	var exposed []int
+	for _, p := range sortedPorts(ports) {
+		if span[0] <= p.number && p.number <= span[1] && !reserved.Contains(p.number) {
+			details, exposed = append(details, fmt.Sprintf("%s of %s", p, ports[p])), append(exposed, p.number)
+		}
+	}
+	if len(details) == 0 {
+		return pass("No NodePort can be handed out as an ephemeral port (%d-%d).", span[0], span[1]), nil
+	}
+	return Outcome{
+		Result:      Warn,
+		Finding:     fmt.Sprintf("The ephemeral range %d-%d includes %s.", span[0], span[1], count(len(details), "unreserved NodePort")),
+		Details:     details,
+		Consequence: "While no proxy holds such a port, the kernel may give it to a program on the node, whose incoming traffic then goes to the Service.",
+		Fix: fmt.Sprintf("Reserve the API server's whole --service-node-port-range, or at least run `sysctl -w net.ipv4.ip_local_reserved_ports=%s`.",
+			strings.TrimPrefix(reserved.String()+","+portSpan(exposed), ",")),
+	}, nil
+}
+
+// reservedPorts reads a list such as "8080,30000-32767", which is the kernel's
+// format for sets of CPUs too.
+func (e *exam) reservedPorts() (cpuset.CPUSet, error) {
+	list, err := e.proc.SysctlStrings("net.ipv4.ip_local_reserved_ports")
+	if err != nil {
+		return cpuset.New(), err
+	}
+	return cpuset.Parse(strings.Join(list, ""))
+}
+
+func portSpan(sorted []int) string {
+	first, last := sorted[0], sorted[len(sorted)-1]
+	if first == last {
+		return strconv.Itoa(first)
+	}
+	return fmt.Sprintf("%d-%d", first, last)
+}
+
+func checkPortConflicts(_ context.Context, e *exam) (Outcome, error) {
+	ports, err := e.nodePorts()
+	if err != nil {
+		return Outcome{}, err
+	}
+	sockets, err := e.sockets()
+	if err != nil {
+		return Outcome{}, err
+	}
+	owners, ownersErr := socketOwners(e.proc)
+	var details []string
+	for _, l := range sockets.listeners {
+		service, isNodePort := ports[l.port]
+		// No rule ever captures traffic to ::1.
+		if !isNodePort || l.address == netip.IPv6Loopback() {
+			continue
+		}
+		who := "a process outside this PID namespace"
+		switch owner, known := owners[l.inode]; {
+		case known && isProxy(owner):
+			continue
+		case known:
+			who = describeProcess(owner)
+		case ownersErr != nil:
+			return Outcome{}, fmt.Errorf("tell whether the proxy or another process listens on %s: %w", l.port, ownersErr)
+		}
+		details = append(details, fmt.Sprintf("%s of %s: %s listens on %s", l.port, service, who, l.address))
+	}
+	if len(details) == 0 {
+		return pass("No other process listens on a NodePort (%d in use).", len(ports)), nil
+	}
+	slices.Sort(details)
+	return Outcome{
+		Result:      Fail,
+		Finding:     fmt.Sprintf("Other processes have %s on NodePorts.", count(len(details), "socket")),
+		Details:     details,
+		Consequence: "That process's clients reach the Service instead. On a health-check port it is the other way round: the process answers the load balancer.",
+		Fix:         "Move the process or the Service to another port. On the node, `ss -tulpn` names every listener.",
+	}, nil
+}
+
+func checkCloseWait(_ context.Context, e *exam) (Outcome, error) {
+	ports, err := e.nodePorts()
+	if err != nil {
+		return Outcome{}, err
+	}
+	sockets, err := e.sockets()
+	if err != nil {
+		return Outcome{}, err
+	}
+	var details []string
+	for _, p := range sortedPorts(ports) {
+		if n := sockets.closeWait[p]; n >= closeWaitPile {
+			details = append(details, fmt.Sprintf("%s of %s: %d sockets", p, ports[p], n))
+		}
+	}
+	if len(details) == 0 {
+		return pass("No NodePort has a pile of CLOSE_WAIT sockets."), nil
+	}
+	return Outcome{
+		Result:      Fail,
+		Finding:     fmt.Sprintf("CLOSE_WAIT sockets have piled up on %s.", count(len(details), "NodePort")),
+		Details:     details,
+		Consequence: "Connections bypassed the rules and ended at a listener that never answers. TCP health checks pass there while clients hang.",
+		Fix:         "Restart the listener (`ss -tlpn` names it; kube-proxy before 1.24 is one), and see with `sluice explain PORT` that the port has rules.",
+	}, nil
+}

@@ -1,0 +1,113 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"time"
+)
+
+// finalizerPatience is longer than a cloud takes to remove a load balancer.
+const finalizerPatience = 5 * time.Minute
+
+func checkEmptyServices(_ context.Context, e *exam) (Outcome, error) {
+	services, err := e.services()
+	if err != nil {
+		return Outcome{}, err
+	}
+	endpointSlices, err := e.slices()
+	if err != nil {
+		return Outcome{}, err
+	}
+	byService := map[string][]endpointSlice{}
+	for _, s := range endpointSlices {
+		byService[s.service] = append(byService[s.service], s)
+	}
+	var details []string
+	for _, s := range services {
+		if !s.exposed || !s.deleted.IsZero() {
+			continue
+		}
+		listed, usable := 0, 0
+		for _, slice := range byService[s.name] {
+			if !slice.predates(s) {
+				listed, usable = listed+slice.endpoints, usable+slice.usable
+			}
+		}
+		switch {
+		case listed == 0:
+			details = append(details, fmt.Sprintf("%s (%s): no endpoints", s.name, s.kind))
+		case usable == 0:
+			details = append(details, fmt.Sprintf("%s (%s): %s, none ready", s.name, s.kind, count(listed, "endpoint")))
+		}
+	}
+	if len(details) == 0 {
+		return pass("Every NodePort and LoadBalancer Service has an endpoint."), nil
+	}
+	return Outcome{
+		Result:      Warn,
+		Finding:     fmt.Sprintf("No endpoint serves %s.", count(len(details), "NodePort or LoadBalancer Service")),
+		Details:     details,
+		Consequence: "Connections to them are refused, and their load balancers mark every node as down.",
+		Fix:         "Compare the selector in `kubectl -n NAMESPACE describe service NAME` with the pods' labels and readiness, or delete the Service if it is unused.",
+	}, nil
+}
+
+func checkFinalizers(_ context.Context, e *exam) (Outcome, error) {
+	services, err := e.services()
+	if err != nil {
+		return Outcome{}, err
+	}
+	var details []string
+	for _, s := range services {
+		if age := e.now().Sub(s.deleted); !s.deleted.IsZero() && age >= finalizerPatience {
+			details = append(details, fmt.Sprintf("%s: deleted %s ago, waits for %s", s.name, age.Round(time.Minute), strings.Join(s.finalizers, ", ")))
+		}
+	}
+	if len(details) == 0 {
+		return pass("No Service has waited %.0f minutes for a finalizer.", finalizerPatience.Minutes()), nil
+	}
+	return Outcome{
+		Result:      Warn,
+		Finding:     fmt.Sprintf("A finalizer holds up the deletion of %s.", count(len(details), "Service")),
+		Details:     details,
+		Consequence: "Such a Service keeps its name, addresses, NodePorts and rules on every node, and its namespace cannot be deleted.",
+		Fix: "Repair the controller that owns the finalizer. If it is gone for good, remove the load balancer by hand, then run " +
+			"`kubectl -n NAMESPACE patch service NAME --type=merge -p '{\"metadata\":{\"finalizers\":null}}'`.",
+	}, nil
+}
+
+func checkOrphanedSlices(_ context.Context, e *exam) (Outcome, error) {
+	endpointSlices, err := e.slices()
+	if err != nil {
+		return Outcome{}, err
+	}
+	services, err := e.services()
+	if err != nil {
+		return Outcome{}, err
+	}
+	byName := make(map[string]service, len(services))
+	for _, s := range services {
+		byName[s.name] = s
+	}
+	var details []string
+	for _, slice := range endpointSlices {
+		switch s, exists := byName[slice.service]; {
+		case !exists:
+			details = append(details, fmt.Sprintf("%s: there is no Service %s", slice.name, slice.service))
+		case slice.predates(s):
+			details = append(details, fmt.Sprintf("%s: belongs to an earlier Service %s", slice.name, slice.service))
+		}
+	}
+	if len(details) == 0 {
+		return pass("Every EndpointSlice has its Service."), nil
+	}
+	return Outcome{
+		Result:  Warn,
+		Finding: fmt.Sprintf("Deleted Services left %s behind.", count(len(details), "EndpointSlice")),
+		Details: details,
+		Consequence: "A new Service of the same name can inherit the old addresses, which other pods may have by now. " +
+			"Sluice leaves out a slice whose owner is an earlier Service; kube-proxy does not.",
+		Fix: "Run `kubectl -n NAMESPACE delete endpointslice NAME`. If more appear, look at kube-controller-manager's garbage collector.",
+	}, nil
+}
