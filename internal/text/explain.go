@@ -16,13 +16,13 @@ import (
 const explainRows = 6
 
 // Explanation prints what happens to connections. Unless all is set, it cuts
-// long lists short, and shows rules only if there is a single frontend.
+// long lists short.
 func (p *Printer) Explanation(e report.Explanation, all bool) {
 	s := sheet{Printer: p, indent: "  ", limit: explainRows}
 	if all {
 		s.limit = 0
 	}
-	withRules := all || len(e.Frontends) == 1
+	withRules := ShowsRules(e, all)
 	var previous report.Frontend
 	for i, f := range e.Frontends {
 		if i > 0 {
@@ -42,6 +42,10 @@ func (p *Printer) Explanation(e report.Explanation, all bool) {
 	}
 	s.footer(e, withRules)
 }
+
+// ShowsRules reports whether Explanation prints the rules on the path. Those of
+// several frontends would not fit on a screen.
+func ShowsRules(e report.Explanation, all bool) bool { return all || len(e.Frontends) == 1 }
 
 func sameEndpoints(a, b report.Frontend) bool {
 	return len(a.Endpoints) > 1 && slices.Equal(a.Endpoints, b.Endpoints) && slices.Equal(a.LeftOut, b.LeftOut)

@@ -56,6 +56,15 @@ func Escape(s string) string {
 	return b.String()
 }
 
+// EscapeLines is Escape for a text of several lines.
+func EscapeLines(s string) string {
+	lines := strings.Split(s, "\n")
+	for i, line := range lines {
+		lines[i] = Escape(line)
+	}
+	return strings.Join(lines, "\n")
+}
+
 // Printer writes lines of spans. After a failed write it writes no more.
 type Printer struct {
 	w      io.Writer

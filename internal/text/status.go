@@ -27,7 +27,7 @@ func (p *Printer) Status(status report.Status, all bool) {
 	s.line("Backend", Plain("iptables-%s", s.Backend))
 	s.source()
 	if s.NodeMissing {
-		s.line("Node", Warn("there is no Node %q, so no endpoint counts as local; check --hostname-override", s.Node))
+		s.line("Node", Warn("there is no Node %q; check --hostname-override", s.Node))
 	}
 	for _, family := range s.Families {
 		s.family(family)
@@ -134,8 +134,8 @@ func (s statusSheet) faults() {
 	s.rows("Conflicts", mapRows(s.Conflicts, func(c report.Conflict) []Span {
 		return []Span{Warn("%s", c.Frontend), Plain("goes to %s, not to %s", c.Winner, strings.Join(c.Losers, ", "))}
 	}))
-	s.rows("Kernel lacks", mapRows(s.Degraded, func(d report.Degradation) []Span {
-		return []Span{Warn("%s", d.Feature), Plain("%s", d.Family), Plain("%s", d.Consequence)}
+	s.rows("Degraded", mapRows(s.Degraded, func(d report.Degradation) []Span {
+		return []Span{Warn("no %s", d.Feature), Plain("%s", d.Family), Plain("%s", d.Consequence)}
 	}))
 	s.rows("Leftovers", mapRows(s.Leftovers, func(l report.Leftover) []Span {
 		return []Span{Warn("%s", l.Where), Plain("%s", l.Remedy)}

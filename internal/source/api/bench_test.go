@@ -2,7 +2,6 @@ package api
 
 import (
 	"context"
-	"net/netip"
 	"sync"
 	"testing"
 
@@ -18,7 +17,7 @@ import (
 // BenchmarkFirstLists times a start against a real API server with 10,000
 // Services of 15 endpoints.
 func BenchmarkFirstLists(b *testing.B) {
-	cluster := dataset.Generate(dataset.Profile{Services: 10000, Endpoints: 150000}, netip.MustParsePrefix("10.96.0.0/16"))
+	cluster := dataset.Generate(dataset.Profile{Services: 10000, Endpoints: 150000})
 	cp := must(lab.StartControlPlane(b.Context(), lab.ControlPlaneOptions{
 		Preload: func(etcdURL string) error { return cluster.Load(b.Context(), etcdURL) },
 	}))

@@ -131,7 +131,7 @@ func isOurs(v value, t metav1.TypeMeta) (bool, error) {
 		return true, nil
 	}
 	for kind := range apiVersions {
-		if levenshtein.ComputeDistance(strings.ToLower(t.Kind), strings.ToLower(kind)) <= len(kind)/3 {
+		if levenshtein.ComputeDistance(strings.ToLower(t.Kind), strings.ToLower(kind)) <= min(2, len(kind)/3) {
 			return false, v.errorAt("kind", fmt.Sprintf("unknown kind %q; did you mean %s?", t.Kind, kind))
 		}
 	}
