@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# All tests but the kind cluster's. They run in namespaces of their own, as root
+# or in a user namespace. Arguments go to each "go test", such as -run or -v.
+#   SLUICE_TEST_PROXY   the binary to test, in place of a fresh build
+#   KUBEBUILDER_ASSETS  a folder with etcd and the Kubernetes binaries
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+KUBEBUILDER_ASSETS=$(hack/deps.sh test)
+export KUBEBUILDER_ASSETS PATH=$KUBEBUILDER_ASSETS:$PATH:/usr/sbin:/sbin CGO_ENABLED=0
+
+if [ -z "${SLUICE_TEST_PROXY:-}" ]; then
+	build=$(mktemp -d)
+	trap 'rm -rf "$build"' EXIT
+	go build -o "$build/sluice" ./cmd/sluice
+	export SLUICE_TEST_PROXY=$build/sluice
+fi
+
+# Go's test cache cannot know that the proxy or the kernel changed.
+go_test=(go test -count=1 -timeout=30m)
+
+echo "--- Unit tests, with the race detector"
+mapfile -t unit < <(go list ./... | grep -Ev '/test/(e2e|chaos|scale)(/|$)')
+CGO_ENABLED=1 "${go_test[@]}" -race "${unit[@]}" "$@"
+
+echo "--- End-to-end scenarios"
+"${go_test[@]}" ./test/e2e "$@"
+
+echo "--- A short chaos run"
+"${go_test[@]}" ./test/chaos "$@"
+
+echo "--- The scale harness"
+"${go_test[@]}" ./test/scale/... "$@"

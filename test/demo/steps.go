@@ -1,0 +1,137 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/sluice/sluice/test/lab"
+)
+
+// What the example manifests say.
+var (
+	backends      = []string{"web-1", "web-2", "web-3"}
+	webClusterIP  = lab.Request{To: netip.MustParseAddrPort("10.96.0.80:80")}
+	webNodePort   = lab.Request{To: netip.MustParseAddrPort("192.0.2.10:30080")}
+	emptyNodePort = lab.Request{To: netip.MustParseAddrPort("192.0.2.10:30081")}
+)
+
+var steps = []struct {
+	title string
+	show  func(*demo, context.Context) error
+}{
+	{"Connections are spread over the endpoints", (*demo).spread},
+	{"A NodePort without endpoints refuses at once, every time", (*demo).refuse},
+	{"NodePorts are held, so no other program can take them", (*demo).hold},
+	{"An endpoint change takes effect under traffic", (*demo).change},
+	{"The node can say what it does, and why", (*demo).explain},
+}
+
+func connect(from *lab.Namespace, request lab.Request, times int) (tally lab.Tally) {
+	for tally.Total < times && tally.Outcomes[lab.Lost] == 0 {
+		tally.Add(from.Ask(request))
+	}
+	return tally
+}
+
+// showSpread fails unless exactly the wanted backends serve a run of connections.
+func showSpread(from *lab.Namespace, request lab.Request, want []string) error {
+	tally := connect(from, request, 300)
+	if err := tally.Only(lab.Served); err != nil {
+		return err
+	}
+	fmt.Printf("   %d connections from %s (%s) to %s; the backends see %s\n",
+		tally.Total, from.Name, from.IPs[lab.IPv4], request.To, tally.First[lab.Served].Source)
+	for _, name := range backends {
+		fmt.Printf("     %s %3d %s\n", name, tally.Backends[name], strings.Repeat("#", tally.Backends[name]/4))
+	}
+	if got := slices.Sorted(maps.Keys(tally.Backends)); !slices.Equal(got, want) {
+		return fmt.Errorf("%v served, want %v", got, want)
+	}
+	return nil
+}
+
+func (d *demo) spread(context.Context) error {
+	return errors.Join(showSpread(d.client, webClusterIP, backends), showSpread(d.outside, webNodePort, backends))
+}
+
+func (d *demo) refuse(context.Context) error {
+	start := time.Now()
+	tally := connect(d.outside, emptyNodePort, 1000)
+	fmt.Printf("   %d connections from outside to %s: %d refused, in %v altogether\n",
+		tally.Total, emptyNodePort.To, tally.Outcomes[lab.Refused], time.Since(start).Round(time.Millisecond))
+	return tally.Only(lab.Refused)
+}
+
+func (d *demo) hold(context.Context) error {
+	err := d.node.Do(func() error {
+		listener, err := net.Listen("tcp4", fmt.Sprint(":", webNodePort.To.Port()))
+		if err != nil {
+			return err
+		}
+		return errors.Join(errors.New("the NodePort was free"), listener.Close())
+	})
+	if !errors.Is(err, syscall.EADDRINUSE) {
+		return err
+	}
+	fmt.Println("   another program on the node:", err)
+	return nil
+}
+
+func (d *demo) change(ctx context.Context) error {
+	traffic := d.client.Traffic(webClusterIP, time.Millisecond)
+	defer traffic.Stop()
+	fmt.Printf("   web.yaml now says that %s is not ready\n", backends[0])
+	if err := d.edit("web.yaml", "ready: true", "ready: false"); err != nil {
+		return err
+	}
+	err := lab.Eventually(ctx, patience, func() error {
+		if connect(d.client, webClusterIP, 60).Backends[backends[0]] > 0 {
+			return fmt.Errorf("%s still serves", backends[0])
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	if err := showSpread(d.client, webClusterIP, backends[1:]); err != nil {
+		return err
+	}
+	tally := traffic.Stop()
+	fmt.Printf("   of %d more connections made during the change, %d failed\n", tally.Total, tally.Total-tally.Outcomes[lab.Served])
+	return tally.Only(lab.Served)
+}
+
+// edit replaces the first occurrence of a text in a manifest. It renames a new
+// file into place, since a half-written one would count as a change too.
+func (d *demo) edit(name, from, to string) error {
+	path, draft := filepath.Join(d.manifests, name), filepath.Join(d.node.Dir, name)
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	if err := os.WriteFile(draft, bytes.Replace(data, []byte(from), []byte(to), 1), 0o600); err != nil {
+		return err
+	}
+	return os.Rename(draft, path)
+}
+
+func (d *demo) explain(context.Context) error {
+	args := []string{"explain", webClusterIP.To.String(), "--from", d.client.IPs[lab.IPv4].String()}
+	fmt.Println("   $ sluice", strings.Join(args, " "))
+	out, err := d.node.Run(d.proxy.Options.Binary, args...)
+	for line := range strings.Lines(out) {
+		fmt.Print("   ", line)
+	}
+	return err
+}
