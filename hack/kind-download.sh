@@ -50,8 +50,13 @@ bootstrap() {
 		--include="$2" bookworm "$1" "$mirror"
 }
 
+hack/deps.sh iptables
 if [ ! -d "$result" ]; then
 	echo "--- Fetching Docker and two root file systems from Debian"
+	if ! command -v mmdebstrap >/dev/null; then
+		apt-get -qq update
+		DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends mmdebstrap debian-archive-keyring
+	fi
 	mirror=${DEBIAN_MIRROR:-$(apt_mirror)}
 	: "${mirror:?apt names no Debian mirror; set DEBIAN_MIRROR}"
 	mkdir "$new"
