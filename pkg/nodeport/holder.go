@@ -230,7 +230,7 @@ func (h *Holder) drain(fd int) (Port, bool) {
 		return Port{}, false
 	}
 	h.hits += uint64(n)
-	others := slices.DeleteFunc(h.recentHits, func(p Port) bool { return p == port })
-	h.recentHits = append(others[max(0, len(others)+1-recentHitPorts):], port)
+	h.recentHits = append(slices.DeleteFunc(h.recentHits, func(p Port) bool { return p == port }), port)
+	h.recentHits = h.recentHits[max(0, len(h.recentHits)-recentHitPorts):]
 	return port, true
 }
