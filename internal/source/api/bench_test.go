@@ -22,13 +22,9 @@ func BenchmarkFirstLists(b *testing.B) {
 		Preload: func(etcdURL string) error { return cluster.Load(b.Context(), etcdURL) },
 	}))
 	b.Cleanup(cp.Close)
-	for name, edit := range map[string]func(*rest.Config){
-		"protobuf":              func(*rest.Config) {},
-		"protobuf-uncompressed": func(c *rest.Config) { c.DisableCompression = true },
-		"json":                  func(c *rest.Config) { c.ContentType = runtime.ContentTypeJSON },
-	} {
+	for name, contentType := range map[string]string{"protobuf": runtime.ContentTypeProtobuf, "json": runtime.ContentTypeJSON} {
 		config := rest.CopyConfig(cp.Config)
-		edit(config)
+		config.ContentType = contentType
 		b.Run(name, func(b *testing.B) {
 			b.ReportAllocs()
 			for b.Loop() {

@@ -131,6 +131,9 @@ func TestExpiredWatchListsAgain(t *testing.T) {
 	if gap := requests[2].at.Sub(requests[1].at); gap < quickTiming.backoff.Duration {
 		t.Errorf("listed again after %v, without backoff", gap)
 	}
+	if first, later := requests[0].Header.Get("Accept-Encoding"), requests[2].Header.Get("Accept-Encoding"); first != "identity" || later != "gzip" {
+		t.Errorf("the first list accepts %q and the second %q; only the second should be compressed", first, later)
+	}
 	for _, r := range requests {
 		if r.FormValue("limit") != "" {
 			t.Errorf("%s has a limit, so it might not come from the cache", r.URL)

@@ -2,6 +2,7 @@ package api
 
 import (
 	"context"
+	"io"
 	"math/rand/v2"
 	"sync/atomic"
 	"time"
@@ -29,11 +30,15 @@ type feed struct {
 	sink   func(*model.Update)
 	source *Source
 
+	// askedBefore is set by the first request for a list.
+	askedBefore bool
 	// listed holds a list's items between the request and Replace.
 	listed *model.Update
 	// watchEnds is when the server is due to end the current watch. It is zero
 	// after a list or a failure.
 	watchEnds time.Time
+	// cuts is the watchdog's count when that watch began.
+	cuts uint64
 	// failure is the last request's error, or nil if it succeeded.
 	failure atomic.Pointer[string]
 }
@@ -66,7 +71,14 @@ func (f *feed) list(ctx context.Context, options metav1.ListOptions) (version st
 	update := &model.Update{}
 	f.replace(update)
 	for {
-		body, err := f.request(options).Stream(ctx)
+		request := f.request(options)
+		if !f.askedBefore {
+			// A start is in a hurry, and compression takes longer than it saves.
+			// Later lists follow outages, when all nodes share the network.
+			request.SetHeader("Accept-Encoding", "identity")
+		}
+		f.askedBefore = true
+		body, err := request.Stream(ctx)
 		if err != nil {
 			return "", err
 		}
@@ -85,15 +97,20 @@ func (f *feed) list(ctx context.Context, options metav1.ListOptions) (version st
 
 // WatchWithContext starts a watch.
 func (f *feed) WatchWithContext(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-	if time.Now().Before(f.watchEnds) {
-		// What ended this watch early ended every other node's too.
+	cuts := f.source.watchdog.cuts.Load()
+	if time.Now().Before(f.watchEnds) && cuts == f.cuts {
+		// The server ended this watch early, and so every other node's too.
 		sleep(ctx, rand.N(f.source.timing.rewatch))
 	}
+	f.cuts = cuts
 	options.Watch = true
 	f.watchEnds = time.Now().Add(time.Duration(ptr.Deref(options.TimeoutSeconds, 0)) * time.Second)
 	w, err := f.request(options).Watch(ctx)
 	if f.settle(ctx, err); err != nil {
 		f.watchEnds = time.Time{}
+		if ctx.Err() != nil {
+			return nil, io.EOF // The one error that the Reflector does not log.
+		}
 	}
 	return w, err
 }

@@ -28,6 +28,8 @@ type watchdog struct {
 	contact atomic.Int64
 	// lists counts the lists under way.
 	lists atomic.Int32
+	// cuts counts the times that silence closed the connection.
+	cuts atomic.Uint64
 }
 
 // newWatchdog hooks a watchdog into config.
@@ -109,6 +111,7 @@ func (g *guard) expire(logger klog.Logger) {
 	default:
 		// No warning: with an old etcd, an idle watch gets no bookmarks.
 		logger.V(2).Info("The API server has been silent; reconnecting", "silence", g.limit.Round(time.Second))
+		g.watchdog.cuts.Add(1)
 		g.watchdog.dialer.CloseAll()
 	}
 }

@@ -2,6 +2,7 @@ package manifest
 
 import (
 	"bytes"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -41,13 +42,17 @@ func (p piece) errorAtOffset(offset int, cause string) error {
 // convert parses a piece. YAML goes through kubectl's own parser, so that it
 // means the same here.
 func (p piece) convert() (value, error) {
-	v := value{piece: p, json: p.text, implied: p.implied}
+	v := value{piece: p, implied: p.implied}
 	if len(p.text) > maxPieceSize {
 		return v, p.errorAtLine(1, fmt.Sprintf("this object is larger than %d MiB; "+
 			"a list of that size must be laid out as by kubectl -o yaml or -o json", maxPieceSize>>20))
 	}
 	if p.isJSON {
-		return v, nil
+		// Indentation is half of a dump, and would be scanned several times.
+		compact := bytes.NewBuffer(make([]byte, 0, len(p.text)))
+		err := json.Compact(compact, p.text)
+		v.json = compact.Bytes()
+		return v, err
 	}
 	toJSON := yaml.YAMLToJSONStrict
 	if bytes.Contains(p.text, []byte("<<:")) {
