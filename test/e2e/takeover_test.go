@@ -80,7 +80,7 @@ func TestTakeoverAndRollback(t *testing.T) {
 		load.run()
 
 		w.start()
-		w.awaitNoRules(`KUBE-SEP-[A-Z2-7]{16}`)
+		w.awaitNoRules(`^:KUBE-SEP-[A-Z2-7]{16}`)
 		load.run()
 		crowd.expectStillAt(backends)
 		w.expect(w.outside, nodePort(w.a, local), servedBy(w.a1, w.a2))

@@ -46,9 +46,10 @@ type world struct {
 const otherPort int32 = 8081
 
 // scenario runs on Sluice with both backends, and on upstream's kube-proxy.
+// That gets legacy: in a user namespace, nft refuses its larger writes.
 func scenario(t *testing.T, play func(*world)) {
 	sluiceScenario(t, play)
-	variant(t, "upstream", upstreamBinary, lab.NFT, play)
+	variant(t, "upstream", upstreamBinary, lab.Legacy, play)
 }
 
 // sluiceScenario is for what upstream does differently or not at all.
