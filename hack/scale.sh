@@ -4,7 +4,7 @@ set -eu
 cd "$(dirname "$0")/.."
 
 hack/deps.sh iptables tools >&2
-KUBEBUILDER_ASSETS=$(hack/deps.sh kubernetes)
+KUBEBUILDER_ASSETS=$(hack/deps.sh apiserver)
 export KUBEBUILDER_ASSETS
 
 CGO_ENABLED=0 go build -o bin/scale ./test/scale

@@ -53,14 +53,14 @@ func (s *session) newService() change {
 // It returns how long the API server took to answer.
 func (s *session) timeChange(ctx context.Context, metric results.Metric, c change) (answered time.Duration, err error) {
 	group, watchCtx := errgroup.WithContext(ctx)
-	sent := time.Now()
+	sent := s.startStopwatch(metric)
 	group.Go(func() error {
 		took, err := c.watch(watchCtx, sent)
 		return s.addTime(metric, took, err)
 	})
 	group.Go(func() error {
 		err := c.write(ctx)
-		answered = time.Since(sent)
+		answered = time.Since(sent.start)
 		return err
 	})
 	err = group.Wait()

@@ -110,7 +110,7 @@ func (m *markers) send(ctx context.Context) error {
 		}
 	}
 	c := m.session.turn(gauge, remove, add)
-	sent := time.Now()
+	sent := m.session.startStopwatch(metric)
 	m.watches.Go(func() error {
 		defer func() { m.free <- gauge }()
 		took, err := c.watch(ctx, sent)

@@ -38,7 +38,7 @@ func (s *session) coldStart(ctx context.Context, proxy Proxy, m startMetrics) er
 	if err != nil {
 		return err
 	}
-	took, err := s.sweep(ctx, launched)
+	took, err := s.sweep(ctx, stopwatch{start: launched})
 	if err := s.addTime(m.live, took, err); err != nil {
 		return err
 	}
@@ -76,7 +76,7 @@ func (s *session) replaceProcess(ctx context.Context, metric results.Metric) err
 	if err != nil {
 		return err
 	}
-	took, err := missed.watch(ctx, launched)
+	took, err := missed.watch(ctx, stopwatch{start: launched})
 	if err := s.addTime(metric, took, err); err != nil {
 		return err
 	}

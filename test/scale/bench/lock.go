@@ -90,6 +90,6 @@ func (s *session) measureLongHold(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	took, err := newest.watch(ctx, time.Now())
+	took, err := newest.watch(ctx, stopwatch{start: time.Now()})
 	return s.addTime(results.LockRelease, took, err)
 }

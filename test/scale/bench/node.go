@@ -3,6 +3,7 @@ package bench
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"syscall"
 
 	"github.com/vishvananda/netlink"
@@ -12,7 +13,7 @@ import (
 	"github.com/sluice/sluice/test/scale/probe"
 )
 
-// node is a fresh node with a client pod. Its gateway stands in for all
+// node is a fresh node with a client pod. A second pod stands in for all
 // endpoints, and also takes what is sent to a ClusterIP that has no rule, so
 // that a probe never has to wait to learn that.
 type node struct {
@@ -39,10 +40,17 @@ func (n *node) setUp() (err error) {
 	if n.client, err = n.AddPod("client"); err != nil {
 		return err
 	}
-	far := n.cluster.Outside
+	far, err := n.AddPod("endpoints")
+	if err != nil {
+		return err
+	}
+	// The pods' traffic is routed, so br_netfilter would only add a constant to every connect.
+	if err := n.Sysctl("net/bridge/bridge-nf-call-iptables=0"); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
 	return errors.Join(
-		far.AnswerFor(dataset.PodRange),
-		far.AnswerFor(dataset.ServiceRange),
+		far.Attract(dataset.PodRange),
+		far.Attract(dataset.ServiceRange),
 		far.Do(func() (err error) {
 			n.server, err = probe.Listen(dataset.Port)
 			return err

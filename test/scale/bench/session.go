@@ -108,6 +108,16 @@ func (s *session) add(metric results.Metric, value float64) {
 	s.samples[metric] = append(s.samples[metric], value)
 }
 
+func (s *session) startStopwatch(metric results.Metric) stopwatch {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	sw := stopwatch{start: time.Now()}
+	if earlier := s.samples[metric]; metric != "" && len(earlier) > 0 {
+		sw.fastest = time.Duration(slices.Min(earlier) * float64(time.Second))
+	}
+	return sw
+}
+
 // addTime keeps the outcome of a wait, and passes its error on. Giving up on
 // one sample marks the whole figure, since a median of the others would flatter.
 func (s *session) addTime(metric results.Metric, took time.Duration, err error) error {

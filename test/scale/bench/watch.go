@@ -25,21 +25,29 @@ const (
 	missesToConfirm = 40
 )
 
-// A watch probes until a change shows, and returns how long after since that was.
-type watch func(ctx context.Context, since time.Time) (time.Duration, error)
+// A stopwatch times one wait.
+type stopwatch struct {
+	start time.Time
+	// fastest is the best of the earlier samples of this kind. Probes start out
+	// as thin as they are by then.
+	fastest time.Duration
+}
+
+// A watch probes until a change shows, and returns the stopwatch's time for that.
+type watch func(ctx context.Context, sw stopwatch) (time.Duration, error)
 
 // poll probes an address from the client pod until done returns true.
-func (s *session) poll(ctx context.Context, since time.Time, address netip.Addr, timeout time.Duration, done func(probe.Result) bool) error {
+func (s *session) poll(ctx context.Context, sw stopwatch, address netip.Addr, timeout time.Duration, done func(probe.Result) bool) error {
 	return s.node.client.Do(func() error {
 		for {
 			r, err := s.node.server.Probe(address, timeout)
 			if err != nil || done(r) {
 				return err
 			}
-			if err := s.stillWaiting(ctx, since); err != nil {
+			if err := s.stillWaiting(ctx, sw.start); err != nil {
 				return err
 			}
-			pauseUntil(r.At.Add(max(time.Second/time.Duration(s.ProbeRate), time.Since(since)/thinning)))
+			pauseUntil(r.At.Add(max(time.Second/time.Duration(s.ProbeRate), max(time.Since(sw.start), sw.fastest)/thinning)))
 		}
 	})
 }
@@ -63,9 +71,9 @@ func (s *session) forwarded(r probe.Result) bool {
 
 // firstHit waits for the first connection to a new endpoint.
 func (s *session) firstHit(service *dataset.Service, endpoint netip.Addr) watch {
-	return func(ctx context.Context, since time.Time) (took time.Duration, err error) {
-		err = s.poll(ctx, since, service.IP, answerTimeout, func(r probe.Result) bool {
-			took = r.At.Sub(since)
+	return func(ctx context.Context, sw stopwatch) (took time.Duration, err error) {
+		err = s.poll(ctx, sw, service.IP, answerTimeout, func(r probe.Result) bool {
+			took = r.At.Sub(sw.start)
 			return s.forwarded(r) && r.Endpoint == endpoint
 		})
 		return took, err
@@ -74,11 +82,11 @@ func (s *session) firstHit(service *dataset.Service, endpoint netip.Addr) watch 
 
 // lastHit waits for the last connection to a removed endpoint.
 func (s *session) lastHit(service *dataset.Service, endpoint netip.Addr) watch {
-	return func(ctx context.Context, since time.Time) (took time.Duration, err error) {
+	return func(ctx context.Context, sw stopwatch) (took time.Duration, err error) {
 		misses := 0
-		err = s.poll(ctx, since, service.IP, answerTimeout, func(r probe.Result) bool {
+		err = s.poll(ctx, sw, service.IP, answerTimeout, func(r probe.Result) bool {
 			if r.Endpoint == endpoint {
-				took, misses = r.At.Sub(since), 0
+				took, misses = r.At.Sub(sw.start), 0
 			}
 			if s.forwarded(r) && r.Endpoint != endpoint {
 				misses++
@@ -99,9 +107,9 @@ func answers(service *dataset.Service, r probe.Result) bool {
 
 // firstAnswer waits for a Service that had no rules.
 func (s *session) firstAnswer(service *dataset.Service, timeout time.Duration) watch {
-	return func(ctx context.Context, since time.Time) (took time.Duration, err error) {
-		err = s.poll(ctx, since, service.IP, timeout, func(r probe.Result) bool {
-			took = r.At.Sub(since)
+	return func(ctx context.Context, sw stopwatch) (took time.Duration, err error) {
+		err = s.poll(ctx, sw, service.IP, timeout, func(r probe.Result) bool {
+			took = r.At.Sub(sw.start)
 			return answers(service, r)
 		})
 		return took, err
@@ -110,14 +118,14 @@ func (s *session) firstAnswer(service *dataset.Service, timeout time.Duration) w
 
 // sweep goes through all Services in random order and waits at each that does
 // not answer yet. It returns when the last of those did; the rest confirm it.
-func (s *session) sweep(ctx context.Context, since time.Time) (took time.Duration, err error) {
+func (s *session) sweep(ctx context.Context, sw stopwatch) (took time.Duration, err error) {
 	services := s.data.All()
 	rand.New(rand.NewPCG(2, 2)).Shuffle(len(services), func(i, j int) { services[i], services[j] = services[j], services[i] })
 	err = s.node.client.Do(func() error {
 		for i, service := range services {
 			r, err := s.node.server.Probe(service.IP, answerTimeout)
 			if err == nil && (i == 0 || !answers(service, r)) {
-				took, err = s.firstAnswer(service, answerTimeout)(ctx, since)
+				took, err = s.firstAnswer(service, answerTimeout)(ctx, sw)
 			}
 			if err != nil {
 				return err

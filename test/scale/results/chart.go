@@ -43,12 +43,7 @@ func (s *Set) charts() map[string]string {
 			files[name+".svg"] = s.chart(title, panels)
 		}
 	}
-	var ranked []Metric
-	for _, d := range descriptions {
-		if d.ranked {
-			ranked = append(ranked, d.metric)
-		}
-	}
+	ranked := slices.DeleteFunc(Metrics(), func(m Metric) bool { return !m.describe().ranked })
 	var connect []panel
 	for _, profile := range s.profiles() {
 		add("profile-"+strings.ReplaceAll(profile, ":", "-"), "Profile "+profile, s.panels(profile, ranked))

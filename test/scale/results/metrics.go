@@ -120,3 +120,12 @@ func (m Metric) describe() description {
 	}
 	return description{metric: m, unit: count, title: string(m)}
 }
+
+// Metrics lists all metrics.
+func Metrics() []Metric {
+	var all []Metric
+	for _, d := range descriptions {
+		all = append(all, d.metric)
+	}
+	return all
+}

@@ -23,11 +23,10 @@ const (
 
 // Sample is what a process has used so far.
 type Sample struct {
-	OwnCPU   time.Duration
-	CPU      time.Duration // With descendants, running or reaped.
-	OwnRSS   int64
-	RSS      int64 // With descendants.
-	Children int   // Running now.
+	OwnCPU time.Duration
+	CPU    time.Duration // With descendants, running or reaped.
+	OwnRSS int64
+	RSS    int64 // With descendants.
 }
 
 // Read samples a running process.
@@ -59,7 +58,6 @@ func (s *Sample) addChildren(pid int) {
 		if err != nil {
 			continue // It has ended, so its time shows in the parent.
 		}
-		s.Children++
 		s.CPU += used.CPU
 		if !shared {
 			s.RSS += used.RSS
