@@ -109,7 +109,7 @@ func environmentName(flag string) string {
 }
 
 func (o *Options) defineActions(fs *pflag.FlagSet) {
-	fs.BoolVar(&o.Cleanup, "cleanup", false, "Remove the Service rules from both iptables backends and both IP families, then exit.")
+	fs.BoolVar(&o.Cleanup, "cleanup", false, "Remove the Service rules of both iptables backends, or only of the one that --iptables-backend names, then exit.")
 	fs.BoolVar(&o.InitOnly, "init-only", false, "Set the sysctls, which needs a privileged container, then exit.")
 	fs.StringVar(&o.WriteConfigTo, "write-config-to", "", "Write the settings in force to this file as a KubeProxyConfiguration, then exit.")
 }

@@ -1,0 +1,180 @@
+// Package daemon wires the long-running proxy together: a source of Services,
+// the proxier, the HTTP servers, the admin socket and events.
+package daemon
+
+import (
+	"context"
+	"fmt"
+	"runtime"
+
+	"github.com/spf13/pflag"
+	"golang.org/x/sync/errgroup"
+	"k8s.io/component-base/metrics"
+	"k8s.io/klog/v2"
+
+	"github.com/sluice/sluice/internal/admin"
+	"github.com/sluice/sluice/internal/config"
+	"github.com/sluice/sluice/internal/health"
+	"github.com/sluice/sluice/internal/report"
+	"github.com/sluice/sluice/internal/source/api"
+	"github.com/sluice/sluice/internal/source/manifest"
+	"github.com/sluice/sluice/internal/sysctl"
+	"github.com/sluice/sluice/pkg/proxier"
+)
+
+// Daemon is one run of the proxy.
+type Daemon struct {
+	Settings *config.Settings
+	// ConfigFile, if set, ends the run when it changes.
+	ConfigFile string
+	// Flags are shown on /flagz.
+	Flags   *pflag.FlagSet
+	Version string
+	// Kernel is where sysctls are written.
+	Kernel sysctl.Root
+
+	tasks        *errgroup.Group
+	registry     metrics.KubeRegistry
+	relay        relay
+	recorder     *recorder
+	sourceStatus func() report.Source
+}
+
+// Run serves until ctx ends, which is no error, or until a part fails. Either
+// way the rules stay in the kernel.
+func (d *Daemon) Run(ctx context.Context) error {
+	klog.FromContext(ctx).Info("Starting Sluice", "version", d.Version, "node", d.Settings.NodeName)
+	d.registry = metrics.NewKubeRegistry()
+	var running context.Context
+	d.tasks, running = errgroup.WithContext(ctx)
+	d.tasks.Go(func() error { return d.run(running) })
+	if err := d.tasks.Wait(); ctx.Err() == nil {
+		return err
+	}
+	return nil
+}
+
+func (d *Daemon) run(ctx context.Context) error {
+	d.watchConfig(ctx)
+	// The first lists arrive while the rest starts.
+	if err := d.startSource(ctx); err != nil {
+		return err
+	}
+	if err := d.startServers(ctx); err != nil {
+		return err
+	}
+	d.adjustOOMScore(ctx)
+	p, err := d.newProxier(ctx)
+	if err != nil {
+		return err
+	}
+	d.relay.attach(p)
+	d.startAdmin(ctx, p)
+	d.recorder.starting()
+	return p.Run(ctx)
+}
+
+// spawn runs a task that cannot fail until ctx ends.
+func (d *Daemon) spawn(ctx context.Context, task func(context.Context)) {
+	d.tasks.Go(func() error {
+		task(ctx)
+		return nil
+	})
+}
+
+func (d *Daemon) watchConfig(ctx context.Context) {
+	if d.ConfigFile == "" {
+		return
+	}
+	watch, err := watchConfigFile(d.ConfigFile)
+	if err != nil {
+		klog.FromContext(ctx).Error(err, "Cannot watch the configuration file; restart Sluice after changing it", "path", d.ConfigFile)
+		return
+	}
+	d.tasks.Go(func() error { return watch(ctx) })
+}
+
+func (d *Daemon) startSource(ctx context.Context) error {
+	s := d.Settings
+	if s.Manifests != "" {
+		source := manifest.New(s.Manifests, s.NodeName, d.relay.apply)
+		d.sourceStatus = source.Status
+		d.tasks.Go(func() error { return source.Run(ctx) })
+		return nil
+	}
+	connection, err := s.RESTConfig()
+	if err != nil {
+		return err
+	}
+	connection.UserAgent = fmt.Sprintf("sluice/%s (%s/%s)", d.Version, runtime.GOOS, runtime.GOARCH)
+	source, err := api.New(connection, s.NodeName, d.relay.apply)
+	if err != nil {
+		return fmt.Errorf("set up the API client: %w", err)
+	}
+	if d.recorder, err = newRecorder(connection, s.NodeName); err != nil {
+		return fmt.Errorf("set up the API client for events: %w", err)
+	}
+	source.Register(d.registry)
+	d.sourceStatus = source.Status
+	d.spawn(ctx, source.Run)
+	d.spawn(ctx, d.recorder.run)
+	return nil
+}
+
+func (d *Daemon) startServers(ctx context.Context) error {
+	c := d.Settings.Config
+	metricsHandler, err := d.metricsHandler(d.registry)
+	if err != nil {
+		return err
+	}
+	for _, e := range []*endpoint{
+		{name: "health", address: c.HealthzBindAddress, handler: health.NewHandler(d.relay.health, d.registry), failureReason: "FailedToStartProxierHealthcheck"},
+		{name: "metrics", address: c.MetricsBindAddress, handler: metricsHandler, failureReason: "FailedToStartMetricServer"},
+	} {
+		if e.address == "" {
+			continue
+		}
+		if err := e.listen(); err != nil {
+			if c.BindAddressHardFail {
+				d.recorder.failedToStart(ctx, e.failureReason, err)
+				return err
+			}
+			klog.FromContext(ctx).Error(err, "Cannot bind an address; retrying until it is free")
+		}
+		d.spawn(ctx, e.serve)
+	}
+	return nil
+}
+
+func (d *Daemon) newProxier(ctx context.Context) (*proxier.Proxier, error) {
+	settings := d.Settings.Proxier()
+	settings.Registry = d.registry
+	if d.recorder != nil {
+		settings.Recorder = d.recorder
+	}
+	// The rules depend on tcp_be_liberal, so the sysctls come first. But on a
+	// fresh machine they appear only once the proxier has loaded conntrack.
+	sysctlErr := d.Kernel.ApplyConntrack(d.Settings.Conntrack())
+	p, err := proxier.New(ctx, settings)
+	if err == nil && sysctlErr != nil {
+		warnAboutSysctls(ctx, d.Kernel.ApplyConntrack(d.Settings.Conntrack()))
+	}
+	return p, err
+}
+
+// startAdmin only warns of a failure: Services matter more than diagnostics.
+func (d *Daemon) startAdmin(ctx context.Context, p *proxier.Proxier) {
+	path := d.Settings.AdminSocket
+	if path == "" {
+		return
+	}
+	d.spawn(ctx, func(ctx context.Context) {
+		server, err := admin.Listen(path)
+		if err == nil {
+			err = server.Serve(ctx, node{Proxier: p, version: d.Version, source: d.sourceStatus})
+		}
+		if err != nil {
+			klog.FromContext(ctx).Error(err, "No admin socket, so sluice status and explain will not work", "path", path)
+		}
+	})
+}

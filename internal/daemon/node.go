@@ -1,0 +1,60 @@
+package daemon
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"github.com/sluice/sluice/internal/health"
+	"github.com/sluice/sluice/internal/report"
+	"github.com/sluice/sluice/pkg/proxier"
+)
+
+// relay stands in for the proxier while that still probes the kernel, so that
+// the source and the health server can start first.
+type relay struct {
+	proxier atomic.Pointer[proxier.Proxier]
+
+	mu    sync.Mutex
+	early proxier.Update
+}
+
+func (r *relay) apply(update *proxier.Update) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if p := r.proxier.Load(); p != nil {
+		p.Apply(update)
+	} else {
+		r.early.Merge(update)
+	}
+}
+
+func (r *relay) attach(p *proxier.Proxier) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	early := r.early
+	r.early = proxier.Update{}
+	p.Apply(&early)
+	r.proxier.Store(p)
+}
+
+// health is alive, but neither eligible nor ready, until there is a proxier.
+func (r *relay) health() health.State {
+	if p := r.proxier.Load(); p != nil {
+		return p.Health()
+	}
+	return health.State{}
+}
+
+// node answers on the admin socket.
+type node struct {
+	*proxier.Proxier
+	version string
+	source  func() report.Source
+}
+
+// Status adds what the proxier cannot know.
+func (n node) Status() report.Status {
+	status := n.Proxier.Status()
+	status.Version, status.Source = n.version, n.source()
+	return status
+}
