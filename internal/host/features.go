@@ -59,3 +59,10 @@ func Features(ctx context.Context, kernel *iptrestore.Kernel) (rules.Lacks, []re
 	}
 	return lacks, degraded, nil
 }
+
+// StartAccounting creates the nfacct objects that rules.Options.Accounting
+// needs, and reports whether the kernel can count in them.
+func StartAccounting(ctx context.Context, kernel *iptrestore.Kernel) bool {
+	return ensureCounter(rules.InvalidCounter) == nil && ensureCounter(rules.LocalhostCounter) == nil &&
+		kernel.Supports(ctx, rules.Filter, "-m nfacct --nfacct-name "+rules.InvalidCounter) == nil
+}

@@ -45,8 +45,8 @@ func nfExchange(requests ...netlink.Message) ([]netlink.Message, error) {
 	return conn.Receive()
 }
 
-// EnsureCounter creates an nfacct object, unless it exists.
-func EnsureCounter(name string) error {
+// ensureCounter creates an nfacct object, unless it exists.
+func ensureCounter(name string) error {
 	_, err := nfExchange(nfMessage(acctNew, netlink.Create|netlink.Acknowledge, unix.AF_UNSPEC, 0, acctName, name))
 	if errors.Is(err, unix.EBUSY) || errors.Is(err, unix.EEXIST) {
 		return nil

@@ -24,6 +24,7 @@ func (c candidate) isLocal() bool          { return c.local }
 // else from those that an earlier Service left.
 func (e Entry) candidates(port ServicePort, v Viewpoint, current bool) []candidate {
 	var all []candidate
+	here := idOfNode(v.NodeName)
 	for _, s := range e.Slices {
 		if s.IPv6 != v.IPv6 || s.BelongsTo(e.Service) != current {
 			continue
@@ -35,7 +36,7 @@ func (e Entry) candidates(port ServicePort, v Viewpoint, current bool) []candida
 			all = slices.Grow(all, len(s.Endpoints))
 			for i := range s.Endpoints {
 				ep := &s.Endpoints[i]
-				all = append(all, candidate{ep, p.Port, v.NodeName != "" && ep.Node.Value() == v.NodeName})
+				all = append(all, candidate{ep, p.Port, here != 0 && ep.Node == here})
 			}
 		}
 	}
@@ -57,7 +58,7 @@ func compareCopies(a, b candidate) int {
 		TrueFirst(a.Serving, b.Serving),
 		TrueFirst(!a.Terminating, !b.Terminating),
 		TrueFirst(a.local, b.local),
-		cmp.Compare(a.Node.Value(), b.Node.Value()),
+		TrueFirst(a.Node == 0, b.Node == 0),
 		a.Hints.compare(b.Hints),
 	)
 }
@@ -95,7 +96,7 @@ func choose(port ServicePort, all []candidate, v Viewpoint, ejected Ejected) Por
 		p.Cluster = targets(cluster)
 	}
 	p.Hairpin = targets(filter(serving, func(c candidate) bool {
-		return c.local || c.Node.Value() == "" || Covers(v.PodCIDRs, c.Addr)
+		return c.local || c.Node == 0 || Covers(v.PodCIDRs, c.Addr)
 	}))
 	return p
 }

@@ -1,10 +1,10 @@
 package model
 
 import (
+	"hash/maphash"
 	"net/netip"
 	"slices"
 	"time"
-	"unique"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -34,10 +34,23 @@ type SlicePort struct {
 // Endpoint is one address of a slice.
 type Endpoint struct {
 	Addr  netip.Addr
-	Node  unique.Handle[string] // holds "" if the endpoint names no node
+	Node  nodeID
 	Hints *Hints
 
 	Ready, Serving, Terminating bool
+}
+
+// nodeID stands for a node's name, which is only ever compared with our own.
+// It is 0 for no name.
+type nodeID uint64
+
+var nodeSeed = maphash.MakeSeed()
+
+func idOfNode(name string) nodeID {
+	if name == "" {
+		return 0
+	}
+	return nodeID(maphash.String(nodeSeed, name) | 1)
 }
 
 // Hints says which nodes or zones should use an endpoint.
@@ -85,7 +98,7 @@ func newEndpoint(in *discoveryv1.Endpoint) (Endpoint, bool) {
 	addr, ok := ParseAddr(in.Addresses[0])
 	return Endpoint{
 		Addr:        addr,
-		Node:        unique.Make(ptr.Deref(in.NodeName, "")),
+		Node:        idOfNode(ptr.Deref(in.NodeName, "")),
 		Hints:       newHints(in.Hints),
 		Ready:       ptr.Deref(in.Conditions.Ready, true),
 		Serving:     ptr.Deref(in.Conditions.Serving, true),

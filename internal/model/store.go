@@ -14,6 +14,7 @@ type Store struct {
 	slices    map[Name]*Slice
 	byService map[Name][]*Slice
 	node      *Node
+	counts    map[bool]int // of Services, by whether the family is IPv6
 
 	listedServices, listedSlices, listedNode bool
 }
@@ -35,13 +36,15 @@ type Change struct {
 
 // NewStore returns an empty Store.
 func NewStore() *Store {
-	return &Store{services: map[Name]*Service{}, slices: map[Name]*Slice{}, byService: map[Name][]*Slice{}}
+	return &Store{services: map[Name]*Service{}, slices: map[Name]*Slice{}, byService: map[Name][]*Slice{}, counts: map[bool]int{}}
 }
 
 // Apply takes in an Update, and returns what it really changed.
 func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 	apply(s.services, u.services, u.allServices, func(name Name, old, current *Service) {
-		changes = append(changes, serviceChange(name, old, current))
+		had4, had6 := s.count(old, -1)
+		has4, has6 := s.count(current, +1)
+		changes = append(changes, Change{Service: name, IPv4: had4 || has4, IPv6: had6 || has6})
 	})
 	apply(s.slices, u.slices, u.allSlices, func(_ Name, old, current *Slice) {
 		changes = s.reindex(changes, old, current)
@@ -81,17 +84,16 @@ func apply[T Service | Slice](objects map[Name]*T, changes []change[T], complete
 	}
 }
 
-func serviceChange(name Name, versions ...*Service) Change {
-	c := Change{Service: name}
-	for _, s := range versions {
-		if s == nil {
-			continue
+// count adds delta to the count of each family that service has, and returns those.
+func (s *Store) count(service *Service, delta int) (ipv4, ipv6 bool) {
+	add := func(ipv6 bool) bool {
+		has := service != nil && len(AddrsOf(service.ClusterIPs, ipv6)) > 0
+		if has {
+			s.counts[ipv6] += delta
 		}
-		for _, ip := range s.ClusterIPs {
-			c.IPv4, c.IPv6 = c.IPv4 || ip.Is4(), c.IPv6 || ip.Is6()
-		}
+		return has
 	}
-	return c
+	return add(false), add(true)
 }
 
 // reindex files a slice under its Service, which a label edit can change. The
@@ -128,3 +130,9 @@ func (s *Store) Names() iter.Seq[Name] { return maps.Keys(s.services) }
 
 // Node returns nil if there is no such Node.
 func (s *Store) Node() *Node { return s.node }
+
+// Count returns the number of Services in a family.
+func (s *Store) Count(ipv6 bool) int { return s.counts[ipv6] }
+
+// NodeMissing reports whether the Node is known not to exist.
+func (s *Store) NodeMissing() bool { return s.listedNode && s.node == nil }

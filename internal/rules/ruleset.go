@@ -31,7 +31,7 @@ type Ruleset struct {
 	contested map[Frontend]bool
 	trees     [treeCount]tree
 	chains    map[iptrestore.Chain][]string
-	endpoints int
+	counts    Counts
 
 	touched    map[Frontend]bool
 	changed    map[iptrestore.Chain]bool
@@ -97,19 +97,13 @@ func (r *Ruleset) Set(name model.Name, v Version) {
 	for f, c := range Claims(v.Current) {
 		r.claims[f], r.touched[f] = append(r.claims[f], c), true
 	}
-	r.endpoints += countEndpoints(v.Current) - countEndpoints(old.Current)
+	r.counts.add(old.Current, -1)
+	r.counts.add(v.Current, +1)
 	if v.Current == nil {
 		delete(r.services, name)
 	} else {
 		r.services[name] = service{v, slices.Collect(maps.Keys(chains))}
 	}
-}
-
-func countEndpoints(r *model.Resolved) (n int) {
-	for i := 0; r != nil && i < len(r.Ports); i++ {
-		n += len(r.Ports[i].Serving)
-	}
-	return n
 }
 
 func (r *Ruleset) put(chain iptrestore.Chain, rules []string) {
@@ -210,18 +204,21 @@ func (r *Ruleset) Chain(chain iptrestore.Chain) ([]string, bool) {
 // Chains returns every chain.
 func (r *Ruleset) Chains() map[iptrestore.Chain][]string { return maps.Clone(r.chains) }
 
-// Owner returns the Service that a nat chain belongs to.
-func (r *Ruleset) Owner(chain string) (model.Name, bool) {
+// Owner returns the Service port that a nat chain belongs to.
+func (r *Ruleset) Owner(chain string) (model.Name, model.ServicePort, bool) {
 	for name, s := range r.services {
-		if slices.Contains(s.chains, chain) {
-			return name, true
+		if !slices.Contains(s.chains, chain) {
+			continue
+		}
+		for i, p := range s.base.Ports {
+			chains := chainSet{}
+			if chains.addPort(r.options, s.Version, i); chains[chain] != nil {
+				return name, p.ServicePort, true
+			}
 		}
 	}
-	return model.Name{}, false
+	return model.Name{}, model.ServicePort{}, false
 }
-
-// Names yields the names of the Services.
-func (r *Ruleset) Names() iter.Seq[model.Name] { return maps.Keys(r.services) }
 
 // Frontends yields every frontend.
 func (r *Ruleset) Frontends() iter.Seq[Frontend] { return maps.Keys(r.claims) }
@@ -248,5 +245,32 @@ func (r *Ruleset) Losers(f Frontend) []model.Name {
 	return losers
 }
 
-// Size returns the numbers of Services and of their serving endpoints.
-func (r *Ruleset) Size() (services, endpoints int) { return len(r.services), r.endpoints }
+// Counts returns the size of the Ruleset.
+func (r *Ruleset) Counts() Counts { return r.counts }
+
+// Counts is the size of a Ruleset.
+type Counts struct {
+	Services, Endpoints int
+	// Ports that have endpoints, but none here for a Local traffic policy.
+	NoLocalInternal, NoLocalExternal int
+}
+
+func (c *Counts) add(r *model.Resolved, sign int) {
+	if r == nil {
+		return
+	}
+	c.Services += sign
+	for i := range r.Ports {
+		p := &r.Ports[i]
+		c.Endpoints += sign * len(p.Serving)
+		if len(p.Cluster) == 0 || len(p.Local) > 0 {
+			continue
+		}
+		if r.Service.InternalLocal {
+			c.NoLocalInternal += sign
+		}
+		if r.Service.ExternalLocal && r.External(p) {
+			c.NoLocalExternal += sign
+		}
+	}
+}

@@ -21,34 +21,37 @@ func usesLocal(r *model.Resolved, p *model.Port) bool {
 // serviceChains returns the nat chains of one Service.
 func serviceChains(o Options, v Version) chainSet {
 	chains := chainSet{}
-	if v.Current == nil {
-		return chains
-	}
-	r := v.base
-	for i := range r.Ports {
-		p, now := &r.Ports[i], &v.Current.Ports[i]
-		suffix := hash(portID(r.Service.Name, p.ServicePort))
-		pick := picker{Options: o, service: r.Service, port: p, chains: chains}
-		var clusterHead, localHead []string
-		if r.Service.InternalLocal {
-			localHead = clusterIPMasquerade(o, r)
-		} else {
-			clusterHead = clusterIPMasquerade(o, r)
-		}
-		if usesCluster(r, p) {
-			pick.render(ClusterPrefix+suffix, clusterHead, p.Cluster, now.Cluster)
-		}
-		if usesLocal(r, p) {
-			pick.render(LocalPrefix+suffix, localHead, p.Local, now.Local)
-		}
-		if len(p.Cluster) > 0 && r.External(p) {
-			chains[externalPrefix+suffix] = externalChain(o, r, p, suffix)
-			if guarded(r) {
-				chains[firewallPrefix+suffix] = firewallChain(o, r, suffix)
-			}
+	if v.base != nil {
+		for i := range v.base.Ports {
+			chains.addPort(o, v, i)
 		}
 	}
 	return chains
+}
+
+func (chains chainSet) addPort(o Options, v Version, index int) {
+	r := v.base
+	p, now := &r.Ports[index], &v.Current.Ports[index]
+	suffix := hash(portID(r.Service.Name, p.ServicePort))
+	pick := picker{Options: o, service: r.Service, port: p, chains: chains}
+	var clusterHead, localHead []string
+	if r.Service.InternalLocal {
+		localHead = clusterIPMasquerade(o, r)
+	} else {
+		clusterHead = clusterIPMasquerade(o, r)
+	}
+	if usesCluster(r, p) {
+		pick.render(ClusterPrefix+suffix, clusterHead, p.Cluster, now.Cluster)
+	}
+	if usesLocal(r, p) {
+		pick.render(LocalPrefix+suffix, localHead, p.Local, now.Local)
+	}
+	if len(p.Cluster) > 0 && r.External(p) {
+		chains[externalPrefix+suffix] = externalChain(o, r, p, suffix)
+		if guarded(r) {
+			chains[firewallPrefix+suffix] = firewallChain(o, r, suffix)
+		}
+	}
 }
 
 // clusterIPMasquerade marks traffic whose replies would not come back through
