@@ -3,13 +3,13 @@ package conntrack
 import "time"
 
 const (
-	// A pass is paid off by 40 times its CPU time, which is 2.5% of a core.
-	payOff = 40
+	// A pass is paid off by 50 times its CPU time, which is 2% of a core.
+	payOff = 50
 	// credit is how much may be owed without waiting. It lets the passes for a
 	// few isolated changes start at once.
 	credit = 15 * time.Second
 	// maxRest bounds the wait for a pass, even where that exceeds the CPU share.
-	maxRest = 15 * time.Second
+	maxRest = 20 * time.Second
 	// firstBackoff is the rest after a failed pass. It doubles up to maxRest.
 	firstBackoff = 500 * time.Millisecond
 )

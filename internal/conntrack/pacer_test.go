@@ -7,7 +7,7 @@ import (
 )
 
 func TestPacerKeepsToItsShare(t *testing.T) {
-	for _, cost := range []time.Duration{time.Millisecond, 40 * time.Millisecond, 300 * time.Millisecond} {
+	for _, cost := range []time.Duration{time.Millisecond, 40 * time.Millisecond, 250 * time.Millisecond} {
 		var (
 			p     pacer
 			spent time.Duration
@@ -19,7 +19,7 @@ func TestPacerKeepsToItsShare(t *testing.T) {
 			p.charge(now, cost, false)
 			spent += cost
 		}
-		if share := spent.Seconds() / time.Hour.Seconds(); share < 0.024 || share > 0.026 {
+		if share := spent.Seconds() / time.Hour.Seconds(); share < 0.019 || share > 0.021 {
 			t.Errorf("passes of %v take %.3f of a core", cost, share)
 		}
 	}
@@ -44,7 +44,7 @@ func TestPacerRests(t *testing.T) {
 		rests = append(rests, p.rest(now).Seconds())
 		now = now.Add(p.rest(now))
 	}
-	if want := []float64{0.5, 1, 2, 4, 8, 15, 15, 0, 0.5}; !slices.Equal(rests, want) {
+	if want := []float64{0.5, 1, 2, 4, 8, 16, 20, 0, 0.5}; !slices.Equal(rests, want) {
 		t.Errorf("rests after failures: %v, want %v", rests, want)
 	}
 }
