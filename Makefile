@@ -2,8 +2,7 @@
 COMMIT  := $(or $(shell git rev-parse --short=12 HEAD 2>/dev/null),unknown)
 VERSION ?= $(or $(shell git describe --tags --match 'v[0-9]*' --dirty 2>/dev/null),v0.0.0-dev+$(COMMIT))
 DATE    := $(or $(shell TZ=UTC git log -1 --format=%cd --date=format-local:%FT%TZ 2>/dev/null),1970-01-01T00:00:00Z)
-STAMP   := -X k8s.io/component-base/version
-GO_LDFLAGS := -s -w $(STAMP).gitVersion=$(VERSION) $(STAMP).gitCommit=$(COMMIT) $(STAMP).buildDate=$(DATE)
+GO_LDFLAGS := -s -w -X main.version=$(VERSION) -X main.commit=$(COMMIT)
 GO_BUILD   := CGO_ENABLED=0 GOOS=linux go build -ldflags '$(GO_LDFLAGS)'
 
 PREFIX ?= /usr/local

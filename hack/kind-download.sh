@@ -55,7 +55,7 @@ if [ ! -d "$result" ]; then
 	echo "--- Fetching Docker and two root file systems from Debian"
 	if ! command -v mmdebstrap >/dev/null; then
 		apt-get -qq update
-		DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends mmdebstrap debian-archive-keyring
+		DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends mmdebstrap gpg debian-archive-keyring
 	fi
 	mirror=${DEBIAN_MIRROR:-$(apt_mirror)}
 	: "${mirror:?apt names no Debian mirror; set DEBIAN_MIRROR}"
