@@ -8,9 +8,12 @@ import (
 	"strings"
 
 	netutils "k8s.io/utils/net"
+
+	"github.com/sluice/sluice/internal/model"
 )
 
-// parseAddr reads leading zeros as decimal, as Kubernetes does.
+// parseAddr reads leading zeros as decimal, as Kubernetes does. Unlike a
+// Service's address, one to listen on may be unspecified.
 func parseAddr(text string) (netip.Addr, error) {
 	address, ok := netip.AddrFromSlice(netutils.ParseIPSloppy(text))
 	if !ok {
@@ -21,11 +24,11 @@ func parseAddr(text string) (netip.Addr, error) {
 
 // parsePrefix is as lenient as parseAddr, and clears the host bits.
 func parsePrefix(text string) (netip.Prefix, error) {
-	_, network, err := netutils.ParseCIDRSloppy(strings.TrimSpace(text))
-	if err != nil {
+	prefix, ok := model.ParsePrefix(text)
+	if !ok {
 		return netip.Prefix{}, errors.New("must be a CIDR such as 10.244.0.0/16 or fd00:10::/56")
 	}
-	return netip.ParsePrefix(network.String())
+	return prefix, nil
 }
 
 // parseClusterCIDRs reads no CIDR, one, or one of each family.

@@ -155,7 +155,7 @@ func (o *Options) defineAPI(fs *pflag.FlagSet) {
 func (o *Options) defineDaemon(fs *pflag.FlagSet) {
 	c := &o.config
 	fs.StringVar((*string)(&c.Mode), "proxy-mode", "", "Only iptables, which is also what unset means.")
-	fs.DurationVar(&c.IPTables.SyncPeriod.Duration, "iptables-sync-period", c.IPTables.SyncPeriod.Duration, "Health checks fail once a change has waited for twice this long.")
+	fs.DurationVar(&c.IPTables.SyncPeriod.Duration, "iptables-sync-period", c.IPTables.SyncPeriod.Duration, "The least time between two full comparisons with the kernel. Health checks fail once a change has waited for twice this long.")
 	fs.DurationVar(&c.IPTables.MinSyncPeriod.Duration, "iptables-min-sync-period", 0, "The least time between two rewrites of rules. With 0, the pause follows the cost of the last write.")
 	fs.StringVar(&c.HealthzBindAddress, "healthz-bind-address", c.HealthzBindAddress, "The IP and port of /healthz, /livez and /readyz.")
 	fs.StringVar(&c.MetricsBindAddress, "metrics-bind-address", c.MetricsBindAddress, "The IP and port of /metrics, /configz and /proxyMode.")

@@ -24,7 +24,7 @@ const (
 )
 
 var (
-	interfaceName = regexp.MustCompile(`^[\w.@+][\w.@+-]*$`)
+	interfaceName = regexp.MustCompile(`^\w[\w.@-]*\+?$`)
 	minorVersion  = regexp.MustCompile(`^\d+\.\d+$`)
 )
 
@@ -132,7 +132,7 @@ func (s *Settings) validateDetectLocal(p *problems) {
 	p.oneOf("detect-local-mode", mode)
 	check := func(flag, name string, limit int) {
 		require(p, interfaceName.MatchString(name) && len(name) <= limit, flag, name,
-			fmt.Sprintf("the %s mode needs an interface name of 1 to %d letters, digits or ._-@+", mode, limit))
+			fmt.Sprintf("the %s mode needs an interface name of 1 to %d letters, digits or ._-@", mode, limit))
 	}
 	switch mode {
 	case detectBridge:
