@@ -51,6 +51,7 @@ func (f *flags) register(cmd *cobra.Command) {
 // resolve checks the flags, and finds the binaries that they need.
 func (f *flags) resolve() (o bench.Options, err error) {
 	o = f.options
+	o.LogDir = filepath.Join(f.out, "logs")
 	if err := o.Validate(); err != nil {
 		return o, err
 	}

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -57,8 +58,13 @@ func (a *apiServer) start(ctx context.Context, loadedEtcd string) error {
 	if err != nil {
 		return err
 	}
+	progress, err := progressFlag(ctx)
+	if err != nil {
+		return err
+	}
 	a.ControlPlane, err = lab.StartControlPlane(ctx, lab.ControlPlaneOptions{
 		EtcdDir:        etcdDir,
+		EtcdFlags:      []string{progress},
 		APIServerFlags: []string{"--audit-policy-file=" + policy, "--audit-log-path=" + a.auditLog()},
 	})
 	if err != nil {
@@ -70,6 +76,16 @@ func (a *apiServer) start(ctx context.Context, loadedEtcd string) error {
 		return err
 	}
 	return a.awaitCaches(ctx)
+}
+
+// progressFlag sets etcd up as kubeadm does. Without it, idle watches get no bookmarks.
+func progressFlag(ctx context.Context) (string, error) {
+	const flag = "watch-progress-notify-interval=5s"
+	version, err := Version(ctx, "etcd")
+	if strings.Contains(version, " 3.4.") || strings.Contains(version, " 3.5.") {
+		return "--experimental-" + flag, nil
+	}
+	return "--" + flag, err
 }
 
 // awaitCaches keeps the first proxy from paying for the API server's own start.

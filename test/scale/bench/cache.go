@@ -15,7 +15,7 @@ import (
 
 // loadedEtcd returns a cached etcd data folder with the profile in it. Use only a copy.
 func (b *Bench) loadedEtcd(ctx context.Context, profile dataset.Profile) (string, error) {
-	name := fmt.Sprintf("%s-data%d", profile, dataset.Version)
+	name := fmt.Sprintf("%s-data%d", profile.FileName(), dataset.Version)
 	for _, program := range []string{"etcd", "kube-apiserver"} {
 		version, err := Version(ctx, program)
 		if err != nil {
@@ -23,7 +23,7 @@ func (b *Bench) loadedEtcd(ctx context.Context, profile dataset.Profile) (string
 		}
 		name += "-" + version[strings.LastIndex(version, " ")+1:]
 	}
-	dir := filepath.Join(b.CacheDir, strings.ReplaceAll(name, ":", "-"))
+	dir := filepath.Join(b.CacheDir, name)
 	if _, err := os.Stat(dir); err == nil {
 		return dir, nil
 	}

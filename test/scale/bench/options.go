@@ -21,6 +21,8 @@ type Options struct {
 	// Upstream is the kube-proxy that a takeover starts from.
 	Upstream string
 	CacheDir string
+	// LogDir gets what each proxy printed on each profile.
+	LogDir string
 
 	Starts           int // Of cold starts, and of restarts.
 	Samples          int // Of each kind of change at rest.

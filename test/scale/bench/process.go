@@ -52,6 +52,7 @@ func (s *session) kill() {
 	if s.process != nil {
 		s.stopPeak()
 		killWithChildren(s.process)
+		s.log.WriteString(s.process.Log())
 		s.process = nil
 	}
 }

@@ -1,9 +1,12 @@
 package bench
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -33,6 +36,7 @@ type session struct {
 	peak      *usage.Peak
 	stopPeak  func()
 	nextGauge int
+	log       bytes.Buffer
 
 	startCost cost
 	restCost  *cost // The idle and api measurements share one wait.
@@ -45,8 +49,12 @@ type session struct {
 	order   []results.Metric
 }
 
-func (s *session) run(ctx context.Context) error {
-	defer s.leaveNode()
+func (s *session) run(ctx context.Context) (err error) {
+	defer func() {
+		s.leaveNode()
+		name := filepath.Join(s.LogDir, s.profile.FileName()+"-"+s.proxy.Name+".log")
+		err = errors.Join(err, os.MkdirAll(s.LogDir, 0o755), os.WriteFile(name, s.log.Bytes(), 0o644))
+	}()
 	if slices.ContainsFunc(s.Measurements, func(name string) bool { return name != takeover.name }) {
 		if err := s.runStarted(ctx); err != nil {
 			return err

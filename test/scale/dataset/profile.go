@@ -48,6 +48,9 @@ func (p Profile) String() string {
 	return fmt.Sprintf("%d:%d", p.Services, p.Endpoints)
 }
 
+// FileName is String without a colon.
+func (p Profile) FileName() string { return strings.ReplaceAll(p.String(), ":", "-") }
+
 // endpointsOf is the number of endpoints of the i-th Service.
 func (p Profile) endpointsOf(i int) int {
 	if i < p.Endpoints%p.Services {

@@ -26,8 +26,10 @@ type reference struct {
 // anyValue is the limit of a target that only asks the proxy to finish.
 var anyValue = math.Inf(1)
 
-func upstream(m Metric) *reference  { return &reference{Key: Key{Metric: m}, bestUpstream: true} }
-func own(profile string) *reference { return &reference{Key: Key{Profile: profile}} }
+func upstream(m Metric) *reference { return &reference{Key: Key{Metric: m}, bestUpstream: true} }
+
+// ownSmall is the base of the targets on growth.
+var ownSmall = &reference{Key: Key{Profile: "1000x15"}}
 
 var targets = []target{
 	{headlineProfile, Start, 1 / 2.5, 1 / 5.0, upstream(Start)},
@@ -48,10 +50,10 @@ var targets = []target{
 	{headlineProfile, ConntrackPeak, 1 / 4.0, 1 / 3.0, upstream(PeakMemory)},
 
 	{"10000x2", Connect, 1.4, 1.4, &reference{Key: Key{Proxy: UpstreamNFTables}}},
-	{"30000x2", Connect, 1.4, 1.4, own("1000x15")},
-	{headlineProfile, Start, 10, 10, own("1000x15")},
-	{headlineProfile, StartMemory, 10, 10, own("1000x15")},
-	{headlineProfile, ChangeOwnCPU, 1.25, 1.25, own("1000x15")}, // No growth, with a quarter for noise.
+	{"30000x2", Connect, 1.4, 1.4, ownSmall},
+	{headlineProfile, Start, 10, 10, ownSmall},
+	{headlineProfile, StartMemory, 10, 10, ownSmall},
+	{headlineProfile, ChangeOwnCPU, 1.25, 1.25, ownSmall}, // No growth, with a quarter for noise.
 	{"", IdleCPU, 0.01, 0.01, nil},
 
 	{"1x5000", RollSpread, 1.25, 1.25, nil},
