@@ -90,10 +90,14 @@ func (s sheet) outcome(target string, f report.Frontend) {
 
 func client(c report.Client) []Span {
 	kind := map[report.ClientKind]string{report.FromPod: "a pod", report.FromNode: "this node", report.FromOutside: "outside"}[c.Kind]
-	if c.Assumed || !c.Address.IsValid() {
+	switch {
+	case !c.Address.IsValid():
 		return []Span{Plain("%s", kind), Dim(" (assumed)")}
+	case c.Assumed:
+		return []Span{Plain("%s (%s)", c.Address, kind), Dim(", assumed")}
+	default:
+		return []Span{Plain("%s (%s)", c.Address, kind)}
 	}
-	return []Span{Plain("%s (%s)", c.Address, kind)}
 }
 
 func (s sheet) endpoints(f report.Frontend) {

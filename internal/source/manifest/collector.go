@@ -11,6 +11,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 
 	"github.com/sluice/sluice/internal/model"
@@ -134,6 +135,9 @@ func isOurs(v value, t metav1.TypeMeta) (bool, error) {
 		if levenshtein.ComputeDistance(strings.ToLower(t.Kind), strings.ToLower(kind)) <= min(2, len(kind)/3) {
 			return false, v.errorAt("kind", fmt.Sprintf("unknown kind %q; did you mean %s?", t.Kind, kind))
 		}
+	}
+	if len(validation.IsDNS1035Label(strings.ToLower(t.Kind))) > 0 {
+		return false, v.errorAt("kind", fmt.Sprintf("%q cannot be the name of a kind", t.Kind))
 	}
 	return false, nil
 }

@@ -89,8 +89,24 @@ func (p piece) checkNothingFollows() error {
 
 var yamlError = regexp.MustCompile(`line (\d+): (.*)`)
 
+// slips are what copying and pasting leaves in a file. The parser stumbles over
+// them some lines later, and its message does not name them.
+var slips = []struct {
+	pattern *regexp.Regexp
+	cause   string
+}{
+	{regexp.MustCompile("(?m)^```"), "a Markdown fence (```) is not part of a manifest"},
+	{regexp.MustCompile(`(?m)^ *//`), "neither YAML nor JSON has // comments"},
+	{regexp.MustCompile(`(?m)^[ -]*(?:[\w./-]+:)?\x{A0}`), "a no-break space (U+00A0) stands where a space belongs"},
+}
+
 // syntaxError moves the parser's line number from the piece to the file.
 func (p piece) syntaxError(err error) error {
+	for _, slip := range slips {
+		if at := slip.pattern.FindIndex(p.text); at != nil {
+			return p.errorAtOffset(at[0], slip.cause)
+		}
+	}
 	match := yamlError.FindStringSubmatch(err.Error())
 	if match == nil {
 		return p.errorAtLine(1, "invalid YAML in the document that starts here: "+strings.TrimPrefix(err.Error(), "yaml: "))

@@ -87,7 +87,7 @@ func TestWaysOfSaving(t *testing.T) {
 			dawdle()
 			write(t, path, moved)
 		},
-		"a writer that pauses at a valid half": func(t *testing.T, path string) {
+		"a writer that pauses at a valid half": func(_ *testing.T, path string) {
 			file := must(os.Create(path))
 			defer file.Close()
 			must(file.WriteString(moved[:len(service)]))

@@ -8,6 +8,7 @@ import (
 	"reflect"
 	"strconv"
 	"strings"
+	"time"
 
 	yamlv3 "go.yaml.in/yaml/v3"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -85,6 +86,10 @@ func (v value) decode(object runtime.Object) (unknown []string, err error) {
 
 // decodeError words a type error in the manifest's terms rather than Go's.
 func (v value) decodeError(err error) error {
+	if timeErr, ok := errors.AsType[*time.ParseError](err); ok {
+		path := pathAt(v.json, int64(bytes.Index(v.json, []byte(strconv.Quote(timeErr.Value)))+1))
+		return v.errorAt(path, fmt.Sprintf("%s: expected a time such as 2026-01-31T12:00:00Z, but found %q", path, timeErr.Value))
+	}
 	typeErr, ok := errors.AsType[*json.UnmarshalTypeError](err)
 	if !ok {
 		return v.errorAt("", err.Error())
@@ -93,8 +98,9 @@ func (v value) decodeError(err error) error {
 	if name := typeErr.Field[strings.LastIndex(typeErr.Field, ".")+1:]; !strings.Contains(path, name) {
 		path = typeErr.Field // A type that decodes itself counts from its own start.
 	}
-	found := strings.NewReplacer("array", "list", "object", "mapping", "bool", "boolean").Replace(typeErr.Value)
-	return v.errorAt(path, fmt.Sprintf("%s: expected %s, but found a %s", path, describe(typeErr.Type), found))
+	found := strings.NewReplacer("array", "a list", "object", "a mapping", "bool", "a boolean",
+		"string", "a string", "number ", "", "number", "a number").Replace(typeErr.Value)
+	return v.errorAt(path, fmt.Sprintf("%s: expected %s, but found %s", path, describe(typeErr.Type), found))
 }
 
 func describe(t reflect.Type) string {

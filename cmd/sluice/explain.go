@@ -1,0 +1,133 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sluice/sluice/internal/admin"
+	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/report"
+	"github.com/sluice/sluice/internal/text"
+	"github.com/sluice/sluice/pkg/proxier"
+)
+
+const explainHelp = `Tell what this node does with a new connection, and why: the verdict, each
+endpoint's share, the endpoints left out, and the rules on the path.
+
+TARGET is one of:
+  namespace/name            every address and port of a Service
+  address:port[/protocol]   10.96.0.10:53/udp, [fd00::a]:80
+  port[/protocol]           a NodePort
+  a chain's name            KUBE-SVC-NPX46M4PTMTKRN6Y
+
+It asks the running daemon, as root. With -f it works from manifests instead,
+and takes the daemon's flags that shape rules.
+
+Exit status:
+  0  forwarded, on every frontend
+  1  rejected or dropped, on at least one
+  2  bad command line, or a broken manifest
+  3  no daemon answers
+  4  not a Service`
+
+type explainCommand struct {
+	output        *outputFormat
+	client        *admin.Client
+	input         *manifestInput
+	from          string
+	all, counters bool
+}
+
+func newExplainCommand() *cobra.Command {
+	c := &explainCommand{}
+	cmd := &cobra.Command{
+		Use:   "explain TARGET",
+		Short: "Tell where a connection goes, and why",
+		Long:  explainHelp,
+		Example: `  sluice explain kube-system/kube-dns
+  sluice explain 10.96.0.10:53/udp --from 10.244.1.7
+  sluice explain 30080 --from 203.0.113.9 -o json
+  kubectl get svc,endpointslices -A -o yaml | sluice explain default/web -f -`,
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) != 1 {
+				return errors.New("name one TARGET: namespace/name, address:port[/protocol], a NodePort or a chain")
+			}
+			return nil
+		},
+		ValidArgsFunction: c.complete,
+		RunE:              c.run,
+	}
+	c.output, c.client, c.input = addOutputFlag(cmd), addSocketFlag(cmd), addManifestFlags(cmd)
+	cmd.Flags().StringVar(&c.from, "from", "", "The client's IP address; without it, a typical client is assumed")
+	cmd.Flags().BoolVarP(&c.all, "all", "a", false, "Show every endpoint and every rule")
+	cmd.Flags().BoolVar(&c.counters, "counters", true, "Read the rules' packet counters from the kernel")
+	completeWith(cmd, "from")
+	return withExitCodes(cmd)
+}
+
+func (c *explainCommand) run(cmd *cobra.Command, args []string) error {
+	query := report.Query{Target: args[0]}
+	if c.from != "" {
+		var ok bool
+		if query.From, ok = model.ParseAddr(c.from); !ok {
+			return fmt.Errorf("--from must be an IP address, not %q", c.from)
+		}
+	}
+	explanation, err := c.ask(cmd, query)
+	if err != nil {
+		return err
+	}
+	if err := c.output.print(cmd, explanation, func(p *text.Printer) { p.Explanation(explanation, c.all) }); err != nil {
+		return err
+	}
+	return verdictExit(explanation)
+}
+
+func (c *explainCommand) ask(cmd *cobra.Command, query report.Query) (report.Explanation, error) {
+	if len(c.input.paths) > 0 {
+		settings, manifests, err := c.input.load(cmd)
+		if err != nil {
+			return report.Explanation{}, err
+		}
+		return proxier.ExplainOffline(settings, manifests.Update, query)
+	}
+	if err := c.input.unusedRuleFlag(); err != nil {
+		return report.Explanation{}, err
+	}
+	explanation, err := c.client.Explain(cmd.Context(), query)
+	if err == nil && c.counters && (*c.output == outputJSON || text.ShowsRules(explanation, c.all)) {
+		addCounters(cmd.Context(), &explanation)
+	}
+	return explanation, err
+}
+
+func verdictExit(e report.Explanation) error {
+	only := func(verdict report.Verdict) bool {
+		return !slices.ContainsFunc(e.Frontends, func(f report.Frontend) bool { return f.Verdict != verdict })
+	}
+	switch {
+	case only(report.NotAService):
+		return exitError{code: exitNotAService}
+	case only(report.Forwarded):
+		return nil
+	default:
+		return exitError{code: exitBadAnswer}
+	}
+}
+
+// complete offers the daemon's Services, if it answers at once.
+func (c *explainCommand) complete(cmd *cobra.Command, args []string, prefix string) ([]cobra.Completion, cobra.ShellCompDirective) {
+	if len(args) > 0 || len(c.input.paths) > 0 {
+		return nil, cobra.ShellCompDirectiveNoFileComp
+	}
+	ctx, cancel := context.WithTimeout(cmd.Context(), 2*time.Second)
+	defer cancel()
+	names, _ := c.client.ServiceNames(ctx) // Completion has nowhere to show an error.
+	return slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, prefix) }), cobra.ShellCompDirectiveNoFileComp
+}
