@@ -10,13 +10,6 @@ import (
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
-// The exit statuses of doctor.
-const (
-	doctorFailed     = 1
-	doctorMisused    = 2
-	doctorIncomplete = 3
-)
-
 func newDoctorCommand() *cobra.Command {
 	var overrides doctor.Overrides
 	var timeout time.Duration
@@ -30,8 +23,11 @@ The credentials, node name and settings are those of the Sluice or kube-proxy
 that runs on this node, and flags override them. Without a proxy the credentials
 come from --kubeconfig, KUBECONFIG, ~/.kube/config or the pod's service account.
 
-Exit status: 0 if every check passed or only warned, 1 if one failed, 2 for a
-mistake in the command, 3 if none failed but one could not check.`,
+Exit status:
+  0  every check passed or only warned
+  1  a check failed
+  2  bad command line
+  3  none failed, but one could not check`,
 		Example: `  # In the proxy's pod
   kubectl -n kube-system exec POD -- sluice doctor
 
@@ -40,6 +36,7 @@ mistake in the command, 3 if none failed but one could not check.`,
 
   # Two checks, for a script
   sluice doctor conntrack-fill xtables-lock -o json`,
+		Args:      cobra.ArbitraryArgs,
 		ValidArgs: doctor.Names(),
 	}
 	flags := cmd.Flags()
@@ -49,26 +46,25 @@ mistake in the command, 3 if none failed but one could not check.`,
 	flags.DurationVar(&timeout, "timeout", 15*time.Second, "How long to wait for each answer of the API server")
 	completeWith(cmd, "iptables-backend", string(iptrestore.NFT), string(iptrestore.Legacy), "auto")
 	output := addOutputFlag(cmd)
-	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return exitError{doctorMisused, err} })
 
 	cmd.RunE = func(cmd *cobra.Command, checks []string) error {
 		if timeout <= 0 {
-			return exitError{doctorMisused, fmt.Errorf("--timeout is %v: it must be positive", timeout)}
+			return fmt.Errorf("--timeout is %v: it must be positive", timeout)
 		}
 		report, err := doctor.Run(cmd.Context(), overrides, timeout, checks...)
 		if err != nil {
-			return exitError{doctorMisused, err}
+			return err
 		}
 		if err := output.print(cmd, report, report.Print); err != nil {
 			return err
 		}
 		switch {
 		case report.Count(doctor.Fail) > 0:
-			return exitError{code: doctorFailed}
+			return exitError{code: exitBadAnswer}
 		case report.Count(doctor.CouldNotCheck) > 0:
-			return exitError{code: doctorIncomplete}
+			return exitError{code: exitUnreachable}
 		}
 		return nil
 	}
-	return cmd
+	return withExitCodes(cmd)
 }

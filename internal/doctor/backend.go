@@ -2,7 +2,9 @@ package doctor
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
 	"slices"
 	"strings"
 
@@ -28,17 +30,30 @@ func (e *exam) findBackend(ctx context.Context) (iptrestore.Backend, error) {
 	return backend, err
 }
 
-// hasServiceRules is false for a backend that cannot be read; the check for
-// leftover rules reports that.
+func listChains(ctx context.Context, backend iptrestore.Backend, family iptrestore.Family, table string) ([]string, error) {
+	kernel, err := iptrestore.Open(ctx, backend, family)
+	if err != nil {
+		return nil, err
+	}
+	return kernel.Chains(ctx, table)
+}
+
 func hasServiceRules(ctx context.Context, backend iptrestore.Backend) bool {
 	return slices.ContainsFunc(host.Families, func(family iptrestore.Family) bool {
-		kernel, err := iptrestore.Open(ctx, backend, family)
-		if err != nil {
-			return false
-		}
-		chains, _ := kernel.Chains(ctx, rules.Filter)
+		chains, _ := listChains(ctx, backend, family, rules.Filter) // The check for leftover rules reports a failure.
 		return slices.Contains(chains, rules.Services)
 	})
+}
+
+// mayReadRules tells a node without the kubelet's hint from one whose rules
+// are closed to this process, which detection treats alike.
+func mayReadRules(ctx context.Context) error {
+	for _, backend := range host.Backends {
+		if _, err := listChains(ctx, backend, iptrestore.IPv4, rules.Mangle); errors.Is(err, fs.ErrPermission) {
+			return err
+		}
+	}
+	return nil
 }
 
 func checkBackend(ctx context.Context, e *exam) (Outcome, error) {
@@ -51,7 +66,7 @@ func checkBackend(ctx context.Context, e *exam) (Outcome, error) {
 	case err != nil:
 		return Outcome{}, err
 	case !hinted:
-		return pass("The proxy's backend is %s; no kubelet has marked either as its own.", inUse), nil
+		return pass("The proxy's backend is %s; no kubelet has marked either as its own.", inUse), mayReadRules(ctx)
 	case kubelets == inUse:
 		return pass("The proxy's backend is %s, like the kubelet's.", inUse), nil
 	}
@@ -59,7 +74,7 @@ func checkBackend(ctx context.Context, e *exam) (Outcome, error) {
 		Result:      Fail,
 		Finding:     fmt.Sprintf("The proxy's backend is %s, but the kubelet's is %s.", inUse, kubelets),
 		Consequence: "Packets pass through both, and neither sees the other's chains: the network plugin's and the firewall's rules can drop or mistranslate Service traffic.",
-		Fix: fmt.Sprintf("Restart the proxy with --iptables-backend=%s, or with none, then run `sluice --cleanup --iptables-backend=%s` on this node.",
+		Fix: fmt.Sprintf("Start Sluice with --iptables-backend=%s, or with none, then run `sluice --cleanup --iptables-backend=%s` on this node.",
 			kubelets, inUse),
 	}, nil
 }

@@ -3,7 +3,9 @@ package doctor
 import (
 	"net/http"
 	"net/http/httptest"
+	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -64,22 +66,40 @@ func TestASilentAPIServerHoldsUpNoOtherCheck(t *testing.T) {
 	expect(t, report.Checks[len(report.Checks)-1], CouldNotCheck, "--timeout")
 }
 
+func TestTheManualListsEveryCheck(t *testing.T) {
+	manual, err := os.ReadFile("../../docs/troubleshooting.md")
+	must(t, err)
+	var listed []string
+	for _, row := range regexp.MustCompile("(?m)^\\| `([a-z-]+)` \\|").FindAllSubmatch(manual, -1) {
+		listed = append(listed, string(row[1]))
+	}
+	if diff := cmp.Diff(Names(), listed); diff != "" {
+		t.Errorf("(-checks +manual):\n%s", diff)
+	}
+}
+
 func TestPrint(t *testing.T) {
 	report := Report{Node: "a", SettingsFrom: "sluice (pid 1)", Checks: []Outcome{
 		{Check: "one", Result: Pass, Finding: "All is 100% well."},
 		{Check: "second", Result: Warn, Finding: "Bad.", Details: []string{"name\x1b[2J\n"}, Consequence: "Worse.", Fix: "Mend it."},
+		{Check: "third", Result: CouldNotCheck, Finding: "No key.", Consequence: "Unknown.", Fix: "Get one."},
+		{Check: "fourth", Result: CouldNotCheck, Finding: "No key.", Consequence: "Unknown.", Fix: "Get one."},
 	}}
 	var out strings.Builder
 	report.Print(text.NewPrinter(&out))
 	const want = `Node a, with the settings of sluice (pid 1)
 
-pass  one     All is 100% well.
-warn  second  Bad.
-      - name\x1b[2J\n
-      Consequence: Worse.
-      Fix: Mend it.
+pass             one     All is 100% well.
+warn             second  Bad.
+                 - name\x1b[2J\n
+                 Consequence: Worse.
+                 Fix: Mend it.
+could-not-check  third   No key.
+                 Consequence: Unknown.
+                 Fix: Get one.
+could-not-check  fourth  No key.
 
-1 passed, 1 warned, 0 failed, 0 could not check
+1 passed, 1 warned, 0 failed, 2 could not check
 `
 	if diff := cmp.Diff(want, out.String()); diff != "" {
 		t.Errorf("(-want +got):\n%s", diff)

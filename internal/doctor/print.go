@@ -17,11 +17,14 @@ func (r Report) Print(p *text.Printer) {
 	for _, o := range r.Checks {
 		resultWidth, nameWidth = max(resultWidth, len(o.Result)), max(nameWidth, len(o.Check))
 	}
+	advised := map[string]bool{}
 	for _, o := range r.Checks {
 		p.Line(resultStyles[o.Result]("%-*s  ", resultWidth, o.Result), text.Bold("%-*s  ", nameWidth, o.Check), text.Plain("%s", o.Finding))
-		if o.Result == Pass {
+		// One cause, such as missing credentials, stops many checks: advise once.
+		if o.Result == Pass || o.Result == CouldNotCheck && advised[o.Fix] {
 			continue
 		}
+		advised[o.Fix] = true
 		indent := text.Plain("%*s", resultWidth+2, "")
 		for _, detail := range o.Details {
 			p.Line(indent, text.Plain("- %s", detail))
