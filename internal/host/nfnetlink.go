@@ -3,7 +3,7 @@ package host
 import (
 	"encoding/binary"
 	"errors"
-	"fmt"
+	"time"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
@@ -19,7 +19,10 @@ const (
 	acctPackets = 2
 )
 
-const nfHeaderSize = 4
+const (
+	nfHeaderSize = 4
+	nfTimeout    = 30 * time.Second // Deleting a large table takes seconds.
+)
 
 // nfMessage builds a netfilter request with one string attribute, or none.
 func nfMessage(kind netlink.HeaderType, flags netlink.HeaderFlags, family uint8, resource, attribute uint16, value string) netlink.Message {
@@ -39,6 +42,9 @@ func nfExchange(requests ...netlink.Message) ([]netlink.Message, error) {
 		return nil, err
 	}
 	defer conn.Close()
+	if err := conn.SetDeadline(time.Now().Add(nfTimeout)); err != nil {
+		return nil, err
+	}
 	if _, err := conn.SendMessages(requests); err != nil {
 		return nil, err
 	}
@@ -54,21 +60,36 @@ func ensureCounter(name string) error {
 	return err
 }
 
-// CountedPackets reads an nfacct object.
-func CountedPackets(name string) (uint64, error) {
-	replies, err := nfExchange(nfMessage(acctGet, 0, unix.AF_UNSPEC, 0, acctName, name))
+// CountedPackets returns the packet count of each nfacct object, by name. It asks
+// for a dump: the answer about a single object is marked as the first of
+// several, and nothing follows it.
+func CountedPackets() (map[string]uint64, error) {
+	replies, err := nfExchange(nfMessage(acctGet, netlink.Dump, unix.AF_UNSPEC, 0, 0, ""))
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
+	counts := make(map[string]uint64, len(replies))
 	for _, reply := range replies {
-		attrs, _ := netlink.UnmarshalAttributes(reply.Data[min(len(reply.Data), nfHeaderSize):]) // None if malformed.
-		for _, a := range attrs {
-			if a.Type == acctPackets && len(a.Data) == 8 {
-				return binary.BigEndian.Uint64(a.Data), nil
+		attrs, err := netlink.NewAttributeDecoder(reply.Data[min(len(reply.Data), nfHeaderSize):])
+		if err != nil {
+			return nil, err
+		}
+		attrs.ByteOrder = binary.BigEndian
+		name, packets := "", uint64(0)
+		for attrs.Next() {
+			switch attrs.Type() {
+			case acctName:
+				name = attrs.String()
+			case acctPackets:
+				packets = attrs.Uint64()
 			}
 		}
+		if err := attrs.Err(); err != nil {
+			return nil, err
+		}
+		counts[name] = packets
 	}
-	return 0, fmt.Errorf("the kernel gave no packet count for %s", name)
+	return counts, nil
 }
 
 func deleteTable(family iptrestore.Family, table string) error {

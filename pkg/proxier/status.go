@@ -112,15 +112,16 @@ func describePorts(stats nodeport.Stats, s *metrics.Snapshot) {
 
 func (p *Proxier) snapshot() metrics.Snapshot {
 	s, accounting := p.status()
+	if !accounting {
+		return s
+	}
+	counts, _ := host.CountedPackets() // After an error, this scrape lacks the two counters.
 	counted := func(name string) *uint64 {
-		packets, err := host.CountedPackets(name)
-		if err != nil {
-			return nil
+		if packets, ok := counts[name]; ok {
+			return &packets
 		}
-		return &packets
+		return nil
 	}
-	if accounting {
-		s.InvalidDropped, s.LocalhostAccepted = counted(rules.InvalidCounter), counted(rules.LocalhostCounter)
-	}
+	s.InvalidDropped, s.LocalhostAccepted = counted(rules.InvalidCounter), counted(rules.LocalhostCounter)
 	return s
 }
