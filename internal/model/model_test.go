@@ -1,0 +1,131 @@
+package model_test
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+
+	"github.com/sluice/sluice/internal/model"
+	mt "github.com/sluice/sluice/internal/model/modeltest"
+)
+
+var here = model.Viewpoint{NodeName: "here", Zone: "a", PodCIDRs: []netip.Prefix{netip.MustParsePrefix("10.0.0.128/25")}}
+
+// lastBytes writes 10.0.0.1 and 10.0.0.2 as "1 2".
+func lastBytes(set []netip.AddrPort) string {
+	var words []string
+	for _, e := range set {
+		words = append(words, fmt.Sprint(e.Addr().As4()[3]))
+	}
+	return strings.Join(words, " ")
+}
+
+func TestEndpointSets(t *testing.T) {
+	for _, c := range []struct{ name, endpoints, ejected, cluster, local, serving string }{
+		{"ready ones", "1 on=here, 2, 3 unready, 4 draining", "", "1 2", "1", "1 2 4"},
+		{"draining ones if none is ready", "1 draining zone=b, 2 stopped, 3 unready", "", "1", "", "1"},
+		{"local falls back on its own", "1 on=here draining, 2", "", "2", "1", "1 2"},
+		{"zone hints", "1 zone=a, 2 zone=b on=here, 3 unready", "", "1", "2", "1 2"},
+		{"hints need all", "1 zone=a, 2", "", "1 2", "", "1 2"},
+		{"hints need one for here", "1 zone=b, 2 zone=c", "", "1 2", "", "1 2"},
+		{"node hints first", "1 zone=a node=x, 2 zone=b node=here", "", "2", "", "1 2"},
+		{"then zone hints", "1 zone=a node=x, 2 zone=b node=y", "", "1", "", "1 2"},
+		{"the ready copy wins", "1 on=here draining, 1 on=x, 2 unready, 2", "", "1 2", "", "1 2"},
+		{"then the local copy", "1 on=x, 1 on=here", "", "1", "1", "1"},
+		{"ejection", "1, 2, 3", "2", "1 3", "", "1 3"},
+		{"all ejected", "1, 2", "1 2", "1 2", "", "1 2"},
+		{"ejection leaves the zone", "1 zone=a, 2 zone=b", "1", "2", "", "2"},
+		{"all local ones ejected", "1 on=here, 2, 3", "1 3", "2", "1", "1 2"},
+	} {
+		endpoints := strings.Split("10.0.0."+strings.ReplaceAll(c.endpoints, ", ", ",10.0.0."), ",")
+		for range 2 {
+			slices.Reverse(endpoints)
+			p := mt.Entry(mt.Service("web", "10.96.0.1"), mt.Slice("web", endpoints...)).Resolve(here, func(e netip.AddrPort) bool {
+				return slices.Contains(strings.Fields(c.ejected), lastBytes([]netip.AddrPort{e}))
+			}).Ports[0]
+			if got, want := [3]string{lastBytes(p.Cluster), lastBytes(p.Local), lastBytes(p.Serving)}, [3]string{c.cluster, c.local, c.serving}; got != want {
+				t.Errorf("%s: cluster, local and serving are %q, want %q", c.name, got, want)
+			}
+		}
+	}
+}
+
+func TestWhoMayHairpin(t *testing.T) {
+	slice := mt.Slice("web", "10.0.0.1 on=here", "10.0.0.2", "10.0.0.3 on=x", "10.0.0.200 on=x")
+	r := mt.Entry(mt.Service("web", "10.96.0.1"), slice).Resolve(here, nil)
+	if got := lastBytes(r.Ports[0].Hairpin); got != "1 2 200" || r.LocalReady != 1 {
+		t.Errorf("hairpin %q, %d local", got, r.LocalReady)
+	}
+}
+
+func TestOddInput(t *testing.T) {
+	service := mt.Service("web", "010.096.0.1", func(s *corev1.Service) {
+		s.Spec.Type = corev1.ServiceTypeLoadBalancer
+		s.Spec.ExternalIPs = []string{"::ffff:192.0.2.7", "192.0.2.7", "bad", "0.0.0.0", "fe80::1%eth0"}
+		s.Spec.LoadBalancerSourceRanges = []string{" 010.1.2.3/8 ", "::ffff:192.0.2.0/120", "2001:db8::/32", "bad"}
+		s.Spec.Ports = []corev1.ServicePort{{Port: 80}, {Port: 81}, {Name: "big", Port: 65616}, {Name: "odd", Port: 1, Protocol: "ICMP"}}
+		s.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{
+			{IP: "192.0.2.8"}, {IP: "192.0.2.9", IPMode: new(corev1.LoadBalancerIPModeProxy)}, {Hostname: "lb"},
+		}
+	})
+	slice := mt.Slice("web", "010.0.0.1", "::ffff:10.0.0.2", "nonsense")
+	slice.Endpoints = append(slice.Endpoints, discoveryv1.Endpoint{}, discoveryv1.Endpoint{Addresses: []string{"fd00::1", "10.0.0.9"}})
+	slice.Ports = append(slice.Ports, discoveryv1.EndpointPort{Port: new(int32(1))}, discoveryv1.EndpointPort{Name: new("")}, slice.Ports[0])
+	r := mt.Entry(service, slice).Resolve(here, nil)
+	got := fmt.Sprint(r.ClusterIP, r.ExternalIPs, r.LoadBalancerIPs, r.SourceRanges, len(r.Ports), r.Ports[0].Cluster)
+	if want := "10.96.0.1 [192.0.2.7] [192.0.2.8] [10.0.0.0/8 192.0.2.0/24] 1 [10.0.0.1:8080 10.0.0.2:8080]"; got != want {
+		t.Errorf("got  %s\nwant %s", got, want)
+	}
+}
+
+func TestServicesWithoutRules(t *testing.T) {
+	for name, edit := range map[string]func(*corev1.Service){
+		"headless":      func(s *corev1.Service) { s.Spec.ClusterIPs = []string{"None"} },
+		"no address":    func(s *corev1.Service) { s.Spec.ClusterIPs = nil },
+		"external name": func(s *corev1.Service) { s.Spec.Type = corev1.ServiceTypeExternalName },
+		"another proxy": func(s *corev1.Service) { s.Labels = map[string]string{model.LabelProxyName: ""} },
+		"other family":  func(s *corev1.Service) { s.Spec.ClusterIPs = []string{"fd00::1"} },
+	} {
+		if r := mt.Entry(mt.Service("web", "10.96.0.1", edit)).Resolve(here, nil); r != nil {
+			t.Errorf("%s: got %+v", name, r)
+		}
+	}
+}
+
+func TestASliceOfAnEarlierServiceIsSetAside(t *testing.T) {
+	slice := mt.OwnedBy("earlier", mt.Slice("web", "10.0.0.1"))
+	for uid, want := range map[string]string{"earlier": "1", "later": "", "": "1"} {
+		service := mt.Service(uid, "10.96.0.1")
+		service.Name = "web"
+		if got := lastBytes(mt.Entry(service, slice).Resolve(here, nil).Ports[0].Cluster); got != want {
+			t.Errorf("UID %q: got %q, want %q", uid, got, want)
+		}
+	}
+}
+
+func TestStoreReportsOnlyRealChanges(t *testing.T) {
+	store := model.NewStore()
+	a, b := mt.Service("a", "10.96.0.1"), mt.Service("b", "10.96.0.2 fd00::2")
+	moved := mt.Slice("b", "10.0.0.1")
+	moved.Name = "a"
+	for i, step := range []struct {
+		update *model.Update
+		want   string
+	}{
+		{mt.List([]*corev1.Service{a, b}, mt.Slice("a", "10.0.0.1")), "[{ns/a true false false 0} {ns/b true true false 0} {ns/a true false true 0}] true"},
+		{mt.List([]*corev1.Service{a, b}, mt.Slice("a", "10.0.0.1")), "[] false"},
+		{mt.List([]*corev1.Service{a}, moved), "[{ns/b true true false 0} {ns/a true false true 0} {ns/b true false true 0}] false"},
+	} {
+		if got := fmt.Sprintln(store.Apply(step.update)); got != step.want+"\n" {
+			t.Errorf("step %d: got %swant %s", i, got, step.want)
+		}
+	}
+	if store.Count(false) != 1 || store.Count(true) != 0 || !store.Complete() {
+		t.Errorf("%d and %d Services", store.Count(false), store.Count(true))
+	}
+}

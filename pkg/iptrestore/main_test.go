@@ -1,0 +1,181 @@
+package iptrestore
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/sluice/sluice/internal/nstest"
+)
+
+func TestMain(m *testing.M) { nstest.Main(m) }
+
+// bench is a real, empty kernel in one backend. A wrapper in front of
+// iptables-restore logs each write, and runs the test's fault first.
+type bench struct {
+	*testing.T
+	backend Backend
+	dir     string
+	w       *Writer
+}
+
+var (
+	top   = Chain{"nat", "T-TOP"}
+	gate  = Chain{"filter", "T-GATE"}
+	jumps = []Jump{{Chain{"nat", "OUTPUT"}, `-m comment --comment "a b" -j T-TOP`}, {Chain{"filter", "OUTPUT"}, "-j T-GATE"}}
+)
+
+func nat(name string) Chain { return Chain{"nat", name} }
+
+func dnat(n int) string {
+	return fmt.Sprintf("-p tcp -m tcp --dport %d -j DNAT --to-destination 127.0.0.1:%d", n, n)
+}
+
+func dnats(from, to int) (rules []string) {
+	for n := from; n <= to; n++ {
+		rules = append(rules, dnat(n))
+	}
+	return rules
+}
+
+func onBothBackends(t *testing.T, test func(*bench)) {
+	for _, backend := range []Backend{NFT, Legacy} {
+		t.Run(string(backend), func(t *testing.T) { test(newBench(t, backend)) })
+	}
+}
+
+func newBench(t *testing.T, backend Backend) *bench {
+	b := &bench{T: t, backend: backend, dir: t.TempDir()}
+	name := "iptables-" + string(backend) + "-restore"
+	program := findProgram(name)
+	if program == "" {
+		t.Fatalf("%s is not installed", name)
+	}
+	wipe := func() {
+		b.sh(`nft flush ruleset; printf '*nat\nCOMMIT\n*filter\nCOMMIT\n' | XTABLES_LOCKFILE=/run/wipe.lock ` + program)
+	}
+	wipe()
+	t.Cleanup(wipe)
+	b.write(name, `#!/bin/sh
+dir=`+b.dir+` real=`+program+`
+input=$(cat)
+case "$input" in *"
+-S "*) ;; *) printf '%s\n\f' "$input" >>$dir/log; . $dir/fault ;; esac
+printf '%s\n' "$input" | exec $real "$@"
+`)
+	b.fault("")
+	t.Setenv("PATH", b.dir+":"+os.Getenv("PATH"))
+	b.restart()
+	return b
+}
+
+func (b *bench) write(name, text string) {
+	b.must(os.WriteFile(filepath.Join(b.dir, name), []byte(text), 0o700))
+}
+
+// fault sets shell code that runs before each write, with $input and $real.
+func (b *bench) fault(script string) { b.write("fault", script+"\n") }
+
+// restart replaces the Writer, as a new process would.
+func (b *bench) restart() {
+	kernel, err := Open(b.Context(), b.backend, IPv4)
+	b.must(err)
+	b.w, err = NewWriter(kernel, Config{
+		Owned: map[string][]string{"nat": {"T-TOP", "T-X*"}, "filter": {"T-GATE", "T-X*"}}, Jumps: jumps,
+	})
+	b.must(err)
+	b.set(top)
+	b.set(gate)
+}
+
+func (b *bench) must(err error) {
+	b.Helper()
+	if err != nil {
+		b.Fatal(err)
+	}
+}
+
+func (b *bench) set(chain Chain, rules ...string) { b.must(b.w.Set(chain, rules)) }
+
+func (b *bench) sh(script string) string {
+	b.Helper()
+	var stderr strings.Builder
+	cmd := exec.CommandContext(context.WithoutCancel(b.Context()), "sh", "-ec", script)
+	cmd.Stderr = &stderr
+	out, err := cmd.Output()
+	if err != nil {
+		b.Fatalf("%s: %v: %s", script, err, &stderr)
+	}
+	return string(out)
+}
+
+func (b *bench) iptables(args string) string {
+	b.Helper()
+	return b.sh("iptables-" + string(b.backend) + " -w " + args)
+}
+
+// writes returns the restore inputs since its last call.
+func (b *bench) writes() []string {
+	path := filepath.Join(b.dir, "log")
+	log, _ := os.ReadFile(path) // There is none if nothing was written.
+	_ = os.Remove(path)
+	return strings.FieldsFunc(string(log), func(r rune) bool { return r == '\f' })
+}
+
+// apply writes at once, collects, and checks the kernel against what is wanted.
+func (b *bench) apply() {
+	b.Helper()
+	_, err := b.w.Apply(b.Context(), nil)
+	b.must(err)
+	for b.w.HasGarbage() {
+		_, err = b.w.Collect(b.Context())
+		b.must(err)
+	}
+	b.expectConverged()
+}
+
+func (b *bench) expectConverged() {
+	b.Helper()
+	for _, table := range []string{"nat", "filter"} {
+		var got, want []string
+		for line := range strings.Lines(b.iptables("-t " + table + " -S")) {
+			if strings.Contains(line, " T-") {
+				got = append(got, strings.TrimSpace(line))
+			}
+		}
+		for chain, rules := range b.w.want {
+			if chain.Table != table {
+				continue
+			}
+			want = append(want, "-N "+chain.Name)
+			for _, rule := range rules {
+				want = append(want, "-A "+chain.Name+" "+rule)
+			}
+		}
+		for _, j := range jumps {
+			if j.From.Table == table {
+				want = append(want, "-A "+j.From.Name+" "+j.Rule)
+			}
+		}
+		byChain := func(a, b string) int { return strings.Compare(strings.Fields(a)[1], strings.Fields(b)[1]) }
+		slices.SortStableFunc(got, byChain)
+		slices.SortStableFunc(want, byChain)
+		if diff := cmp.Diff(want, got); diff != "" {
+			b.Fatalf("table %s (-want +kernel):\n%s", table, diff)
+		}
+	}
+}
+
+func (b *bench) expectWrites(want ...string) {
+	b.Helper()
+	if diff := cmp.Diff(strings.Join(want, ""), strings.Join(b.writes(), "")); diff != "" {
+		b.Fatalf("restore input (-want +got):\n%s", diff)
+	}
+}

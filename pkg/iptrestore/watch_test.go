@@ -1,0 +1,134 @@
+package iptrestore
+
+import (
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+)
+
+// watch is Watch as if the last look had been a while ago; with full, long
+// enough ago for a full comparison.
+func (b *bench) watch(full bool) string {
+	b.Helper()
+	ago := maxUrgentGap
+	if full {
+		ago = 24 * time.Hour
+	}
+	for table := range b.w.watch.readAt {
+		b.w.watch.readAt[table], b.w.watch.costs[table] = time.Now().Add(-ago), time.Second
+	}
+	b.w.watch.sweepStart, b.w.watch.sweepAt = time.Now().Add(-ago), time.Time{}
+	found, err := b.w.Watch(b.Context())
+	b.must(err)
+	return fmt.Sprint(found)
+}
+
+func (b *bench) seed() {
+	b.set(top, "-j T-XA")
+	b.set(nat("T-XA"), dnats(1, 2)...)
+	b.set(nat("T-XB"), dnat(3))
+	b.apply()
+	b.writes()
+}
+
+func TestDriftIsFoundAndOnlyItIsRepaired(t *testing.T) {
+	for _, c := range []struct {
+		name, damage, found string
+		full                bool
+		untouched           string
+	}{
+		{"flush", "-t nat -F", "[nat OUTPUT lost its jump to T-TOP nat T-TOP was emptied nat T-XA was emptied nat T-XB was emptied]", false, "T-GATE"},
+		{"lost jump", "-D OUTPUT -j T-GATE", "[filter OUTPUT lost its jump to T-GATE]", false, "*nat"},
+		{"deleted rule", "-t nat -D T-XA 1", fmt.Sprintf("[nat T-XA lost %q]", dnat(1)), true, "T-XB"},
+		{"edited rule", "-t nat -R T-XA 1 " + dnat(9), fmt.Sprintf("[nat T-XA has %q in place of %q]", dnat(9), dnat(1)), true, "T-XB"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			onBothBackends(t, func(b *bench) {
+				b.seed()
+				for range 2 { // The same damage again is no spelling.
+					b.iptables(c.damage)
+					if got := b.watch(c.full); got != c.found {
+						b.Fatalf("found %s, want %s", got, c.found)
+					}
+					b.apply()
+				}
+				if writes := strings.Join(b.writes(), ""); strings.Contains(writes, c.untouched) {
+					b.Errorf("the repair wrote %s:\n%s", c.untouched, writes)
+				}
+			})
+		})
+	}
+}
+
+func TestANeighbourCausesNoWrite(t *testing.T) {
+	onBothBackends(t, func(b *bench) {
+		b.seed()
+		b.iptables("-t nat -N OTHER")
+		b.iptables("-t nat -I OUTPUT -j OTHER") // It takes first place, and keeps it.
+		if got := b.watch(true); got != "[]" || b.w.Dirty() {
+			b.Errorf("found %s", got)
+		}
+	})
+}
+
+func TestAnotherSpellingIsRepairedOnlyOnce(t *testing.T) {
+	onBothBackends(t, func(b *bench) {
+		b.set(top, "-p tcp --dport 1 -s 10.0.0.1 -j RETURN")
+		var found []string
+		for range 3 {
+			_, err := b.w.Apply(b.Context(), nil)
+			b.must(err)
+			b.iptables("-A INPUT -j RETURN") // Moves the generation.
+			found = append(found, b.watch(true))
+		}
+		if found[0] == "[]" || found[1] != "[]" || found[2] != "[]" {
+			b.Errorf("found %q", found)
+		}
+	})
+}
+
+func TestANativeRuleCausesNoRepairLoop(t *testing.T) {
+	b := newBench(t, NFT)
+	b.seed()
+	const native = " ip saddr '{ 192.0.2.1, 192.0.2.2 }' ct state new meta mark set 5"
+	b.sh("nft add rule ip nat OUTPUT" + native)
+	if got := b.watch(true); got != "[]" {
+		t.Fatalf("found %s", got)
+	}
+	b.restart()
+	b.set(top, "-j T-XA")
+	b.set(nat("T-XA"), dnats(1, 2)...)
+	b.set(nat("T-XB"), dnat(3))
+	b.must(b.w.Converge(t.Context()))
+	b.expectWrites()
+
+	b.sh("nft flush chain ip nat OUTPUT; nft add rule ip nat OUTPUT" + native + "; nft add rule ip nat T-XB" + native)
+	if got := b.watch(true); !strings.Contains(got, "lost its jump") || !strings.Contains(got, "T-XB") {
+		t.Fatalf("found %s", got)
+	}
+	b.must(b.w.Converge(t.Context()))
+	if got, jumps := b.watch(true), strings.Count(b.sh("nft list chain ip nat OUTPUT"), "jump T-TOP"); got != "[]" || jumps != 1 {
+		t.Errorf("after the repair: found %s, %d jumps", got, jumps)
+	}
+}
+
+func TestCounters(t *testing.T) {
+	onBothBackends(t, func(b *bench) {
+		const counted = "-p udp -m udp --dport 9 -j DROP"
+		b.set(gate, "-p udp -m udp --dport 9", counted, "-j RETURN")
+		b.apply()
+		conn, err := net.Dial("udp", "127.0.0.1:9")
+		b.must(err)
+		defer conn.Close()
+		_, _ = conn.Write([]byte("hi")) // DROP makes it fail.
+		got, err := b.w.kernel.Counters(b.Context(), "filter", "T-GATE", "T-NONE")
+		b.must(err)
+		want := []CountedRule{{"-p udp -m udp --dport 9", 1, 30}, {counted, 1, 30}, {"-j RETURN", 0, 0}}
+		if len(got) != 1 || !slices.Equal(got["T-GATE"], want) {
+			b.Errorf("got %v", got)
+		}
+	})
+}

@@ -1,0 +1,221 @@
+package iptrestore
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+)
+
+func TestOnlyChangedChainsAreWritten(t *testing.T) {
+	onBothBackends(t, func(b *bench) {
+		b.iptables("-t nat -N OTHER")
+		b.iptables("-t nat -A OUTPUT -j OTHER")
+		b.set(top, "-j T-XA", "-j T-XB")
+		b.set(nat("T-XA"), dnats(1, 3)...)
+		b.set(nat("T-XB"), dnat(4))
+		b.apply()
+		b.writes()
+
+		b.set(nat("T-XB"), dnat(5))
+		b.apply()
+		b.expectWrites("*nat\n:T-XB - [0:0]\n-A T-XB " + dnat(5) + "\nCOMMIT\n")
+
+		b.set(nat("T-XA"), dnat(1), dnat(3))
+		b.apply()
+		b.expectWrites("*nat\n-D T-XA " + dnat(2) + "\nCOMMIT\n")
+		b.iptables("-t nat -C OUTPUT -j OTHER")
+	})
+}
+
+func TestRestartAdoptsAndNeverWritesSavedText(t *testing.T) {
+	onBothBackends(t, func(b *bench) {
+		b.set(nat("T-XA"), dnats(1, 2)...)
+		b.apply()
+		b.writes()
+
+		b.restart()
+		b.set(nat("T-XA"), dnats(1, 2)...)
+		b.apply()
+		b.expectWrites()
+
+		b.restart()
+		b.set(nat("T-XA"), dnat(1))
+		b.apply()
+		b.expectWrites("*nat\n:T-XA - [0:0]\n-A T-XA " + dnat(1) + "\nCOMMIT\n")
+	})
+}
+
+func TestFilterGainsRulesBeforeNATAndLosesThemAfter(t *testing.T) {
+	onBothBackends(t, func(b *bench) {
+		reject := func(n int) string {
+			return fmt.Sprintf("-p tcp -m tcp --dport %d -j REJECT --reject-with tcp-reset", n)
+		}
+		b.set(top, dnat(1))
+		b.set(gate, reject(2))
+		b.apply()
+		b.writes()
+
+		b.set(top, dnat(2))
+		b.set(gate, reject(1))
+		b.apply()
+		b.expectWrites(
+			"*filter\n-A T-GATE "+reject(1)+"\nCOMMIT\n",
+			"*nat\n:T-TOP - [0:0]\n-A T-TOP "+dnat(2)+"\nCOMMIT\n",
+			"*filter\n:T-GATE - [0:0]\n-A T-GATE "+reject(1)+"\nCOMMIT\n")
+	})
+}
+
+func TestLargeLoadsAreChunkedOnlyOnNFT(t *testing.T) {
+	onBothBackends(t, func(b *bench) {
+		var calls []string
+		for n := 1; n <= 2*nftChunkChains+1; n++ {
+			b.set(nat(fmt.Sprint("T-X", n)), dnat(n))
+			calls = append(calls, fmt.Sprint("-j T-X", n))
+		}
+		b.set(top, calls...)
+		b.apply()
+		writes := b.writes()
+		if chunked := len(writes) > 1; chunked != (b.backend == NFT) {
+			b.Errorf("%d restores", len(writes))
+		}
+		if last := writes[len(writes)-1]; !strings.Contains(last, "-I OUTPUT "+jumps[0].Rule) {
+			b.Errorf("the chains were not hooked in last:\n%s", last)
+		}
+		b.restart()
+		b.apply() // All are garbage now.
+	})
+}
+
+func TestSetRefusesWhatIsNotOurs(t *testing.T) {
+	b := newBench(t, NFT)
+	for _, bad := range []struct {
+		chain Chain
+		rule  string
+	}{
+		{nat("OUTPUT"), dnat(1)}, {Chain{"raw", "T-XA"}, ""}, {nat("T-X -j DROP"), ""}, {nat("T-X" + strings.Repeat("A", 26)), ""},
+		{top, dnat(1) + "\n-F OUTPUT"}, {top, "\r"},
+	} {
+		if err := b.w.Set(bad.chain, []string{bad.rule}); err == nil {
+			t.Errorf("Set(%v, %q) was accepted", bad.chain, bad.rule)
+		}
+	}
+	b.apply()
+}
+
+func TestAFailedWriteKeepsItsWorkAndBacksOff(t *testing.T) {
+	onBothBackends(t, func(b *bench) {
+		b.set(top, dnats(1, 3)...)
+		b.apply()
+		// The restore commits, and is killed before it can say so.
+		b.fault(`printf '%s\n' "$input" | $real "$@"; kill -9 $$`)
+		b.set(top, dnats(1, 2)...)
+		if _, err := b.w.Apply(b.Context(), nil); CauseOf(err) != CauseSystem {
+			b.Fatalf("got %v", err)
+		}
+		b.fault("exit 4")
+		b.set(top, dnat(1))
+		for _, want := range []time.Duration{200, 400, 800} {
+			if _, err := b.w.Apply(b.Context(), nil); err == nil || b.w.Backoff() != want*time.Millisecond {
+				b.Fatalf("got %v and a backoff of %v", err, b.w.Backoff())
+			}
+		}
+		b.fault("")
+		b.writes()
+		b.must(b.w.Converge(b.Context()))
+		b.expectWrites("*nat\n:T-TOP - [0:0]\n-A T-TOP " + dnat(1) + "\nCOMMIT\n")
+		if b.expectConverged(); b.w.Backoff() != 0 {
+			b.Error("the backoff did not end")
+		}
+	})
+}
+
+func TestTryAsksTheKernelAndChangesNoRule(t *testing.T) {
+	onBothBackends(t, func(b *bench) {
+		b.set(top, dnat(1))
+		b.apply()
+		b.must(b.w.Try(b.Context(), map[Chain][]string{top: {dnat(2), "-j T-XMISSING"}}))
+		// iptables accepts this; only the kernel knows that REJECT is for filter.
+		if err := b.w.Try(b.Context(), map[Chain][]string{top: {"-j REJECT"}}); CauseOf(err) != CauseRejected {
+			b.Errorf("got %v", err)
+		}
+		b.apply()
+	})
+}
+
+func TestAChainThatOthersJumpToIsEmptiedAndReported(t *testing.T) {
+	onBothBackends(t, func(b *bench) {
+		for _, name := range []string{"T-XA", "T-XB", "T-XC"} {
+			b.set(nat(name), dnat(1))
+		}
+		b.apply()
+		b.iptables("-t nat -A PREROUTING -j T-XB")
+		b.restart()
+		b.must(b.w.Load(b.Context()))
+		result, err := b.w.Collect(b.Context())
+		b.must(err)
+		if left := b.iptables("-t nat -S | grep T-X"); !slices.Equal(result.Pinned, []Chain{nat("T-XB")}) || left != "-N T-XB\n-A PREROUTING -j T-XB\n" {
+			b.Fatalf("pinned %v, left:\n%s", result.Pinned, left)
+		}
+		b.iptables("-t nat -D PREROUTING -j T-XB")
+		b.w.pinnedAt = time.Time{}
+		b.apply()
+	})
+}
+
+func TestRemoveAll(t *testing.T) {
+	onBothBackends(t, func(b *bench) {
+		b.set(top, "-j T-XA")
+		b.set(nat("T-XA"), dnat(1))
+		b.apply()
+		b.iptables("-A OUTPUT -j T-GATE") // A second copy of the jump.
+		b.must(b.w.RemoveAll(b.Context()))
+		if left := b.iptables("-t nat -S") + b.iptables("-S"); strings.Contains(left, "T-") {
+			b.Errorf("left:\n%s", left)
+		}
+	})
+}
+
+func TestAHungRestoreIsEnded(t *testing.T) {
+	_, err := command{path: "/bin/sh", args: []string{"-c", "sleep 600 & wait"}, timeout: 50 * time.Millisecond}.run(t.Context())
+	if CauseOf(err) != CauseTimeout {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestConvergeGivesTheLastFailure(t *testing.T) {
+	b := newBench(t, NFT)
+	b.set(top, "-m no-such-match")
+	ctx, cancel := context.WithCancel(t.Context())
+	go func() {
+		// The third write shows that an earlier one has failed.
+		writes := 0
+		waitFor(func() bool { writes += len(b.writes()); return writes >= 3 })
+		cancel()
+	}()
+	if err := b.w.Converge(ctx); !errors.Is(err, context.Canceled) || !strings.Contains(err.Error(), "-A T-TOP -m no-such-match") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func waitFor(condition func() bool) bool {
+	for deadline := time.Now().Add(30 * time.Second); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
+		if condition() {
+			return true
+		}
+	}
+	return false
+}
+
+func TestSupports(t *testing.T) {
+	onBothBackends(t, func(b *bench) {
+		b.must(b.w.kernel.Supports(b.Context(), "filter", "-m recent --set"))
+		if err := b.w.kernel.Supports(b.Context(), "filter", "-m no-such-match"); !errors.Is(err, ErrUnsupported) {
+			b.Errorf("got %v", err)
+		}
+		b.apply()
+	})
+}
