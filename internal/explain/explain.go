@@ -39,11 +39,11 @@ func (f *Family) isLocal(addr netip.Addr) bool {
 	return addr.IsLoopback() || slices.Contains(f.Addresses, addr)
 }
 
-// Explain answers a query. It leaves Suggestions to Suggest, which is slower
+// Explain answers a query. It leaves similar names to Suggest, which is slower
 // and needs no lock. It fails only on a target that cannot be read.
 func (n Node) Explain(q report.Query) (report.Explanation, error) {
 	answer := report.Explanation{Target: q.Target}
-	found, miss, err := n.find(strings.TrimSpace(q.Target))
+	found, miss, err := n.find(normalize(q.Target))
 	if err != nil {
 		return answer, err
 	}
@@ -65,7 +65,7 @@ func (n Node) Explain(q report.Query) (report.Explanation, error) {
 		answer.Frontends = append(answer.Frontends, frontend)
 	}
 	if len(found) == 0 {
-		answer.Frontends = []report.Frontend{miss}
+		answer.Frontends, answer.Suggestions = []report.Frontend{miss}, n.otherPorts(miss.Address)
 	}
 	return answer, nil
 }

@@ -2,19 +2,35 @@ package explain
 
 import (
 	"cmp"
+	"net/netip"
 	"slices"
 	"strings"
 
 	"github.com/agnivade/levenshtein"
 
 	"github.com/sluice/sluice/internal/report"
+	"github.com/sluice/sluice/internal/rules"
 )
+
+const maxSuggestions = 3
+
+// otherPorts is for a target with the right address, and the wrong port or protocol.
+func (n Node) otherPorts(addr netip.Addr) []string {
+	if !addr.IsValid() {
+		return nil
+	}
+	var targets []string
+	found := n.search(func(_ *Family, f rules.Frontend) bool { return f.Addr == addr })
+	for _, m := range found[:min(len(found), maxSuggestions)] {
+		targets = append(targets, m.frontend.String())
+	}
+	return targets
+}
 
 // Suggest adds to an answer that found nothing the Service names, given as
 // namespace/name, that are closest to its target.
 func Suggest(answer *report.Explanation, names func() []string) {
-	const most = 3
-	parts := serviceTarget.FindStringSubmatch(strings.ToLower(answer.Target))
+	parts := serviceTarget.FindStringSubmatch(normalize(strings.ToLower(answer.Target)))
 	if first := answer.Frontends[0]; parts == nil || first.Verdict != report.NotAService || first.Service != "" || first.Port != 0 || first.Address.IsValid() {
 		return
 	}
@@ -40,7 +56,7 @@ func Suggest(answer *report.Explanation, names func() []string) {
 		}
 	}
 	slices.SortFunc(near, func(a, b scored) int { return cmp.Or(cmp.Compare(a.distance, b.distance), cmp.Compare(a.name, b.name)) })
-	for _, s := range near[:min(len(near), most)] {
+	for _, s := range near[:min(len(near), maxSuggestions)] {
 		answer.Suggestions = append(answer.Suggestions, s.name)
 	}
 }

@@ -27,10 +27,17 @@ var (
 	// An optional address, a port, an optional protocol.
 	portTarget    = regexp.MustCompile(`^(?:(\[[^\]]*\]|[0-9.]*):)?([0-9]+)(?:/((?i)tcp|udp|sctp))?$`)
 	serviceTarget = regexp.MustCompile(`^(?:([\w.-]+)/)?([\w.-]+)(?::([\w-]+))?$`)
+	dnsTarget     = regexp.MustCompile(`^([a-z][\w-]*)\.([\w-]+)(?:\.svc(?:\.[\w.-]*)?)?(:[\w-]+)?$`)
 	chainTarget   = regexp.MustCompile(`^(KUBE|SLUICE)-[A-Z0-9-]+$`)
 )
 
 const targetForms = "want namespace/name, address:port[/protocol], a NodePort or a chain name"
+
+// normalize turns a Service's DNS name, as an application's log shows it, into
+// namespace/name.
+func normalize(target string) string {
+	return dnsTarget.ReplaceAllString(strings.TrimSpace(target), "$2/$1$3")
+}
 
 // find returns what a target names, and the answer to give if that is nothing.
 func (n Node) find(target string) (found []match, miss report.Frontend, err error) {
