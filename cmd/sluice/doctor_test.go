@@ -38,6 +38,7 @@ func TestDoctorExitStatus(t *testing.T) {
 		{forwardOn + "$0 doctor", 3, "no API server is known"},
 		{"$0 doctor forwardnig", 2, `no check "forwardnig"; the checks are iptables, `},
 		{"$0 doctor --kubeconfig /absent", 2, "/absent"},
+		{"$0 doctor --kubeconfig /dev/null", 2, "/dev/null names no API server: it has no clusters"},
 		{"$0 doctor --iptables-backend ipvs", 2, "nft, legacy or auto"},
 		{"$0 doctor --timeout 0", 2, "must be positive"},
 		{"$0 doctor -o yaml", 2, "text or json"},

@@ -23,10 +23,19 @@ import (
 // maxFileSize is the most that a ConfigMap holds.
 const maxFileSize = 1 << 20
 
-// readFile decodes a KubeProxyConfiguration, without defaults. The warnings
-// name the keys that it ignored.
 func readFile(path string) (*v1alpha1.KubeProxyConfiguration, []string, error) {
-	text, err := readText(path)
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, nil, errors.Unwrap(err) // The caller names the file.
+	}
+	defer file.Close()
+	return Decode(file)
+}
+
+// Decode reads a KubeProxyConfiguration, with neither defaults nor validation.
+// The warnings name the keys that it ignored.
+func Decode(file io.Reader) (*v1alpha1.KubeProxyConfiguration, []string, error) {
+	text, err := readText(file)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -53,12 +62,7 @@ func readFile(path string) (*v1alpha1.KubeProxyConfiguration, []string, error) {
 }
 
 // readText returns a file as UTF-8, whichever byte order mark it has.
-func readText(path string) ([]byte, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, errors.Unwrap(err) // The caller names the file.
-	}
-	defer file.Close()
+func readText(file io.Reader) ([]byte, error) {
 	text, err := io.ReadAll(io.LimitReader(transform.NewReader(file, unicode.BOMOverride(transform.Nop)), maxFileSize+1))
 	switch {
 	case err != nil:

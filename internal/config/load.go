@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/spf13/pflag"
+	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/kube-proxy/config/v1alpha1"
 )
 
@@ -117,6 +118,10 @@ func (s *Settings) resolveNodeName(override *pflag.Flag) error {
 	s.NodeName = strings.ToLower(strings.TrimSpace(name))
 	if s.NodeName == "" {
 		return fmt.Errorf("%s: the node name is blank", describe(override.Name))
+	}
+	// Only a warning: kube-proxy serves under such a name, so a swap must too.
+	if s.Config.HostnameOverride != "" && len(validation.IsDNS1123Subdomain(s.NodeName)) > 0 {
+		s.warnf("%s: no Node can be called %q, so no endpoint will count as local", describe(override.Name), name)
 	}
 	if override.Value.String() != "" {
 		s.Config.HostnameOverride = s.NodeName

@@ -246,24 +246,9 @@ func TestWrongFiles(t *testing.T) {
 	}
 }
 
-func TestRESTConfig(t *testing.T) {
-	kubeconfig := "--kubeconfig=" + writeFile(t, `
-clusters: [{name: c, cluster: {server: "https://192.0.2.1:6443"}}]
-users: [{name: u, user: {token: sample}}]
-contexts: [{name: x, context: {cluster: c, user: u}}]
-current-context: x
-`)
-	for master, want := range map[string]string{"": "https://192.0.2.1:6443", "https://192.0.2.2": "https://192.0.2.2"} {
-		got, err := mustLoad(t, kubeconfig, "--master="+master, "--kube-api-burst=3").RESTConfig()
-		if err != nil {
-			t.Fatal(err)
-		}
-		equal(t, "client", []string{got.Host, got.BearerToken, got.ContentType}, []string{want, "sample", "application/vnd.kubernetes.protobuf"})
-		equal(t, "burst", got.Burst, 3)
+func TestImpossibleNodeNameWarns(t *testing.T) {
+	for _, name := range []string{"$(NODE_NAME)", "**worker-1**", "worker-1\tmore", "\x1b[32mworker-1"} {
+		expectWarnings(t, mustLoad(t, "--hostname-override="+name), "no Node can be called")
 	}
-	t.Setenv("KUBERNETES_SERVICE_HOST", "")
-	for flag, want := range map[string]string{"--kubeconfig=": "or run in a pod", "--kubeconfig=/absent": "/absent", "--kubeconfig=" + writeFile(t, ""): "names no API server"} {
-		_, err := mustLoad(t, flag).RESTConfig()
-		expectError(t, err, want)
-	}
+	expectWarnings(t, mustLoad(t, "--hostname-override=IP-10-0-0-1.ec2.internal"))
 }

@@ -5,8 +5,6 @@ import (
 	"net/netip"
 	"os"
 
-	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/component-base/featuregate"
 	"k8s.io/kube-proxy/config/v1alpha1"
 	"sigs.k8s.io/yaml"
@@ -46,38 +44,6 @@ func (s *Settings) Conntrack() sysctl.Conntrack {
 		UDPStream:      c.UDPStreamTimeout.Duration,
 		TCPBeLiberal:   c.TCPBeLiberal,
 	}
-}
-
-// RESTConfig says how to reach the API server: by the kubeconfig and --master,
-// or, with neither, as the pod's service account.
-func (s *Settings) RESTConfig() (*rest.Config, error) {
-	connection := s.Config.ClientConnection
-	config, err := s.credentials(connection.Kubeconfig)
-	if err != nil {
-		return nil, err
-	}
-	config.ContentType, config.AcceptContentTypes = connection.ContentType, connection.AcceptContentTypes
-	config.QPS, config.Burst = connection.QPS, int(connection.Burst)
-	return config, nil
-}
-
-func (s *Settings) credentials(kubeconfig string) (*rest.Config, error) {
-	if kubeconfig == "" && s.master == "" {
-		config, err := rest.InClusterConfig()
-		if err != nil {
-			return nil, fmt.Errorf("no API server to watch: set %s, --master or --manifests, or run in a pod: %w", describe("kubeconfig"), err)
-		}
-		return config, nil
-	}
-	config, err := clientcmd.BuildConfigFromFlags(s.master, kubeconfig)
-	if clientcmd.IsEmptyConfig(err) {
-		return nil, fmt.Errorf("kubeconfig %s names no API server: check current-context, and the server of that context's cluster", kubeconfig)
-	}
-	if err != nil {
-		text, _ := readText(kubeconfig) // Without it there is just no hint.
-		return nil, fmt.Errorf("%s: %w", describe("kubeconfig"), withSyntaxHint(err, text))
-	}
-	return config, nil
 }
 
 // WriteFile saves the settings as a KubeProxyConfiguration.

@@ -10,6 +10,8 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+
+	"github.com/sluice/sluice/internal/config"
 )
 
 const serviceAccountDir = "/var/run/secrets/kubernetes.io/serviceaccount"
@@ -22,21 +24,24 @@ func ownCredentials(kubeconfig string) (*rest.Config, error) {
 	rules := clientcmd.NewDefaultClientConfigLoadingRules()
 	rules.ExplicitPath = kubeconfig
 	rules.MigrationRules = nil // They would copy files.
-	config, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{}).ClientConfig()
-	if clientcmd.IsEmptyConfig(err) {
+	credentials, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{}).ClientConfig()
+	switch {
+	case err != nil && kubeconfig != "":
+		return nil, config.ExplainKubeconfig(kubeconfig, err)
+	case clientcmd.IsEmptyConfig(err):
 		return nil, errNoCluster
 	}
-	return config, err
+	return credentials, err
 }
 
 // credentials returns the proxy's own way to the API server.
 func (p proxyProcess) credentials(kubeconfig string) (*rest.Config, error) {
-	config, err := p.loadKubeconfig(kubeconfig)
+	file, err := p.loadKubeconfig(kubeconfig)
 	if err != nil {
 		return nil, err
 	}
 	overrides := &clientcmd.ConfigOverrides{ClusterInfo: clientcmdapi.Cluster{Server: p.flag("master")}}
-	return clientcmd.NewDefaultClientConfig(*config, overrides).ClientConfig()
+	return clientcmd.NewDefaultClientConfig(*file, overrides).ClientConfig()
 }
 
 func (p proxyProcess) loadKubeconfig(path string) (*clientcmdapi.Config, error) {
@@ -47,17 +52,17 @@ func (p proxyProcess) loadKubeconfig(path string) (*clientcmdapi.Config, error) 
 	if err != nil {
 		return nil, err
 	}
-	config, err := clientcmd.Load(data)
+	file, err := clientcmd.Load(data)
 	if err == nil {
-		err = clientcmdapi.MinifyConfig(config)
+		err = clientcmdapi.MinifyConfig(file)
 	}
 	if err == nil {
-		err = p.inlineFiles(config, filepath.Dir(path))
+		err = p.inlineFiles(file, filepath.Dir(path))
 	}
 	if err != nil {
 		return nil, fmt.Errorf("kubeconfig %s: %w", path, err)
 	}
-	return config, nil
+	return file, nil
 }
 
 // inCluster writes the service account of the proxy's pod as a kubeconfig.
@@ -69,18 +74,18 @@ func (p proxyProcess) inCluster() (*clientcmdapi.Config, error) {
 		}
 		return nil, errNoCluster
 	}
-	config := &clientcmdapi.Config{
+	file := &clientcmdapi.Config{
 		Clusters:       map[string]*clientcmdapi.Cluster{"pod": {Server: "https://" + net.JoinHostPort(host, port), CertificateAuthority: "ca.crt"}},
 		AuthInfos:      map[string]*clientcmdapi.AuthInfo{"pod": {TokenFile: "token"}},
 		Contexts:       map[string]*clientcmdapi.Context{"pod": {Cluster: "pod", AuthInfo: "pod"}},
 		CurrentContext: "pod",
 	}
-	return config, p.inlineFiles(config, serviceAccountDir)
+	return file, p.inlineFiles(file, serviceAccountDir)
 }
 
 // inlineFiles replaces the paths in a kubeconfig, which mean something only
 // where the proxy runs, by their contents.
-func (p proxyProcess) inlineFiles(config *clientcmdapi.Config, dir string) error {
+func (p proxyProcess) inlineFiles(file *clientcmdapi.Config, dir string) error {
 	var errs []error
 	inline := func(path *string, data *[]byte) {
 		if *path == "" {
@@ -89,10 +94,10 @@ func (p proxyProcess) inlineFiles(config *clientcmdapi.Config, dir string) error
 		content, err := p.readFile(clientcmdapi.ResolvePath(*path, dir))
 		*path, *data, errs = "", content, append(errs, err)
 	}
-	for _, cluster := range config.Clusters {
+	for _, cluster := range file.Clusters {
 		inline(&cluster.CertificateAuthority, &cluster.CertificateAuthorityData)
 	}
-	for _, user := range config.AuthInfos {
+	for _, user := range file.AuthInfos {
 		if user.Exec != nil && !p.sharesFiles() {
 			return errors.New("its credential plugin runs only in the proxy's container: run there, or give --kubeconfig")
 		}

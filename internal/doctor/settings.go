@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"bytes"
 	"cmp"
 	"fmt"
 	"net/netip"
@@ -10,8 +11,8 @@ import (
 
 	"k8s.io/client-go/rest"
 	"k8s.io/kube-proxy/config/v1alpha1"
-	"sigs.k8s.io/yaml"
 
+	"github.com/sluice/sluice/internal/config"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
@@ -36,7 +37,7 @@ func (o Overrides) validate() error {
 	}
 	if o.Kubeconfig != "" {
 		if _, err := ownCredentials(o.Kubeconfig); err != nil {
-			return fmt.Errorf("--kubeconfig %s: %w", o.Kubeconfig, err)
+			return fmt.Errorf("--kubeconfig: %w", err)
 		}
 	}
 	return nil
@@ -92,14 +93,14 @@ func (s *settings) adopt(proxy proxyProcess) {
 		s.lockPath = proxy.procPath("root") + s.lockPath
 	}
 
-	config, err := proxy.configuration()
-	s.nodeName = cmp.Or(proxy.flag("hostname-override"), config.HostnameOverride)
+	c, err := proxy.configuration()
+	s.nodeName = cmp.Or(proxy.flag("hostname-override"), c.HostnameOverride)
 	if s.nodeName == "" {
 		s.nodeNameErr = err
 	}
-	s.mode = cmp.Or(string(config.Mode), modeIPTables)
-	s.podBridge = config.DetectLocal.BridgeInterface
-	for text := range strings.SplitSeq(config.ClusterCIDR, ",") {
+	s.mode = cmp.Or(string(c.Mode), modeIPTables)
+	s.podBridge = c.DetectLocal.BridgeInterface
+	for text := range strings.SplitSeq(c.ClusterCIDR, ",") {
 		if cidr, err := netip.ParsePrefix(strings.TrimSpace(text)); err == nil {
 			s.clusterCIDRs = append(s.clusterCIDRs, cidr)
 		}
@@ -111,27 +112,28 @@ func (s *settings) adopt(proxy proxyProcess) {
 		if manifests := proxy.option("manifests", "SLUICE_MANIFESTS"); manifests != "" {
 			return nil, fmt.Errorf("%w: the proxy reads its Services from %s", errNoCluster, manifests)
 		}
-		return proxy.credentials(config.ClientConnection.Kubeconfig)
+		return proxy.credentials(c.ClientConnection.Kubeconfig)
 	}
 }
 
 // configuration reads the proxy's file, or without one its flags. Unlike the
 // daemon's loader it validates nothing: the proxy may be a kube-proxy in a mode
 // that Sluice refuses, and the checks are wanted most before replacing that.
-func (p proxyProcess) configuration() (v1alpha1.KubeProxyConfiguration, error) {
-	var config v1alpha1.KubeProxyConfiguration
+func (p proxyProcess) configuration() (*v1alpha1.KubeProxyConfiguration, error) {
+	c := &v1alpha1.KubeProxyConfiguration{}
 	path := p.flag("config")
 	if path == "" {
-		config.ClusterCIDR, config.DetectLocal.BridgeInterface = p.flag("cluster-cidr"), p.flag("pod-bridge-interface")
-		config.ClientConnection.Kubeconfig, config.Mode = p.flag("kubeconfig"), v1alpha1.ProxyMode(p.flag("proxy-mode"))
-		return config, nil
+		c.ClusterCIDR, c.DetectLocal.BridgeInterface = p.flag("cluster-cidr"), p.flag("pod-bridge-interface")
+		c.ClientConnection.Kubeconfig, c.Mode = p.flag("kubeconfig"), v1alpha1.ProxyMode(p.flag("proxy-mode"))
+		return c, nil
 	}
 	data, err := p.readFile(path)
-	if err == nil {
-		err = yaml.Unmarshal(data, &config)
-	}
 	if err != nil {
-		return config, fmt.Errorf("read the proxy's configuration %s: %w", path, err)
+		return c, fmt.Errorf("read the proxy's configuration %s: %w", path, err)
 	}
-	return config, nil
+	decoded, _, err := config.Decode(bytes.NewReader(data))
+	if err != nil {
+		return c, fmt.Errorf("decode the proxy's configuration %s: %w", path, err)
+	}
+	return decoded, nil
 }

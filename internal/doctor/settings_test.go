@@ -63,6 +63,9 @@ func podFiles(t *testing.T, user string) string {
 	writeFile(t, filepath.Join(account, "token"), controlPlane.Config.BearerToken+"\n")
 	writeFile(t, filepath.Join(account, "ca.crt"), string(controlPlane.Config.CAData))
 	writeFile(t, filepath.Join(dir, "..data/config.conf"), `
+apiVersion: kubeadm.k8s.io/v1beta4
+kind: InitConfiguration
+---
 apiVersion: kubeproxy.config.k8s.io/v1alpha1
 kind: KubeProxyConfiguration
 mode: nftables
