@@ -65,6 +65,7 @@ func TestRootCommandLine(t *testing.T) {
 		{"--proxy-mode=ipvs", 1, "--proxy-mode=iptables"},
 		{"--no-such-flag", 1, "unknown flag: --no-such-flag"},
 		{"statsu", 1, "did you mean status?"},
+		{"version", 1, "did you mean --version?"},
 		{"--masquerade-all true", 1, "--flag=true"},
 	} {
 		// Should a case start the proxy by mistake, the machine's conntrack limit must stay.

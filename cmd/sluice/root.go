@@ -83,6 +83,8 @@ func noArguments(cmd *cobra.Command, args []string) error {
 		hint := "see 'sluice --help'"
 		if arg == "true" || arg == "false" {
 			hint = "write a boolean flag as --flag=" + arg
+		} else if cmd.Flags().Lookup(arg) != nil {
+			hint = "did you mean --" + arg + "?"
 		} else if similar := cmd.SuggestionsFor(arg); len(similar) > 0 {
 			hint = "did you mean " + strings.Join(similar, " or ") + "?"
 		}
@@ -100,5 +102,7 @@ func printRootUsage(root *cobra.Command, groups cliflag.NamedFlagSets) {
 			fmt.Fprintf(out, "  %-12s%s\n", cmd.Name(), cmd.Short)
 		}
 	}
-	cliflag.PrintSections(out, groups, helpWidth)
+	for _, name := range groups.Order {
+		fmt.Fprintf(out, "\n%s%s flags:\n%s", strings.ToUpper(name[:1]), name[1:], groups.FlagSets[name].FlagUsagesWrapped(helpWidth))
+	}
 }
