@@ -42,26 +42,39 @@ func (f *family) ejected(name model.Name) model.Ejected {
 // resolve works out a Service's endpoints, and keeps its probes up to date.
 func (f *family) resolve(w work) *model.Resolved {
 	if key := f.probeKey(w.name); key != "" {
-		var leftOut func(netip.AddrPort) bool
-		if adopted := f.adoptedEndpoints(w.Service); len(adopted) > 0 {
-			leftOut = func(e netip.AddrPort) bool { return !model.Contains(adopted, e) }
-		}
-		f.proxier.prober.Watch(key, w.ProbeTargets(f.around.viewpoint), leftOut)
+		f.proxier.prober.Watch(key, w.ProbeTargets(f.around.viewpoint), f.leftOutBefore(w.Service))
 	}
 	return f.proxier.settings.resolve(w.Entry, f.around.viewpoint, f.ejected(w.name))
 }
 
-// adoptedEndpoints returns where the rules of an earlier proxy send a Service's
+// leftOutBefore tells the TCP endpoints that an earlier proxy did not use. It
+// returns nil if that proxy left no rules for the Service.
+func (f *family) leftOutBefore(service *model.Service) func(netip.AddrPort) bool {
+	var used []netip.AddrPort
+	for port, endpoints := range f.adoptedEndpoints(service) {
+		if port.Protocol == model.TCP {
+			used = append(used, endpoints...)
+		}
+	}
+	if len(used) == 0 {
+		return nil
+	}
+	return func(e netip.AddrPort) bool { return !slices.Contains(used, e) }
+}
+
+// adoptedEndpoints returns where the rules of an earlier proxy send each port's
 // traffic, sorted. It returns nothing after the first commit.
-func (f *family) adoptedEndpoints(service *model.Service) []netip.AddrPort {
+func (f *family) adoptedEndpoints(service *model.Service) map[model.ServicePort][]netip.AddrPort {
 	if service == nil || f.shared.synced { // The loop is its only writer.
 		return nil
 	}
-	var all []netip.AddrPort
+	adopted := map[model.ServicePort][]netip.AddrPort{}
 	for _, port := range service.Ports {
 		cluster, local := rules.PortChains(service.Name, port)
-		all = slices.Concat(all, trace.Endpoints(f.writer.Confirmed, cluster), trace.Endpoints(f.writer.Confirmed, local))
+		if all := slices.Concat(trace.Endpoints(f.writer.Confirmed, cluster), trace.Endpoints(f.writer.Confirmed, local)); len(all) > 0 {
+			slices.SortFunc(all, netip.AddrPort.Compare)
+			adopted[port] = all
+		}
 	}
-	slices.SortFunc(all, netip.AddrPort.Compare)
-	return all
+	return adopted
 }

@@ -117,7 +117,7 @@ func (f *family) setAside(ctx context.Context, name model.Name, cause error) {
 		f.quarantined[name] = q
 		klog.FromContext(ctx).Error(cause, "The kernel rejects a Service's rules; it is in quarantine and keeps its last good ones", "service", name.String())
 		if adopted := f.adoptedEndpoints(wanted.Service); len(adopted) > 0 {
-			good = rules.Even(wanted.Restrict(func(_ model.ServicePort, e netip.AddrPort) bool { return model.Contains(adopted, e) }))
+			good = rules.Even(wanted.Restrict(func(port model.ServicePort, e netip.AddrPort) bool { return model.Contains(adopted[port], e) }))
 		}
 	case !q.onParole:
 		good = rules.Version{}
