@@ -37,7 +37,7 @@ func New(registry metrics.KubeRegistry) *Metrics {
 	const sync = "kubeproxy_sync_proxy_rules_"
 	m := &Metrics{registry: registry}
 	seconds := metrics.ExponentialBuckets(0.001, 2, 15)
-	programming := slices.Concat([]float64{0.25, 0.5},
+	programming := slices.Concat([]float64{0, 0.25, 0.5},
 		metrics.LinearBuckets(1, 1, 59), metrics.LinearBuckets(60, 5, 12), metrics.LinearBuckets(120, 30, 7))
 
 	m.SyncDuration = m.histogram(sync+"duration_seconds", "Time to render and write a batch of changes, without the wait for the lock.", seconds)
