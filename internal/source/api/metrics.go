@@ -34,7 +34,17 @@ func newMetrics(contactAge func() time.Duration) *sourceMetrics {
 func (s *Source) Register(registry metrics.KubeRegistry) {
 	registry.CustomMustRegister(s.metrics.contactAge)
 	registry.MustRegister(s.metrics.lists, s.metrics.errors)
+	// Each series exists from the start, so that its first increase shows.
+	for _, f := range s.feeds {
+		s.metrics.lists.WithLabelValues(f.resource)
+		for _, cause := range causes {
+			s.metrics.errors.WithLabelValues(f.resource, cause)
+		}
+	}
 }
+
+// causes is all that cause returns.
+var causes = []string{"throttled", "expired", "denied", "server", "connection"}
 
 // cause sorts a request's error into a few label values.
 func cause(err error) string {
