@@ -21,7 +21,8 @@ const explainHelp = `Tell what this node does with a new connection, and why: th
 endpoint's share, the endpoints left out, and the rules on the path.
 
 TARGET is one of:
-  namespace/name            every address and port of a Service
+  namespace/name[:port]     a Service, or one of its ports
+  name.namespace[:port]     the same by its DNS name, with or without .svc...
   address:port[/protocol]   10.96.0.10:53/udp, [fd00::a]:80
   port[/protocol]           a NodePort
   a chain's name            KUBE-SVC-NPX46M4PTMTKRN6Y
