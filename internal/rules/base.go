@@ -65,7 +65,10 @@ func baseChains(o Options) map[iptrestore.Chain][]string {
 		nat(postrouting): masquerading,
 		filter(forward):  forwarding,
 
-		nat(canary): nil, filter(canary): nil, {Table: Mangle, Name: canary}: nil,
+		nat(canary): nil, filter(canary): nil,
+	}
+	if !o.Lacks.Mangle {
+		chains[iptrestore.Chain{Table: Mangle, Name: canary}] = nil
 	}
 	if o.LocalhostNodePorts {
 		// route_localnet would let neighbours reach this node's loopback

@@ -50,12 +50,14 @@ const (
 // Owned returns the chains that belong to the proxy, for iptrestore.Config.
 func Owned(o Options) map[string][]string {
 	owned := map[string][]string{
-		Mangle: {canary},
 		Filter: {canary, Services, externalServices, NodePorts, proxyFirewall, forward, filterPrefix + "*"},
 		NAT: {
 			canary, Services, NodePorts, postrouting, markMasq,
 			ClusterPrefix + "*", LocalPrefix + "*", externalPrefix + "*", firewallPrefix + "*", endpointPrefix + "*",
 		},
+	}
+	if !o.Lacks.Mangle {
+		owned[Mangle] = []string{canary}
 	}
 	if o.LocalhostNodePorts { // Otherwise it is the kubelet's alone.
 		owned[Filter] = append(owned[Filter], kubeletFirewall)

@@ -37,7 +37,7 @@ const (
 )
 
 // Lacks names the kernel features that the rules must do without.
-type Lacks struct{ Recent, Statistic, Comment, RandomFully bool }
+type Lacks struct{ Recent, Statistic, Comment, RandomFully, Mangle bool }
 
 // Detector tells traffic from pods, by its source or by the interface that it
 // came in on. The zero Detector cannot tell.

@@ -78,25 +78,41 @@ func (t *tree) flush(sink chainSink) bool {
 	return true
 }
 
+// merge moves the pending leaves, whose keys are changed, into place.
 func (t *tree) merge(changed []key) {
-	const few = 16 // Up to here, moving the tail each time beats sorting.
-	if len(changed) > few {
-		t.leaves = slices.DeleteFunc(t.leaves, func(l leaf) bool { _, ok := t.pending[l.key]; return ok })
-		t.leaves = slices.AppendSeq(t.leaves, maps.Values(t.pending))
-		t.leaves = slices.DeleteFunc(t.leaves, func(l leaf) bool { return l.rule == "" })
-		slices.SortFunc(t.leaves, func(a, b leaf) int { return compareLeaf(a, b.key) })
-		changed = nil
-	}
-	for _, k := range changed {
-		i, found := slices.BinarySearchFunc(t.leaves, k, compareLeaf)
-		if found {
-			t.leaves = slices.Delete(t.leaves, i, i+1)
-		}
-		if l := t.pending[k]; l.rule != "" {
-			t.leaves = slices.Insert(t.leaves, i, l)
-		}
-	}
+	const few = 16 // Up to here, moving the tail each time beats a copy of all.
+	pending := t.pending
 	t.pending = nil
+	if len(changed) <= few {
+		for _, k := range changed {
+			before, after := around(t.leaves, k)
+			t.leaves = slices.Replace(t.leaves, len(before), len(t.leaves)-len(after), pending[k].unlessDeleted()...)
+		}
+		return
+	}
+	merged, rest := make([]leaf, 0, len(t.leaves)+len(changed)), t.leaves
+	for _, k := range changed {
+		var before []leaf
+		before, rest = around(rest, k)
+		merged = append(append(merged, before...), pending[k].unlessDeleted()...)
+	}
+	t.leaves = append(merged, rest...)
+}
+
+// around returns the leaves on either side of k.
+func around(leaves []leaf, k key) (before, after []leaf) {
+	i, found := slices.BinarySearchFunc(leaves, k, compareLeaf)
+	if found {
+		return leaves[:i], leaves[i+1:]
+	}
+	return leaves[:i], leaves[i:]
+}
+
+func (l leaf) unlessDeleted() []leaf {
+	if l.rule == "" {
+		return nil
+	}
+	return []leaf{l}
 }
 
 // treePass is one flush.

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"time"
 )
 
 // Drift is a change that another program made to the Writer's chains or jumps.
@@ -36,7 +35,6 @@ func (w *Writer) Load(ctx context.Context) error {
 
 // readTable compares a whole table with what is confirmed, and adopts it.
 func (w *Writer) readTable(ctx context.Context, table string) error {
-	start := time.Now()
 	outline, err := w.outline(table)
 	if err != nil {
 		return err
@@ -61,10 +59,11 @@ func (w *Writer) readTable(ctx context.Context, table string) error {
 			w.adopt(chain, rules, true)
 		}
 	}
-	if err := w.adoptJumps(table, s); err != nil {
+	if err := w.adoptJumps(ctx, table, s); err != nil {
 		return err
 	}
-	w.watch.tableRead(table, outline, max(s.cpu, time.Since(start)))
+	// Half as much again for parsing. Wall time would count the waits of a busy node.
+	w.watch.tableRead(table, outline, s.cpu*3/2)
 	return nil
 }
 
@@ -121,12 +120,12 @@ func describeDrift(expected, saved []string, exists bool) string {
 	return "had its rules moved or repeated"
 }
 
-func (w *Writer) adoptJumps(table string, s snapshot) error {
+func (w *Writer) adoptJumps(ctx context.Context, table string, s snapshot) error {
 	for _, j := range w.config.Jumps {
 		if j.From.Table != table {
 			continue
 		}
-		present, err := w.hasJump(j, s)
+		present, err := w.kernel.hasJump(ctx, j, s)
 		if err != nil {
 			return err
 		}
@@ -138,14 +137,6 @@ func (w *Writer) adoptJumps(table string, s snapshot) error {
 		mark(w.foreign, j.target(), exists && !w.owns(j.target()))
 	}
 	return nil
-}
-
-func (w *Writer) hasJump(j Jump, s snapshot) (bool, error) {
-	if s.opaque[j.From.Name] {
-		targets, err := w.kernel.nftJumpTargets(j.From)
-		return slices.Contains(targets, j.target().Name), err
-	}
-	return slices.ContainsFunc(s.chains[j.From.Name], func(rule string) bool { return sameJump(rule, j.Rule) }), nil
 }
 
 // learnSpellings reads repaired chains back. One that looks just as it did

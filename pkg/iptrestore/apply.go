@@ -54,22 +54,10 @@ func (w *Writer) Apply(ctx context.Context, prepare func()) (Result, error) {
 		}
 		return s.run(ctx, w.plan())
 	})
-	if err == nil {
+	if w.retryAt = w.retry.after(ctx, err); err == nil {
 		w.learnSpellings(ctx)
 	}
-	return result, w.settle(ctx, err)
-}
-
-// settle starts or ends the backoff.
-func (w *Writer) settle(ctx context.Context, err error) error {
-	switch {
-	case err == nil:
-		w.retry.reset()
-		w.retryAt = time.Time{}
-	case ctx.Err() == nil:
-		w.retryAt = time.Now().Add(w.retry.next())
-	}
-	return err
+	return result, err
 }
 
 func (w *Writer) inSession(ctx context.Context, work func(*session) error) (Result, error) {

@@ -8,9 +8,39 @@ import (
 	"time"
 )
 
+// garbage is the chains that are in the kernel and not wanted. Its backoffs are
+// its own, so that a deletion that keeps failing delays no live change.
+type garbage struct {
+	all    map[Chain]bool
+	filled map[Chain]bool // those that still have rules
+	pinned map[Chain]bool // those that another program still jumps to
+	peak   int            // the most that there were since there were none
+
+	retry, pinnedRetry backoff
+	retryAt, pinnedAt  time.Time
+}
+
+func newGarbage() garbage {
+	slow := backoff{first: time.Second, limit: time.Minute}
+	return garbage{all: map[Chain]bool{}, filled: map[Chain]bool{}, pinned: map[Chain]bool{}, retry: slow, pinnedRetry: slow}
+}
+
+func (g *garbage) file(chain Chain, unwanted, filled bool) {
+	mark(g.all, chain, unwanted)
+	mark(g.filled, chain, unwanted && filled)
+	if !unwanted {
+		delete(g.pinned, chain)
+	}
+	g.peak = max(g.peak, len(g.all))
+}
+
+func (g *garbage) collectable() bool { return len(g.all) > len(g.pinned) || len(g.filled) > 0 }
+
+func (g *garbage) pinnedDue() bool { return len(g.pinned) > 0 && time.Now().After(g.pinnedAt) }
+
 // HasGarbage reports whether Collect has anything to do now.
 func (w *Writer) HasGarbage() bool {
-	return len(w.garbage) > len(w.pinned) || len(w.pinned) > 0 && time.Now().After(w.pinnedAt)
+	return (w.garbage.collectable() || w.garbage.pinnedDue()) && time.Now().After(w.garbage.retryAt)
 }
 
 // Collect deletes chains that are no longer wanted; on nft one chunk of them,
@@ -18,49 +48,73 @@ func (w *Writer) HasGarbage() bool {
 // another program's jump makes a deletion fail, and that must not hold up live
 // changes. It does nothing while the Writer is Dirty.
 func (w *Writer) Collect(ctx context.Context) (Result, error) {
+	g := &w.garbage
 	result, err := w.inSession(ctx, func(s *session) error {
-		if w.Dirty() {
+		switch {
+		case w.Dirty():
 			return nil
+		case g.collectable():
+			return s.collect(ctx)
 		}
-		return s.collect(ctx)
+		return s.retryPinned(ctx)
 	})
-	return result, w.settle(ctx, err)
+	g.retryAt = g.retry.after(ctx, err)
+	// Maps never shrink, and a takeover can find many times our own number of chains.
+	if len(g.all) == 0 && g.peak > len(w.have) {
+		w.have, w.garbage = maps.Collect(maps.All(w.have)), newGarbage()
+	}
+	return result, err
 }
 
-func (s *session) collect(ctx context.Context) error {
-	retrying := time.Now().After(s.pinnedAt)
-	var flush, drop []step
-	for _, chain := range slices.SortedFunc(maps.Keys(s.garbage), compareChains) {
-		if len(s.have[chain].rules) > 0 {
-			flush = append(flush, step{chain: chain, action: replace})
+// stepsFor returns a step for each of up to limit chains that are not in except.
+func stepsFor(a action, chains, except map[Chain]bool, limit int) []step {
+	var steps []step
+	for chain := range chains {
+		if len(steps) == limit {
+			break
 		}
-		if retrying || !s.pinned[chain] {
-			drop = append(drop, step{chain: chain, action: remove})
+		if !except[chain] {
+			steps = append(steps, step{chain: chain, action: a})
 		}
 	}
-	// Garbage jumps to garbage, so all of it is emptied before any is deleted.
+	slices.SortFunc(steps, func(a, b step) int { return compareChains(a.chain, b.chain) })
+	return steps
+}
+
+// collect empties all garbage before it deletes any, since garbage jumps to garbage.
+func (s *session) collect(ctx context.Context) error {
+	g, limit := &s.garbage, nftChunkChains
+	if s.kernel.backend == Legacy {
+		limit = len(g.all)
+	}
+	flush := stepsFor(replace, g.filled, nil, limit)
 	if s.kernel.backend == NFT {
-		if len(flush) > nftChunkChains {
-			return s.run(ctx, flush[:nftChunkChains])
-		}
-		// Older kernels count a jump that is removed in the same commit.
-		if err := s.run(ctx, flush); err != nil {
+		// A commit of its own: older kernels count a jump that is removed in the same one.
+		if err := s.run(ctx, flush); err != nil || len(g.filled) > 0 {
 			return err
 		}
-		flush, drop = nil, drop[:min(len(drop), nftChunkChains)]
+		flush = nil
 	}
+	drop := stepsFor(remove, g.all, g.pinned, limit)
 	for _, table := range s.tables {
 		other := func(st step) bool { return st.chain.Table != table }
 		if err := s.drop(ctx, slices.DeleteFunc(slices.Clone(flush), other), slices.DeleteFunc(slices.Clone(drop), other)); err != nil {
 			return err
 		}
 	}
-	if len(s.pinned) == 0 {
-		s.pinnedRetry.reset()
-	} else if retrying {
-		s.pinnedAt = time.Now().Add(s.pinnedRetry.next())
-	}
 	return nil
+}
+
+// retryPinned tries one of the pinned chains.
+func (s *session) retryPinned(ctx context.Context) error {
+	g := &s.garbage
+	steps := stepsFor(remove, g.pinned, nil, 1)
+	err := s.run(ctx, steps)
+	if g.pinnedAt = g.pinnedRetry.after(ctx, err); CauseOf(err) == CauseRejected {
+		delete(s.unread, steps[0].chain.Table) // A refused commit has changed nothing.
+		return nil
+	}
+	return err
 }
 
 // drop empties and deletes chains of one table, and singles out those that the
@@ -82,22 +136,16 @@ func (s *session) drop(ctx context.Context, flush, drop []step) error {
 	if err := s.run(ctx, flush); err != nil {
 		return err
 	}
-	drop = slices.DeleteFunc(slices.Clone(drop), func(st step) bool { return !s.garbage[st.chain] })
+	drop = slices.DeleteFunc(slices.Clone(drop), func(st step) bool { return !s.garbage.all[st.chain] })
 	named := slices.IndexFunc(drop, func(st step) bool { return st.chain.Name == failure.Chain })
 	switch {
 	case len(steps) == 1 && len(drop) == 1:
-		s.pin(drop[0].chain)
+		s.garbage.pinned[drop[0].chain], s.garbage.pinnedAt = true, time.Now().Add(s.garbage.pinnedRetry.first)
+		s.result.Pinned = append(s.result.Pinned, drop[0].chain)
 		return nil
 	case named >= 0:
 		drop[0], drop[named] = drop[named], drop[0]
 		return errors.Join(s.drop(ctx, nil, drop[:1]), s.drop(ctx, nil, drop[1:]))
 	}
 	return errors.Join(s.drop(ctx, nil, drop[:len(drop)/2]), s.drop(ctx, nil, drop[len(drop)/2:]))
-}
-
-func (s *session) pin(chain Chain) {
-	if !s.pinned[chain] {
-		s.pinned[chain] = true
-		s.result.Pinned = append(s.result.Pinned, chain)
-	}
 }

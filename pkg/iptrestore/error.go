@@ -92,10 +92,10 @@ func chainOfLine(line string) string {
 	return ""
 }
 
-// incompatible reports whether iptables-nft could not print a chain: it holds a
-// native nft rule, or it has just been deleted, which reads the same.
+// incompatible reports whether iptables could not print a chain: it holds a native
+// nft rule or an extension that is not installed, or it has just been deleted.
 func incompatible(err error) bool {
 	return CauseOf(err) == CauseRejected && slices.ContainsFunc(
-		[]string{"is incompatible", "Parsing nftables rule failed", "No chain/target/match"},
+		[]string{"is incompatible", "Parsing nftables rule failed", "No chain/target/match", "Can't find library for"},
 		func(s string) bool { return strings.Contains(err.Error(), s) })
 }

@@ -67,7 +67,7 @@ func newBench(t *testing.T, backend Backend) *bench {
 dir=`+b.dir+` real=`+program+`
 input=$(cat)
 case "$input" in *"
--S "*) ;; *) printf '%s\n\f' "$input" >>$dir/log; . $dir/fault ;; esac
+-"[SC]" "*) ;; *) printf '%s\n\f' "$input" >>$dir/log; . $dir/fault ;; esac
 printf '%s\n' "$input" | exec $real "$@"
 `)
 	b.fault("")

@@ -1,6 +1,7 @@
 package iptrestore
 
 import (
+	"context"
 	"math/rand/v2"
 	"time"
 )
@@ -34,7 +35,16 @@ func (b *backoff) next() time.Duration {
 	return b.step - rand.N(b.step/4)
 }
 
-func (b *backoff) reset() { b.step = 0 }
+// after starts or ends the backoff, and returns the time of the next attempt.
+func (b *backoff) after(ctx context.Context, err error) time.Time {
+	switch {
+	case err == nil:
+		b.step = 0
+	case ctx.Err() == nil:
+		return time.Now().Add(b.next())
+	}
+	return time.Time{}
+}
 
 func later(a, b time.Time) time.Time {
 	if a.After(b) {

@@ -120,7 +120,7 @@ func (w *Writer) split(s step) ([]step, error) {
 		}
 		return steps
 	}
-	if _, exists := w.have[s.chain]; s.action != replace || !exists || w.garbage[s.chain] {
+	if _, exists := w.have[s.chain]; s.action != replace || !exists || w.garbage.all[s.chain] {
 		return parts(s.chain, s.action), nil
 	}
 	helper, err := w.helperChain(s.chain.Table)

@@ -43,8 +43,8 @@ func (k *Kernel) Counters(ctx context.Context, table string, chains ...string) (
 // snapshot is what a read found in one table.
 type snapshot struct {
 	chains map[string][]string
-	// opaque chains could not be printed. They hold a native nft rule or do not
-	// exist; iptables says the same of both.
+	// opaque chains could not be printed. They hold a native nft rule or an
+	// extension that this iptables lacks, or they do not exist.
 	opaque map[string]bool
 	cpu    time.Duration
 }
@@ -59,13 +59,7 @@ func (k *Kernel) read(ctx context.Context, table string, keep func(string) bool,
 		if err != nil {
 			return snapshot{}, err
 		}
-		s, err := k.list(ctx, table, slices.DeleteFunc(slices.Clone(names), func(n string) bool { return !keep(n) }), counters)
-		for _, name := range names {
-			if _, listed := s.chains[name]; !listed {
-				s.chains[name] = nil
-			}
-		}
-		return s, err
+		return k.listKept(ctx, table, names, keep, counters)
 	}
 	if exists, err := k.legacyTableExists(table); !exists {
 		return snapshot{}, err
@@ -76,7 +70,38 @@ func (k *Kernel) read(ctx context.Context, table string, keep func(string) bool,
 		c.args = append(c.args, "--counters")
 	}
 	out, err := c.run(ctx)
+	if incompatible(err) { // It stopped at a rule that it cannot print, but had named every chain.
+		return k.listKept(ctx, table, slices.Sorted(maps.Keys(l.result())), keep, counters)
+	}
 	return snapshot{chains: l.result(), cpu: out.cpu}, err
+}
+
+// listKept is read for a table whose chains are known.
+func (k *Kernel) listKept(ctx context.Context, table string, names []string, keep func(string) bool, counters bool) (snapshot, error) {
+	s, err := k.list(ctx, table, slices.DeleteFunc(slices.Clone(names), func(n string) bool { return !keep(n) }), counters)
+	for _, name := range names {
+		if _, listed := s.chains[name]; !listed {
+			s.chains[name] = nil
+		}
+	}
+	return s, err
+}
+
+// hasJump looks in s, and asks the kernel if the jump's chain is opaque there.
+func (k *Kernel) hasJump(ctx context.Context, j Jump, s snapshot) (bool, error) {
+	switch {
+	case !s.opaque[j.From.Name]:
+		return slices.ContainsFunc(s.chains[j.From.Name], func(rule string) bool { return sameJump(rule, j.Rule) }), nil
+	case k.backend == NFT:
+		targets, err := k.nftJumpTargets(j.From)
+		return slices.Contains(targets, j.target().Name), err
+	}
+	input := fmt.Appendf(nil, "*%s\n-C %s %s\nCOMMIT\n", j.From.Table, j.From.Name, j.Rule)
+	_, err := k.runRestore(ctx, command{stdin: input, timeout: readTimeout})
+	if CauseOf(err) == CauseRejected {
+		return false, nil
+	}
+	return err == nil, err
 }
 
 func (k *Kernel) readNamed(ctx context.Context, table string, names []string, counters bool) (snapshot, error) {
@@ -94,7 +119,7 @@ func (k *Kernel) readNamed(ctx context.Context, table string, names []string, co
 	return s, err
 }
 
-// list prints nft chains with "-S" lines in restores, which commit nothing.
+// list prints chains with "-S" lines in restores, which commit nothing.
 func (k *Kernel) list(ctx context.Context, table string, names []string, counters bool) (snapshot, error) {
 	s := snapshot{chains: make(map[string][]string, len(names)), opaque: map[string]bool{}}
 	var mu sync.Mutex
@@ -121,11 +146,21 @@ func (k *Kernel) list(ctx context.Context, table string, names []string, counter
 	}
 	var group errgroup.Group
 	group.SetLimit(nftParallelism)
-	for batch := range slices.Chunk(names, nftChunkChains) {
+	for _, batch := range k.batches(names) {
 		group.Go(func() error { return listBatch(batch) })
 	}
 	err := group.Wait()
 	return s, err
+}
+
+// batches groups chains for list. On legacy each restore reads the whole table, so
+// only the built-in chains go apart, being the likely ones to be opaque.
+func (k *Kernel) batches(names []string) [][]string {
+	if k.backend == NFT {
+		return slices.Collect(slices.Chunk(names, nftChunkChains))
+	}
+	others := without(names, []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"})
+	return slices.DeleteFunc([][]string{without(names, others), others}, func(batch []string) bool { return len(batch) == 0 })
 }
 
 func listInput(table string, names []string, counters bool) []byte {

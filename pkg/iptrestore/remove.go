@@ -37,13 +37,13 @@ func (w *Writer) RemoveAll(ctx context.Context) error {
 			return fmt.Errorf("delete the jump from %v to %s: %w", j.From, j.target().Name, err)
 		}
 	}
-	for w.HasGarbage() {
+	for w.garbage.collectable() {
 		if _, err := w.Collect(ctx); err != nil {
 			return err
 		}
 	}
-	if len(w.pinned) > 0 {
-		return fmt.Errorf("other programs' rules still jump to %v", slices.SortedFunc(maps.Keys(w.pinned), compareChains))
+	if len(w.garbage.pinned) > 0 {
+		return fmt.Errorf("other programs' rules still jump to %v", slices.SortedFunc(maps.Keys(w.garbage.pinned), compareChains))
 	}
 	return nil
 }

@@ -41,7 +41,7 @@ func (s *session) try(ctx context.Context, table string, chains map[Chain][]stri
 		return err
 	}
 	helper, ok := s.trials[table]
-	if !ok || !s.garbage[helper] {
+	if !ok || !s.garbage.all[helper] {
 		var err error
 		if helper, err = s.helperChain(table); err != nil {
 			return err

@@ -204,7 +204,7 @@ func (w *Writer) verify(ctx context.Context, table string, names []string, jumps
 	})
 	for _, j := range w.config.Jumps {
 		if jumps && j.From.Table == table {
-			present, err := w.hasJump(j, s)
+			present, err := w.kernel.hasJump(ctx, j, s)
 			if err != nil {
 				return s.cpu, err
 			}

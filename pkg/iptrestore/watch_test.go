@@ -115,6 +115,31 @@ func TestANativeRuleCausesNoRepairLoop(t *testing.T) {
 	}
 }
 
+func TestARuleWithAnExtensionThatIsNotInstalledStopsNothing(t *testing.T) {
+	onBothBackends(t, func(b *bench) {
+		b.seed()
+		b.iptables("-t nat -N OTHER")
+		b.iptables("-t nat -A OTHER -m cpu --cpu 1")
+		b.iptables("-t nat -I OUTPUT -m cpu --cpu 1")
+		extensions := b.TempDir()
+		b.sh("ln -s $(dirname $(ls /usr/lib*/xtables/libxt_cpu.so /usr/lib/*/xtables/libxt_cpu.so | head -1))/* " + extensions + "; rm " + extensions + "/libxt_cpu.so")
+		b.Setenv("XTABLES_LIBDIR", extensions)
+
+		b.restart()
+		b.set(top, "-j T-XA")
+		b.set(nat("T-XA"), dnats(1, 2)...)
+		b.set(nat("T-XB"), dnat(4))
+		_, err := b.w.Apply(b.Context(), nil)
+		b.must(err)
+		b.expectWrites("*nat\n:T-XB - [0:0]\n-A T-XB " + dnat(4) + "\nCOMMIT\n")
+
+		b.iptables("-t nat -D OUTPUT 2")
+		if got := b.watch(true); got != "[nat OUTPUT lost its jump to T-TOP]" {
+			b.Errorf("found %s", got)
+		}
+	})
+}
+
 func TestCounters(t *testing.T) {
 	onBothBackends(t, func(b *bench) {
 		const counted = "-p udp -m udp --dport 9 -j DROP"

@@ -1,6 +1,7 @@
 package iptrestore
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -40,22 +41,19 @@ type Writer struct {
 	want    map[Chain][]string
 	have    map[Chain]confirmed
 	dirty   map[Chain]bool // wanted, and maybe not as the kernel has it
-	garbage map[Chain]bool // in the kernel, and not wanted
+	garbage garbage
 	rules   map[string]int // wanted, by table
 
-	unread      map[string]bool // tables whose state is unknown
-	missing     map[Jump]bool
-	foreign     map[Chain]bool // the jump targets that are not ours, if they exist
-	maxSize     int            // of one restore; lowered when the kernel says so
-	timeouts    int            // in a row
-	restUntil   time.Time
-	retryAt     time.Time
-	retry       backoff
-	trials      map[string]Chain // by table, the helper chain of Try
-	pinned      map[Chain]bool   // garbage that another program still jumps to
-	pinnedRetry backoff
-	pinnedAt    time.Time
-	watch       watchState
+	unread    map[string]bool // tables whose state is unknown
+	missing   map[Jump]bool
+	foreign   map[Chain]bool // the jump targets that are not ours, if they exist
+	maxSize   int            // of one restore; lowered when the kernel says so
+	timeouts  int            // in a row
+	restUntil time.Time
+	retryAt   time.Time
+	retry     backoff
+	trials    map[string]Chain // by table, the helper chain of Try
+	watch     watchState
 }
 
 // confirmed is a chain as the kernel is known to have it.
@@ -79,14 +77,12 @@ func NewWriter(kernel *Kernel, config Config) (*Writer, error) {
 	}
 	w := &Writer{
 		kernel: kernel, config: config, tables: slices.Sorted(maps.Keys(config.Owned)),
-		want: map[Chain][]string{}, have: map[Chain]confirmed{}, dirty: map[Chain]bool{}, garbage: map[Chain]bool{},
+		want: map[Chain][]string{}, have: map[Chain]confirmed{}, dirty: map[Chain]bool{}, garbage: newGarbage(),
 		rules: map[string]int{}, unread: map[string]bool{}, missing: map[Jump]bool{}, foreign: map[Chain]bool{},
-		pinned:      map[Chain]bool{},
-		trials:      map[string]Chain{},
-		maxSize:     nftChunkSize,
-		retry:       backoff{first: 100 * time.Millisecond, limit: 15 * time.Second},
-		pinnedRetry: backoff{first: time.Second, limit: time.Minute},
-		watch:       newWatchState(),
+		trials:  map[string]Chain{},
+		maxSize: nftChunkSize,
+		retry:   backoff{first: 100 * time.Millisecond, limit: 15 * time.Second},
+		watch:   newWatchState(),
 	}
 	for _, table := range w.tables {
 		if !chainName.MatchString(table) {
@@ -146,10 +142,7 @@ func (w *Writer) review(chain Chain) {
 		w.have[chain] = confirmed{rules: want, spelling: have.spelling} // One copy of the text.
 	}
 	mark(w.dirty, chain, wanted && !equal)
-	mark(w.garbage, chain, exists && !wanted)
-	if !w.garbage[chain] {
-		delete(w.pinned, chain)
-	}
+	w.garbage.file(chain, exists && !wanted, len(have.rules) > 0)
 }
 
 func mark[K comparable](set map[K]bool, key K, member bool) {
@@ -190,13 +183,15 @@ func (w *Writer) Backoff() time.Duration { return w.retry.step }
 // last failure too. A chain that another program jumps to is left empty.
 func (w *Writer) Converge(ctx context.Context) error {
 	var last error
-	for w.Dirty() || w.HasGarbage() {
-		if w.Dirty() || w.Backoff() > 0 {
-			select {
-			case <-ctx.Done():
-				return errors.Join(ctx.Err(), last)
-			case <-time.After(time.Until(w.NotBefore())):
-			}
+	for w.Dirty() || w.garbage.collectable() {
+		at := w.garbage.retryAt
+		if w.Dirty() {
+			at = w.NotBefore()
+		}
+		select {
+		case <-ctx.Done():
+			return errors.Join(ctx.Err(), last)
+		case <-time.After(time.Until(at)):
 		}
 		var err error
 		if w.Dirty() {
@@ -207,7 +202,7 @@ func (w *Writer) Converge(ctx context.Context) error {
 		if ctx.Err() != nil {
 			return errors.Join(ctx.Err(), last)
 		}
-		last = err
+		last = cmp.Or(err, last)
 	}
 	return nil
 }

@@ -160,9 +160,33 @@ func TestAChainThatOthersJumpToIsEmptiedAndReported(t *testing.T) {
 		if left := b.iptables("-t nat -S | grep T-X"); !slices.Equal(result.Pinned, []Chain{nat("T-XB")}) || left != "-N T-XB\n-A PREROUTING -j T-XB\n" {
 			b.Fatalf("pinned %v, left:\n%s", result.Pinned, left)
 		}
+		b.w.garbage.pinnedAt = time.Time{}
+		if result, err = b.w.Collect(b.Context()); err != nil || len(result.Pinned) > 0 || b.w.Dirty() || b.w.HasGarbage() {
+			b.Fatalf("a retry gave %v and %+v, or left work", err, result)
+		}
 		b.iptables("-t nat -D PREROUTING -j T-XB")
-		b.w.pinnedAt = time.Time{}
+		b.w.garbage.pinnedAt = time.Time{}
 		b.apply()
+	})
+}
+
+func TestFailingDeletionsBackOffAndDelayNoChange(t *testing.T) {
+	onBothBackends(t, func(b *bench) {
+		b.set(nat("T-XA"), dnat(1))
+		b.apply()
+		b.w.Delete(nat("T-XA"))
+		b.fault(`case "$input" in *T-XA*) echo 'Cannot allocate memory' >&2; exit 4;; esac`)
+		for n, want := range []time.Duration{time.Second, 2 * time.Second, 4 * time.Second} {
+			if _, err := b.w.Collect(b.Context()); err == nil || b.w.garbage.retry.step != want || b.w.Backoff() != 0 {
+				b.Fatalf("got %v, and backoffs of %v and %v", err, b.w.garbage.retry.step, b.w.Backoff())
+			}
+			b.set(top, dnat(n+1))
+			_, err := b.w.Apply(b.Context(), nil)
+			b.must(err)
+		}
+		b.fault("")
+		b.must(b.w.Converge(b.Context()))
+		b.expectConverged()
 	})
 }
 

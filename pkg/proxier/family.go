@@ -97,6 +97,7 @@ func (f *family) open(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	lacks.Mangle = kernel.Supports(ctx, rules.Mangle) != nil // It would hold only an empty canary chain.
 	base.Lacks, base.Accounting = lacks, host.StartAccounting(ctx, kernel)
 	if f.addresses, err = host.Addresses(f.ipv6); err != nil {
 		return err

@@ -84,7 +84,7 @@ func (f *family) step(ctx context.Context) (next time.Time, more bool) {
 		offers = append(offers, offer{f.rewriteTime(settled, fresh || review), f.rewrite})
 	}
 	if settled && f.writer.HasGarbage() {
-		offers = append(offers, offer{f.retryTime(), f.collect})
+		offers = append(offers, offer{write: f.collect})
 	}
 	if len(offers) == 0 {
 		return next, false
