@@ -93,6 +93,7 @@ func (r *Resolved) Port(like ServicePort) *Port {
 func (r *Resolved) Restrict(keep func(ServicePort, netip.AddrPort) bool) *Resolved {
 	out := *r
 	out.Ports = slices.Clone(r.Ports)
+	local := map[netip.Addr]bool{}
 	for i := range out.Ports {
 		p := &out.Ports[i]
 		kept := func(e netip.AddrPort) bool { return keep(p.ServicePort, e) }
@@ -100,7 +101,25 @@ func (r *Resolved) Restrict(keep func(ServicePort, netip.AddrPort) bool) *Resolv
 		if len(p.Cluster) == 0 {
 			p.Cluster = p.Local
 		}
+		for _, e := range p.Local {
+			local[e.Addr()] = true
+		}
 	}
+	out.LocalReady = min(out.LocalReady, len(local))
+	return &out
+}
+
+// Simplified returns r with less to go wrong: without affinity or, if it has none,
+// without endpoints. It returns nil if r has neither.
+func (r *Resolved) Simplified() *Resolved {
+	switch {
+	case !slices.ContainsFunc(r.Ports, func(p Port) bool { return len(p.Cluster) > 0 }):
+		return nil
+	case r.Service.AffinitySeconds == 0:
+		return r.Restrict(func(ServicePort, netip.AddrPort) bool { return false })
+	}
+	out, service := *r, *r.Service
+	out.Service, service.AffinitySeconds = &service, 0
 	return &out
 }
 

@@ -220,6 +220,20 @@ func (r *Ruleset) Owner(chain string) (model.Name, model.ServicePort, bool) {
 	return model.Name{}, model.ServicePort{}, false
 }
 
+// Differing returns the Services that have a chain which is not as in actual.
+func (r *Ruleset) Differing(actual func(iptrestore.Chain) ([]string, bool)) []model.Name {
+	var names []model.Name
+	for name, s := range r.services {
+		if slices.ContainsFunc(s.chains, func(chain string) bool {
+			rules, _ := actual(nat(chain))
+			return !slices.Equal(rules, r.chains[nat(chain)])
+		}) {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
 // Frontends yields every frontend.
 func (r *Ruleset) Frontends() iter.Seq[Frontend] { return maps.Keys(r.claims) }
 

@@ -61,7 +61,8 @@ func (o Options) Withdraw(v Version, next *model.Resolved) (Version, Withdrawal)
 		}
 		p.Serving = intersect(p.Serving, n.Serving)
 	}
-	if result != Withdrawn {
+	weighsLess := kept.Service.HealthCheckPort != 0 && kept.LocalReady < v.Current.LocalReady
+	if result == MustRewrite || result == NoneLeave && !weighsLess {
 		return v, result
 	}
 	return Version{Current: &kept, base: v.base}, result

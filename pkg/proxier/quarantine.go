@@ -2,7 +2,6 @@ package proxier
 
 import (
 	"context"
-	"errors"
 	"maps"
 	"net/netip"
 	"slices"
@@ -14,7 +13,6 @@ import (
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/report"
 	"github.com/sluice/sluice/internal/rules"
-	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
 const (
@@ -41,99 +39,42 @@ func (q *quarantine) postpone(cause error) {
 // hasten is for a Service that has changed, and may be fine now.
 func (q *quarantine) hasten() { q.retryAt = q.triedAt.Add(firstRetry) }
 
-// isolate finds the Services that made the kernel reject a write, and sets them
-// aside. It reports whether it found any.
-func (f *family) isolate(ctx context.Context, rejection error) bool {
-	var suspects []model.Name
-	for name, s := range f.staged.services {
-		if s.rewritten {
-			suspects = append(suspects, name)
-		}
-	}
-	if len(suspects) == 0 || f.tryHarmless(ctx) != nil {
-		return false
-	}
-	slices.SortFunc(suspects, model.CompareNames)
-	guilty := map[model.Name]error{}
-	if err := f.bisect(ctx, suspects, guilty); err != nil {
-		klog.FromContext(ctx).V(2).Info("Gave up the search for a rejected Service", "err", err)
-	} else if failure, ok := errors.AsType[*iptrestore.Error](rejection); ok && len(guilty) == 0 {
-		// The rules are fine anywhere but in their own chain.
-		if name, _, ok := f.rules.Owner(failure.Chain); ok && f.staged.services[name].rewritten {
-			guilty[name] = rejection
-		}
-	}
-	f.rendering.Lock()
-	defer f.rendering.Unlock()
-	for name, cause := range guilty {
-		f.setAside(ctx, name, cause)
-	}
-	f.publishQuarantine()
-	return len(guilty) > 0
-}
-
-// bisect adds to guilty each Service that fails alone while a harmless one passes.
-func (f *family) bisect(ctx context.Context, suspects []model.Name, guilty map[model.Name]error) error {
-	chains := map[iptrestore.Chain][]string{}
-	for _, name := range suspects {
-		for chain, texts := range f.around.options.Standalone(f.rules.Get(name)) {
-			chains[chain] = append(chains[chain], texts...)
-		}
-	}
-	err := f.writer.Try(ctx, chains)
-	if iptrestore.CauseOf(err) != iptrestore.CauseRejected {
-		return err
-	}
-	if half := len(suspects) / 2; half > 0 {
-		if err := f.bisect(ctx, suspects[:half], guilty); err != nil {
-			return err
-		}
-		return f.bisect(ctx, suspects[half:], guilty)
-	}
-	// Once more, so that a failure that comes and goes blames nobody.
-	if err := f.tryHarmless(ctx); err != nil {
-		return err
-	}
-	if err = f.writer.Try(ctx, chains); iptrestore.CauseOf(err) != iptrestore.CauseRejected {
-		return err
-	}
-	guilty[suspects[0]] = err
-	return nil
-}
-
-// tryHarmless fails if the fault is not in any Service's rules.
-func (f *family) tryHarmless(ctx context.Context) error {
-	return f.writer.Try(ctx, map[iptrestore.Chain][]string{
-		{Table: rules.NAT, Name: rules.Services}:    {"-p tcp -j DNAT --to-destination :1"},
-		{Table: rules.Filter, Name: rules.Services}: {"-p tcp -j REJECT --reject-with tcp-reset"},
-	})
-}
-
+// setAside takes a Service back to its last good rules. If it has none, or those
+// are what failed, it tries simpler ones: a Service that works without affinity
+// or refuses at once is better than one whose clients time out.
 func (f *family) setAside(ctx context.Context, name model.Name, cause error) {
-	q, good, wanted := f.quarantined[name], f.staged.services[name].good, f.rules.Get(name).Current
+	q, s, rejected := f.quarantined[name], f.staged.services[name], f.rules.Get(name).Current
+	good, untested := s.good, false
 	switch {
 	case q == nil:
 		q = &quarantine{since: time.Now()}
 		f.quarantined[name] = q
 		klog.FromContext(ctx).Error(cause, "The kernel rejects a Service's rules; it is in quarantine and keeps its last good ones", "service", name.String())
-		if adopted := f.adoptedEndpoints(wanted.Service); len(adopted) > 0 {
-			good = rules.Even(wanted.Restrict(func(port model.ServicePort, e netip.AddrPort) bool { return model.Contains(adopted[port], e) }))
+		if adopted := f.adoptedEndpoints(rejected.Service); len(adopted) > 0 {
+			good = rules.Even(rejected.Restrict(func(port model.ServicePort, e netip.AddrPort) bool { return model.Contains(adopted[port], e) }))
+			untested = true
 		}
 	case !q.onParole:
 		good = rules.Version{}
-		klog.FromContext(ctx).Error(cause, "The kernel also rejects a Service's last good rules; it now has none", "service", name.String())
+		klog.FromContext(ctx).Error(cause, "The kernel also rejects a Service's last good rules; trying simpler ones", "service", name.String())
+	}
+	if !sameService(good.Current, rejected) {
+		good, untested = rules.Even(rejected.Simplified()), true
 	}
 	q.postpone(cause)
-	s := f.staged.services[name]
 	s.rewritten = false
 	f.staged.services[name] = s
-	f.holdBack(name, good, wanted)
+	f.holdBack(name, good, rejected, untested)
+}
+
+func sameService(a, b *model.Resolved) bool {
+	return a != nil && b != nil && a.Service.UID == b.Service.UID
 }
 
 // holdBack gives a quarantined Service the rules of good, less the endpoints
 // that wanted lacks. It prefers deleting rules, which the kernel cannot reject.
-func (f *family) holdBack(name model.Name, good rules.Version, wanted *model.Resolved) {
-	if good.Current == nil || good.Current.Service.UID != wanted.Service.UID {
+func (f *family) holdBack(name model.Name, good rules.Version, wanted *model.Resolved, untested bool) {
+	if !sameService(good.Current, wanted) {
 		f.stage(name, rules.Version{}, false)
 		return
 	}
@@ -141,12 +82,12 @@ func (f *family) holdBack(name model.Name, good rules.Version, wanted *model.Res
 		p := wanted.Port(port)
 		return p != nil && (model.Contains(p.Cluster, e) || model.Contains(p.Local, e))
 	})
+	kept.LocalReady = min(kept.LocalReady, wanted.LocalReady)
 	v, result := f.around.options.Withdraw(good, kept)
 	if result == rules.MustRewrite {
 		v = rules.Even(kept)
 	}
-	// Before the first commit, no Version is known to be in the kernel.
-	f.stage(name, v, result == rules.MustRewrite || !f.shared.synced)
+	f.stage(name, v, untested || result == rules.MustRewrite)
 }
 
 // retryQuarantined tries one Service that is due, out of the way of all others.

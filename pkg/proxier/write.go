@@ -19,6 +19,8 @@ type staged struct {
 	frontends map[rules.Frontend]bool
 	full      bool // it covers every Service
 	open      bool // a rewrite has begun
+
+	rejected *iptrestore.Error // the kernel's last answer to it
 }
 
 type stagedService struct {
@@ -139,7 +141,7 @@ func (f *family) render(ctx context.Context) {
 			f.release(ctx, w.name)
 		case !q.onParole:
 			q.hasten()
-			f.holdBack(w.name, f.rules.Get(w.name), next)
+			f.holdBack(w.name, f.rules.Get(w.name), next, false)
 			continue
 		}
 		f.stage(w.name, rules.Even(next), true)
