@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"net/netip"
 	"slices"
 
@@ -22,6 +23,7 @@ type explained struct {
 
 type explainedEndpoint struct {
 	Address    netip.AddrPort
+	Share      float64
 	Masquerade bool
 }
 
@@ -53,6 +55,10 @@ func checkExplanation(proxy *lab.Proxy, request lab.Request, verdict string, res
 	if err != nil {
 		return err
 	}
+	return got.confirm(proxy.Node, verdict, results)
+}
+
+func (got explained) confirm(node *lab.Node, verdict string, results []lab.Result) error {
 	if got.Verdict != verdict {
 		return fmt.Errorf("explain says %q, want %q", got.Verdict, verdict)
 	}
@@ -69,7 +75,7 @@ func checkExplanation(proxy *lab.Proxy, request lab.Request, verdict string, res
 		}
 		source := result.Client.Addr()
 		if got.Endpoints[i].Masquerade {
-			source = masqueradeAddress(proxy.Node, result.Endpoint.Addr())
+			source = masqueradeAddress(node, result.Endpoint.Addr())
 		}
 		if result.Source != source {
 			return fmt.Errorf("explain says %+v, but a packet from %s was %s", got.Endpoints[i], result.Client.Addr(), result)
@@ -93,4 +99,18 @@ func (w *world) expectLeftOut(from *lab.Namespace, to target, pod *lab.Pod, reas
 		}
 	}
 	w.Errorf("explain %s leaves out %+v, want %s as %q", request, got.LeftOut, pod.Name, reason)
+}
+
+// expectEvenShares asserts that Sluice says what a count of connections has shown.
+func (w *world) expectEvenShares(to target, endpoints int) {
+	w.Helper()
+	if !w.isSluice(w.a) {
+		return
+	}
+	got, err := explain(w.proxies[w.a], to.requests()[0], w.client.IPs[lab.IPv4])
+	w.must(err)
+	uneven := func(e explainedEndpoint) bool { return math.Abs(e.Share*float64(endpoints)-1) > 0.001 }
+	if len(got.Endpoints) != endpoints || slices.ContainsFunc(got.Endpoints, uneven) {
+		w.Errorf("explain names %+v, want %d endpoints with equal shares", got.Endpoints, endpoints)
+	}
 }

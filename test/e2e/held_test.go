@@ -1,10 +1,13 @@
 package e2e
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"net"
+	"net/http"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -16,6 +19,10 @@ import (
 )
 
 var networks = []string{"tcp4", "tcp6", "udp4", "udp6"}
+
+// socketsPerPort is one for all of IPv4, and one for each of the node's two IPv6
+// addresses, since ::1 must refuse.
+const socketsPerPort = 3
 
 // bind does what another program on node a would, SO_REUSEADDR included.
 func (w *world) bind(network string, port int32) (socket io.Closer, err error) {
@@ -39,7 +46,7 @@ func (w *world) checkHeld(port int32, want bool) error {
 		}
 		held := errors.Is(err, syscall.EADDRINUSE)
 		if held != want || err != nil && !held {
-			return fmt.Errorf("binding %s port %d gave %v, want held=%t", network, port, err, want)
+			return fmt.Errorf("binding %s port %d: want held=%t, got %w", network, port, want, cmp.Or(err, errors.New("success")))
 		}
 	}
 	return nil
@@ -63,6 +70,26 @@ func TestNodePortsAreHeld(t *testing.T) {
 			w.must(w.checkHeld(nodePort(w.a, empty).port, run.held))
 			w.expect(w.outside, nodePort(w.a, served), masqueradedTo(w.b1))
 			w.expect(w.outside, nodePort(w.a, empty), refused)
+		}
+	})
+}
+
+func TestOutgoingConnectionsLeaveHeldPortsAlone(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		port := nodePort(w.a, w.service("web", ready(w.b1), asNodePort)).port
+		w.start()
+		w.must(w.a.Sysctl(fmt.Sprintf("net/ipv4/ip_local_port_range=%d %[1]d", port)))
+		for _, request := range at(w.b1.IPs, lab.TargetPort).requests() {
+			err := w.a.Do(func() error {
+				conn, err := net.Dial(strings.ToLower(string(request.Protocol)), request.To.String())
+				if err != nil {
+					return err
+				}
+				return conn.Close()
+			})
+			if !errors.Is(err, syscall.EADDRNOTAVAIL) && !errors.Is(err, syscall.EAGAIN) {
+				w.Errorf("with only the NodePort to choose from, connecting to %s gave %v, want no port to be free", request, err)
+			}
 		}
 	})
 }
@@ -134,5 +161,36 @@ func TestUnderADescriptorLimitWhatFitsIsHeld(t *testing.T) {
 		if got := strings.Count(proxy.Log(), "Too few file descriptors"); got != 1 {
 			w.Errorf("the limit was reported %d times, want once", got)
 		}
+	})
+}
+
+// The kernel's share of the cost is in pkg/nodeport's benchmark: only an idle
+// machine can show it.
+func TestTheWholeDefaultRangeIsHeldCheaply(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		const first, last = 30000, 32767
+		all := lab.Service("default", "all", corev1.ServiceTypeNodePort)
+		all.Spec.ClusterIP, all.Spec.ClusterIPs = "10.96.0.50", []string{"10.96.0.50", "fd00:10:96::50"}
+		for port := int32(first); port <= last; port++ {
+			all.Spec.Ports = append(all.Spec.Ports, corev1.ServicePort{Name: fmt.Sprint("p", port), Port: port, NodePort: port})
+		}
+		path := filepath.Join(w.TempDir(), "all.yaml")
+		w.save(path, w.documents(w.a.Object(), all))
+		megabytes := func(mode string) float64 {
+			w.startOnManifests(path, "--profiling", "--nodeport-hold="+mode)
+			w.must(w.a.ExpectStatus(lab.MetricsURL+"/debug/pprof/heap?gc=1", http.StatusOK))
+			metrics := w.metrics()
+			return (metrics.Sum("go_memstats_heap_inuse_bytes") + metrics.Sum("go_memstats_stack_inuse_bytes")) / 1e6
+		}
+
+		if without, with := megabytes("off"), megabytes("accept-close"); without == 0 || with-without > 15 {
+			w.Errorf("the proxy uses %.1f MB with the ports held, and %.1f MB without", with, without)
+		}
+		listeners, err := w.a.Run("ss", "-Htln", fmt.Sprintf("sport >= :%d and sport <= :%d", first, last))
+		w.must(err)
+		if got, want := strings.Count(listeners, "\n"), socketsPerPort*(last-first+1); got != want {
+			w.Errorf("%d sockets listen, want %d", got, want)
+		}
+		w.expect(w.outside, at(w.a.IPs, last).over(lab.TCP), refused)
 	})
 }

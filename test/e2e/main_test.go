@@ -46,7 +46,7 @@ func run(m *testing.M) error {
 	defer os.RemoveAll(dir)
 	sluiceBinary = sync.OnceValues(func() (string, error) { return lab.ProxyBinary(dir) })
 
-	if controlPlane, err = lab.StartControlPlane(context.Background(), lab.ControlPlaneOptions{}); err != nil {
+	if controlPlane, err = lab.StartControlPlane(context.Background(), lab.Thrifty); err != nil {
 		return err
 	}
 	defer controlPlane.Close()

@@ -8,15 +8,16 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/yaml"
 
 	"github.com/sluice/sluice/test/lab"
 )
 
 // startOnManifests runs Sluice on node a with no API server.
-func (w *world) startOnManifests(path string) {
+func (w *world) startOnManifests(path string, flags ...string) {
 	w.Helper()
-	options := w.options("--manifests=" + path)
+	options := w.options(append(flags, "--manifests="+path)...)
 	options.Kubeconfig = ""
 	w.startOn(w.a, options)
 }
@@ -88,6 +89,26 @@ func TestManifestsFromKubectl(t *testing.T) {
 
 			w.save(path, "")
 			w.await(w.outside, nodePort(w.a, web), closedPort)
+		}
+	})
+}
+
+// An API server picks UIDs itself, so only manifests can put a slice before its owner.
+func TestASliceIsJudgedAgainWhenItsServiceChanges(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		web := lab.Service("default", "web", corev1.ServiceTypeClusterIP, lab.TCP, lab.UDP)
+		web.UID, web.Spec.ClusterIP, web.Spec.ClusterIPs = "second", "10.96.0.50", []string{"10.96.0.50", "fd00:10:96::50"}
+		dir := w.TempDir()
+		w.save(filepath.Join(dir, "slices.yaml"), w.documents(w.a.Object(), sliceOf(web, lab.IPv4, w.b1.Endpoint), sliceOf(web, lab.IPv6, w.b1.Endpoint)))
+		w.startOnManifests(dir)
+
+		for _, step := range []struct {
+			uid  types.UID
+			want want
+		}{{"first", refused}, {"second", servedBy(w.b1)}, {"third", refused}, {"", servedBy(w.b1)}} {
+			web.UID = step.uid
+			w.save(filepath.Join(dir, "service.yaml"), w.documents(web))
+			w.await(w.client, clusterIP(web), step.want)
 		}
 	})
 }

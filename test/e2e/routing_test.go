@@ -199,7 +199,7 @@ func TestServicesThatAreNotProxied(t *testing.T) {
 		})
 		w.start()
 		w.expect(w.client, clusterIP(foreign), unserved)
-		if rules := w.rules(lab.IPv4, "nat").Matching("DNAT"); len(rules) > 0 {
+		if rules := w.rules(lab.IPv4, "nat").Matching("-j DNAT"); len(rules) > 0 {
 			w.Errorf("want no DNAT rule, got:\n%s", rules)
 		}
 

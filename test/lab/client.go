@@ -43,9 +43,9 @@ const (
 	firstSourcePort, sourcePorts = 33000, 32000
 )
 
-// ErrSlowRefusal is the error of a Lost connect whose SYN was answered by an
-// ICMP error that did not end it.
-var ErrSlowRefusal = errors.New("an ICMP error came back, but the connect went on")
+// ErrSlowRefusal is the error of a Lost connect that was refused, but that its
+// first SYN did not end.
+var ErrSlowRefusal = errors.New("refused, but only after a wait for a second SYN")
 
 // Request says what to connect to.
 type Request struct {
@@ -205,11 +205,13 @@ func (f *Flow) handshake() error {
 	if err != nil {
 		return err
 	}
-	if info.Total_retrans > 0 {
-		return errors.New("the SYN was retransmitted")
-	}
 	errno, err := unix.GetsockoptInt(f.fd, unix.SOL_SOCKET, unix.SO_ERROR)
-	if errno != 0 {
+	switch {
+	case info.Total_retrans > 0 && unix.Errno(errno) == unix.ECONNREFUSED:
+		return ErrSlowRefusal
+	case info.Total_retrans > 0:
+		return errors.New("the SYN was retransmitted")
+	case errno != 0:
 		return unix.Errno(errno)
 	}
 	return err

@@ -31,8 +31,17 @@ type ControlPlaneOptions struct {
 	EtcdDir string
 	// EtcdFlags and APIServerFlags follow the defaults.
 	EtcdFlags, APIServerFlags []string
+	// Env has additional NAME=value pairs for both.
+	Env []string
 	// Preload, if set, runs once etcd is up and before the API server starts.
 	Preload func(etcdURL string) error
+}
+
+// Thrifty is for small clusters under many requests: it spends memory, and
+// leaves out what no proxy can notice, to save CPU.
+var Thrifty = ControlPlaneOptions{
+	Env:            []string{"GOGC=500", "GOMEMLIMIT=1500MiB"},
+	APIServerFlags: []string{"--disable-admission-plugins=ResourceQuota,LimitRanger,PodSecurity,ServiceAccount", "--profiling=false"},
 }
 
 // ControlPlane is a real etcd and kube-apiserver with RBAC, at APIAddress. No
@@ -149,7 +158,9 @@ func (cp *ControlPlane) run(name string, args []string) (*Process, error) {
 	if err != nil {
 		return nil, err
 	}
-	return cp.ns.Start(exec.Command(binary, args...), cp.dir)
+	cmd := exec.Command(binary, args...)
+	cmd.Env = append(os.Environ(), cp.options.Env...)
+	return cp.ns.Start(cmd, cp.dir)
 }
 
 func (cp *ControlPlane) startEtcd(ctx context.Context) (err error) {

@@ -1,0 +1,71 @@
+package e2e
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/sluice/sluice/test/lab"
+)
+
+// reported is the part of "sluice status -o json" that the node can confirm.
+type reported struct {
+	Node, Backend   string
+	Healthy, Synced bool
+	Families        []struct {
+		Name                                lab.Family
+		Services, Endpoints, Rules, Pending int
+	}
+	Ports struct{ Held int }
+}
+
+func TestStatusCountsWhatIsInTheKernel(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		w.service("web", ready(w.a1, w.b1), asNodePort)
+		w.service("empty", nil)
+		proxy := w.start()
+
+		got, err := askSluice[reported](proxy, "status")
+		w.must(err)
+		if got.Node != w.a.Name || got.Backend != string(w.backend) || !got.Healthy || !got.Synced || len(got.Families) != 2 {
+			w.Fatalf("status says %+v, want %s healthy on %s in two families", got, w.a.Name, w.backend)
+		}
+		if want := 2 * socketsPerPort; got.Ports.Held != want {
+			w.Errorf("status says that %d sockets hold ports, want %d for TCP and UDP", got.Ports.Held, want)
+		}
+		for _, family := range got.Families {
+			rules := 0
+			for _, table := range []string{"mangle", "nat", "filter"} {
+				rules += len(w.rules(family.Name, table).Matching("^-A (KUBE|SLUICE)-"))
+			}
+			// Each of web's two ports has two endpoints.
+			if family.Services != 2 || family.Endpoints != 4 || family.Rules != rules || family.Pending != 0 {
+				w.Errorf("status says %+v, want 2 Services, 4 endpoints, %d rules and nothing pending", family, rules)
+			}
+		}
+	})
+}
+
+func TestExplainFindsAServiceByEachOfItsNames(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		web := w.service("web", ready(w.b1), asNodePort, singleStack(lab.IPv4))
+		proxy := w.start()
+		result := w.outside.Ask(nodePort(w.a, web).only(lab.IPv4).requests()[0])
+		w.must(result.Err)
+		var chain string
+		_, err := fmt.Sscanf(w.rules(lab.IPv4, "nat").Matching("-p tcp .*DNAT").String(), "-A %s", &chain)
+		w.must(err)
+
+		for _, name := range []string{w.namespace + "/web", fmt.Sprint(nodePort(w.a, web).port), chain} {
+			answer, err := askSluice[struct{ Frontends []explained }](proxy, "explain", name, "--from", result.Client.Addr().String())
+			w.must(err)
+			if len(answer.Frontends) == 0 {
+				w.Errorf("explain %s names no frontend", name)
+			}
+			for _, frontend := range answer.Frontends {
+				if err := frontend.confirm(proxy.Node, "forwarded", []lab.Result{result}); err != nil {
+					w.Errorf("%s: %v", name, err)
+				}
+			}
+		}
+	})
+}
