@@ -155,7 +155,7 @@ func TestUnderChurnTheLockIsMostlyFree(t *testing.T) {
 			*total, last = *total+time.Since(last), time.Now()
 		})
 		// Endpoints come and go, and with the local ones, chains do.
-		for i := 0; w.series("sluice_writes_total") < 30; i++ {
+		for i, start := 0, time.Now(); w.series("sluice_writes_total") < 30 && time.Since(start) < patience; i++ {
 			w.setEndpoints(web, []*lab.Pod{w.a1, w.b1, w.a2}[i%3].Endpoint, vanished(1+i%200))
 			time.Sleep(50 * time.Millisecond)
 		}
