@@ -4,10 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
-	"os"
 	"path"
-	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -30,99 +27,6 @@ func TestWithoutRecentAServiceWorksWithoutAffinity(t *testing.T) {
 		w.awaitLog(`lacks an iptables extension.*recent.*without ClientIP affinity`)
 		w.expectSeries("sluice_degraded_features", 2)
 		w.expectSeries("sluice_restore_failures_total", 0)
-	})
-}
-
-// newPoison returns a fault that makes the kernel itself reject each new rule that
-// leads to a pod, by having it name a counter that does not exist. The file
-// "rejections" grows by a byte each time.
-func (w *world) newPoison(pod *lab.Pod) fault {
-	w.Helper()
-	f := fault{w, w.TempDir()}
-	for family := range pod.IPs {
-		endpoint := regexp.QuoteMeta(pod.IPs.Port(family, lab.TargetPort).String())
-		spoil := fmt.Sprintf(`sed -E '/^-[AIR] .*%s/s/-j DNAT/-m nfacct --nfacct-name missing &/'`, endpoint)
-		w.wrap(f.dir, family, fmt.Sprintf(`if [ -e '%[1]s/on' ]; then
-			%[2]s | "$real" "$@" && exit
-			status=$?; echo >>'%[1]s/rejections'; exit $status
-		fi`, f.dir, spoil))
-	}
-	return f
-}
-
-func TestARejectedServiceKeepsItsLastGoodRules(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
-		bad, good := w.service("bad", ready(w.b1, w.b2)), w.service("good", ready(w.b1))
-		poison := w.newPoison(w.a2)
-		w.startWrapped(poison.dir, oftenCompare)
-
-		poison.on()
-		w.setEndpoints(bad, ready(w.a2, w.b1, w.b2)...)
-		w.setEndpoints(good, w.a1.Endpoint)
-		w.settle()
-		w.expect(w.client, clusterIP(good), servedBy(w.a1))
-		w.expect(w.client, clusterIP(bad), servedBy(w.b1, w.b2))
-		w.awaitLog(`The kernel rejects a Service's rules.*/bad"`)
-		w.expectSeries("sluice_quarantined_service service="+w.namespace+"/bad", 2)
-		w.expectSeries("sluice_quarantined_service", 2)
-		w.awaitSeriesAbove("sluice_restore_failures_total cause=rejected", 0)
-
-		w.setEndpoints(bad, ready(w.a2, w.b2)...)
-		w.settle()
-		w.expect(w.client, clusterIP(bad), servedBy(w.b2))
-
-		// Health waits 2 s for a change. Retries are 2 s apart, then 4 s, then 8 s.
-		rejections := func() int64 {
-			info, err := os.Stat(filepath.Join(poison.dir, "rejections"))
-			w.must(err)
-			return info.Size()
-		}
-		before := rejections()
-		time.Sleep(5 * time.Second)
-		if got := rejections() - before; got > 4 {
-			w.Errorf("%d retries in 5 s, want at most 2 in each family", got)
-		}
-		w.must(w.a.ExpectStatus(lab.HealthURL+"/healthz", http.StatusOK))
-	})
-}
-
-func TestARejectedServiceIsRetriedUnprompted(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
-		web := w.service("web", ready(w.b1))
-		poison := w.newPoison(w.a2)
-		w.startWrapped(poison.dir)
-
-		poison.on()
-		w.setEndpoints(web, ready(w.a2, w.b1)...)
-		w.awaitLog(`(?s)(The kernel rejects a Service's rules.*){2}`)
-		poison.off()
-		w.awaitSeries("sluice_quarantined_services", 0)
-		w.await(w.client, clusterIP(web), servedBy(w.a2, w.b1))
-	})
-}
-
-func TestRejectedServicesHoldUpNoStartAndCanBeDeleted(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
-		old := w.service("old", ready(w.b1), asNodePort)
-		w.start().Kill()
-		w.setEndpoints(old, ready(w.a2, w.b1)...)
-		fresh, good := w.service("fresh", ready(w.a2)), w.service("good", ready(w.a1))
-		poison := w.newPoison(w.a2)
-		poison.on()
-		load := w.newLoad()
-		load.connect(w.client, clusterIP(old))
-
-		w.startWrapped(poison.dir)
-		load.expectOnly(lab.Served)
-		w.expect(w.client, clusterIP(good), servedBy(w.a1))
-		w.expect(w.client, clusterIP(old), servedBy(w.b1))
-		w.expectSeries("sluice_quarantined_service", 4)
-
-		w.remove(old)
-		w.remove(fresh)
-		w.settle()
-		w.expect(w.outside, nodePort(w.a, old), closedPort)
-		w.expectSeries("sluice_quarantined_services", 0)
 	})
 }
 

@@ -1,0 +1,161 @@
+package e2e
+
+import (
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"regexp"
+	"testing"
+	"time"
+
+	"github.com/sluice/sluice/test/lab"
+)
+
+// newPoison returns a fault that makes the kernel itself reject each new DNAT rule
+// that matches, by having it name a counter that does not exist. The file
+// "rejections" grows by a byte each time.
+func (w *world) newPoison(pattern string) fault {
+	w.Helper()
+	f := fault{w, w.TempDir()}
+	spoil := fmt.Sprintf(`sed -E '/^-[AIR] .*(%s)/s/-j DNAT/-m nfacct --nfacct-name missing &/'`, pattern)
+	w.wrapBoth(f.dir, fmt.Sprintf(`if [ -e '%[1]s/on' ]; then
+		%[2]s | "$real" "$@" && exit
+		status=$?; echo >>'%[1]s/rejections'; exit $status
+	fi`, f.dir, spoil))
+	return f
+}
+
+// leadingTo is a pattern for the rules that lead to a pod.
+func leadingTo(pod *lab.Pod) string {
+	return regexp.QuoteMeta(pod.IPs.Port(lab.IPv4, lab.TargetPort).String()) + "|" + regexp.QuoteMeta(pod.IPs.Port(lab.IPv6, lab.TargetPort).String())
+}
+
+func TestARejectedServiceKeepsItsLastGoodRules(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		bad, good := w.service("bad", ready(w.b1, w.b2)), w.service("good", ready(w.b1))
+		poison := w.newPoison(leadingTo(w.a2))
+		w.startWrapped(poison.dir, oftenCompare)
+
+		poison.on()
+		w.setEndpoints(bad, ready(w.a2, w.b1, w.b2)...)
+		w.setEndpoints(good, w.a1.Endpoint)
+		w.settle()
+		w.expect(w.client, clusterIP(good), servedBy(w.a1))
+		w.expect(w.client, clusterIP(bad), servedBy(w.b1, w.b2))
+		w.awaitLog(`The kernel rejects a Service's rules.*/bad"`)
+		w.expectSeries("sluice_quarantined_service service="+w.namespace+"/bad", 2)
+		w.expectSeries("sluice_quarantined_service", 2)
+		w.awaitSeriesAbove("sluice_restore_failures_total cause=rejected", 0)
+
+		w.setEndpoints(bad, ready(w.a2, w.b2)...)
+		w.settle()
+		w.expect(w.client, clusterIP(bad), servedBy(w.b2))
+
+		// Health waits 2 s for a change. Retries are 2 s apart, then 4 s, then 8 s.
+		rejections := func() int64 {
+			info, err := os.Stat(filepath.Join(poison.dir, "rejections"))
+			w.must(err)
+			return info.Size()
+		}
+		before := rejections()
+		time.Sleep(5 * time.Second)
+		if got := rejections() - before; got > 4 {
+			w.Errorf("%d retries in 5 s, want at most 2 in each family", got)
+		}
+		w.must(w.a.ExpectStatus(lab.HealthURL+"/healthz", http.StatusOK))
+	})
+}
+
+func TestARejectedServiceIsRetriedUnprompted(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		web := w.service("web", ready(w.b1))
+		poison := w.newPoison(leadingTo(w.a2))
+		w.startWrapped(poison.dir)
+
+		poison.on()
+		w.setEndpoints(web, ready(w.a2, w.b1)...)
+		w.awaitLog(`(?s)(The kernel rejects a Service's rules.*){2}`)
+		poison.off()
+		w.awaitSeries("sluice_quarantined_services", 0)
+		w.await(w.client, clusterIP(web), servedBy(w.a2, w.b1))
+	})
+}
+
+func TestRejectedServicesHoldUpNoStartAndCanBeDeleted(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		old := w.service("old", ready(w.b1), asNodePort)
+		w.start().Kill()
+		w.setEndpoints(old, ready(w.a2, w.b1)...)
+		fresh, good := w.service("fresh", ready(w.a2)), w.service("good", ready(w.a1))
+		poison := w.newPoison(leadingTo(w.a2))
+		poison.on()
+		load := w.newLoad()
+		load.connect(w.client, clusterIP(old))
+
+		w.startWrapped(poison.dir)
+		load.expectOnly(lab.Served)
+		w.expect(w.client, clusterIP(good), servedBy(w.a1))
+		w.expect(w.client, clusterIP(old), servedBy(w.b1))
+		w.expect(w.client, clusterIP(fresh), refused)
+		w.expectSeries("sluice_quarantined_service", 4)
+
+		w.remove(old)
+		w.remove(fresh)
+		w.settle()
+		w.expect(w.outside, nodePort(w.a, old), closedPort)
+		w.expectSeries("sluice_quarantined_services", 0)
+	})
+}
+
+func TestAServiceWhoseAffinityIsRejectedServesWithoutIt(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		web := w.service("web", ready(w.a1, w.b1))
+		poison := w.newPoison("--name KUBE-SEP-") // The check for the extension passes.
+		poison.on()
+		w.startWrapped(poison.dir)
+		load := w.newLoad()
+		load.connect(w.client, clusterIP(web))
+
+		w.update(web, affinity(3600))
+		w.awaitSeries("sluice_quarantined_services", 2)
+		w.startWrapped(poison.dir)
+		w.expectSeries("sluice_quarantined_services", 2)
+		load.expectOnly(lab.Served)
+		w.expect(w.client, clusterIP(web), servedBy(w.a1, w.b1))
+	})
+}
+
+func TestARejectedServiceFailsItsHealthCheckWithoutALocalPod(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		web := w.service("web", ready(w.a1, w.b1), asLoadBalancer, externalLocal)
+		poison := w.newPoison(leadingTo(w.a2))
+		poison.on()
+		w.startWrapped(poison.dir)
+
+		w.setEndpoints(web, ready(w.a1, w.a2, w.b1)...)
+		w.settle()
+		w.expectSeries("sluice_quarantined_services", 2)
+		w.expectHealthCheck(web, http.StatusOK, 1)
+
+		w.setEndpoints(web, ready(w.a2, w.b1)...) // a2 is local too, but has no rule.
+		w.settle()
+		w.expect(w.outside, nodePort(w.a, web), dropped)
+		w.expectHealthCheck(web, http.StatusServiceUnavailable, 0)
+	})
+}
+
+func TestRulesThatAreNoLongerAcceptedHoldUpNoRepair(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		bad, good := w.service("bad", ready(w.a2)), w.service("good", ready(w.b1))
+		poison := w.newPoison(leadingTo(w.a2))
+		w.startWrapped(poison.dir)
+
+		poison.on()
+		w.flushTables("nat")
+		w.await(w.client, clusterIP(good), servedBy(w.b1))
+		w.await(w.client, clusterIP(bad), refused)
+		w.expectSeries("sluice_quarantined_service service="+w.namespace+"/bad", 2)
+		w.expectSeries("sluice_quarantined_service", 2)
+	})
+}
