@@ -38,9 +38,10 @@ start_engine() {
 	END
 	echo '{}' >"$WORK/daemon.json"
 	containerd --config "$WORK/containerd.toml" >>"$WORK/engine.log" 2>&1 &
+	# A relative cgroup parent keeps the containers within the caller's limits.
 	dockerd --config-file "$WORK/daemon.json" --data-root "$WORK/docker" \
 		--containerd /run/containerd/containerd.sock --dns 127.0.0.1 \
-		--exec-opt native.cgroupdriver=cgroupfs --cgroup-parent "/$CGROUP" >>"$WORK/engine.log" 2>&1 &
+		--exec-opt native.cgroupdriver=cgroupfs --cgroup-parent "$CGROUP" >>"$WORK/engine.log" 2>&1 &
 	for _ in $(seq 120); do
 		if docker info >/dev/null 2>&1; then return; fi
 		sleep 1

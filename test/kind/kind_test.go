@@ -33,7 +33,7 @@ func TestDropIn(t *testing.T) {
 		{"Services under stock kube-proxy", c.checkServices},
 		{"swap the image", c.swap},
 		{"Services under Sluice", c.checkServices},
-		{"status and explain", func(t *testing.T) { c.askTheNode(t, kubeProxyPods) }},
+		{"status, explain and doctor", func(t *testing.T) { c.askTheNode(t, kubeProxyPods) }},
 		{"rolling update of the backends", c.rollBackends},
 		{"scale to zero", c.scaleToZero},
 		{"deletion with a finalizer", c.addAndDeleteService},
@@ -43,7 +43,7 @@ func TestDropIn(t *testing.T) {
 		{"clean the nodes", c.cleanNodes},
 		{"stand-alone DaemonSet", c.startStandalone},
 		{"Services under the stand-alone DaemonSet", c.checkServices},
-		{"status and explain, unprivileged", func(t *testing.T) { c.askTheNode(t, standalonePods) }},
+		{"status, explain and doctor, unprivileged", func(t *testing.T) { c.askTheNode(t, standalonePods) }},
 		{"upgrade the stand-alone DaemonSet", c.upgradeStandalone},
 		{"installers' invocations", c.checkInvocations},
 	} {
@@ -89,8 +89,10 @@ func (c *cluster) cleanNodes(t *testing.T) {
 	kubectl(t, "-n", "kube-system", "delete", "ds/kube-proxy", "--cascade=foreground")
 	for _, n := range c.nodes() {
 		// The command that docs/install.md gives.
-		kubectl(t, "-n", "kube-system", "debug", "node/"+n.name, "--profile=netadmin", "--image", c.sluiceImage,
+		created := kubectl(t, "-n", "kube-system", "debug", "node/"+n.name, "--profile=netadmin", "--image", c.sluiceImage,
 			"--env", "XTABLES_LOCKFILE=/host/run/xtables.lock", "--", "sluice", "--cleanup")
+		kubectl(t, "-n", "kube-system", "wait", "--for=jsonpath={.status.phase}=Succeeded", "--timeout", patience.String(),
+			"pod", regexp.MustCompile(`node-debugger-\S+`).FindString(created))
 	}
 	c.awaitNoRule(t, serviceRule)
 	for _, n := range c.nodes() {
@@ -131,6 +133,7 @@ func (c *cluster) askTheNode(t *testing.T, label string) {
 	must(t, contains(sluice("status"), c.worker.name, "IPv4"))
 	endpoints := strings.Fields(kubectl(t, "get", "pods", "-l", "app=web", "-o", "jsonpath={.items[*].status.podIP}"))
 	must(t, contains(sluice("explain", "default/web"), append(endpoints, webIP)...))
+	must(t, contains(sluice("doctor"), " 0 failed, 0 could not check"))
 }
 
 // seamlessly changes the proxy under traffic. No request may be lost, open

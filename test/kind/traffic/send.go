@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -23,10 +24,11 @@ type sender struct {
 	interval   time.Duration
 	timeout    time.Duration
 	sourcePort int
+	ports      *freshPorts
 }
 
 func send(args []string) error {
-	var s sender
+	s := sender{ports: &freshPorts{}}
 	flags := flag.NewFlagSet("send", flag.ExitOnError)
 	flags.IntVar(&s.count, "count", 1, "requests per target")
 	flags.DurationVar(&s.interval, "interval", 0, "pause between requests")
@@ -86,7 +88,7 @@ func (s sender) run(ctx context.Context, target string) {
 func (s sender) dial(network, address string) (net.Conn, error) {
 	dialer := net.Dialer{Timeout: s.timeout}
 	if network == "udp" {
-		dialer.LocalAddr = &net.UDPAddr{Port: s.sourcePort}
+		dialer.LocalAddr = &net.UDPAddr{Port: cmp.Or(s.sourcePort, s.ports.next())}
 	}
 	conn, err := dialer.Dial(network, address)
 	if tcp, ok := conn.(*net.TCPConn); ok {
