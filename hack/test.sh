@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # All tests but the kind cluster's. They run in namespaces of their own, as root
 # or in a user namespace. Arguments go to each "go test", such as -run or -v.
-#   SLUICE_TEST_PROXY   the binary to test, in place of a fresh build
-#   KUBEBUILDER_ASSETS  a folder with etcd and the Kubernetes binaries
+#   SLUICE_TEST_PROXY     the binary to test, in place of a fresh build
+#   SLUICE_TEST_UPSTREAM  the proxy for the "upstream" scenarios, in place of kube-proxy
+#   KUBEBUILDER_ASSETS    a folder with etcd and the Kubernetes binaries
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -23,7 +24,7 @@ echo "--- Unit tests, with the race detector"
 mapfile -t unit < <(go list ./... | grep -Ev '/test/(e2e|chaos|scale)(/|$)')
 CGO_ENABLED=1 "${go_test[@]}" -race "${unit[@]}" "$@"
 
-echo "--- End-to-end scenarios"
+echo "--- End-to-end scenarios: Sluice on both backends, and upstream's kube-proxy"
 "${go_test[@]}" ./test/e2e "$@"
 
 echo "--- A short chaos run"

@@ -4,7 +4,8 @@
 // Every scenario has the subtests nft and legacy, which run Sluice: a build of
 // cmd/sluice, or the binary that SLUICE_TEST_PROXY names. Scenarios for
 // behaviour that Sluice shares with kube-proxy have a third, upstream, which
-// runs the real kube-proxy and so proves the scenario itself right:
+// runs the real kube-proxy and so proves the scenario itself right. It takes any
+// other proxy from SLUICE_TEST_UPSTREAM.
 //
 //	go test ./test/e2e -run /upstream
 package e2e
@@ -14,6 +15,7 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"os/exec"
 	"sync"
 	"testing"
 
@@ -23,8 +25,15 @@ import (
 var (
 	controlPlane   *lab.ControlPlane
 	sluiceBinary   func() (string, error)
-	upstreamBinary = sync.OnceValues(func() (string, error) { return lab.FindBinary("kube-proxy") })
+	upstreamBinary = sync.OnceValues(findUpstream)
 )
+
+func findUpstream() (string, error) {
+	if path := os.Getenv("SLUICE_TEST_UPSTREAM"); path != "" {
+		return exec.LookPath(path)
+	}
+	return lab.FindBinary("kube-proxy")
+}
 
 func TestMain(m *testing.M) {
 	lab.Enter()
@@ -36,7 +45,7 @@ func TestMain(m *testing.M) {
 
 func run(m *testing.M) error {
 	// Scenarios mostly wait, so more of them run at once than there are cores.
-	if err := flag.Set("test.parallel", "6"); err != nil {
+	if err := flag.Set("test.parallel", "12"); err != nil {
 		return err
 	}
 	dir, err := os.MkdirTemp("", "sluice-e2e")
