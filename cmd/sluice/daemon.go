@@ -2,9 +2,7 @@ package main
 
 import (
 	"context"
-	"os"
 	"os/signal"
-	"runtime/debug"
 	"syscall"
 	"time"
 
@@ -19,12 +17,8 @@ import (
 	"github.com/sluice/sluice/pkg/proxier"
 )
 
-const (
-	// gcPercent trades a little CPU for memory, which every node pays for.
-	gcPercent = 50
-	// exitGrace bounds the shutdown. Rules outlive the process, so cutting it short loses nothing.
-	exitGrace = 3 * time.Second
-)
+// exitGrace bounds the shutdown. Rules outlive the process, so cutting it short loses nothing.
+const exitGrace = 3 * time.Second
 
 // runDaemon runs the proxy, or the one-off action that a flag asks for.
 func runDaemon(cmd *cobra.Command, options *config.Options, version string) error {
@@ -63,9 +57,6 @@ func runDaemon(cmd *cobra.Command, options *config.Options, version string) erro
 }
 
 func serve(ctx context.Context, d *daemon.Daemon) error {
-	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(gcPercent)
-	}
 	done := make(chan error, 1)
 	go func() { done <- d.Run(ctx) }()
 	select {

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"runtime"
+	"time"
 
 	"github.com/spf13/pflag"
 	"golang.org/x/sync/errgroup"
@@ -33,6 +34,7 @@ type Daemon struct {
 	// Kernel is where sysctls are written.
 	Kernel sysctl.Root
 
+	started      time.Time
 	tasks        *errgroup.Group
 	registry     metrics.KubeRegistry
 	relay        relay
@@ -44,7 +46,7 @@ type Daemon struct {
 // way the rules stay in the kernel.
 func (d *Daemon) Run(ctx context.Context) error {
 	klog.FromContext(ctx).Info("Starting Sluice", "version", d.Version, "node", d.Settings.NodeName)
-	d.registry = metrics.NewKubeRegistry()
+	d.started, d.registry = time.Now(), metrics.NewKubeRegistry()
 	var running context.Context
 	d.tasks, running = errgroup.WithContext(ctx)
 	d.tasks.Go(func() error { return d.run(running) })
@@ -71,6 +73,7 @@ func (d *Daemon) run(ctx context.Context) error {
 	d.relay.attach(p)
 	d.startAdmin(ctx, p)
 	d.recorder.starting()
+	d.spawn(ctx, d.trimMemory)
 	return p.Run(ctx)
 }
 
@@ -171,7 +174,7 @@ func (d *Daemon) startAdmin(ctx context.Context, p *proxier.Proxier) {
 	d.spawn(ctx, func(ctx context.Context) {
 		server, err := admin.Listen(path)
 		if err == nil {
-			err = server.Serve(ctx, node{Proxier: p, version: d.Version, source: d.sourceStatus})
+			err = server.Serve(ctx, node{Proxier: p, version: d.Version, started: d.started, source: d.sourceStatus})
 		}
 		if err != nil {
 			klog.FromContext(ctx).Error(err, "No admin socket, so sluice status and explain will not work", "path", path)

@@ -3,6 +3,7 @@ package daemon
 import (
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/sluice/sluice/internal/health"
 	"github.com/sluice/sluice/internal/report"
@@ -49,12 +50,13 @@ func (r *relay) health() health.State {
 type node struct {
 	*proxier.Proxier
 	version string
+	started time.Time
 	source  func() report.Source
 }
 
 // Status adds what the proxier cannot know.
 func (n node) Status() report.Status {
 	status := n.Proxier.Status()
-	status.Version, status.Source = n.version, n.source()
+	status.Version, status.Started, status.Source = n.version, n.started, n.source()
 	return status
 }
