@@ -10,8 +10,9 @@ import (
 )
 
 const (
-	// maxGeneration is how many short-lived Services may exist at once.
-	maxGeneration = 500
+	// maxGeneration is how many short-lived Services may exist at once. Maps
+	// keep room for a few times that many, which must fit in heapSlack.
+	maxGeneration = 100
 	// heapSlack covers buffers and the runtime's own caches. Over 20,000 Services
 	// it is 52 bytes each, less than a forgotten name in a map.
 	heapSlack = 1 << 20
@@ -62,16 +63,29 @@ func (w *world) expectNoLeak(services int) {
 	}
 	for first := 0; first < services; first += generation {
 		w.liveAndDie(generation+first, generation+min(first+generation, services))
-		w.t.Logf("%s %d short-lived Services have come and gone", stamp(time.Now()), min(first+generation, services))
+		if first > 0 && first%1000 == 0 {
+			w.t.Logf("%s %d short-lived Services have come and gone", stamp(time.Now()), first)
+		}
 	}
 	for _, n := range w.nodes {
 		var after usage
-		w.must(lab.Eventually(w.t.Context(), patience, func() (err error) {
+		err := lab.Eventually(w.t.Context(), patience, func() (err error) {
 			if after, err = n.usage(); err == nil && after.exceeds(before[n]) {
 				return fmt.Errorf("%s leaks: it began with %+v and has %+v", n.Name, before[n], after)
 			}
 			return err
-		}))
+		})
+		if err != nil {
+			w.t.Error(err)
+			w.keepHeapProfile(n)
+			continue
+		}
 		w.t.Logf("%s began with %+v and has %+v after %d Services", n.Name, before[n], after, services)
 	}
+}
+
+func (w *world) keepHeapProfile(n *node) {
+	profile, err := n.Get(lab.MetricsURL + "/debug/pprof/heap")
+	w.must(err)
+	w.t.Logf("the heap profile of %s is %s", n.Name, w.keep(n.Name+"-*.pprof", profile.Body))
 }

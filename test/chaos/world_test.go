@@ -122,12 +122,17 @@ func (w *world) keepLogs() {
 		for _, proxy := range n.proxies {
 			log.WriteString(proxy.Log())
 		}
-		file, err := os.CreateTemp("", "sluice-chaos-"+n.Name+"-*.log")
-		w.must(err)
-		_, err = file.WriteString(log.String())
-		w.must(errors.Join(err, file.Close()))
-		w.t.Logf("the proxies on %s logged to %s", n.Name, file.Name())
+		w.t.Logf("the proxies on %s logged to %s", n.Name, w.keep(n.Name+"-*.log", log.String()))
 	}
+}
+
+// keep writes a temporary file that outlives the run, and returns its path.
+func (w *world) keep(pattern, content string) string {
+	file, err := os.CreateTemp("", "sluice-chaos-"+pattern)
+	w.must(err)
+	_, err = file.WriteString(content)
+	w.must(errors.Join(err, file.Close()))
+	return file.Name()
 }
 
 // settle returns once both proxies have written everything that the API server
