@@ -161,6 +161,9 @@ func (s *state) settle(start time.Time) {
 		}
 		maps.DeleteFunc(c.withdrawn, func(_ netip.AddrPort, at time.Time) bool { return !at.After(horizon) })
 	}
+	if len(s.changes) == 0 { // Maps never shrink, and changes pile up while passes rest.
+		s.changes = map[Frontend]*change{}
+	}
 }
 
 // filters returns the dumps that cover every entry that may be stale.
