@@ -185,7 +185,10 @@ group() {
 		group apiserver
 		programs kubeadm kubelet kube-controller-manager kube-scheduler
 		;;
-	test) for each in iptables tools gcc modules promtool apiserver; do group "$each"; done ;;
+	test)
+		for each in iptables tools gcc modules promtool apiserver; do group "$each"; done
+		programs kubeadm
+		;;
 	*) die "no group \"$1\"; the top of this script lists them" ;;
 	esac
 }
