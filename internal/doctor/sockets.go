@@ -34,8 +34,8 @@ type socketTable struct {
 
 func readSockets(proc procfs.FS) (socketTable, error) {
 	table := socketTable{closeWait: map[port]int{}}
-	tcp4, errTCP4 := proc.NetTCP()
-	tcp6, errTCP6 := proc.NetTCP6()
+	tcp4, errTCP4 := proc.NetTCP()  //nolint:staticcheck // Its successor, sock_diag, needs a module that a node may lack.
+	tcp6, errTCP6 := proc.NetTCP6() //nolint:staticcheck // As above.
 	udp4, errUDP4 := proc.NetUDP()
 	udp6, errUDP6 := proc.NetUDP6()
 	// A kernel without IPv6 has no files for it.

@@ -96,7 +96,8 @@ func (t *tree) merge(changed []key) {
 		before, rest = around(rest, k)
 		merged = append(append(merged, before...), pending[k].unlessDeleted()...)
 	}
-	t.leaves = append(merged, rest...)
+	merged = append(merged, rest...)
+	t.leaves = merged
 }
 
 // around returns the leaves on either side of k.

@@ -38,8 +38,8 @@ func dnat(n int) string {
 	return fmt.Sprintf("-p tcp -m tcp --dport %d -j DNAT --to-destination 127.0.0.1:%d", n, n)
 }
 
-func dnats(from, to int) (rules []string) {
-	for n := from; n <= to; n++ {
+func dnats(count int) (rules []string) {
+	for n := 1; n <= count; n++ {
 		rules = append(rules, dnat(n))
 	}
 	return rules

@@ -40,7 +40,7 @@ func TestAChainTooLongForOneBatchIsNeverBroken(t *testing.T) {
 	withLast := func(rules []string) []string {
 		return append(rules, "-d 127.0.0.9/32 -p tcp -j DNAT --to-destination "+listener.Addr().String())
 	}
-	b.set(top, withLast(dnats(1, 3000))...)
+	b.set(top, withLast(dnats(3000))...)
 	b.apply()
 	if b.w.maxSize >= 3000 {
 		t.Fatal("the kernel took the whole chain, so nothing was split")
@@ -60,7 +60,7 @@ func TestAChainTooLongForOneBatchIsNeverBroken(t *testing.T) {
 		}
 		failure <- nil
 	}()
-	rules := dnats(1, 3000)
+	rules := dnats(3000)
 	slices.Reverse(rules)
 	b.set(top, withLast(rules)...)
 	b.apply()

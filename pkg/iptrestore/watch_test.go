@@ -28,7 +28,7 @@ func (b *bench) watch(full bool) string {
 
 func (b *bench) seed() {
 	b.set(top, "-j T-XA")
-	b.set(nat("T-XA"), dnats(1, 2)...)
+	b.set(nat("T-XA"), dnats(2)...)
 	b.set(nat("T-XB"), dnat(3))
 	b.apply()
 	b.writes()
@@ -100,7 +100,7 @@ func TestANativeRuleCausesNoRepairLoop(t *testing.T) {
 	}
 	b.restart()
 	b.set(top, "-j T-XA")
-	b.set(nat("T-XA"), dnats(1, 2)...)
+	b.set(nat("T-XA"), dnats(2)...)
 	b.set(nat("T-XB"), dnat(3))
 	b.must(b.w.Converge(t.Context()))
 	b.expectWrites()
@@ -127,7 +127,7 @@ func TestARuleWithAnExtensionThatIsNotInstalledStopsNothing(t *testing.T) {
 
 		b.restart()
 		b.set(top, "-j T-XA")
-		b.set(nat("T-XA"), dnats(1, 2)...)
+		b.set(nat("T-XA"), dnats(2)...)
 		b.set(nat("T-XB"), dnat(4))
 		_, err := b.w.Apply(b.Context(), nil)
 		b.must(err)

@@ -15,7 +15,7 @@ func TestOnlyChangedChainsAreWritten(t *testing.T) {
 		b.iptables("-t nat -N OTHER")
 		b.iptables("-t nat -A OUTPUT -j OTHER")
 		b.set(top, "-j T-XA", "-j T-XB")
-		b.set(nat("T-XA"), dnats(1, 3)...)
+		b.set(nat("T-XA"), dnats(3)...)
 		b.set(nat("T-XB"), dnat(4))
 		b.apply()
 		b.writes()
@@ -33,12 +33,12 @@ func TestOnlyChangedChainsAreWritten(t *testing.T) {
 
 func TestRestartAdoptsAndNeverWritesSavedText(t *testing.T) {
 	onBothBackends(t, func(b *bench) {
-		b.set(nat("T-XA"), dnats(1, 2)...)
+		b.set(nat("T-XA"), dnats(2)...)
 		b.apply()
 		b.writes()
 
 		b.restart()
-		b.set(nat("T-XA"), dnats(1, 2)...)
+		b.set(nat("T-XA"), dnats(2)...)
 		b.apply()
 		b.expectWrites()
 
@@ -108,18 +108,18 @@ func TestSetRefusesWhatIsNotOurs(t *testing.T) {
 
 func TestAFailedWriteKeepsItsWorkAndBacksOff(t *testing.T) {
 	onBothBackends(t, func(b *bench) {
-		b.set(top, dnats(1, 3)...)
+		b.set(top, dnats(3)...)
 		b.apply()
 		// The restore commits, and is killed before it can say so.
 		b.fault(`printf '%s\n' "$input" | $real "$@"; kill -9 $$`)
-		b.set(top, dnats(1, 2)...)
+		b.set(top, dnats(2)...)
 		if _, err := b.w.Apply(b.Context(), nil); CauseOf(err) != CauseSystem {
 			b.Fatalf("got %v", err)
 		}
 		b.fault("exit 4")
 		b.set(top, dnat(1))
-		for _, want := range []time.Duration{200, 400, 800} {
-			if _, err := b.w.Apply(b.Context(), nil); err == nil || b.w.Backoff() != want*time.Millisecond {
+		for _, want := range []int64{200, 400, 800} {
+			if _, err := b.w.Apply(b.Context(), nil); err == nil || b.w.Backoff().Milliseconds() != want {
 				b.Fatalf("got %v and a backoff of %v", err, b.w.Backoff())
 			}
 		}
