@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sluice/sluice/internal/shrink"
 )
 
 const (
@@ -37,6 +39,7 @@ type change struct {
 type state struct {
 	mu        sync.Mutex
 	serving   map[Frontend][]netip.AddrPort
+	deleted   shrink.Deletions // from serving
 	nodeAddrs map[netip.Addr]bool
 	changes   map[Frontend]*change
 	rescanAt  time.Time // While set, every frontend counts as just appeared.
@@ -76,6 +79,9 @@ func (s *state) remove(f Frontend, last []netip.AddrPort) {
 	s.withdraw(f, last...)
 	s.withdraw(f, s.serving[f]...)
 	delete(s.serving, f)
+	if s.deleted++; s.deleted.Due(len(s.serving)) {
+		s.serving = shrink.Map(s.serving)
+	}
 }
 
 func (s *state) withdraw(f Frontend, endpoints ...netip.AddrPort) {

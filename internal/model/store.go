@@ -5,6 +5,8 @@ import (
 	"maps"
 	"reflect"
 	"slices"
+
+	"github.com/sluice/sluice/internal/shrink"
 )
 
 // Store is the cluster's current state. It is not safe for concurrent use, but
@@ -14,7 +16,8 @@ type Store struct {
 	slices    map[Name]*Slice
 	byService map[Name][]*Slice
 	node      *Node
-	counts    map[bool]int // of Services, by whether the family is IPv6
+	counts    map[bool]int     // of Services, by whether the family is IPv6
+	deleted   shrink.Deletions // of Services and slices
 
 	listedServices, listedSlices, listedNode bool
 }
@@ -41,6 +44,7 @@ func NewStore() *Store {
 
 // Apply takes in an Update, and returns what it really changed.
 func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
+	before := s.size()
 	apply(s.services, u.services, u.allServices, func(name Name, old, current *Service) {
 		had4, had6 := s.count(old, -1)
 		has4, has6 := s.count(current, +1)
@@ -49,6 +53,9 @@ func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 	apply(s.slices, u.slices, u.allSlices, func(_ Name, old, current *Slice) {
 		changes = s.reindex(changes, old, current)
 	})
+	if s.deleted += shrink.Deletions(max(before-s.size(), 0)); s.deleted.Due(s.size()) {
+		s.services, s.slices, s.byService = shrink.Map(s.services), shrink.Map(s.slices), shrink.Map(s.byService)
+	}
 	if u.hasNode {
 		nodeChanged = !s.listedNode || !reflect.DeepEqual(s.node, u.node)
 		s.node = u.node
@@ -58,6 +65,8 @@ func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 	s.listedNode = s.listedNode || u.hasNode
 	return changes, nodeChanged
 }
+
+func (s *Store) size() int { return len(s.services) + len(s.slices) }
 
 func apply[T Service | Slice](objects map[Name]*T, changes []change[T], complete bool, changed func(name Name, old, current *T)) {
 	if complete && len(objects) > 0 {

@@ -7,6 +7,7 @@ import (
 	"strconv"
 
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/shrink"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
@@ -32,6 +33,7 @@ type Ruleset struct {
 	trees     [treeCount]tree
 	chains    map[iptrestore.Chain][]string
 	counts    Counts
+	deleted   shrink.Deletions // of chains and frontends
 
 	touched    map[Frontend]bool
 	changed    map[iptrestore.Chain]bool
@@ -114,6 +116,7 @@ func (r *Ruleset) put(chain iptrestore.Chain, rules []string) {
 
 func (r *Ruleset) remove(chain iptrestore.Chain) {
 	delete(r.chains, chain)
+	r.deleted++
 	r.changed[chain] = true
 }
 
@@ -152,6 +155,9 @@ func (r *Ruleset) Flush() (chains []iptrestore.Chain, frontends []Frontend) {
 	chains = slices.Collect(maps.Keys(r.changed))
 	// New maps, since a cleared one keeps the size of the first, full pass.
 	r.touched, r.changed, r.rootsStale = map[Frontend]bool{}, map[iptrestore.Chain]bool{}, false
+	if r.deleted.Due(len(r.chains) + len(r.claims)) {
+		r.services, r.claims, r.chains = shrink.Map(r.services), shrink.Map(r.claims), shrink.Map(r.chains)
+	}
 	return chains, frontends
 }
 
@@ -162,6 +168,7 @@ func (r *Ruleset) settle(f Frontend) {
 	delete(r.contested, f)
 	if len(claims) == 0 {
 		delete(r.claims, f)
+		r.deleted++
 	} else {
 		slices.SortFunc(claims, compareClaims)
 		rules = frontendRules(r.options, f, claims[0])

@@ -209,6 +209,7 @@ func (s *session) confirm(st step) {
 		s.have[st.chain] = confirmed{rules: without(have.rules, st.rules)}
 	case remove:
 		delete(s.have, st.chain)
+		s.garbage.gone++
 	}
 	s.review(st.chain)
 }

@@ -3,9 +3,10 @@ package iptrestore
 import (
 	"context"
 	"errors"
-	"maps"
 	"slices"
 	"time"
+
+	"github.com/sluice/sluice/internal/shrink"
 )
 
 // garbage is the chains that are in the kernel and not wanted. Its backoffs are
@@ -14,7 +15,7 @@ type garbage struct {
 	all    map[Chain]bool
 	filled map[Chain]bool // those that still have rules
 	pinned map[Chain]bool // those that another program still jumps to
-	peak   int            // the most that there were since there were none
+	gone   shrink.Deletions
 
 	retry, pinnedRetry backoff
 	retryAt, pinnedAt  time.Time
@@ -31,7 +32,6 @@ func (g *garbage) file(chain Chain, unwanted, filled bool) {
 	if !unwanted {
 		delete(g.pinned, chain)
 	}
-	g.peak = max(g.peak, len(g.all))
 }
 
 func (g *garbage) collectable() bool { return len(g.all) > len(g.pinned) || len(g.filled) > 0 }
@@ -59,9 +59,9 @@ func (w *Writer) Collect(ctx context.Context) (Result, error) {
 		return s.retryPinned(ctx)
 	})
 	g.retryAt = g.retry.after(ctx, err)
-	// Maps never shrink, and a takeover can find many times our own number of chains.
-	if len(g.all) == 0 && g.peak > len(w.have) {
-		w.have, w.garbage = maps.Collect(maps.All(w.have)), newGarbage()
+	// A takeover can find many times our own number of chains.
+	if len(g.all) == 0 && g.gone.Due(len(w.have)) {
+		w.want, w.have, w.dirty, w.garbage = shrink.Map(w.want), shrink.Map(w.have), shrink.Map(w.dirty), newGarbage()
 	}
 	return result, err
 }

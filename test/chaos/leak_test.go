@@ -3,15 +3,15 @@ package chaos
 import (
 	"errors"
 	"fmt"
-	"net/http"
+	"regexp"
+	"strconv"
 	"time"
 
 	"github.com/sluice/sluice/test/lab"
 )
 
 const (
-	// maxGeneration is how many short-lived Services may exist at once. Maps
-	// keep room for a few times that many, which must fit in heapSlack.
+	// maxGeneration is how many short-lived Services may exist at once.
 	maxGeneration = 100
 	// heapSlack covers buffers and the runtime's own caches. Over 20,000 Services
 	// it is 52 bytes each, less than a forgotten name in a map.
@@ -24,18 +24,16 @@ type usage struct {
 }
 
 func (n *node) usage() (usage, error) {
-	// The second collection frees what the first moved out of sync.Pools.
-	for range 2 {
-		if err := n.ExpectStatus(lab.MetricsURL+"/debug/pprof/heap?gc=1", http.StatusOK); err != nil {
-			return usage{}, err
-		}
+	heap, err := n.liveHeap()
+	if err != nil {
+		return usage{}, err
 	}
 	metrics, err := n.proxy().Metrics()
 	if err != nil {
 		return usage{}, err
 	}
-	u := usage{heapBytes: int(metrics.Sum("go_gc_heap_live_bytes")), goroutines: int(metrics.Sum("go_goroutines"))}
-	if u.heapBytes == 0 || u.goroutines == 0 {
+	u := usage{heapBytes: heap, goroutines: int(metrics.Sum("go_goroutines"))}
+	if u.goroutines == 0 {
 		return u, errors.New("/metrics lacks the Go runtime's figures")
 	}
 	for _, family := range metrics {
@@ -43,6 +41,24 @@ func (n *node) usage() (usage, error) {
 	}
 	u.descriptors, err = n.proxy().Descriptors()
 	return u, err
+}
+
+var heapAlloc = regexp.MustCompile(`(?m)^# HeapAlloc = (\d+)$`)
+
+// liveHeap reads the figure that pprof takes right after its collection. The
+// one in /metrics would include the buffers of the request itself.
+func (n *node) liveHeap() (int, error) {
+	var found []string
+	for range 2 { // The second collection frees what the first moved out of sync.Pools.
+		profile, err := n.Get(lab.MetricsURL + "/debug/pprof/heap?gc=1&debug=1")
+		if err != nil {
+			return 0, err
+		}
+		if found = heapAlloc.FindStringSubmatch(profile.Body); found == nil {
+			return 0, errors.New("the heap profile lacks HeapAlloc")
+		}
+	}
+	return strconv.Atoi(found[1])
 }
 
 func (u usage) exceeds(base usage) bool {
