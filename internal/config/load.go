@@ -41,8 +41,9 @@ func (o *Options) readEnvironment() error {
 	var errs []error
 	o.groups.FlagSets[groupOwn].VisitAll(func(f *pflag.Flag) {
 		name := environmentName(f.Name)
-		text := strings.TrimSpace(os.Getenv(name))
-		if f.Changed || text == "" {
+		text, set := os.LookupEnv(name)
+		text = strings.TrimSpace(text)
+		if f.Changed || !set || text == "" && f.Name != "admin-socket" { // Whose empty value means off.
 			return
 		}
 		if err := f.Value.Set(text); err != nil {

@@ -157,6 +157,19 @@ func TestFlagBeatsEnvironment(t *testing.T) {
 	expectError(t, err, `SLUICE_PROBE_LIMIT: invalid value "nine"`)
 }
 
+func TestEmptyVariables(t *testing.T) {
+	t.Setenv("SLUICE_NODEPORT_HOLD", "")
+	t.Setenv("SLUICE_ADMIN_SOCKET", "")
+	s := mustLoad(t)
+	equal(t, "hold", s.NodePortHold, "accept-close")
+	equal(t, "socket", s.AdminSocket, "")
+}
+
+func TestAnUnusedClusterCIDROnlyWarns(t *testing.T) {
+	s := mustLoad(t, "--detect-local-mode=NodeCIDR", "--cluster-cidr=10.0.0.0/16,10.1.0.0/16")
+	expectWarnings(t, s, "is not used in the NodeCIDR mode")
+}
+
 func TestListenAddresses(t *testing.T) {
 	for args, want := range map[string]string{
 		"--healthz-bind-address=":                           "0.0.0.0:10256",

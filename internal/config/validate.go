@@ -102,7 +102,7 @@ func (s *Settings) validateMode(p *problems) {
 	mode := s.Config.Mode
 	rule := "must be iptables"
 	if mode == "ipvs" || mode == "nftables" {
-		rule = "Sluice programs iptables only: set \"mode: iptables\" or --proxy-mode=iptables, and remove that mode's rules with kube-proxy --cleanup"
+		rule = "Sluice programs iptables only: set \"mode: iptables\" or --proxy-mode=iptables, and remove that mode's rules with --cleanup in kube-proxy's own image"
 	}
 	require(p, mode == modeIPTables, "proxy-mode", mode, rule)
 }
@@ -113,7 +113,11 @@ func (s *Settings) validateAddresses(p *problems) {
 	s.bindAddress, err = parseAddr(c.BindAddress)
 	p.add("bind-address", c.BindAddress, err)
 	s.clusterCIDRs, err = parseClusterCIDRs(c.ClusterCIDR)
-	p.add("cluster-cidr", c.ClusterCIDR, err)
+	if c.DetectLocalMode == detectClusterCIDR {
+		p.add("cluster-cidr", c.ClusterCIDR, err)
+	} else if err != nil {
+		s.warnf("%s is not used in the %s mode, and is invalid: %v", describe("cluster-cidr"), c.DetectLocalMode, err)
+	}
 
 	rewrite := func(flag string, text *string, canonical func(string) (string, error)) {
 		result, err := canonical(*text)

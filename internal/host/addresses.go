@@ -47,10 +47,13 @@ func InterfaceTo(addr netip.Addr) string {
 
 // CheckIPv6 says why the node has no IPv6, or returns nil if it has.
 func CheckIPv6() error {
-	if _, err := os.Stat("/proc/net/if_inet6"); err != nil {
+	addresses, err := os.ReadFile("/proc/net/if_inet6")
+	if err != nil {
 		return errors.New("the kernel has no IPv6")
 	}
-	if disabled, _ := os.ReadFile("/proc/sys/net/ipv6/conf/all/disable_ipv6"); strings.TrimSpace(string(disabled)) == "1" {
+	// A single interface can switch it on again.
+	disabled, _ := os.ReadFile("/proc/sys/net/ipv6/conf/all/disable_ipv6")
+	if strings.TrimSpace(string(disabled)) == "1" && len(addresses) == 0 {
 		return errors.New("net.ipv6.conf.all.disable_ipv6 is 1")
 	}
 	return nil

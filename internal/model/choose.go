@@ -96,7 +96,7 @@ func choose(port ServicePort, all []candidate, v Viewpoint, ejected Ejected) Por
 		p.Cluster = targets(cluster)
 	}
 	p.Hairpin = targets(filter(serving, func(c candidate) bool {
-		return c.local || c.Node == 0 || Covers(v.PodCIDRs, c.Addr)
+		return c.local || c.Node == 0 || v.NodeUnknown || Covers(v.PodCIDRs, c.Addr)
 	}))
 	return p
 }

@@ -11,6 +11,8 @@ type Viewpoint struct {
 	NodeName string
 	Zone     string
 	PodCIDRs []netip.Prefix
+	// NodeUnknown says that no Node bears NodeName, so any endpoint may be here.
+	NodeUnknown bool
 }
 
 // Resolved is a Service as one node serves it in one family.

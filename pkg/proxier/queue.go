@@ -1,7 +1,7 @@
 package proxier
 
 import (
-	"slices"
+	"reflect"
 	"time"
 
 	"github.com/sluice/sluice/internal/model"
@@ -114,8 +114,8 @@ func (f *family) takeAll() (now surroundings, list []work, full bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	now = p.settings.surround(f.base, p.lastNode, f.addresses)
-	before := f.around.viewpoint
-	full = f.rules == nil || now.viewpoint.Zone != before.Zone || !slices.Equal(now.viewpoint.PodCIDRs, before.PodCIDRs)
+	now.viewpoint.NodeUnknown = p.lastNode == nil
+	full = f.rules == nil || !reflect.DeepEqual(now.viewpoint, f.around.viewpoint)
 	if full {
 		for name := range p.store.Names() {
 			q.names[name] = true

@@ -28,10 +28,13 @@ func (p *Proxier) Health() Health {
 	node := p.store.Node()
 	h := Health{NodeEligible: node != nil && !node.Leaving, Ready: true}
 	for _, f := range p.families {
+		idle, oldest := p.store.Count(f.ipv6) == 0, f.queue.oldest()
 		if f.shared.unavailable != "" {
+			if f.stranded() {
+				h.Ready, h.Families = false, append(h.Families, health.FamilyState{Family: f.label})
+			}
 			continue
 		}
-		idle, oldest := p.store.Count(f.ipv6) == 0, f.queue.oldest()
 		h.Ready = h.Ready && (f.shared.synced || idle && !f.primary)
 		h.Families = append(h.Families, health.FamilyState{
 			Family: f.label, LastUpdated: f.shared.lastSync,
@@ -39,6 +42,14 @@ func (p *Proxier) Health() Health {
 		})
 	}
 	return h
+}
+
+// stranded reports whether the family cannot be served, though it has Services
+// and is that of the Node's first address. It needs Proxier.mu.
+func (f *family) stranded() bool {
+	p := f.proxier
+	return f.shared.unavailable != "" && p.store.Count(f.ipv6) > 0 &&
+		p.lastNode != nil && len(p.lastNode.IPs) > 0 && p.lastNode.IPs[0].Is6() == f.ipv6
 }
 
 // Status never waits for a write. It leaves Source and Version empty.

@@ -32,8 +32,13 @@ func (p *Proxier) survey(ctx context.Context) {
 func (p *Proxier) reportNode(ctx context.Context) {
 	p.mu.Lock()
 	node, missing := p.store.Node(), p.store.NodeMissing()
-	p.mu.Unlock()
 	logger := klog.FromContext(ctx)
+	for _, f := range p.families {
+		if f.stranded() {
+			logger.Error(nil, "Cannot serve the Node's own IP family, so health checks fail", "family", f.label, "reason", f.shared.unavailable)
+		}
+	}
+	p.mu.Unlock()
 	switch {
 	case missing:
 		logger.Error(nil, "No Node has this name, so /healthz fails, and Local traffic policies and topology hints may be wrong. "+

@@ -91,3 +91,21 @@ func TestAFamilyWithoutServicesNeverFailsHealth(t *testing.T) {
 		w.expect(w.client, clusterIP(web), servedBy(w.a1))
 	})
 }
+
+func TestOnlyTheNodesOwnFamilyMustBeAvailable(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		web := w.service("web", ready(w.a1))
+		w.must(w.a.Sysctl("net/ipv6/conf/all/disable_ipv6=1"))
+		w.start()
+		w.expect(w.client, clusterIP(web).only(lab.IPv4), servedBy(w.a1))
+
+		w.updateNode(func(n *corev1.Node) {
+			n.Status.Addresses = []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: w.a.IPs[lab.IPv6].String()}}
+		})
+		w.awaitStatus(lab.HealthURL+"/readyz", http.StatusServiceUnavailable)
+		w.awaitLog(`(?m)^E.*own IP family.*disable_ipv6`)
+
+		w.must(w.a.Sysctl("net/ipv6/conf/lo/disable_ipv6=0"))
+		w.awaitStatus(lab.HealthURL+"/readyz", http.StatusOK)
+	})
+}

@@ -45,12 +45,13 @@ func TestTheNodesPodCIDRsAreFollowed(t *testing.T) {
 
 func TestANameThatMatchesNoNodeIsReported(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
-		web := w.service("web", ready(w.b1))
+		web := w.service("web", ready(w.a1, w.b1))
 		w.start("--hostname-override=misspelt")
 
 		w.awaitLog(`(?m)^E.*misspelt`)
 		w.must(w.a.ExpectStatus(lab.HealthURL+"/healthz", http.StatusServiceUnavailable))
-		w.expect(w.client, clusterIP(web), servedBy(w.b1))
+		w.expect(w.client, clusterIP(web), servedBy(w.a1, w.b1))
+		w.expect(w.a1.Namespace, clusterIP(web), masqueradedTo(w.a1).and(servedBy(w.b1))) // The hairpin.
 	})
 }
 

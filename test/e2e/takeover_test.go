@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/google/go-cmp/cmp"
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
 
 	"github.com/sluice/sluice/test/lab"
 )
@@ -56,12 +58,30 @@ func (w *world) addForeignRules() (expectUnchanged func()) {
 	}
 }
 
+// addTreesAndBuckets adds Services that need Sluice's other kinds of chain.
+func (w *world) addTreesAndBuckets() {
+	w.Helper()
+	manyPorts := func(s *corev1.Service) {
+		for port := range int32(17) {
+			s.Spec.Ports = append(s.Spec.Ports, corev1.ServicePort{Name: fmt.Sprint("p", port), Port: 1000 + port})
+		}
+	}
+	w.service("wide", ready(w.b1), manyPorts)
+	w.service("wide-empty", nil, manyPorts)
+	large := sliceOf(w.bareService("large", func(s *corev1.Service) { s.Spec.Ports = s.Spec.Ports[:1] }), lab.IPv4)
+	for i := range 129 {
+		large.Endpoints = append(large.Endpoints, discoveryv1.Endpoint{Addresses: []string{fmt.Sprint("10.244.200.", i+1)}, NodeName: &w.b.Name})
+	}
+	w.putSlice(large)
+}
+
 func TestTakeoverAndRollback(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
 		web := w.exposed(ready(w.a1, w.b1, w.b2), sourceRanges("192.0.2.0/24", "2001:db8::/64"))
 		local := w.service("local", ready(w.a1, w.a2, w.b1), asNodePort, externalLocal)
 		sticky := w.service("sticky", ready(w.a1, w.b1, w.b2), affinity(3600))
 		empty := w.service("empty", nil, asNodePort)
+		w.addTreesAndBuckets()
 		w.startOn(w.a, w.upstreamOptions())
 		expectForeignRules := w.addForeignRules()
 		w.settle()
@@ -86,6 +106,11 @@ func TestTakeoverAndRollback(t *testing.T) {
 		w.expect(w.outside, nodePort(w.a, local), servedBy(w.a1, w.a2))
 		w.expect(w.outside, nodePort(w.a, empty), refused)
 		expectForeignRules()
+		for prefix, table := range map[string]string{"KUBE-SVC-0": "nat", "KUBE-SVC-8": "nat", "KUBE-SEP-9": "nat", "SLUICE-0": "filter"} {
+			if len(w.rules(lab.IPv4, table).Matching("^:"+prefix)) == 0 {
+				w.Errorf("there is no %s chain to roll back", prefix)
+			}
+		}
 
 		w.startOn(w.a, w.upstreamOptions())
 		load.expectOnly(lab.Served)
