@@ -107,7 +107,7 @@ func (e *exam) run(ctx context.Context, names []string) (Report, error) {
 			if err != nil {
 				outcome = couldNotCheck(err)
 			}
-			outcome.Check, outcome.Details = c.name, abridge(outcome.Details)
+			outcome.Check = c.name
 			report.Checks[i] = outcome
 		})
 	}
@@ -129,6 +129,8 @@ func couldNotCheck(err error) Outcome {
 	case errors.Is(err, fs.ErrPermission):
 		outcome.Finding = "No permission: " + outcome.Finding
 		outcome.Fix = "Run as root on the node, or through `kubectl exec` in the proxy's pod."
+	case errors.Is(err, errOwnerUnseen):
+		outcome.Fix = "Run on the node, in a pod with hostPID, or through `kubectl exec` in the proxy's pod."
 	case errors.Is(err, errNoCluster):
 		outcome.Fix = "Give --kubeconfig, set KUBECONFIG, or run in the proxy's pod."
 	case errors.Is(err, context.DeadlineExceeded):

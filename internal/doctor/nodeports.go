@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -14,6 +15,8 @@ import (
 
 // closeWaitPile is more half-closed connections than a working server has at once.
 const closeWaitPile = 10
+
+var errOwnerUnseen = errors.New("the listener is outside this PID namespace, and may be the proxy, which is not visible either")
 
 // nodePorts maps each NodePort and health-check port to its Service.
 func (e *exam) nodePorts() (map[port]string, error) {
@@ -104,6 +107,7 @@ func checkPortConflicts(_ context.Context, e *exam) (Outcome, error) {
 	}
 	owners, ownersErr := socketOwners(e.proc)
 	var details []string
+	var unseen error
 	for _, l := range sockets.listeners {
 		service, isNodePort := ports[l.port]
 		// No rule ever captures traffic to ::1.
@@ -118,8 +122,14 @@ func checkPortConflicts(_ context.Context, e *exam) (Outcome, error) {
 			who = describeProcess(owner)
 		case ownersErr != nil:
 			return Outcome{}, fmt.Errorf("tell whether the proxy or another process listens on %s: %w", l.port, ownersErr)
+		case e.mode == "":
+			unseen = fmt.Errorf("tell who listens on %s: %w", l.port, errOwnerUnseen)
+			continue
 		}
 		details = append(details, fmt.Sprintf("%s of %s: %s listens on %s", l.port, service, who, l.address))
+	}
+	if len(details) == 0 && unseen != nil {
+		return Outcome{}, unseen
 	}
 	if len(details) == 0 {
 		return pass("No other process listens on a NodePort (%d in use).", len(ports)), nil

@@ -66,6 +66,26 @@ func TestPortConflicts(t *testing.T) {
 		fmt.Sprintf("30080/TCP of default/web: doctor.test (pid %d) listens on 0.0.0.0", os.Getpid()))
 }
 
+func TestAnUnseenListenerMayBeAnUnseenProxy(t *testing.T) {
+	createNodePorts(t)
+	listen(t, "tcp4", ":30999")
+	hideOwner := func(e *exam) {
+		table, err := e.sockets()
+		for i, l := range table.listeners {
+			if l.port.number == 30999 {
+				table.listeners[i].inode = 0
+			}
+		}
+		e.sockets = func() (socketTable, error) { return table, err }
+	}
+	expect(t, examine(t, "nodeport-conflicts", hideOwner), CouldNotCheck, "30999/TCP", "hostPID")
+	seeProxy := func(e *exam) { e.mode = modeIPTables }
+	expect(t, examine(t, "nodeport-conflicts", hideOwner, seeProxy), Fail, "a process outside this PID namespace")
+
+	listen(t, "tcp4", ":30080")
+	expect(t, examine(t, "nodeport-conflicts", hideOwner), Fail, "1 socket", "30080/TCP")
+}
+
 func TestCloseWait(t *testing.T) {
 	createNodePorts(t)
 	hangUp := func(address string, times int) {

@@ -26,7 +26,7 @@ func (r Report) Print(p *text.Printer) {
 		}
 		advised[o.Fix] = true
 		indent := text.Plain("%*s", resultWidth+2, "")
-		for _, detail := range o.Details {
+		for _, detail := range abridge(o.Details) {
 			p.Line(indent, text.Plain("- %s", detail))
 		}
 		p.Line(indent, text.Dim("Consequence: "), text.Plain("%s", o.Consequence))

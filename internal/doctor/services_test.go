@@ -3,6 +3,7 @@ package doctor
 import (
 	"context"
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -11,6 +12,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/sluice/sluice/internal/text"
 	"github.com/sluice/sluice/test/lab"
 )
 
@@ -122,8 +124,13 @@ func TestLongListsAreReadWholeAndShownInPart(t *testing.T) {
 		createSlice(t, sliceOf(lab.Service("default", fmt.Sprint("gone-", i), corev1.ServiceTypeClusterIP, lab.TCP), ready))
 	}
 	outcome := examine(t, "orphaned-slices")
-	expect(t, outcome, Warn, "510 EndpointSlices", "and 490 more")
-	if len(outcome.Details) != maxDetails+1 {
-		t.Errorf("got %d lines of details, want %d", len(outcome.Details), maxDetails+1)
+	expect(t, outcome, Warn, "510 EndpointSlices")
+	if len(outcome.Details) != moreThanAPage {
+		t.Errorf("got %d lines of details, want %d", len(outcome.Details), moreThanAPage)
+	}
+	var printed strings.Builder
+	Report{Checks: []Outcome{outcome}}.Print(text.NewPrinter(&printed))
+	if got := printed.String(); strings.Count(got, "there is no Service") != maxDetails || !strings.Contains(got, "and 490 more") {
+		t.Errorf("want %d details and a count of the rest in:\n%s", maxDetails, got)
 	}
 }
