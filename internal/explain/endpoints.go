@@ -1,9 +1,11 @@
 package explain
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/report"
@@ -48,6 +50,21 @@ func (n Node) listEndpoints(out *report.Frontend, f *Family, claim rules.Claim, 
 		isEjected := ejected != nil && claim.Port.Protocol == model.TCP && ejected(d.Target)
 		out.LeftOut = append(out.LeftOut, report.LeftOut{Address: d.Target, Reason: exclusion(d, isEjected, localPolicy, byNodeHints)})
 	}
+	for _, s := range entry.SlicesWithout(claim.Port.ServicePort, f.Viewpoint) {
+		out.Notes = append(out.Notes, portMismatch(s, claim.Port.ServicePort))
+	}
+}
+
+func portMismatch(s *model.Slice, want model.ServicePort) string {
+	label := func(name string, protocol model.Protocol) string {
+		return fmt.Sprintf("%q/%s", name, strings.ToUpper(protocol.String()))
+	}
+	var ports []string
+	for _, p := range s.Ports {
+		ports = append(ports, label(p.Name, p.Protocol))
+	}
+	return fmt.Sprintf("the endpoints of slice %s are left out: it has no port %s (it has %s)",
+		s.Name, label(want.Name, want.Protocol), cmp.Or(strings.Join(ports, ", "), "none"))
 }
 
 func exclusion(d model.Description, ejected, localPolicy, byNodeHints bool) report.Exclusion {

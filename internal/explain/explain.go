@@ -39,7 +39,7 @@ func (f *Family) isLocal(addr netip.Addr) bool {
 	return addr.IsLoopback() || slices.Contains(f.Addresses, addr)
 }
 
-// Explain answers a query. It leaves similar names to Suggest, which is slower
+// Explain answers a query. It leaves similar Service names to Suggest, which is slower
 // and needs no lock. It fails only on a target that cannot be read.
 func (n Node) Explain(q report.Query) (report.Explanation, error) {
 	answer := report.Explanation{Target: q.Target}
@@ -65,7 +65,7 @@ func (n Node) Explain(q report.Query) (report.Explanation, error) {
 		answer.Frontends = append(answer.Frontends, frontend)
 	}
 	if len(found) == 0 {
-		answer.Frontends, answer.Suggestions = []report.Frontend{miss}, n.otherPorts(miss.Address)
+		answer.Frontends, answer.Suggestions = []report.Frontend{miss}, n.alternatives(normalize(q.Target), miss)
 	}
 	return answer, nil
 }
@@ -142,22 +142,59 @@ func (n Node) packet(m match, claim rules.Claim, from netip.Addr, out *report.Fr
 	}
 	p.ToNode = claim.Kind == rules.NodePort || f.isLocal(p.Destination)
 	out.From = report.Client{Address: from, Kind: report.FromOutside, Assumed: !from.IsValid()}
-	prefix, wild := strings.CutSuffix(pods.Interface, "+")
-	switch {
-	case f.isLocal(from), !from.IsValid() && p.Destination.IsLoopback():
-		out.From.Kind, p.FromNode = report.FromNode, true
-	case from.IsValid():
-		p.Interface = n.InterfaceTo(from)
-		onPodInterface := pods.Interface != "" && (p.Interface == prefix || wild && strings.HasPrefix(p.Interface, prefix))
-		if onPodInterface || pods.Prefix.Contains(from) {
-			out.From.Kind = report.FromPod
-		}
-	case claim.Kind == rules.ClusterIP:
-		out.From.Kind, p.Source, p.Interface = report.FromPod, pods.Prefix.Addr(), prefix
-	case claim.Kind == rules.LoadBalancer && len(claim.SourceRanges) > 0:
-		p.Source = claim.SourceRanges[0].Addr()
-		out.From.Address = p.Source
+	if !from.IsValid() && claim.Kind == rules.LoadBalancer && len(claim.SourceRanges) > 0 {
+		from = n.allowedClient(f, claim.SourceRanges)
+		p.Source, out.From.Address = from, from
 		out.Notes = append(out.Notes, fmt.Sprintf("sources outside %v are dropped", claim.SourceRanges))
 	}
+	switch {
+	case from.IsValid():
+		out.From.Kind, p.Interface = n.classify(f, from)
+	case p.Destination.IsLoopback():
+		out.From.Kind = report.FromNode
+	case claim.Kind == rules.ClusterIP:
+		out.From.Kind, p.Source, p.Interface = report.FromPod, pods.Prefix.Addr(), strings.TrimSuffix(pods.Interface, "+")
+	}
+	p.FromNode = out.From.Kind == report.FromNode
 	return p
+}
+
+// classify says what the rules take a source for, and on which interface it arrives.
+func (n Node) classify(f *Family, source netip.Addr) (report.ClientKind, string) {
+	if f.isLocal(source) {
+		return report.FromNode, ""
+	}
+	pods, arrival := f.Rules.Options().Pods, n.InterfaceTo(source)
+	prefix, wild := strings.CutSuffix(pods.Interface, "+")
+	onPodInterface := pods.Interface != "" && (arrival == prefix || wild && strings.HasPrefix(arrival, prefix))
+	if onPodInterface || pods.Prefix.Contains(source) {
+		return report.FromPod, arrival
+	}
+	return report.FromOutside, arrival
+}
+
+// allowedClient returns an address in the ranges, an outside one if it finds any.
+func (n Node) allowedClient(f *Family, ranges []netip.Prefix) netip.Addr {
+	pods := f.Rules.Options().Pods.Prefix
+	for _, r := range ranges {
+		for _, addr := range []netip.Addr{r.Addr(), r.Addr().Next(), lastAddr(pods).Next(), lastAddr(r)} {
+			if !r.Contains(addr) {
+				continue
+			}
+			if kind, _ := n.classify(f, addr); kind == report.FromOutside {
+				return addr
+			}
+		}
+	}
+	return ranges[0].Addr()
+}
+
+// lastAddr returns the zero address for the zero prefix.
+func lastAddr(p netip.Prefix) netip.Addr {
+	bytes := p.Addr().AsSlice()
+	for bit := max(p.Bits(), 0); bit < 8*len(bytes); bit++ {
+		bytes[bit/8] |= 0x80 >> (bit % 8)
+	}
+	addr, _ := netip.AddrFromSlice(bytes)
+	return addr
 }

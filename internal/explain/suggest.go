@@ -4,15 +4,69 @@ import (
 	"cmp"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/agnivade/levenshtein"
 
+	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/report"
 	"github.com/sluice/sluice/internal/rules"
 )
 
 const maxSuggestions = 3
+
+// alternatives returns what a target that names no frontend may have meant.
+func (n Node) alternatives(target string, miss report.Frontend) []string {
+	switch {
+	case miss.Service != "":
+		namespace, name, _ := strings.Cut(miss.Service, "/")
+		return n.portsOf(model.Name{Namespace: namespace, Name: name})
+	case chainTarget.MatchString(target) && miss.Family == "":
+		return n.similarChains(strings.ToUpper(target))
+	}
+	return n.otherPorts(miss.Address)
+}
+
+// portsOf returns a target for each of a Service's ports that has rules.
+func (n Node) portsOf(name model.Name) []string {
+	var targets []string
+	for i := range n.Families {
+		for _, claim := range rules.Claims(n.Families[i].Rules.Get(name).Current) {
+			if claim.Kind == rules.ClusterIP {
+				targets = append(targets, name.String()+":"+cmp.Or(claim.Port.Name, strconv.Itoa(int(claim.Port.Port))))
+			}
+		}
+	}
+	slices.Sort(targets)
+	return slices.Compact(targets)
+}
+
+func (n Node) similarChains(name string) []string {
+	var similar []string
+	for i := range n.Families {
+		for chain := range n.Families[i].Rules.Chains() {
+			if oneSlipApart(name, chain.Name) {
+				similar = append(similar, chain.Name)
+			}
+		}
+	}
+	slices.Sort(similar)
+	similar = slices.Compact(similar)
+	return similar[:min(len(similar), maxSuggestions)]
+}
+
+// oneSlipApart reports whether a and b differ in at most two adjacent letters.
+// Unlike an edit distance, it is cheap enough to try on every chain under a lock.
+func oneSlipApart(a, b string) bool {
+	for a != "" && b != "" && a[0] == b[0] {
+		a, b = a[1:], b[1:]
+	}
+	for a != "" && b != "" && a[len(a)-1] == b[len(b)-1] {
+		a, b = a[:len(a)-1], b[:len(b)-1]
+	}
+	return max(len(a), len(b)) <= 2
+}
 
 // otherPorts is for a target with the right address, and the wrong port or protocol.
 func (n Node) otherPorts(addr netip.Addr) []string {

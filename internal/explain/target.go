@@ -28,7 +28,7 @@ var (
 	portTarget    = regexp.MustCompile(`^(?:(\[[^\]]*\]|[0-9.]*):)?([0-9]+)(?:/((?i)tcp|udp|sctp))?$`)
 	serviceTarget = regexp.MustCompile(`^(?:([\w.-]+)/)?([\w.-]+)(?::([\w-]+))?$`)
 	dnsTarget     = regexp.MustCompile(`^([a-z][\w-]*)\.([\w-]+)(?:\.svc(?:\.[\w.-]*)?)?(:[\w-]+)?$`)
-	chainTarget   = regexp.MustCompile(`^(KUBE|SLUICE)-[A-Z0-9-]+$`)
+	chainTarget   = regexp.MustCompile(`^(KUBE|SLUICE)-[A-Za-z0-9-]+$`)
 )
 
 const targetForms = "want namespace/name, address:port[/protocol], a NodePort or a chain name"
@@ -129,7 +129,12 @@ func (f *Family) lookUp(frontend rules.Frontend, miss *report.Frontend) []match 
 // findService takes a port's name or number, or "" for all ports.
 func (n Node) findService(name model.Name, port string, miss *report.Frontend) []match {
 	miss.Reason = "no Service of this name is proxied (headless and ExternalName Services are not)"
-	exists := n.Entry(name).Service != nil
+	entry := n.Entry(name)
+	if entry.Unproxied {
+		miss.Service, miss.Reason = name.String(), "the Service is headless, an ExternalName or another proxy's, and so gets no rules"
+		return nil
+	}
+	exists := entry.Service != nil
 	if exists {
 		miss.Service, miss.Reason = name.String(), "the Service has no rules for such a port on this node"
 	}

@@ -3,6 +3,7 @@ package model
 import (
 	"net/netip"
 	"slices"
+	"strings"
 )
 
 // Description is what the slices say of one endpoint of a Service port.
@@ -32,4 +33,27 @@ func (e Entry) Describe(port ServicePort, v Viewpoint) []Description {
 		})
 	}
 	return all
+}
+
+// SlicesWithout returns the Service's slices that have endpoints, but no port of
+// this one's name and protocol. They are sorted by name.
+func (e Entry) SlicesWithout(port ServicePort, v Viewpoint) []*Slice {
+	if e.Service == nil {
+		return nil
+	}
+	matches := func(p SlicePort) bool { return p.Name == port.Name && p.Protocol == port.Protocol }
+	without := slices.DeleteFunc(slices.Clone(e.Slices), func(s *Slice) bool {
+		return s.IPv6 != v.IPv6 || !s.BelongsTo(e.Service) || len(s.Endpoints) == 0 || slices.ContainsFunc(s.Ports, matches)
+	})
+	slices.SortFunc(without, func(a, b *Slice) int { return strings.Compare(a.Name, b.Name) })
+	return without
+}
+
+// DependsOnNode reports whether a traffic policy or a hint can make nodes choose
+// different endpoints.
+func (e Entry) DependsOnNode() bool {
+	hasHints := func(s *Slice) bool {
+		return slices.ContainsFunc(s.Endpoints, func(ep Endpoint) bool { return ep.Hints != nil })
+	}
+	return e.Service != nil && (e.Service.InternalLocal || e.Service.ExternalLocal || slices.ContainsFunc(e.Slices, hasHints))
 }

@@ -15,6 +15,7 @@ type Store struct {
 	services  map[Name]*Service
 	slices    map[Name]*Slice
 	byService map[Name][]*Slice
+	unproxied map[Name]bool // Services that get no rules
 	node      *Node
 	counts    map[bool]int     // of Services, by whether the family is IPv6
 	deleted   shrink.Deletions // of Services and slices
@@ -23,10 +24,11 @@ type Store struct {
 }
 
 // Entry is a Service with the slices that name it. Service is nil if there is
-// no such Service.
+// no such Service, or if it gets no rules.
 type Entry struct {
-	Service *Service
-	Slices  []*Slice
+	Service   *Service
+	Slices    []*Slice
+	Unproxied bool // the Service exists, and gets no rules
 }
 
 // Change says that a Service's rules may differ now.
@@ -39,7 +41,10 @@ type Change struct {
 
 // NewStore returns an empty Store.
 func NewStore() *Store {
-	return &Store{services: map[Name]*Service{}, slices: map[Name]*Slice{}, byService: map[Name][]*Slice{}, counts: map[bool]int{}}
+	return &Store{
+		services: map[Name]*Service{}, slices: map[Name]*Slice{}, byService: map[Name][]*Slice{},
+		unproxied: map[Name]bool{}, counts: map[bool]int{},
+	}
 }
 
 // Apply takes in an Update, and returns what it really changed.
@@ -50,11 +55,13 @@ func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 		has4, has6 := s.count(current, +1)
 		changes = append(changes, Change{Service: name, IPv4: had4 || has4, IPv6: had6 || has6})
 	})
+	s.trackUnproxied(u)
 	apply(s.slices, u.slices, u.allSlices, func(_ Name, old, current *Slice) {
 		changes = s.reindex(changes, old, current)
 	})
 	if s.deleted += shrink.Deletions(max(before-s.size(), 0)); s.deleted.Due(s.size()) {
 		s.services, s.slices, s.byService = shrink.Map(s.services), shrink.Map(s.slices), shrink.Map(s.byService)
+		s.unproxied = shrink.Map(s.unproxied)
 	}
 	if u.hasNode {
 		nodeChanged = !s.listedNode || !reflect.DeepEqual(s.node, u.node)
@@ -66,7 +73,20 @@ func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 	return changes, nodeChanged
 }
 
-func (s *Store) size() int { return len(s.services) + len(s.slices) }
+func (s *Store) size() int { return len(s.services) + len(s.slices) + len(s.unproxied) }
+
+func (s *Store) trackUnproxied(u *Update) {
+	if u.allServices {
+		clear(s.unproxied)
+	}
+	for _, c := range u.services {
+		if c.unproxied {
+			s.unproxied[c.name] = true
+		} else {
+			delete(s.unproxied, c.name)
+		}
+	}
+}
 
 func apply[T Service | Slice](objects map[Name]*T, changes []change[T], complete bool, changed func(name Name, old, current *T)) {
 	if complete && len(objects) > 0 {
@@ -132,7 +152,11 @@ func (s *Store) reindex(changes []Change, old, current *Slice) []Change {
 func (s *Store) Complete() bool { return s.listedServices && s.listedSlices && s.listedNode }
 
 // Entry returns the named Service and its slices.
-func (s *Store) Entry(name Name) Entry { return Entry{s.services[name], s.byService[name]} }
+func (s *Store) Entry(name Name) Entry {
+	e := Entry{Service: s.services[name], Slices: s.byService[name]}
+	e.Unproxied = e.Service == nil && s.unproxied[name]
+	return e
+}
 
 // Names yields every Service's name, in no order.
 func (s *Store) Names() iter.Seq[Name] { return maps.Keys(s.services) }

@@ -19,11 +19,14 @@ type Update struct {
 type change[T Service | Slice] struct {
 	name  Name
 	value *T
+	// unproxied marks a Service that exists, and has no value because it gets no rules.
+	unproxied bool
 }
 
 // SetService adds or replaces a Service.
 func (u *Update) SetService(s *corev1.Service) {
-	u.services = append(u.services, change[Service]{Name{Namespace: intern(s.Namespace), Name: s.Name}, NewService(s)})
+	service := NewService(s)
+	u.services = append(u.services, change[Service]{Name{Namespace: intern(s.Namespace), Name: s.Name}, service, service == nil})
 }
 
 // DeleteService removes a Service.
@@ -33,7 +36,7 @@ func (u *Update) DeleteService(namespace, name string) {
 
 // SetEndpointSlice adds or replaces an EndpointSlice.
 func (u *Update) SetEndpointSlice(s *discoveryv1.EndpointSlice) {
-	u.slices = append(u.slices, change[Slice]{Name{Namespace: intern(s.Namespace), Name: s.Name}, NewSlice(s)})
+	u.slices = append(u.slices, change[Slice]{name: Name{Namespace: intern(s.Namespace), Name: s.Name}, value: NewSlice(s)})
 }
 
 // DeleteEndpointSlice removes an EndpointSlice.
