@@ -54,7 +54,7 @@ func newExplainCommand() *cobra.Command {
 		Example: `  sluice explain kube-system/kube-dns
   sluice explain 10.96.0.10:53/udp --from 10.244.1.7
   sluice explain 30080 --from 203.0.113.9 -o json
-  kubectl get svc,endpointslices -A -o yaml | sluice explain default/web -f -`,
+  kubectl get svc,endpointslices,nodes -A -o yaml | sluice explain default/web -f - --hostname-override=worker-1`,
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) != 1 {
 				return errors.New("name one TARGET: namespace/name, address:port[/protocol], a NodePort or a chain")
@@ -96,7 +96,11 @@ func (c *explainCommand) ask(cmd *cobra.Command, query report.Query) (report.Exp
 		if err != nil {
 			return report.Explanation{}, err
 		}
-		return proxier.ExplainOffline(settings, manifests.Update, query)
+		explanation, err := proxier.ExplainOffline(settings, manifests.Update, query)
+		if err == nil && dependsOnNode(explanation, settings, manifests.Update) {
+			warnOfAssumedNode(cmd, settings, manifests)
+		}
+		return explanation, err
 	}
 	if err := c.input.unusedRuleFlag(); err != nil {
 		return report.Explanation{}, err

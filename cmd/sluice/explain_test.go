@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/spf13/cobra"
 	"github.com/vishvananda/netlink"
 
 	"github.com/sluice/sluice/internal/admin"
@@ -38,6 +39,34 @@ func TestExplainOffline(t *testing.T) {
 	} {
 		c.args += " -f -"
 		c.check(t, newExplainCommand(), shopManifests)
+	}
+}
+
+func TestAnAssumedNodeIsNamedWhereItMatters(t *testing.T) {
+	host, err := os.Hostname()
+	failOn(t, err)
+	local := strings.Replace(shopManifests, "spec: {", "spec: {internalTrafficPolicy: Local, ", 1)
+	hinted := strings.Replace(shopManifests, "nodeName: n2", "hints: {forZones: [{name: a}]}", 1)
+	const node = "---\n{apiVersion: v1, kind: Node, metadata: {name: n2}}\n"
+	for _, c := range []struct {
+		command              func() *cobra.Command
+		args, stdin, assumed string
+	}{
+		{newExplainCommand, "default/web", local, host},
+		{newExplainCommand, "default/web", hinted, host},
+		{newExplainCommand, "default/web --hostname-override=n2", local, "n2"},
+		{newExplainCommand, "192.0.2.10:30080", shopManifests, host},
+		{newExplainCommand, "default/web", local + node, ""},
+		{newExplainCommand, "default/web", shopManifests, ""},
+		{newExplainCommand, "default/wbe", local, ""},
+		{newRenderCommand, "", local, host},
+		{newRenderCommand, "", local + node, ""},
+	} {
+		_, stderr, _ := execute(c.command(), c.args+" -f -", c.stdin)
+		want := `assuming the node "` + strings.ToLower(c.assumed) + `" (see --hostname-override)`
+		if c.assumed == "" && strings.Contains(stderr, "Warning") || c.assumed != "" && !strings.Contains(stderr, want) {
+			t.Errorf("%s %s: want the assumed node %q, got %q", c.command().Name(), c.args, c.assumed, stderr)
+		}
 	}
 }
 

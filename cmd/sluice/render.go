@@ -52,6 +52,7 @@ Exit status:
 		if err != nil {
 			return err
 		}
+		warnOfAssumedNode(cmd, settings, manifests)
 		if *output == outputText {
 			return proxier.Render(cmd.OutOrStdout(), settings, manifests.Update, family)
 		}

@@ -4,11 +4,14 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/sluice/sluice/internal/config"
+	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/report"
 	"github.com/sluice/sluice/internal/source/manifest"
 	"github.com/sluice/sluice/internal/text"
 	"github.com/sluice/sluice/pkg/proxier"
@@ -53,11 +56,40 @@ func (in *manifestInput) load(cmd *cobra.Command) (proxier.Config, *manifest.Res
 		settings.NodeName = result.NodeName
 	}
 	result.Warnings = slices.Concat(settings.Warnings, result.Warnings, missingObjects(result, nodeName))
-	stderr := text.NewPrinter(cmd.ErrOrStderr())
 	for _, warning := range result.Warnings {
-		stderr.Line(text.Warn("Warning: "), text.Plain("%s", warning))
+		warn(cmd, warning)
 	}
 	return settings.Proxier(), result, nil
+}
+
+func warn(cmd *cobra.Command, warning string) {
+	text.NewPrinter(cmd.ErrOrStderr()).Line(text.Warn("Warning: "), text.Plain("%s", warning))
+}
+
+// warnOfAssumedNode adds and prints a warning if the manifests lack the node's Node.
+func warnOfAssumedNode(cmd *cobra.Command, settings proxier.Config, r *manifest.Result) {
+	if r.NodeName != "" {
+		return
+	}
+	warning := fmt.Sprintf("assuming the node %q (see --hostname-override); without its Node in the manifests, "+
+		"its addresses, zone and pod CIDRs are unknown", settings.NodeName)
+	r.Warnings = append(r.Warnings, warning)
+	warn(cmd, warning)
+}
+
+// dependsOnNode reports whether the node's name or its Node could change an answer.
+func dependsOnNode(e report.Explanation, settings proxier.Config, u *model.Update) bool {
+	store := model.NewStore()
+	store.Apply(u)
+	return slices.ContainsFunc(e.Frontends, func(f report.Frontend) bool {
+		if f.Service == "" {
+			return f.Address.IsValid() && f.Port != 0 // It may be a NodePort on the node's address.
+		}
+		namespace, name, _ := strings.Cut(f.Service, "/")
+		// A client's address may be the node's own, or in its pod CIDRs.
+		return f.From.Address.IsValid() || f.Kind == report.NodePort || settings.DetectLocalMode == "NodeCIDR" ||
+			store.Entry(model.Name{Namespace: namespace, Name: name}).DependsOnNode()
+	})
 }
 
 func missingObjects(r *manifest.Result, nodeName string) (warnings []string) {

@@ -56,7 +56,7 @@ func TestRenderIsRestoreInput(t *testing.T) {
 		failOn(t, err)
 		var got rendering
 		failOn(t, json.Unmarshal([]byte(stdout), &got))
-		if got.Restore != rules || got.Services != 2 || len(got.Warnings) != 1 {
+		if got.Restore != rules || got.Services != 2 || len(got.Warnings) != 2 {
 			t.Errorf("-o json gives %+v", got)
 		}
 	}
