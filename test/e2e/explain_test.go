@@ -14,6 +14,7 @@ import (
 // explained is the part of "sluice explain -o json" that packets can confirm.
 type explained struct {
 	Verdict   string
+	Notes     []string
 	Endpoints []explainedEndpoint
 	LeftOut   []struct {
 		Address netip.AddrPort

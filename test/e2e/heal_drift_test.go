@@ -105,6 +105,9 @@ func TestALostJumpComesBackOnce(t *testing.T) {
 		w.awaitTables(rules, "nat")
 		w.expect(w.client, clusterIP(web), servedBy(w.a1))
 		w.awaitLog("nat PREROUTING lost its jump to KUBE-SERVICES")
+		w.awaitReport("the lost jump among the repairs", func(s reported) bool {
+			return len(s.Repairs) > 0 && strings.Contains(s.Repairs[0].What, "nat PREROUTING lost its jump")
+		})
 
 		// A jump among several may come back in another place.
 		forward := func() []string {

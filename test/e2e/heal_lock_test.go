@@ -61,6 +61,10 @@ func TestAfterALongHoldOneWriteBringsTheNewestState(t *testing.T) {
 		w.awaitLog(fmt.Sprintf(`Waiting for the xtables lock.*pid %d \(\S*e2e\.test.*child of pid %d \(`, os.Getpid(), os.Getppid()))
 		w.must(w.checkSeries("sluice_lock_waiting_seconds", 20, patience.Seconds()))
 		w.awaitSeriesAbove("sluice_backoff_seconds", 1)
+		w.awaitReport("this process as the lock's holder, and a pending change", func(s reported) bool {
+			return strings.Contains(s.Lock.Holder, fmt.Sprintf("pid %d ", os.Getpid())) && s.Families[0].Pending > 0
+		})
+		w.awaitNote("web", "waiting for the next write")
 		for _, request := range clusterIP(web).requests() {
 			if result := w.client.Ask(request); result.Backend != w.a1.Name {
 				w.Errorf("%s was %s, want no write without the lock", request, result)

@@ -81,6 +81,10 @@ func TestAnEndpointIsEjectedAndReturns(t *testing.T) {
 		w.expect(w.client, unlisted, servedBy(w.a1, w.b1))
 		w.awaitLog(`Ejected an endpoint.*/web.*` + w.b1.IPs[lab.IPv4].String())
 		w.expectSeries("sluice_ejections_total", 2)
+		w.expectLeftOut(w.client, web, w.b1, "ejected")
+		w.awaitReport("b1 as ejected from web in both families", func(s reported) bool {
+			return len(s.Ejected) == 2 && s.Ejected[0].Service == w.namespace+"/web" && s.Ejected[0].Endpoint == w.b1.IPs.Port(lab.IPv4, lab.TargetPort)
+		})
 
 		w.failProbes("-A", w.a1) // With none left, the API's list is used.
 		w.awaitSeries("sluice_ejected_endpoints", 4)
@@ -91,6 +95,19 @@ func TestAnEndpointIsEjectedAndReturns(t *testing.T) {
 		w.failProbes("-D", w.a1)
 		w.await(w.client, web, servedBy(w.a1, w.b1))
 		w.awaitLog("An ejected endpoint answers again")
+	})
+}
+
+func TestWithProbesOffADeadEndpointStaysIn(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		web := clusterIP(w.service("web", ready(w.a1, w.b1))).over(lab.TCP)
+		w.failProbes("-A", w.b1)
+		w.start(w.probing("--probe-endpoints=false")...)
+
+		time.Sleep(2 * time.Second) // Ten intervals.
+		w.expect(w.client, web, servedBy(w.a1, w.b1))
+		w.expectSeries("sluice_probed_endpoints", 0)
+		w.expectSeries("sluice_ejections_total", 0)
 	})
 }
 

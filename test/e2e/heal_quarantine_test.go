@@ -47,6 +47,10 @@ func TestARejectedServiceKeepsItsLastGoodRules(t *testing.T) {
 		w.expectSeries("sluice_quarantined_service service="+w.namespace+"/bad", 2)
 		w.expectSeries("sluice_quarantined_service", 2)
 		w.awaitSeriesAbove("sluice_restore_failures_total cause=rejected", 0)
+		w.awaitReport("bad in quarantine in both families", func(s reported) bool {
+			return len(s.Quarantined) == 2 && s.Quarantined[0].Service == w.namespace+"/bad" && s.Quarantined[0].Error != ""
+		})
+		w.awaitNote("bad", "in quarantine, with its last good rules")
 
 		w.setEndpoints(bad, ready(w.a2, w.b2)...)
 		w.settle()

@@ -105,6 +105,9 @@ func TestAConnectionThatReachesAHeldPortIsClosed(t *testing.T) {
 		w.must(tally(burst(w.outside, port.only(lab.IPv4), 500)).Only(lab.Closed))
 		w.awaitNoConnections(port.port)
 		w.awaitUsage(baseline)
+		w.awaitReport("hits on the NodePort", func(s reported) bool {
+			return len(s.Ports.Hit) == 1 && s.Ports.Hit[0].Port == port.port && s.Ports.Hit[0].Hits > 0
+		})
 
 		w.start("--nodeport-hold=reserve")
 		w.settle()
@@ -121,6 +124,9 @@ func TestABusyPortIsServedAndHeldOnceItIsFree(t *testing.T) {
 		w.start()
 		w.expect(w.outside, port, masqueradedTo(w.b1))
 		w.awaitLog("Cannot hold a port")
+		w.awaitReport("the TCP NodePort as busy", func(s reported) bool {
+			return len(s.Ports.Busy) == 1 && s.Ports.Busy[0].Port == port.port && s.Ports.Busy[0].Protocol == "TCP"
+		})
 
 		w.must(other.Close())
 		w.awaitLog("Holding a port that was busy")

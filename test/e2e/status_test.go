@@ -2,6 +2,8 @@ package e2e
 
 import (
 	"fmt"
+	"net/netip"
+	"strings"
 	"testing"
 
 	"github.com/sluice/sluice/test/lab"
@@ -14,8 +16,47 @@ type reported struct {
 	Families        []struct {
 		Name                                lab.Family
 		Services, Endpoints, Rules, Pending int
+		Backoff                             struct{ Failures int }
 	}
-	Ports struct{ Held int }
+	Lock  struct{ Holder string }
+	Ports struct {
+		Held      int
+		Busy, Hit []struct {
+			Port     int32
+			Protocol string
+			Hits     int
+		}
+	}
+	Ejected []struct {
+		Service  string
+		Endpoint netip.AddrPort
+	}
+	Quarantined []struct{ Service, Error string }
+	Repairs     []struct{ What string }
+}
+
+// awaitReport waits until "sluice status -o json" on node a passes a test.
+func (w *world) awaitReport(want string, test func(reported) bool) {
+	w.Helper()
+	w.eventually(func() error {
+		got, err := askSluice[reported](w.proxies[w.a], "status")
+		if err == nil && !test(got) {
+			return fmt.Errorf("status says %+v, want %s", got, want)
+		}
+		return err
+	})
+}
+
+// awaitNote waits until explain has a note on a Service that contains a phrase.
+func (w *world) awaitNote(service, phrase string) {
+	w.Helper()
+	w.eventually(func() error {
+		got, err := askSluice[struct{ Frontends []explained }](w.proxies[w.a], "explain", w.namespace+"/"+service)
+		if err == nil && !strings.Contains(strings.Join(got.Frontends[0].Notes, "\n"), phrase) {
+			return fmt.Errorf("explain notes %q, want %q", got.Frontends[0].Notes, phrase)
+		}
+		return err
+	})
 }
 
 func TestStatusCountsWhatIsInTheKernel(t *testing.T) {
@@ -67,5 +108,22 @@ func TestExplainFindsAServiceByEachOfItsNames(t *testing.T) {
 				}
 			}
 		}
+	})
+}
+
+func TestStatusAndExplainSayThatWritesFail(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		web := w.service("web", ready(w.a1))
+		crash := fault{w, w.TempDir()}
+		w.wrap(crash.dir, lab.IPv4, fmt.Sprintf(`if [ -e '%s/on' ]; then kill -KILL $$; fi`, crash.dir))
+		w.startWrapped(crash.dir)
+
+		crash.on()
+		w.setEndpoints(web, w.b1.Endpoint)
+		w.awaitReport("a backoff in IPv4", func(s reported) bool { return s.Families[0].Backoff.Failures > 0 })
+		w.awaitNote("web", "writes are failing")
+
+		crash.off()
+		w.awaitReport("no backoff", func(s reported) bool { return s.Families[0].Backoff.Failures == 0 })
 	})
 }
