@@ -30,6 +30,8 @@ type Result struct {
 	CPU      time.Duration  // of the restores
 	LockWait time.Duration
 	LockHold time.Duration
+	TooLong  int       // restores that the kernel refused as too long, and that were split
+	RetryAt  time.Time // after a failure, the end of its backoff
 	// Pinned lists chains that Collect emptied but could not delete, because
 	// another program's rule jumps to them. Each is reported once.
 	Pinned []Chain
@@ -56,6 +58,8 @@ func (w *Writer) Apply(ctx context.Context, prepare func()) (Result, error) {
 	})
 	if w.retryAt = w.retry.after(ctx, err); err == nil {
 		w.learnSpellings(ctx)
+	} else {
+		result.RetryAt = w.NotBefore()
 	}
 	return result, err
 }
@@ -67,8 +71,11 @@ func (w *Writer) inSession(ctx context.Context, work func(*session) error) (Resu
 	}
 	if w.kernel.backend == NFT || !w.kernel.honoursLockFile() {
 		err := work(s)
-		if s.added {
+		if s.added || w.kernel.backend == Legacy && s.result.Restores > 0 {
 			w.restUntil = time.Now().Add(rest(s.result.CPU, nftRestFactor))
+		}
+		if CauseOf(err) == CauseLock { // iptables did the waiting.
+			w.logHolder(ctx, s.result.Duration)
 		}
 		return s.result, err
 	}
@@ -89,12 +96,24 @@ func (w *Writer) inSession(ctx context.Context, work func(*session) error) (Resu
 	return s.result, err
 }
 
+// givesWay reports whether a chore should leave its turn to the changes that
+// came while it awaited the lock.
+func (s *session) givesWay() bool {
+	const longWait = 100 * time.Millisecond
+	s.gaveWay = !s.gaveWay && s.result.LockWait > longWait && !s.Dirty() && s.config.Pending != nil && s.config.Pending()
+	return s.gaveWay
+}
+
 func (w *Writer) reportBusy(ctx context.Context, waited, next time.Duration) {
-	holder, _ := LockHolder(w.config.Lock.path)
-	klog.FromContext(ctx).Info("Waiting for the xtables lock", "holder", holder.String(), "waited", waited.Round(time.Millisecond))
-	if w.config.OnBusy != nil {
+	if holder := w.logHolder(ctx, waited); w.config.OnBusy != nil {
 		w.config.OnBusy(holder, waited, next)
 	}
+}
+
+func (w *Writer) logHolder(ctx context.Context, waited time.Duration) Holder {
+	holder, _ := LockHolder(w.config.Lock.path)
+	klog.FromContext(ctx).Info("Waiting for the xtables lock", "holder", holder.String(), "waited", waited.Round(time.Millisecond))
+	return holder
 }
 
 // run carries out steps in order, in as few restores as the backend bears.
@@ -154,6 +173,7 @@ func (s *session) shrink(ctx context.Context, refused []step) bool {
 		return false
 	}
 	s.maxSize = size / 2
+	s.result.TooLong++
 	klog.FromContext(ctx).Info("The kernel refused a batch as too long; splitting batches", "rules", s.maxSize)
 	return true
 }
@@ -180,8 +200,8 @@ func (s *session) restore(ctx context.Context, steps []step) error {
 // timeout allows for the size of the tables, and doubles after each time-out
 // so that a node that is merely slow still gets through.
 func (w *Writer) timeout() time.Duration {
-	const base, perRule, maxDoublings = 10 * time.Second, 100 * time.Microsecond, 4
-	limit := base
+	const perRule, maxDoublings = 100 * time.Microsecond, 4
+	limit := w.patience
 	for rules := range maps.Values(w.rules) {
 		limit += time.Duration(rules) * perRule
 	}

@@ -51,7 +51,7 @@ func (w *Writer) Collect(ctx context.Context) (Result, error) {
 	g := &w.garbage
 	result, err := w.inSession(ctx, func(s *session) error {
 		switch {
-		case w.Dirty():
+		case w.Dirty(), s.givesWay():
 			return nil
 		case g.collectable():
 			return s.collect(ctx)
@@ -59,6 +59,7 @@ func (w *Writer) Collect(ctx context.Context) (Result, error) {
 		return s.retryPinned(ctx)
 	})
 	g.retryAt = g.retry.after(ctx, err)
+	result.RetryAt = g.retryAt
 	// A takeover can find many times our own number of chains.
 	if len(g.all) == 0 && g.gone.Due(len(w.have)) {
 		w.want, w.have, w.dirty, w.garbage = shrink.Map(w.want), shrink.Map(w.have), shrink.Map(w.dirty), newGarbage()

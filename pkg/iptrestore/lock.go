@@ -134,6 +134,9 @@ func (l *Lock) release(file *os.File, acquired time.Time) time.Time {
 	held := time.Since(acquired)
 	l.mu.Lock()
 	l.restUntil = later(l.restUntil, acquired).Add(held + rest(held, legacyRestFactor))
+	if limit := time.Now().Add(maxOwedRest); l.restUntil.After(limit) {
+		l.restUntil = limit
+	}
 	until := l.restUntil
 	l.mu.Unlock()
 	<-l.turn

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+	"k8s.io/klog/v2"
+	"k8s.io/klog/v2/textlogger"
 )
 
 // grab takes the xtables lock as another program would, or returns nil.
@@ -80,5 +82,63 @@ func TestRestsOfTwoWritersAddUp(t *testing.T) {
 	}
 	if period := until.Sub(acquired); period <= 4*time.Second {
 		t.Errorf("2 s of holds in %v is not less than half", period)
+	}
+}
+
+func TestARunOfHoldsOwesABoundedRest(t *testing.T) {
+	lock := NewLock(LockPath())
+	for range 15 {
+		file, err := lock.acquire(t.Context(), nil)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if owed := time.Until(lock.release(file, time.Now().Add(-time.Second))); owed > maxOwedRest {
+			t.Fatalf("a rest of %v", owed)
+		}
+	}
+}
+
+func TestChoresGiveWayAfterAWaitButNotTwice(t *testing.T) {
+	b := newBench(t, Legacy)
+	b.set(nat("T-XA"))
+	b.apply()
+	b.w.Delete(nat("T-XA"))
+	b.w.config.Pending = func() bool { return true }
+	holdOnce := func() {
+		rival := grab(t)
+		b.w.config.OnBusy = func(Holder, time.Duration, time.Duration) { unlock(rival) }
+	}
+	for turn, wantGarbage := range []bool{true, false} {
+		holdOnce()
+		_, err := b.w.Collect(t.Context())
+		if b.must(err); b.w.HasGarbage() != wantGarbage {
+			t.Fatalf("turn %d: garbage left is %t", turn, !wantGarbage)
+		}
+	}
+	holdOnce()
+	if err := b.w.Try(t.Context(), map[Chain][]string{top: {dnat(1)}}); !errors.Is(err, ErrGaveWay) {
+		t.Errorf("Try: %v", err)
+	}
+}
+
+// Before 1.8.6, iptables cannot be told that the lock is held for it.
+func TestOldIptablesNamesTheHolderAndRests(t *testing.T) {
+	b := newBench(t, Legacy)
+	b.set(nat("T-XA"))
+	b.apply()
+	b.w.kernel.version = [3]int{1, 8, 5}
+	b.w.Delete(nat("T-XA"))
+	before := b.w.NotBefore()
+	_, err := b.w.Collect(t.Context())
+	if b.must(err); !b.w.NotBefore().After(before) {
+		t.Error("no rest after a deletion")
+	}
+
+	grab(t)
+	b.set(top, dnat(1))
+	var log strings.Builder
+	ctx := klog.NewContext(t.Context(), textlogger.NewLogger(textlogger.NewConfig(textlogger.Output(&log))))
+	if _, err := b.w.Apply(ctx, nil); CauseOf(err) != CauseLock || !strings.Contains(log.String(), "iptrestore.test") {
+		t.Errorf("got %v, and the log %q", err, &log)
 	}
 }

@@ -16,6 +16,9 @@ const (
 	nftRestFactor = 1.9
 	// One huge write, such as the first, must not delay the next change for long.
 	maxRest = 3 * time.Second
+	// Nor must a run of writes, such as a search with Try. The limit leaves room
+	// for the rests of both families.
+	maxOwedRest = 2 * maxRest
 )
 
 func rest(cost time.Duration, factor float64) time.Duration {

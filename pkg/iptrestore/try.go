@@ -2,9 +2,13 @@ package iptrestore
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 )
+
+// ErrGaveWay is what Try returns when it left its turn to Config.Pending's changes.
+var ErrGaveWay = errors.New("gave way to pending changes")
 
 // Try reports whether the kernel accepts the rules of chains, without changing
 // what happens to any packet: it writes them to a helper chain that nothing
@@ -13,6 +17,9 @@ import (
 // CauseRejected if the answer is no.
 func (w *Writer) Try(ctx context.Context, chains map[Chain][]string) error {
 	_, err := w.inSession(ctx, func(s *session) error {
+		if s.givesWay() {
+			return ErrGaveWay
+		}
 		for _, table := range w.tables {
 			if err := s.try(ctx, table, chains); err != nil {
 				return err

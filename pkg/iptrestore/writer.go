@@ -26,6 +26,9 @@ type Config struct {
 	// OnBusy is called at growing intervals while the lock is awaited. next is
 	// the time until the next call.
 	OnBusy func(holder Holder, waited, next time.Duration)
+	// Pending reports whether changes wait for the next Apply. If so, a Collect
+	// or Try that had to wait for the lock gives way, but never twice in a row.
+	Pending func() bool
 	// ComparePeriod is the least time between the starts of two full
 	// comparisons by Watch. The default is 30 seconds.
 	ComparePeriod time.Duration
@@ -49,6 +52,8 @@ type Writer struct {
 	foreign   map[Chain]bool // the jump targets that are not ours, if they exist
 	maxSize   int            // of one restore; lowered when the kernel says so
 	timeouts  int            // in a row
+	patience  time.Duration  // for a restore on empty tables
+	gaveWay   bool           // the last Collect or Try did
 	restUntil time.Time
 	retryAt   time.Time
 	retry     backoff
@@ -80,9 +85,9 @@ func NewWriter(kernel *Kernel, config Config) (*Writer, error) {
 		want: map[Chain][]string{}, have: map[Chain]confirmed{}, dirty: map[Chain]bool{}, garbage: newGarbage(),
 		rules: map[string]int{}, unread: map[string]bool{}, missing: map[Jump]bool{}, foreign: map[Chain]bool{},
 		trials:  map[string]Chain{},
-		maxSize: nftChunkSize,
-		retry:   backoff{first: 100 * time.Millisecond, limit: 15 * time.Second},
-		watch:   newWatchState(),
+		maxSize: nftChunkSize, patience: 10 * time.Second,
+		retry: backoff{first: 100 * time.Millisecond, limit: 15 * time.Second},
+		watch: newWatchState(),
 	}
 	for _, table := range w.tables {
 		if !chainName.MatchString(table) {

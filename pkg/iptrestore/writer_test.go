@@ -203,11 +203,26 @@ func TestRemoveAll(t *testing.T) {
 	})
 }
 
-func TestAHungRestoreIsEnded(t *testing.T) {
-	_, err := command{path: "/bin/sh", args: []string{"-c", "sleep 600 & wait"}, timeout: 50 * time.Millisecond}.run(t.Context())
-	if CauseOf(err) != CauseTimeout {
-		t.Errorf("got %v", err)
-	}
+func TestAHungRestoreIsEndedAndRetried(t *testing.T) {
+	onBothBackends(t, func(b *bench) {
+		b.set(top, dnat(1))
+		b.fault("sleep 600 & wait")
+		b.w.patience = 50 * time.Millisecond
+		first := b.w.timeout()
+		result, err := b.w.Apply(b.Context(), nil)
+		if CauseOf(err) != CauseTimeout || result.RetryAt.IsZero() || b.w.timeout() != 2*first {
+			b.Fatalf("got %v, a retry at %v, and a limit of %v after %v", err, result.RetryAt, b.w.timeout(), first)
+		}
+		rival := grab(b.T)
+		if rival == nil {
+			b.Fatal("the lock is still held")
+		}
+		unlock(rival)
+		b.fault("")
+		b.w.patience = time.Minute
+		b.must(b.w.Converge(b.Context()))
+		b.expectConverged()
+	})
 }
 
 func TestConvergeGivesTheLastFailure(t *testing.T) {

@@ -42,6 +42,7 @@ type family struct {
 	effects     *effects
 	staged      staged
 	pace        pace
+	littered    time.Time // since when there are chains to collect
 	drift       driftState
 	quarantined map[model.Name]*quarantine
 	conflicts   map[rules.Frontend]report.Conflict
@@ -107,7 +108,8 @@ func (f *family) open(ctx context.Context) error {
 	}
 	f.base = base
 	f.writer, err = iptrestore.NewWriter(kernel, iptrestore.Config{
-		Owned: rules.Owned(base), Jumps: rules.Jumps(base), Lock: f.proxier.lock, OnBusy: f.lockBusy, ComparePeriod: s.SyncPeriod,
+		Owned: rules.Owned(base), Jumps: rules.Jumps(base), Lock: f.proxier.lock, ComparePeriod: s.SyncPeriod,
+		OnBusy: f.lockBusy, Pending: f.pending,
 	})
 	if err != nil {
 		return err

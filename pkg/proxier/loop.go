@@ -23,6 +23,8 @@ const (
 	// rebalanceDelay lets the removals of one scale-down arrive before the
 	// rewrite that evens the spread, behind which they would have to wait.
 	rebalanceDelay = 250 * time.Millisecond
+	// collectDelay is how long changes may keep unused chains waiting, on legacy.
+	collectDelay = time.Minute
 )
 
 // pace holds the earliest times of the next writes. The writer adds its own.
@@ -84,7 +86,7 @@ func (f *family) step(ctx context.Context) (next time.Time, more bool) {
 		offers = append(offers, offer{f.rewriteTime(settled, fresh || review), f.rewrite})
 	}
 	if settled && f.writer.HasGarbage() {
-		offers = append(offers, offer{write: f.collect})
+		offers = append(offers, offer{f.collectTime(), f.collect})
 	}
 	if len(offers) == 0 {
 		return next, false
@@ -124,6 +126,18 @@ func (f *family) rewriteTime(settled, unexamined bool) time.Time {
 		at = later(at, f.pace.rebalanceAt)
 	}
 	return later(at, f.pace.rewriteAt)
+}
+
+// collectTime lets changes go first on legacy, where deleting a chain costs as
+// much as any write.
+func (f *family) collectTime() time.Time {
+	if f.littered.IsZero() {
+		f.littered = time.Now()
+	}
+	if f.proxier.settings.Backend == iptrestore.NFT || time.Since(f.littered) > collectDelay {
+		return time.Time{}
+	}
+	return f.writer.NotBefore()
 }
 
 func later(a, b time.Time) time.Time { return slices.MaxFunc([]time.Time{a, b}, time.Time.Compare) }

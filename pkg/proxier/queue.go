@@ -86,6 +86,13 @@ func (f *family) requeue(name model.Name) {
 	f.enqueue([]model.Change{{Service: name, IPv4: true, IPv6: true, Endpoints: true}})
 }
 
+// pending reports whether changes wait to be rendered.
+func (f *family) pending() bool {
+	f.proxier.mu.Lock()
+	defer f.proxier.mu.Unlock()
+	return len(f.queue.names) > 0 || f.queue.review
+}
+
 // work is a Service to render, as it was at one moment.
 type work struct {
 	name model.Name

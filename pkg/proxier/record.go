@@ -50,13 +50,20 @@ func (f *family) lockBusy(holder iptrestore.Holder, waited, next time.Duration) 
 	f.share(func(s *shared) { s.lock = &report.Lock{WaitingSince: time.Now().Add(-waited), Holder: holder.String()} })
 }
 
+// lockFree ends what lockBusy began.
+func (f *family) lockFree() {
+	f.proxier.metrics.Backoff.WithLabelValues(f.label).Set(f.writer.Backoff().Seconds())
+	f.share(func(s *shared) { s.lock = nil })
+}
+
 // record puts one attempt to write into the log, the metrics and the status.
 func (f *family) record(ctx context.Context, kind string, result iptrestore.Result, err error) {
 	if ctx.Err() != nil {
 		return
 	}
 	m, logger := f.proxier.metrics, klog.FromContext(ctx)
-	m.Backoff.WithLabelValues(f.label).Set(f.writer.Backoff().Seconds())
+	f.lockFree()
+	m.Failures.WithLabelValues(f.label, string(iptrestore.CauseTooLong)).Add(float64(result.TooLong))
 	if result.LockHold > 0 {
 		m.LockWait.WithLabelValues(f.label).Observe(result.LockWait.Seconds())
 		m.LockHold.WithLabelValues(f.label).Observe(result.LockHold.Seconds())
@@ -65,12 +72,12 @@ func (f *family) record(ctx context.Context, kind string, result iptrestore.Resu
 		m.RestoreDuration.WithLabelValues(f.label).Observe(result.Duration.Seconds())
 	}
 	if err != nil {
-		f.recordFailure(logger, err)
+		f.recordFailure(logger, err, result.RetryAt)
 		return
 	}
 	size := result.Rules[rules.NAT] + result.Rules[rules.Filter]
 	f.share(func(s *shared) {
-		if s.lock, s.backoff = nil, nil; result.Restores > 0 && kind != kindCollect {
+		if s.backoff = nil; result.Restores > 0 && kind != kindCollect {
 			s.lastWrite = &report.Write{Time: time.Now(), Seconds: result.Duration.Seconds(), Rules: size}
 		}
 	})
@@ -82,8 +89,8 @@ func (f *family) record(ctx context.Context, kind string, result iptrestore.Resu
 	}
 }
 
-func (f *family) recordFailure(logger klog.Logger, err error) {
-	m, cause, retryAt := f.proxier.metrics, cmp.Or(iptrestore.CauseOf(err), iptrestore.CauseSystem), f.writer.NotBefore()
+func (f *family) recordFailure(logger klog.Logger, err error, retryAt time.Time) {
+	m, cause := f.proxier.metrics, cmp.Or(iptrestore.CauseOf(err), iptrestore.CauseSystem)
 	m.Failures.WithLabelValues(f.label, string(cause)).Inc()
 	m.RestoreFailures.WithLabelValues(f.label).Inc()
 	if !f.staged.full {
@@ -95,7 +102,7 @@ func (f *family) recordFailure(logger klog.Logger, err error) {
 		if s.backoff != nil {
 			backoff.Failures += s.backoff.Failures
 		}
-		s.lock, s.backoff = nil, &backoff
+		s.backoff = &backoff
 	})
 }
 
