@@ -89,9 +89,10 @@ func (c *Cleaner) Commit() {
 	}
 }
 
-// Run makes passes until ctx ends.
+// Run makes passes until ctx ends, and then a last one if work is left.
 func (c *Cleaner) Run(ctx context.Context) {
 	defer c.table.close()
+	defer c.finish(ctx)
 	var (
 		pace  pacer
 		again <-chan time.Time
@@ -117,6 +118,20 @@ func (c *Cleaner) Run(ctx context.Context) {
 		if c.state.unsettled() {
 			again = time.After(settleTime)
 		}
+	}
+}
+
+// finish does not leave work to the next start, which cannot learn of a frontend
+// whose rules are gone.
+func (c *Cleaner) finish(ctx context.Context) {
+	const limit = 2 * time.Second
+	if !c.state.unsettled() {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), limit)
+	defer cancel()
+	if _, err := c.pass(ctx); err != nil {
+		c.table.log.Error(err, "Stopping with stale conntrack entries left")
 	}
 }
 

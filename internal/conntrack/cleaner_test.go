@@ -1,6 +1,7 @@
 package conntrack
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -334,5 +335,18 @@ func TestFailedPassKeepsItsWork(t *testing.T) {
 	c.Commit()
 	if first, second := <-results, <-results; first == nil || second != nil || r.exists(entry) {
 		t.Errorf("passes gave %v and %v, exists is %v", first, second, r.exists(entry))
+	}
+}
+
+func TestStoppingLeavesNoWorkBehind(t *testing.T) {
+	r := newRig(t, false)
+	flow := r.flow(r.dns, r.a)
+	stopping := New(t.Context(), Config{})
+	stopping.Remove(r.dns, list(r.a))
+	stopping.state.commit() // With no wake-up, as while passes rest.
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	if stopping.Run(ctx); r.entries()[flow.TupleOrig] {
+		t.Error("the flow of a removed frontend stays")
 	}
 }

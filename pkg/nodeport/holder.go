@@ -22,7 +22,7 @@ const (
 // the network, and do nothing after Close.
 type Holder struct {
 	mode   Mode
-	onHit  func(Port)
+	onHit  func(Port, int)
 	log    klog.Logger
 	budget int
 	poller *poller // Nil unless the mode is AcceptClose.
@@ -212,25 +212,25 @@ func (h *Holder) unbind(port Port) {
 }
 
 func (h *Holder) serve(fd int) {
-	if port, hit := h.drain(fd); hit && h.onHit != nil {
-		h.onHit(port)
+	if port, hits := h.drain(fd); hits > 0 && h.onHit != nil {
+		h.onHit(port, hits)
 	}
 }
 
 // drain holds the lock while it uses fd, which could otherwise be closed and reused.
-func (h *Holder) drain(fd int) (Port, bool) {
+func (h *Holder) drain(fd int) (Port, int) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	port, ok := h.listening[fd]
 	if !ok {
-		return Port{}, false
+		return Port{}, 0
 	}
 	n := h.held[port].drain()
 	if n == 0 {
-		return Port{}, false
+		return Port{}, 0
 	}
 	h.hits += uint64(n)
 	h.recentHits = append(slices.DeleteFunc(h.recentHits, func(p Port) bool { return p == port }), port)
 	h.recentHits = h.recentHits[max(0, len(h.recentHits)-recentHitPorts):]
-	return port, true
+	return port, n
 }

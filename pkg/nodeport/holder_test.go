@@ -138,7 +138,7 @@ func TestPortIsHeldFromReserveToRelease(t *testing.T) {
 
 func TestOnlyAListeningPortAccepts(t *testing.T) {
 	hits := make(chan nodeport.Port, 1)
-	h, _ := newHolder(t, nodeport.Config{OnHit: func(p nodeport.Port) { hits <- p }})
+	h, _ := newHolder(t, nodeport.Config{OnHit: func(p nodeport.Port, _ int) { hits <- p }})
 	port := tcp("0.0.0.0:30000")
 	h.Reserve(port)
 	for range 3 {

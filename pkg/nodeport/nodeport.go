@@ -63,9 +63,9 @@ func (p Port) compare(q Port) int {
 type Config struct {
 	// Mode is AcceptClose if empty.
 	Mode Mode
-	// OnHit, if set, is told of traffic that reached a listening port, once for
-	// all that arrived together. It must return quickly, and not call Close.
-	OnHit func(Port)
+	// OnHit, if set, is told of the connections or datagrams that reached a
+	// listening port together. It must return quickly, and not call Close.
+	OnHit func(port Port, hits int)
 }
 
 // Stats is a Holder's state at one moment.

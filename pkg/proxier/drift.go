@@ -33,7 +33,7 @@ type driftState struct {
 }
 
 // portHit is called by the port holder's goroutine.
-func (p *Proxier) portHit(port nodeport.Port) {
+func (p *Proxier) portHit(port nodeport.Port, hits int) {
 	signal(p.family(port.Addr.Addr().Is6()).hit)
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -41,7 +41,7 @@ func (p *Proxier) portHit(port nodeport.Port) {
 		delete(p.hits, slices.MinFunc(slices.Collect(maps.Keys(p.hits)), func(a, b nodeport.Port) int { return p.hits[a].Last.Compare(p.hits[b].Last) }))
 	}
 	p.hits[port] = report.HitPort{
-		Port: port.Addr.Port(), Protocol: strings.ToUpper(string(port.Protocol)), Hits: p.hits[port].Hits + 1, Last: time.Now(),
+		Port: port.Addr.Port(), Protocol: strings.ToUpper(string(port.Protocol)), Hits: p.hits[port].Hits + uint64(hits), Last: time.Now(),
 	}
 }
 

@@ -66,9 +66,9 @@ func (e *effects) prepare(around surroundings) {
 	e.held.setAddresses(around.heldAddresses())
 }
 
-// afterWrite follows the commit of the frontends' rules. After a repair, ports
-// that were paused listen again, and every flow is looked at.
-func (e *effects) afterWrite(ctx context.Context, frontends map[rules.Frontend]bool, winner func(rules.Frontend) (rules.Claim, bool), repaired bool) {
+// afterWrite follows the commit of the frontends' rules. Ports that were paused
+// listen again. After a repair or a failed write, every flow is looked at.
+func (e *effects) afterWrite(ctx context.Context, frontends map[rules.Frontend]bool, winner func(rules.Frontend) (rules.Claim, bool), rescan bool) {
 	e.enableLocalnet(ctx)
 	e.healthPorts.SetAddresses(e.around.healthAddresses())
 	e.flows.SetNodePortAddresses(e.around.nodePortList())
@@ -98,7 +98,7 @@ func (e *effects) afterWrite(ctx context.Context, frontends map[rules.Frontend]b
 	}
 	e.held.resume()
 	clear(e.vanished)
-	if repaired {
+	if rescan {
 		e.flows.Rescan()
 	}
 	e.flows.Commit()

@@ -2,17 +2,21 @@ package proxier
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"net/netip"
+	"reflect"
 	"slices"
 	"time"
 
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/report"
 	"github.com/sluice/sluice/internal/rules"
+	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
 const (
@@ -23,6 +27,7 @@ const (
 // quarantine is a Service whose rules the kernel rejects. It keeps its last
 // good rules, less the endpoints that leave, so that all others can converge.
 type quarantine struct {
+	uid                     types.UID
 	since, triedAt, retryAt time.Time
 	pause                   time.Duration
 	cause                   string
@@ -47,7 +52,7 @@ func (f *family) setAside(ctx context.Context, name model.Name, cause error) {
 	good, untested := s.good, false
 	switch {
 	case q == nil:
-		q = &quarantine{since: time.Now()}
+		q = &quarantine{uid: rejected.Service.UID, since: time.Now()}
 		f.quarantined[name] = q
 		klog.FromContext(ctx).Error(cause, "The kernel rejects a Service's rules; it is in quarantine and keeps its last good ones", "service", name.String())
 		if adopted := f.adoptedEndpoints(rejected.Service); len(adopted) > 0 {
@@ -67,29 +72,6 @@ func (f *family) setAside(ctx context.Context, name model.Name, cause error) {
 	f.holdBack(name, good, rejected, untested)
 }
 
-func sameService(a, b *model.Resolved) bool {
-	return a != nil && b != nil && a.Service.UID == b.Service.UID
-}
-
-// holdBack gives a quarantined Service the rules of good, less the endpoints
-// that wanted lacks. It prefers deleting rules, which the kernel cannot reject.
-func (f *family) holdBack(name model.Name, good rules.Version, wanted *model.Resolved, untested bool) {
-	if !sameService(good.Current, wanted) {
-		f.stage(name, rules.Version{}, false)
-		return
-	}
-	kept := good.Current.Restrict(func(port model.ServicePort, e netip.AddrPort) bool {
-		p := wanted.Port(port)
-		return p != nil && (model.Contains(p.Cluster, e) || model.Contains(p.Local, e))
-	})
-	kept.LocalReady = min(kept.LocalReady, wanted.LocalReady)
-	v, result := f.around.options.Withdraw(good, kept)
-	if result == rules.MustRewrite {
-		v = rules.Even(kept)
-	}
-	f.stage(name, v, untested || result == rules.MustRewrite)
-}
-
 // retryQuarantined tries one Service that is due, out of the way of all others.
 func (f *family) retryQuarantined(ctx context.Context) {
 	for name, q := range f.quarantined {
@@ -99,14 +81,38 @@ func (f *family) retryQuarantined(ctx context.Context) {
 		f.proxier.mu.Lock()
 		w := work{name, f.proxier.store.Entry(name)}
 		f.proxier.mu.Unlock()
-		if err := f.writer.Try(ctx, f.around.options.Standalone(rules.Even(f.resolve(w)))); err != nil {
-			q.postpone(err)
-		} else {
+		wanted := f.resolve(w)
+		switch err := f.try(ctx, wanted); {
+		case err == nil:
 			q.onParole = true
 			f.requeue(name)
+		case !errors.Is(err, iptrestore.ErrGaveWay):
+			q.postpone(err)
+			f.followWithoutAffinity(ctx, name, wanted)
 		}
 		return
 	}
+}
+
+func (f *family) try(ctx context.Context, r *model.Resolved) error {
+	defer f.lockFree()
+	return f.writer.Try(ctx, f.around.options.Standalone(rules.Even(r)))
+}
+
+// followWithoutAffinity gives a Service that has to do without its affinity its
+// new endpoints, if the kernel takes them. A rollout would otherwise leave it none.
+func (f *family) followWithoutAffinity(ctx context.Context, name model.Name, wanted *model.Resolved) {
+	current := f.rules.Get(name).Current
+	if wanted == nil || wanted.Service.AffinitySeconds == 0 || current != nil && current.Service.AffinitySeconds != 0 {
+		return
+	}
+	simple := wanted.Simplified()
+	if simple == nil || reflect.DeepEqual(simple, current) || f.try(ctx, simple) != nil {
+		return
+	}
+	f.rendering.Lock()
+	defer f.rendering.Unlock()
+	f.stage(name, rules.Even(simple), true)
 }
 
 // release ends a quarantine.

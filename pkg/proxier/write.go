@@ -2,6 +2,7 @@ package proxier
 
 import (
 	"context"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -19,6 +20,7 @@ type staged struct {
 	frontends map[rules.Frontend]bool
 	full      bool // it covers every Service
 	open      bool // a rewrite has begun
+	failed    bool // a rewrite has failed, and may have committed any part of itself
 
 	rejected *iptrestore.Error // the kernel's last answer to it
 }
@@ -111,6 +113,7 @@ func (f *family) rewrite(ctx context.Context) {
 		f.pace.urgentAt = time.Now().Add(urgentRestFactor * result.CPU)
 	}
 	f.record(ctx, kindRewrite, result, err)
+	f.staged.failed = f.staged.failed || err != nil
 	switch {
 	case err == nil:
 		f.commit(ctx, result, start)
@@ -121,7 +124,7 @@ func (f *family) rewrite(ctx context.Context) {
 
 // render runs once the writer has the lock, so it sees the newest state.
 func (f *family) render(ctx context.Context) {
-	f.share(func(s *shared) { s.lock = nil })
+	f.lockFree()
 	f.rendering.Lock()
 	defer f.rendering.Unlock()
 	around, list, full := f.takeAll()
@@ -137,7 +140,7 @@ func (f *family) render(ctx context.Context) {
 		next := f.resolve(w)
 		switch q := f.quarantined[w.name]; {
 		case q == nil:
-		case next == nil:
+		case next == nil, next.Service.UID != q.uid:
 			f.release(ctx, w.name)
 		case !q.onParole:
 			q.hasten()
@@ -147,18 +150,20 @@ func (f *family) render(ctx context.Context) {
 		f.stage(w.name, rules.Even(next), true)
 	}
 	f.flush(ctx)
-	if first {
+	if first || f.staged.failed {
 		f.noteVanished()
 	}
 }
 
-// noteVanished finds the frontends that were deleted while no proxy ran. Only
-// the adopted rules know them, and their flows are stale.
+// noteVanished finds the frontends that were deleted while no proxy ran or writes
+// failed. Only the kernel's rules know their endpoints, and their flows are stale.
 func (f *family) noteVanished() {
 	for frontend, chain := range trace.Frontends(f.writer.Confirmed) {
 		if _, served := f.rules.Winner(frontend); !served {
 			f.staged.frontends[frontend] = true
-			f.effects.vanished[frontend] = trace.Endpoints(f.writer.Confirmed, chain)
+			endpoints := slices.Concat(f.effects.vanished[frontend], trace.Endpoints(f.writer.Confirmed, chain))
+			slices.SortFunc(endpoints, netip.AddrPort.Compare)
+			f.effects.vanished[frontend] = slices.Compact(endpoints)
 		}
 	}
 }
@@ -170,7 +175,7 @@ func (f *family) commit(ctx context.Context, result iptrestore.Result, start tim
 			f.release(ctx, name)
 		}
 	}
-	f.effects.afterWrite(ctx, f.staged.frontends, f.rules.Winner, f.drift.repairing)
+	f.effects.afterWrite(ctx, f.staged.frontends, f.rules.Winner, f.drift.repairing || f.staged.failed)
 	f.reportConflicts(ctx)
 	f.publish(ctx, result, start)
 	f.staged, f.drift.repairing = newStaged(), false
@@ -179,6 +184,9 @@ func (f *family) commit(ctx context.Context, result iptrestore.Result, start tim
 func (f *family) collect(ctx context.Context) {
 	result, err := f.writer.Collect(ctx)
 	f.record(ctx, kindCollect, result, err)
+	if result.Restores > 0 {
+		f.littered = time.Time{}
+	}
 	for _, chain := range result.Pinned {
 		klog.FromContext(ctx).Error(nil, "Emptied an unused chain but cannot delete it, because another program's rule jumps to it", "chain", chain.String())
 	}

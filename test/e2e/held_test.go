@@ -106,7 +106,7 @@ func TestAConnectionThatReachesAHeldPortIsClosed(t *testing.T) {
 		w.awaitNoConnections(port.port)
 		w.awaitUsage(baseline)
 		w.awaitReport("hits on the NodePort", func(s reported) bool {
-			return len(s.Ports.Hit) == 1 && s.Ports.Hit[0].Port == port.port && s.Ports.Hit[0].Hits > 0
+			return len(s.Ports.Hit) == 1 && s.Ports.Hit[0].Port == port.port && s.Ports.Hit[0].Hits == 500
 		})
 
 		w.start("--nodeport-hold=reserve")

@@ -1,0 +1,69 @@
+package proxier
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/rules"
+)
+
+func sameService(a, b *model.Resolved) bool {
+	return a != nil && b != nil && a.Service.UID == b.Service.UID
+}
+
+// holdBack gives a quarantined Service the rules of good, less what wanted lacks.
+func (f *family) holdBack(name model.Name, good rules.Version, wanted *model.Resolved, untested bool) {
+	if !sameService(good.Current, wanted) {
+		f.stage(name, rules.Version{}, false)
+		return
+	}
+	v, rewritten := heldBack(f.around.options, good, wanted)
+	f.stage(name, v, untested || rewritten)
+}
+
+// heldBack prefers deleting rules, which the kernel cannot reject, and reports
+// whether that was not enough.
+func heldBack(options rules.Options, good rules.Version, wanted *model.Resolved) (v rules.Version, rewritten bool) {
+	kept := good.Current.Restrict(func(port model.ServicePort, e netip.AddrPort) bool {
+		p := wanted.Port(port)
+		return p != nil && (model.Contains(p.Cluster, e) || model.Contains(p.Local, e))
+	})
+	kept.LocalReady = min(kept.LocalReady, wanted.LocalReady)
+	for i := range kept.Ports {
+		p := &kept.Ports[i]
+		if w := wanted.Port(p.ServicePort); w != nil { // A draining endpoint keeps its flows without a rule.
+			p.Serving = slices.DeleteFunc(slices.Clone(good.Current.Ports[i].Serving), func(e netip.AddrPort) bool { return !model.Contains(w.Serving, e) })
+		}
+	}
+	if dropFrontends(kept, wanted) {
+		return rules.Even(kept), true
+	}
+	v, result := options.Withdraw(good, kept)
+	if result == rules.MustRewrite {
+		return rules.Even(kept), true
+	}
+	return v.WithServing(kept), false
+}
+
+// dropFrontends takes from r the addresses and node ports that wanted has given
+// up, since another Service may get them. It reports whether there were any.
+func dropFrontends(r, wanted *model.Resolved) (dropped bool) {
+	keep := func(have, want []netip.Addr) []netip.Addr {
+		left := slices.DeleteFunc(slices.Clone(have), func(a netip.Addr) bool { return !slices.Contains(want, a) })
+		dropped = dropped || len(left) < len(have)
+		return left
+	}
+	r.ExternalIPs, r.LoadBalancerIPs = keep(r.ExternalIPs, wanted.ExternalIPs), keep(r.LoadBalancerIPs, wanted.LoadBalancerIPs)
+	for i := range r.Ports {
+		p := &r.Ports[i]
+		if p.NodePort != 0 && !slices.ContainsFunc(wanted.Ports, func(w model.Port) bool { return w.NodePort == p.NodePort }) {
+			p.NodePort, dropped = 0, true
+		}
+	}
+	if port := r.Service.HealthCheckPort; port != 0 && port != wanted.Service.HealthCheckPort {
+		service := *r.Service
+		r.Service, service.HealthCheckPort, dropped = &service, 0, true
+	}
+	return dropped
+}
