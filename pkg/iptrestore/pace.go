@@ -13,7 +13,7 @@ const (
 	// 1 keeps our share of the lock below half.
 	legacyRestFactor = 1.4
 	// On nft the cost is the CPU time of the restores.
-	nftRestFactor = 1.9
+	nftRestFactor = 2.6
 	// One huge write, such as the first, must not delay the next change for long.
 	maxRest = 3 * time.Second
 	// Nor must a run of writes, such as a search with Try. The limit leaves room
