@@ -97,7 +97,7 @@ func (c *explainCommand) ask(cmd *cobra.Command, query report.Query) (report.Exp
 			return report.Explanation{}, err
 		}
 		explanation, err := proxier.ExplainOffline(settings, manifests.Update, query)
-		if err == nil && dependsOnNode(explanation, settings, manifests.Update) {
+		if err == nil && manifests.NodeName == "" && dependsOnNode(explanation, settings, manifests.Update) {
 			warnOfAssumedNode(cmd, settings, manifests)
 		}
 		return explanation, err

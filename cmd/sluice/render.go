@@ -52,7 +52,9 @@ Exit status:
 		if err != nil {
 			return err
 		}
-		warnOfAssumedNode(cmd, settings, manifests)
+		if manifests.NodeName == "" {
+			warnOfAssumedNode(cmd, settings, manifests)
+		}
 		if *output == outputText {
 			return proxier.Render(cmd.OutOrStdout(), settings, manifests.Update, family)
 		}

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -66,11 +65,8 @@ func warn(cmd *cobra.Command, warning string) {
 	text.NewPrinter(cmd.ErrOrStderr()).Line(text.Warn("Warning: "), text.Plain("%s", warning))
 }
 
-// warnOfAssumedNode adds and prints a warning if the manifests lack the node's Node.
+// warnOfAssumedNode adds and prints the warning for manifests that lack the node's Node.
 func warnOfAssumedNode(cmd *cobra.Command, settings proxier.Config, r *manifest.Result) {
-	if r.NodeName != "" {
-		return
-	}
 	warning := fmt.Sprintf("assuming the node %q (see --hostname-override); without its Node in the manifests, "+
 		"its addresses, zone and pod CIDRs are unknown", settings.NodeName)
 	r.Warnings = append(r.Warnings, warning)
@@ -85,10 +81,9 @@ func dependsOnNode(e report.Explanation, settings proxier.Config, u *model.Updat
 		if f.Service == "" {
 			return f.Address.IsValid() && f.Port != 0 // It may be a NodePort on the node's address.
 		}
-		namespace, name, _ := strings.Cut(f.Service, "/")
 		// A client's address may be the node's own, or in its pod CIDRs.
 		return f.From.Address.IsValid() || f.Kind == report.NodePort || settings.DetectLocalMode == "NodeCIDR" ||
-			store.Entry(model.Name{Namespace: namespace, Name: name}).DependsOnNode()
+			store.Entry(model.ParseName(f.Service)).DependsOnNode()
 	})
 }
 

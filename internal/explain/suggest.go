@@ -20,8 +20,7 @@ const maxSuggestions = 3
 func (n Node) alternatives(target string, miss report.Frontend) []string {
 	switch {
 	case miss.Service != "":
-		namespace, name, _ := strings.Cut(miss.Service, "/")
-		return n.portsOf(model.Name{Namespace: namespace, Name: name})
+		return n.portsOf(model.ParseName(miss.Service))
 	case chainTarget.MatchString(target) && miss.Family == "":
 		return n.similarChains(strings.ToUpper(target))
 	}

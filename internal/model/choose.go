@@ -20,6 +20,8 @@ func (c candidate) usable() bool           { return c.Ready || c.draining() }
 func (c candidate) serving() bool          { return c.Ready || c.Serving }
 func (c candidate) isLocal() bool          { return c.local }
 
+func (p ServicePort) matches(s SlicePort) bool { return s.Name == p.Name && s.Protocol == p.Protocol }
+
 // candidates merges the port's endpoints from the current Service's slices, or
 // else from those that an earlier Service left.
 func (e Entry) candidates(port ServicePort, v Viewpoint, current bool) []candidate {
@@ -30,7 +32,7 @@ func (e Entry) candidates(port ServicePort, v Viewpoint, current bool) []candida
 			continue
 		}
 		for _, p := range s.Ports {
-			if p.Name != port.Name || p.Protocol != port.Protocol {
+			if !port.matches(p) {
 				continue
 			}
 			all = slices.Grow(all, len(s.Endpoints))

@@ -41,9 +41,8 @@ func (e Entry) SlicesWithout(port ServicePort, v Viewpoint) []*Slice {
 	if e.Service == nil {
 		return nil
 	}
-	matches := func(p SlicePort) bool { return p.Name == port.Name && p.Protocol == port.Protocol }
 	without := slices.DeleteFunc(slices.Clone(e.Slices), func(s *Slice) bool {
-		return s.IPv6 != v.IPv6 || !s.BelongsTo(e.Service) || len(s.Endpoints) == 0 || slices.ContainsFunc(s.Ports, matches)
+		return s.IPv6 != v.IPv6 || !s.BelongsTo(e.Service) || len(s.Endpoints) == 0 || slices.ContainsFunc(s.Ports, port.matches)
 	})
 	slices.SortFunc(without, func(a, b *Slice) int { return strings.Compare(a.Name, b.Name) })
 	return without

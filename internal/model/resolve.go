@@ -131,6 +131,11 @@ func Contains(sorted []netip.AddrPort, e netip.AddrPort) bool {
 	return found
 }
 
+// Intersect returns the endpoints of a that the sorted list b holds too.
+func Intersect(a, b []netip.AddrPort) []netip.AddrPort {
+	return slices.DeleteFunc(slices.Clone(a), func(e netip.AddrPort) bool { return !Contains(b, e) })
+}
+
 // ProbeTargets returns the TCP endpoints that the Service could use, sorted.
 func (e Entry) ProbeTargets(v Viewpoint) []netip.AddrPort {
 	if e.Service == nil || len(AddrsOf(e.Service.ClusterIPs, v.IPv6)) == 0 {

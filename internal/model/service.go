@@ -15,6 +15,12 @@ import (
 // Name identifies a namespaced object.
 type Name = types.NamespacedName
 
+// ParseName is the inverse of Name.String.
+func ParseName(text string) Name {
+	namespace, name, _ := strings.Cut(text, "/")
+	return Name{Namespace: namespace, Name: name}
+}
+
 // CompareNames orders by namespace, then name.
 func CompareNames(a, b Name) int {
 	if c := strings.Compare(a.Namespace, b.Namespace); c != 0 {

@@ -56,7 +56,7 @@ func (o Options) Withdraw(v Version, next *model.Resolved) (Version, Withdrawal)
 	kept.LocalReady = min(kept.LocalReady, next.LocalReady)
 	result := NoneLeave
 	narrow := func(set *[]netip.AddrPort, base, next []netip.AddrPort) {
-		staying := intersect(*set, next)
+		staying := model.Intersect(*set, next)
 		if len(staying) == len(*set) {
 			return
 		}
@@ -73,17 +73,13 @@ func (o Options) Withdraw(v Version, next *model.Resolved) (Version, Withdrawal)
 		if usesLocal(v.base, base) {
 			narrow(&p.Local, base.Local, n.Local)
 		}
-		p.Serving = intersect(p.Serving, n.Serving)
+		p.Serving = model.Intersect(p.Serving, n.Serving)
 	}
 	weighsLess := kept.Service.HealthCheckPort != 0 && kept.LocalReady < v.Current.LocalReady
 	if result == MustRewrite || result == NoneLeave && !weighsLess {
 		return v, result
 	}
 	return Version{Current: &kept, base: v.base}, result
-}
-
-func intersect(a, b []netip.AddrPort) []netip.AddrPort {
-	return slices.DeleteFunc(slices.Clone(a), func(e netip.AddrPort) bool { return !model.Contains(b, e) })
 }
 
 // largestShare follows a packet through the rules that picker.spread leaves. It

@@ -33,7 +33,7 @@ func heldBack(options rules.Options, good rules.Version, wanted *model.Resolved)
 	for i := range kept.Ports {
 		p := &kept.Ports[i]
 		if w := wanted.Port(p.ServicePort); w != nil { // A draining endpoint keeps its flows without a rule.
-			p.Serving = slices.DeleteFunc(slices.Clone(good.Current.Ports[i].Serving), func(e netip.AddrPort) bool { return !model.Contains(w.Serving, e) })
+			p.Serving = model.Intersect(good.Current.Ports[i].Serving, w.Serving)
 		}
 	}
 	if dropFrontends(kept, wanted) {

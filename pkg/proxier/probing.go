@@ -27,8 +27,7 @@ func (f *family) probeKey(name model.Name) string {
 
 func (p *Proxier) probeChanged(key string) {
 	service, ipv6 := strings.CutSuffix(key, ipv6Suffix)
-	namespace, name, _ := strings.Cut(service, "/")
-	p.family(ipv6).requeue(model.Name{Namespace: namespace, Name: name})
+	p.family(ipv6).requeue(model.ParseName(service))
 }
 
 func (f *family) ejected(name model.Name) model.Ejected {

@@ -32,13 +32,17 @@ func (p *Proxier) survey(ctx context.Context) {
 func (p *Proxier) reportNode(ctx context.Context) {
 	p.mu.Lock()
 	node, missing := p.store.Node(), p.store.NodeMissing()
-	logger := klog.FromContext(ctx)
+	var stranded, reason string // Only one family can be the Node's own.
 	for _, f := range p.families {
 		if f.stranded() {
-			logger.Error(nil, "Cannot serve the Node's own IP family, so health checks fail", "family", f.label, "reason", f.shared.unavailable)
+			stranded, reason = f.label, f.shared.unavailable
 		}
 	}
 	p.mu.Unlock()
+	logger := klog.FromContext(ctx)
+	if stranded != "" {
+		logger.Error(nil, "Cannot serve the Node's own IP family, so health checks fail", "family", stranded, "reason", reason)
+	}
 	switch {
 	case missing:
 		logger.Error(nil, "No Node has this name, so /healthz fails, and Local traffic policies and topology hints may be wrong. "+
