@@ -11,9 +11,9 @@ import (
 	logsapi "k8s.io/component-base/logs/api/v1"
 	"k8s.io/klog/v2"
 
-	"github.com/sluice/sluice/internal/config"
 	"github.com/sluice/sluice/internal/daemon"
-	"github.com/sluice/sluice/internal/sysctl"
+	"github.com/sluice/sluice/internal/daemon/config"
+	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/pkg/proxier"
 )
 

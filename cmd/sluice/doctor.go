@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/sluice/sluice/internal/doctor"
+	"github.com/sluice/sluice/internal/ask/doctor"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 

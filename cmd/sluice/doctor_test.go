@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sluice/sluice/internal/doctor"
+	"github.com/sluice/sluice/internal/ask/doctor"
 )
 
 // onFreshNode runs a script in a network namespace of its own, with no

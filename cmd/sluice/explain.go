@@ -10,11 +10,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/sluice/sluice/internal/admin"
+	"github.com/sluice/sluice/internal/ask/admin"
+	"github.com/sluice/sluice/internal/ask/text"
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/internal/report"
-	"github.com/sluice/sluice/internal/text"
 	"github.com/sluice/sluice/pkg/proxier"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 const explainHelp = `Tell what this node does with a new connection, and why: the verdict, each

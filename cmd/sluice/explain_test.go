@@ -15,12 +15,12 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/vishvananda/netlink"
 
-	"github.com/sluice/sluice/internal/admin"
-	"github.com/sluice/sluice/internal/report"
+	"github.com/sluice/sluice/internal/ask/admin"
 	"github.com/sluice/sluice/internal/source/manifest"
 	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/nodeport"
 	"github.com/sluice/sluice/pkg/proxier"
+	"github.com/sluice/sluice/pkg/report"
 	"github.com/sluice/sluice/test/lab"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"k8s.io/component-base/logs"
 
-	"github.com/sluice/sluice/internal/logrunner"
+	"github.com/sluice/sluice/internal/daemon/logrunner"
 )
 
 func main() {

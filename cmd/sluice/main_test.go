@@ -13,8 +13,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sluice/sluice/internal/logrunner"
-	"github.com/sluice/sluice/internal/nstest"
+	"github.com/sluice/sluice/internal/daemon/logrunner"
+	"github.com/sluice/sluice/internal/host/nstest"
 	"github.com/sluice/sluice/test/lab"
 )
 

@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/sluice/sluice/internal/text"
+	"github.com/sluice/sluice/internal/ask/text"
 )
 
 // outputFormat is the value of the -o flag.

@@ -6,8 +6,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/sluice/sluice/internal/admin"
-	"github.com/sluice/sluice/internal/text"
+	"github.com/sluice/sluice/internal/ask/admin"
+	"github.com/sluice/sluice/internal/ask/text"
 )
 
 // The exit statuses of status, explain and render.

@@ -8,12 +8,12 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/sluice/sluice/internal/config"
+	"github.com/sluice/sluice/internal/ask/text"
+	"github.com/sluice/sluice/internal/daemon/config"
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/internal/report"
 	"github.com/sluice/sluice/internal/source/manifest"
-	"github.com/sluice/sluice/internal/text"
 	"github.com/sluice/sluice/pkg/proxier"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // manifestInput is what render and explain -f work from in place of a daemon.

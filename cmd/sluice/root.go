@@ -7,7 +7,7 @@ import (
 	"github.com/spf13/cobra"
 	cliflag "k8s.io/component-base/cli/flag"
 
-	"github.com/sluice/sluice/internal/config"
+	"github.com/sluice/sluice/internal/daemon/config"
 )
 
 const rootDescription = `Sluice is a drop-in replacement for kube-proxy in iptables mode. With no

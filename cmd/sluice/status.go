@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/sluice/sluice/internal/admin"
-	"github.com/sluice/sluice/internal/text"
+	"github.com/sluice/sluice/internal/ask/admin"
+	"github.com/sluice/sluice/internal/ask/text"
 )
 
 func newStatusCommand() *cobra.Command {

@@ -3,8 +3,8 @@ package main
 import (
 	"testing"
 
-	"github.com/sluice/sluice/internal/admin"
-	"github.com/sluice/sluice/internal/report"
+	"github.com/sluice/sluice/internal/ask/admin"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // fixedNode is a daemon that stays in one state.

@@ -13,14 +13,14 @@ import (
 	"k8s.io/component-base/metrics"
 	"k8s.io/klog/v2"
 
-	"github.com/sluice/sluice/internal/admin"
-	"github.com/sluice/sluice/internal/config"
-	"github.com/sluice/sluice/internal/health"
-	"github.com/sluice/sluice/internal/report"
+	"github.com/sluice/sluice/internal/ask/admin"
+	"github.com/sluice/sluice/internal/ask/health"
+	"github.com/sluice/sluice/internal/daemon/config"
+	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/internal/source/api"
 	"github.com/sluice/sluice/internal/source/manifest"
-	"github.com/sluice/sluice/internal/sysctl"
 	"github.com/sluice/sluice/pkg/proxier"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // Daemon is one run of the proxy.

@@ -6,7 +6,7 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/sluice/sluice/internal/sysctl"
+	"github.com/sluice/sluice/internal/host/sysctl"
 )
 
 // InitOnly writes the sysctls that an unprivileged daemon cannot.

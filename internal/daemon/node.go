@@ -5,9 +5,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/sluice/sluice/internal/health"
-	"github.com/sluice/sluice/internal/report"
+	"github.com/sluice/sluice/internal/ask/health"
 	"github.com/sluice/sluice/pkg/proxier"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // relay stands in for the proxier while that still probes the kernel, so that

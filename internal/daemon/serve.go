@@ -9,7 +9,7 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/sluice/sluice/internal/health"
+	"github.com/sluice/sluice/internal/ask/health"
 )
 
 // bindRetryPeriod is short because a predecessor frees the port within moments.

@@ -9,22 +9,24 @@ import (
 	"strings"
 
 	"github.com/vishvananda/netlink"
+
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
 // Addresses returns the node's addresses of one family, sorted, without the
 // link-local IPv6 ones that every pod's interface adds.
-func Addresses(ipv6 bool) ([]netip.Addr, error) {
-	family := netlink.FAMILY_V4
-	if ipv6 {
-		family = netlink.FAMILY_V6
+func Addresses(family ipfamily.Family) ([]netip.Addr, error) {
+	number := netlink.FAMILY_V4
+	if family == ipfamily.IPv6 {
+		number = netlink.FAMILY_V6
 	}
-	list, err := netlink.AddrList(nil, family)
+	list, err := netlink.AddrList(nil, number)
 	if err != nil {
 		return nil, fmt.Errorf("list the node's addresses: %w", err)
 	}
 	var addrs []netip.Addr
 	for _, a := range list {
-		if addr, ok := netip.AddrFromSlice(a.IP); ok && (!ipv6 || !addr.IsLinkLocalUnicast()) {
+		if addr, ok := netip.AddrFromSlice(a.IP); ok && (family == ipfamily.IPv4 || !addr.IsLinkLocalUnicast()) {
 			addrs = append(addrs, addr.Unmap())
 		}
 	}

@@ -5,9 +5,9 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/sluice/sluice/internal/report"
-	"github.com/sluice/sluice/internal/rules"
+	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/pkg/iptrestore"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // feature is a match or target, with a rule that uses it.

@@ -8,9 +8,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/sluice/sluice/internal/report"
-	"github.com/sluice/sluice/internal/rules"
+	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/pkg/iptrestore"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // nftablesTable is where kube-proxy's nftables mode keeps its rules.

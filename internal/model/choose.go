@@ -28,7 +28,7 @@ func (e Entry) candidates(port ServicePort, v Viewpoint, current bool) []candida
 	var all []candidate
 	here := idOfNode(v.NodeName)
 	for _, s := range e.Slices {
-		if s.IPv6 != v.IPv6 || s.BelongsTo(e.Service) != current {
+		if s.Family != v.Family || s.BelongsTo(e.Service) != current {
 			continue
 		}
 		for _, p := range s.Ports {

@@ -42,7 +42,7 @@ func (e Entry) SlicesWithout(port ServicePort, v Viewpoint) []*Slice {
 		return nil
 	}
 	without := slices.DeleteFunc(slices.Clone(e.Slices), func(s *Slice) bool {
-		return s.IPv6 != v.IPv6 || !s.BelongsTo(e.Service) || len(s.Endpoints) == 0 || slices.ContainsFunc(s.Ports, port.matches)
+		return s.Family != v.Family || !s.BelongsTo(e.Service) || len(s.Endpoints) == 0 || slices.ContainsFunc(s.Ports, port.matches)
 	})
 	slices.SortFunc(without, func(a, b *Slice) int { return strings.Compare(a.Name, b.Name) })
 	return without

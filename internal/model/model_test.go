@@ -12,9 +12,10 @@ import (
 
 	"github.com/sluice/sluice/internal/model"
 	mt "github.com/sluice/sluice/internal/model/modeltest"
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
-var here = model.Viewpoint{NodeName: "here", Zone: "a", PodCIDRs: []netip.Prefix{netip.MustParsePrefix("10.0.0.128/25")}}
+var here = model.Viewpoint{Family: ipfamily.IPv4, NodeName: "here", Zone: "a", PodCIDRs: []netip.Prefix{netip.MustParsePrefix("10.0.0.128/25")}}
 
 // lastBytes writes 10.0.0.1 and 10.0.0.2 as "1 2".
 func lastBytes(set []netip.AddrPort) string {
@@ -125,7 +126,7 @@ func TestStoreReportsOnlyRealChanges(t *testing.T) {
 			t.Errorf("step %d: got %swant %s", i, got, step.want)
 		}
 	}
-	if store.Count(false) != 1 || store.Count(true) != 0 || !store.Complete() {
-		t.Errorf("%d and %d Services", store.Count(false), store.Count(true))
+	if store.Count(ipfamily.IPv4) != 1 || store.Count(ipfamily.IPv6) != 0 || !store.Complete() {
+		t.Errorf("%d and %d Services", store.Count(ipfamily.IPv4), store.Count(ipfamily.IPv6))
 	}
 }

@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
+
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
 const taintToBeDeleted = "ToBeDeletedByClusterAutoscaler"
@@ -39,7 +41,7 @@ func nodeIPs(addresses []corev1.NodeAddress) []netip.Addr {
 	var ips []netip.Addr
 	for _, kind := range []corev1.NodeAddressType{corev1.NodeInternalIP, corev1.NodeExternalIP} {
 		for _, a := range addresses {
-			if ip, ok := ParseAddr(a.Address); ok && a.Type == kind && len(AddrsOf(ips, ip.Is6())) == 0 {
+			if ip, ok := ParseAddr(a.Address); ok && a.Type == kind && len(AddrsOf(ips, ipfamily.Of(ip))) == 0 {
 				ips = append(ips, ip)
 			}
 		}

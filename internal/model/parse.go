@@ -7,6 +7,8 @@ import (
 	"unique"
 
 	netutils "k8s.io/utils/net"
+
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
 // Protocol is an IP protocol number.
@@ -100,13 +102,13 @@ func portNumber(n int32) uint16 {
 func intern(s string) string { return unique.Make(s).Value() }
 
 // AddrsOf returns the addresses of one family.
-func AddrsOf(addrs []netip.Addr, ipv6 bool) []netip.Addr {
-	return filter(addrs, func(a netip.Addr) bool { return a.Is6() == ipv6 })
+func AddrsOf(addrs []netip.Addr, family ipfamily.Family) []netip.Addr {
+	return filter(addrs, func(a netip.Addr) bool { return ipfamily.Of(a) == family })
 }
 
 // PrefixesOf returns the prefixes of one family.
-func PrefixesOf(prefixes []netip.Prefix, ipv6 bool) []netip.Prefix {
-	return filter(prefixes, func(p netip.Prefix) bool { return p.Addr().Is6() == ipv6 })
+func PrefixesOf(prefixes []netip.Prefix, family ipfamily.Family) []netip.Prefix {
+	return filter(prefixes, func(p netip.Prefix) bool { return ipfamily.Of(p.Addr()) == family })
 }
 
 // Covers reports whether one of the prefixes contains addr.

@@ -3,11 +3,13 @@ package model
 import (
 	"net/netip"
 	"slices"
+
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
 // Viewpoint is the node and the family for which a Service is resolved.
 type Viewpoint struct {
-	IPv6     bool
+	Family   ipfamily.Family
 	NodeName string
 	Zone     string
 	PodCIDRs []netip.Prefix
@@ -43,16 +45,16 @@ func (e Entry) Resolve(v Viewpoint, ejected Ejected) *Resolved {
 	if e.Service == nil {
 		return nil
 	}
-	clusterIPs := AddrsOf(e.Service.ClusterIPs, v.IPv6)
+	clusterIPs := AddrsOf(e.Service.ClusterIPs, v.Family)
 	if len(clusterIPs) == 0 {
 		return nil
 	}
 	r := &Resolved{
 		Service:         e.Service,
 		ClusterIP:       clusterIPs[0],
-		ExternalIPs:     AddrsOf(e.Service.ExternalIPs, v.IPv6),
-		LoadBalancerIPs: AddrsOf(e.Service.LoadBalancerIPs, v.IPv6),
-		SourceRanges:    PrefixesOf(e.Service.SourceRanges, v.IPv6),
+		ExternalIPs:     AddrsOf(e.Service.ExternalIPs, v.Family),
+		LoadBalancerIPs: AddrsOf(e.Service.LoadBalancerIPs, v.Family),
+		SourceRanges:    PrefixesOf(e.Service.SourceRanges, v.Family),
 		Ports:           make([]Port, len(e.Service.Ports)),
 	}
 	if slices.ContainsFunc(r.SourceRanges, func(p netip.Prefix) bool { return p.Bits() == 0 }) {
@@ -138,7 +140,7 @@ func Intersect(a, b []netip.AddrPort) []netip.AddrPort {
 
 // ProbeTargets returns the TCP endpoints that the Service could use, sorted.
 func (e Entry) ProbeTargets(v Viewpoint) []netip.AddrPort {
-	if e.Service == nil || len(AddrsOf(e.Service.ClusterIPs, v.IPv6)) == 0 {
+	if e.Service == nil || len(AddrsOf(e.Service.ClusterIPs, v.Family)) == 0 {
 		return nil
 	}
 	var all []netip.AddrPort

@@ -11,6 +11,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/ptr"
+
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
 // Slice holds what a proxy needs of an EndpointSlice.
@@ -18,7 +20,7 @@ type Slice struct {
 	Name      string
 	Service   Name
 	Owner     types.UID // of the controlling Service, if that has Service's name
-	IPv6      bool
+	Family    ipfamily.Family
 	Ports     []SlicePort
 	Endpoints []Endpoint
 	Triggered int64 // Unix nanoseconds of the change behind this version, or 0
@@ -60,14 +62,14 @@ type Hints struct{ Nodes, Zones []string }
 func NewSlice(in *discoveryv1.EndpointSlice) *Slice {
 	service := in.Labels[discoveryv1.LabelServiceName]
 	_, headless := in.Labels[corev1.IsHeadlessService]
-	ipv6 := in.AddressType == discoveryv1.AddressTypeIPv6
-	if service == "" || headless || (!ipv6 && in.AddressType != discoveryv1.AddressTypeIPv4) {
+	family := ipfamily.Family(intern(string(in.AddressType)))
+	if service == "" || headless || family != ipfamily.IPv4 && family != ipfamily.IPv6 {
 		return nil
 	}
 	s := &Slice{
 		Name:      in.Name,
 		Service:   Name{Namespace: intern(in.Namespace), Name: service},
-		IPv6:      ipv6,
+		Family:    family,
 		Endpoints: make([]Endpoint, 0, len(in.Endpoints)),
 	}
 	if owner := metav1.GetControllerOfNoCopy(in); owner != nil && owner.APIVersion == "v1" && owner.Kind == "Service" && owner.Name == service {
@@ -84,7 +86,7 @@ func NewSlice(in *discoveryv1.EndpointSlice) *Slice {
 		}
 	}
 	for i := range in.Endpoints {
-		if e, ok := newEndpoint(&in.Endpoints[i]); ok && e.Addr.Is6() == ipv6 {
+		if e, ok := newEndpoint(&in.Endpoints[i]); ok && ipfamily.Of(e.Addr) == family {
 			s.Endpoints = append(s.Endpoints, e)
 		}
 	}

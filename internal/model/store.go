@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/sluice/sluice/internal/shrink"
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
 // Store is the cluster's current state. It is not safe for concurrent use, but
@@ -17,8 +18,8 @@ type Store struct {
 	byService map[Name][]*Slice
 	unproxied map[Name]bool // Services that get no rules
 	node      *Node
-	counts    map[bool]int     // of Services, by whether the family is IPv6
-	deleted   shrink.Deletions // of Services and slices
+	counts    map[ipfamily.Family]int // of Services
+	deleted   shrink.Deletions        // of Services and slices
 
 	listedServices, listedSlices, listedNode bool
 }
@@ -33,17 +34,17 @@ type Entry struct {
 
 // Change says that a Service's rules may differ now.
 type Change struct {
-	Service    Name
-	IPv4, IPv6 bool  // the families concerned
-	Endpoints  bool  // a slice changed, not the Service
-	Triggered  int64 // as in Slice, if that changed
+	Service   Name
+	Families  []ipfamily.Family // those concerned
+	Endpoints bool              // a slice changed, not the Service
+	Triggered int64             // as in Slice, if that changed
 }
 
 // NewStore returns an empty Store.
 func NewStore() *Store {
 	return &Store{
 		services: map[Name]*Service{}, slices: map[Name]*Slice{}, byService: map[Name][]*Slice{},
-		unproxied: map[Name]bool{}, counts: map[bool]int{},
+		unproxied: map[Name]bool{}, counts: map[ipfamily.Family]int{},
 	}
 }
 
@@ -51,9 +52,8 @@ func NewStore() *Store {
 func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 	before := s.size()
 	apply(s.services, u.services, u.allServices, func(name Name, old, current *Service) {
-		had4, had6 := s.count(old, -1)
-		has4, has6 := s.count(current, +1)
-		changes = append(changes, Change{Service: name, IPv4: had4 || has4, IPv6: had6 || has6})
+		families := append(s.count(old, -1), s.count(current, +1)...)
+		changes = append(changes, Change{Service: name, Families: families})
 	})
 	s.trackUnproxied(u)
 	apply(s.slices, u.slices, u.allSlices, func(_ Name, old, current *Slice) {
@@ -114,15 +114,14 @@ func apply[T Service | Slice](objects map[Name]*T, changes []change[T], complete
 }
 
 // count adds delta to the count of each family that service has, and returns those.
-func (s *Store) count(service *Service, delta int) (ipv4, ipv6 bool) {
-	add := func(ipv6 bool) bool {
-		has := service != nil && len(AddrsOf(service.ClusterIPs, ipv6)) > 0
-		if has {
-			s.counts[ipv6] += delta
+func (s *Store) count(service *Service, delta int) (families []ipfamily.Family) {
+	for _, family := range ipfamily.All() {
+		if service != nil && len(AddrsOf(service.ClusterIPs, family)) > 0 {
+			s.counts[family] += delta
+			families = append(families, family)
 		}
-		return has
 	}
-	return add(false), add(true)
+	return families
 }
 
 // reindex files a slice under its Service, which a label edit can change. The
@@ -133,15 +132,15 @@ func (s *Store) reindex(changes []Change, old, current *Slice) []Change {
 		if len(s.byService[old.Service]) == 0 {
 			delete(s.byService, old.Service)
 		}
-		if current == nil || current.Service != old.Service || current.IPv6 != old.IPv6 {
-			changes = append(changes, Change{Service: old.Service, IPv4: !old.IPv6, IPv6: old.IPv6, Endpoints: true})
+		if current == nil || current.Service != old.Service || current.Family != old.Family {
+			changes = append(changes, Change{Service: old.Service, Families: []ipfamily.Family{old.Family}, Endpoints: true})
 		}
 	}
 	if current == nil {
 		return changes
 	}
 	s.byService[current.Service] = append(slices.Clip(s.byService[current.Service]), current)
-	c := Change{Service: current.Service, IPv4: !current.IPv6, IPv6: current.IPv6, Endpoints: true}
+	c := Change{Service: current.Service, Families: []ipfamily.Family{current.Family}, Endpoints: true}
 	if old == nil || old.Triggered != current.Triggered {
 		c.Triggered = current.Triggered
 	}
@@ -165,7 +164,7 @@ func (s *Store) Names() iter.Seq[Name] { return maps.Keys(s.services) }
 func (s *Store) Node() *Node { return s.node }
 
 // Count returns the number of Services in a family.
-func (s *Store) Count(ipv6 bool) int { return s.counts[ipv6] }
+func (s *Store) Count(family ipfamily.Family) int { return s.counts[family] }
 
 // NodeMissing reports whether the Node is known not to exist.
 func (s *Store) NodeMissing() bool { return s.listedNode && s.node == nil }

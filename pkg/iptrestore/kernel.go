@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/coreos/go-iptables/iptables"
+
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
 // Backend is one of the kernel's two implementations of iptables.
@@ -24,12 +26,12 @@ const (
 )
 
 // Family is an IP family.
-type Family string
+type Family = ipfamily.Family
 
 // The families.
 const (
-	IPv4 Family = "IPv4"
-	IPv6 Family = "IPv6"
+	IPv4 = ipfamily.IPv4
+	IPv6 = ipfamily.IPv6
 )
 
 // Kernel reads one family's rules in one backend. None of its methods changes

@@ -12,7 +12,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/sluice/sluice/internal/nstest"
+	"github.com/sluice/sluice/internal/host/nstest"
 )
 
 func TestMain(m *testing.M) { nstest.Main(m) }

@@ -18,7 +18,7 @@ import (
 	"k8s.io/klog/v2"
 	"k8s.io/klog/v2/ktesting"
 
-	"github.com/sluice/sluice/internal/nstest"
+	"github.com/sluice/sluice/internal/host/nstest"
 	"github.com/sluice/sluice/pkg/nodeport"
 )
 

@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"os/exec"
 
+	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/host"
-	"github.com/sluice/sluice/internal/rules"
 	"github.com/sluice/sluice/pkg/iptrestore"
 	"golang.org/x/sys/unix"
 )

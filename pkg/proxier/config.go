@@ -11,8 +11,9 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/component-base/metrics"
 
+	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/internal/rules"
+	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/nodeport"
 )
@@ -126,12 +127,12 @@ type surroundings struct {
 }
 
 // baseOptions returns the options that depend on the Config alone.
-func (s *settings) baseOptions(ipv6 bool) rules.Options {
-	cidrs := model.PrefixesOf(s.nodePortCIDRs, false)
+func (s *settings) baseOptions(family ipfamily.Family) rules.Options {
+	cidrs := model.PrefixesOf(s.nodePortCIDRs, ipfamily.IPv4)
 	coversLoopback := len(cidrs) == 0 && !s.nodePortPrimary || model.Covers(cidrs, localhost)
 	return rules.Options{
-		IPv6: ipv6, MasqueradeAll: s.MasqueradeAll, MasqueradeBit: s.MasqueradeBit,
-		LocalhostNodePorts: s.LocalhostNodePorts && !ipv6 && coversLoopback,
+		Family: family, MasqueradeAll: s.MasqueradeAll, MasqueradeBit: s.MasqueradeBit,
+		LocalhostNodePorts: s.LocalhostNodePorts && family == ipfamily.IPv4 && coversLoopback,
 		DropInvalid:        true,
 		Spare:              s.Backend != iptrestore.Legacy, // On legacy a deletion is no quicker than a rewrite.
 	}
@@ -142,9 +143,9 @@ func (s *settings) surround(o rules.Options, node *model.Node, addresses []netip
 	if node == nil {
 		node = &model.Node{}
 	}
-	podCIDRs := model.PrefixesOf(node.PodCIDRs, o.IPv6)
-	o.NodeIP = first(model.AddrsOf(node.IPs, o.IPv6))
-	if bind := s.BindAddress; bind.IsValid() && !bind.IsUnspecified() && bind.Is6() == o.IPv6 {
+	podCIDRs := model.PrefixesOf(node.PodCIDRs, o.Family)
+	o.NodeIP = first(model.AddrsOf(node.IPs, o.Family))
+	if bind := s.BindAddress; bind.IsValid() && !bind.IsUnspecified() && ipfamily.Of(bind) == o.Family {
 		o.NodeIP = bind
 	}
 	switch {
@@ -153,18 +154,18 @@ func (s *settings) surround(o rules.Options, node *model.Node, addresses []netip
 	case s.DetectLocalMode == "NodeCIDR":
 		o.Pods = rules.Detector{Prefix: first(podCIDRs)}
 	default:
-		o.Pods = rules.Detector{Prefix: first(model.PrefixesOf(s.ClusterCIDRs, o.IPv6)).Masked()}
+		o.Pods = rules.Detector{Prefix: first(model.PrefixesOf(s.ClusterCIDRs, o.Family)).Masked()}
 	}
 	return surroundings{
 		options:   o,
-		viewpoint: model.Viewpoint{IPv6: o.IPv6, NodeName: s.NodeName, Zone: node.Zone, PodCIDRs: podCIDRs},
+		viewpoint: model.Viewpoint{Family: o.Family, NodeName: s.NodeName, Zone: node.Zone, PodCIDRs: podCIDRs},
 		addresses: addresses,
 		nodePorts: s.nodePortAddresses(o, addresses),
 	}
 }
 
 func (s *settings) nodePortAddresses(o rules.Options, addresses []netip.Addr) rules.NodePortAddresses {
-	cidrs := slices.Clone(model.PrefixesOf(s.nodePortCIDRs, o.IPv6))
+	cidrs := slices.Clone(model.PrefixesOf(s.nodePortCIDRs, o.Family))
 	if s.nodePortPrimary && o.NodeIP.IsValid() && !o.NodeIP.IsLoopback() {
 		cidrs = append(cidrs, netip.PrefixFrom(o.NodeIP, o.NodeIP.BitLen()))
 	}

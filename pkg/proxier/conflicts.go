@@ -9,8 +9,8 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/sluice/sluice/internal/report"
-	"github.com/sluice/sluice/internal/rules"
+	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // reportConflicts logs each new conflict once.

@@ -10,8 +10,8 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/sluice/sluice/internal/report"
 	"github.com/sluice/sluice/pkg/nodeport"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 const (

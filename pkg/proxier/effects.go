@@ -9,11 +9,12 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/klog/v2"
 
-	"github.com/sluice/sluice/internal/conntrack"
-	"github.com/sluice/sluice/internal/health"
+	"github.com/sluice/sluice/internal/ask/health"
+	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/effects/conntrack"
+	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/internal/rules"
-	"github.com/sluice/sluice/internal/sysctl"
+	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/nodeport"
 )
 
@@ -43,7 +44,7 @@ func newEffects(ctx context.Context, f *family, holder *nodeport.Holder) *effect
 			ProxyHealthy:  func() bool { return p.Health().Healthy() },
 			OnListenError: p.healthPortFailed,
 		}),
-		flows: conntrack.New(ctx, conntrack.Config{IPv6: f.ipv6, OnPass: func(deleted int, took time.Duration, _ error) {
+		flows: conntrack.New(ctx, conntrack.Config{Family: f.name, OnPass: func(deleted int, took time.Duration, _ error) {
 			p.metrics.ConntrackDeleted.WithLabelValues(f.label).Add(float64(deleted))
 			p.metrics.ConntrackDuration.WithLabelValues(f.label).Observe(took.Seconds())
 		}}),
@@ -136,7 +137,7 @@ func (s surroundings) healthAddresses() []netip.Addr {
 	switch {
 	case !s.nodePorts.All:
 		return s.nodePorts.Only
-	case s.options.IPv6:
+	case s.options.Family == ipfamily.IPv6:
 		return []netip.Addr{netip.IPv6Unspecified()}
 	}
 	return []netip.Addr{netip.IPv4Unspecified()}

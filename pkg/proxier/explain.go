@@ -4,10 +4,10 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/sluice/sluice/internal/explain"
+	"github.com/sluice/sluice/internal/ask/explain"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/internal/report"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // Query is a question for Explain.

@@ -8,12 +8,12 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/internal/report"
-	"github.com/sluice/sluice/internal/rules"
-	"github.com/sluice/sluice/internal/sysctl"
 	"github.com/sluice/sluice/pkg/iptrestore"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // family is the proxy for one IP family. Its loop owns all that is not said to
@@ -93,14 +93,14 @@ func (f *family) open(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	base := s.baseOptions(f.ipv6)
+	base := s.baseOptions(f.name)
 	lacks, degraded, err := host.Features(ctx, kernel)
 	if err != nil {
 		return err
 	}
 	lacks.Mangle = kernel.Supports(ctx, rules.Mangle) != nil // It would hold only an empty canary chain.
 	base.Lacks, base.Accounting = lacks, host.StartAccounting(ctx, kernel)
-	if f.addresses, err = host.Addresses(f.ipv6); err != nil {
+	if f.addresses, err = host.Addresses(f.name); err != nil {
 		return err
 	}
 	if liberal, err := sysctl.Host.Get(sysctl.TCPBeLiberal); err == nil && liberal != 0 {

@@ -4,8 +4,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/internal/rules"
 	"github.com/sluice/sluice/pkg/nodeport"
 )
 

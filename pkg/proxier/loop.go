@@ -143,7 +143,7 @@ func (f *family) collectTime() time.Time {
 func later(a, b time.Time) time.Time { return slices.MaxFunc([]time.Time{a, b}, time.Time.Compare) }
 
 func (f *family) doChores(ctx context.Context) {
-	if addresses, err := host.Addresses(f.ipv6); err != nil {
+	if addresses, err := host.Addresses(f.name); err != nil {
 		klog.FromContext(ctx).V(2).Info("Keeping the addresses last seen", "err", err)
 	} else if !slices.Equal(addresses, f.addresses) {
 		f.addresses = addresses

@@ -16,7 +16,7 @@ import (
 	"k8s.io/klog/v2"
 	"pgregory.net/rapid"
 
-	"github.com/sluice/sluice/internal/nstest"
+	"github.com/sluice/sluice/internal/host/nstest"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 

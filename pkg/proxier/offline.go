@@ -5,10 +5,10 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/sluice/sluice/internal/explain"
+	"github.com/sluice/sluice/internal/ask/explain"
+	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/internal/rules"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
@@ -55,13 +55,12 @@ func offline(config Config, u *Update) (*settings, *model.Store, error) {
 }
 
 func (s *settings) renderFamily(store *model.Store, family iptrestore.Family) explain.Family {
-	ipv6 := family == iptrestore.IPv6
 	addresses := []netip.Addr{localhost, netip.IPv6Loopback()}
 	if node := store.Node(); node != nil {
 		addresses = append(addresses, node.IPs...)
 	}
 	slices.SortFunc(addresses, netip.Addr.Compare)
-	around := s.surround(s.baseOptions(ipv6), store.Node(), model.AddrsOf(addresses, ipv6))
+	around := s.surround(s.baseOptions(family), store.Node(), model.AddrsOf(addresses, family))
 	r := rules.New(around.options, around.nodePorts)
 	for name := range store.Names() {
 		r.Set(name, rules.Even(s.resolve(store.Entry(name), around.viewpoint, nil)))

@@ -5,9 +5,9 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/dataplane/iptables/trace"
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/internal/rules"
-	"github.com/sluice/sluice/internal/trace"
 )
 
 // The prober knows a Service by its name, with this suffix in IPv6.

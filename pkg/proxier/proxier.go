@@ -13,13 +13,13 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sluice/sluice/internal/ask/metrics"
+	"github.com/sluice/sluice/internal/effects/probe"
 	"github.com/sluice/sluice/internal/host"
-	"github.com/sluice/sluice/internal/metrics"
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/internal/probe"
-	"github.com/sluice/sluice/internal/report"
 	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/nodeport"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // Update is a set of changes that take effect together. Fill it with its

@@ -2,9 +2,11 @@ package proxier
 
 import (
 	"reflect"
+	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
 // queue is one family's work. Proxier.mu guards it.
@@ -50,7 +52,7 @@ func (f *family) enqueue(changes []model.Change) {
 	}
 	q := &f.queue
 	for _, c := range changes {
-		if f.ipv6 && !c.IPv6 || !f.ipv6 && !c.IPv4 {
+		if !slices.Contains(c.Families, f.name) {
 			continue
 		}
 		if !q.names[c.Service] {
@@ -83,7 +85,7 @@ func (f *family) queued(t tally) {
 func (f *family) requeue(name model.Name) {
 	f.proxier.mu.Lock()
 	defer f.proxier.mu.Unlock()
-	f.enqueue([]model.Change{{Service: name, IPv4: true, IPv6: true, Endpoints: true}})
+	f.enqueue([]model.Change{{Service: name, Families: ipfamily.All(), Endpoints: true}})
 }
 
 // pending reports whether changes wait to be rendered.

@@ -7,9 +7,9 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/sluice/sluice/internal/report"
-	"github.com/sluice/sluice/internal/rules"
+	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/pkg/iptrestore"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // The kinds of write.

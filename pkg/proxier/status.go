@@ -6,12 +6,12 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sluice/sluice/internal/health"
+	"github.com/sluice/sluice/internal/ask/health"
+	"github.com/sluice/sluice/internal/ask/metrics"
+	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/host"
-	"github.com/sluice/sluice/internal/metrics"
-	"github.com/sluice/sluice/internal/report"
-	"github.com/sluice/sluice/internal/rules"
 	"github.com/sluice/sluice/pkg/nodeport"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // Health is what the health endpoints answer from.
@@ -28,7 +28,7 @@ func (p *Proxier) Health() Health {
 	node := p.store.Node()
 	h := Health{NodeEligible: node != nil && !node.Leaving, Ready: true}
 	for _, f := range p.families {
-		idle, oldest := p.store.Count(f.ipv6) == 0, f.queue.oldest()
+		idle, oldest := p.store.Count(f.name) == 0, f.queue.oldest()
 		if f.shared.unavailable != "" {
 			if f.stranded() {
 				h.Ready, h.Families = false, append(h.Families, health.FamilyState{Family: f.label})
@@ -48,7 +48,7 @@ func (p *Proxier) Health() Health {
 // and is that of the Node's first address. It needs Proxier.mu.
 func (f *family) stranded() bool {
 	p := f.proxier
-	return f.shared.unavailable != "" && p.store.Count(f.ipv6) > 0 &&
+	return f.shared.unavailable != "" && p.store.Count(f.name) > 0 &&
 		p.lastNode != nil && len(p.lastNode.IPs) > 0 && p.lastNode.IPs[0].Is6() == f.ipv6
 }
 
@@ -98,7 +98,7 @@ func (f *family) describe(status *Status) {
 		Pending: q.waiting.services + q.waiting.slices + q.taken.services + q.taken.slices,
 	}
 	if !s.synced {
-		family.Pending = f.proxier.store.Count(f.ipv6)
+		family.Pending = f.proxier.store.Count(f.name)
 	}
 	if !family.PendingSince.IsZero() {
 		family.Pending = max(family.Pending, 1) // A repair, or a change of the Node.

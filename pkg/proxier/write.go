@@ -8,9 +8,9 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/dataplane/iptables/trace"
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/internal/rules"
-	"github.com/sluice/sluice/internal/trace"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 

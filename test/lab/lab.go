@@ -9,7 +9,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/sluice/sluice/internal/nstest"
+	"github.com/sluice/sluice/internal/host/nstest"
 )
 
 // entered guards everything that changes the process's own network namespace.

@@ -21,7 +21,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/internal/report"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // timing holds the waits, so that tests can shorten them.

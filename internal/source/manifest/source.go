@@ -10,7 +10,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/internal/report"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 const (

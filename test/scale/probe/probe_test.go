@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sluice/sluice/internal/nstest"
+	"github.com/sluice/sluice/internal/host/nstest"
 )
 
 func TestMain(m *testing.M) { nstest.Main(m) }

@@ -1,0 +1,154 @@
+package admin
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"net/http/httptest"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/sluice/sluice/pkg/report"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// echoNode answers with what it was asked. The target "slow" waits for release.
+type echoNode struct{ release chan struct{} }
+
+func (echoNode) Status() report.Status { return report.Status{Node: "n1"} }
+
+func (echoNode) ServiceNames() []string { return []string{"default/web"} }
+
+func (n echoNode) Explain(q report.Query) (report.Explanation, error) {
+	switch q.Target {
+	case "slow":
+		<-n.release
+	case "":
+		return report.Explanation{}, errors.New("no target")
+	}
+	return report.Explanation{Target: q.Target, Frontends: []report.Frontend{{From: report.Client{Address: q.From}}}}, nil
+}
+
+func socketPath(t *testing.T) string { return filepath.Join(t.TempDir(), "run", "s") }
+
+func listenOn(t *testing.T, path string) *Server {
+	t.Helper()
+	server, err := Listen(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return server
+}
+
+func serve(t *testing.T, server *Server) (stop func()) {
+	ctx, cancel := context.WithCancel(t.Context())
+	node := echoNode{make(chan struct{})}
+	var wg sync.WaitGroup
+	wg.Go(func() {
+		if err := server.Serve(ctx, node); err != nil {
+			t.Error(err)
+		}
+		close(node.release)
+	})
+	t.Cleanup(wg.Wait)
+	return func() { cancel(); wg.Wait() }
+}
+
+func wantUnreachable(t *testing.T, err error, cause string) {
+	t.Helper()
+	if !errors.Is(err, ErrUnreachable) || !strings.Contains(err.Error(), cause) {
+		t.Errorf("got %v, want ErrUnreachable with %q", err, cause)
+	}
+}
+
+func TestQuestions(t *testing.T) {
+	ctx, client := t.Context(), Client{socketPath(t)}
+	stop := serve(t, listenOn(t, client.Socket))
+
+	brief, cancel := context.WithTimeout(ctx, 100*time.Millisecond)
+	defer cancel()
+	_, err := client.Explain(brief, report.Query{Target: "slow"})
+	wantUnreachable(t, err, "no answer in time")
+
+	// That question is still open, and holds up no other.
+	if status, err := client.Status(ctx); err != nil || status.Node != "n1" {
+		t.Errorf("status: %+v, %v", status, err)
+	}
+	for _, q := range []report.Query{{Target: "[fd00::1]:80/tcp&from=x", From: netip.MustParseAddr("fd00::2")}, {Target: "a/b"}} {
+		if e, err := client.Explain(ctx, q); err != nil || e.Target != q.Target || e.Frontends[0].From.Address != q.From {
+			t.Errorf("%+v arrived as %+v, %v", q, e, err)
+		}
+	}
+	if _, err := client.Explain(ctx, report.Query{}); err == nil || err.Error() != "no target" {
+		t.Errorf("the node's error arrived as %v", err)
+	}
+	if names, err := client.ServiceNames(ctx); err != nil || !slices.Equal(names, []string{"default/web"}) {
+		t.Errorf("names: %q, %v", names, err)
+	}
+
+	stop()
+	_, err = client.Status(ctx)
+	wantUnreachable(t, err, "no such socket")
+}
+
+func TestBadRequests(t *testing.T) {
+	for request, want := range map[string]int{
+		"POST /status": http.StatusMethodNotAllowed, "GET /flush": http.StatusNotFound, "GET /explain?target=a&from=b": http.StatusBadRequest,
+	} {
+		method, target, _ := strings.Cut(request, " ")
+		w := httptest.NewRecorder()
+		if handler(echoNode{}).ServeHTTP(w, httptest.NewRequest(method, target, nil)); w.Code != want {
+			t.Errorf("%s: status %d, want %d", request, w.Code, want)
+		}
+	}
+}
+
+func TestOnlyTheOwnerGetsIn(t *testing.T) {
+	path := socketPath(t)
+	server := listenOn(t, path)
+	for name, want := range map[string]os.FileMode{path: 0o600, filepath.Dir(path): 0o700} {
+		if info, err := os.Stat(name); err != nil || info.Mode().Perm() != want {
+			t.Errorf("%s: %v, %v; want mode %v", name, info, err, want)
+		}
+	}
+	server.listener.(*ownerListener).owner++
+	serve(t, server)
+	_, err := Client{path}.Status(t.Context())
+	wantUnreachable(t, err, "hung up")
+}
+
+func TestWhatIsAtThePath(t *testing.T) {
+	path := socketPath(t)
+	wantRefusal := func(path, cause string) {
+		t.Helper()
+		if _, err := Listen(path); err == nil || !strings.Contains(err.Error(), cause) {
+			t.Errorf("got %v, want %q", err, cause)
+		}
+	}
+	killed := listenOn(t, path).listener.(*ownerListener).UnixListener
+	killed.SetUnlinkOnClose(false)
+	killed.Close()
+	_, err := Client{path}.Status(t.Context())
+	wantUnreachable(t, err, "not running")
+
+	serve(t, listenOn(t, path))
+	wantRefusal(path, "another process is listening")
+	if _, err := (Client{path}).Status(t.Context()); err != nil {
+		t.Errorf("the daemon that replaced the stale socket: %v", err)
+	}
+
+	if err := os.WriteFile(path+".txt", nil, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	wantRefusal(path+".txt", "is no socket")
+	wantRefusal(path+strings.Repeat("x", maxSocketPath), "longer than")
+}

@@ -1,0 +1,95 @@
+package admin
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"net/http"
+	"net/url"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice/sluice/pkg/report"
+)
+
+// ErrUnreachable marks errors that mean that no daemon answered.
+var ErrUnreachable = errors.New("cannot reach the daemon")
+
+// Client asks the daemon at a socket.
+type Client struct {
+	Socket string
+}
+
+// Status returns the daemon's state.
+func (c Client) Status(ctx context.Context) (report.Status, error) {
+	return get[report.Status](ctx, c.Socket, "/status")
+}
+
+// Explain asks what happens to a connection.
+func (c Client) Explain(ctx context.Context, q report.Query) (report.Explanation, error) {
+	params := url.Values{"target": {q.Target}}
+	if q.From.IsValid() {
+		params.Set("from", q.From.String())
+	}
+	return get[report.Explanation](ctx, c.Socket, "/explain?"+params.Encode())
+}
+
+// ServiceNames returns namespace/name of every Service.
+func (c Client) ServiceNames(ctx context.Context) ([]string, error) {
+	return get[[]string](ctx, c.Socket, "/services")
+}
+
+func get[T any](ctx context.Context, socket, path string) (value T, err error) {
+	client := http.Client{Timeout: timeout, Transport: &http.Transport{
+		DisableKeepAlives: true,
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, "unix", socket)
+		},
+	}}
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://sluice"+path, nil)
+	if err != nil {
+		return value, err
+	}
+	resp, err := client.Do(req)
+	if err != nil {
+		return value, fmt.Errorf("%w at %s: %s", ErrUnreachable, socket, diagnose(err))
+	}
+	defer resp.Body.Close()
+	body, err := io.ReadAll(resp.Body)
+	if err != nil {
+		return value, fmt.Errorf("%w at %s: %s", ErrUnreachable, socket, diagnose(err))
+	}
+	if resp.StatusCode != http.StatusOK {
+		return value, errors.New(strings.TrimSpace(string(body)))
+	}
+	if err := json.Unmarshal(body, &value); err != nil {
+		return value, fmt.Errorf("unreadable answer from %s: %w", socket, err)
+	}
+	return value, nil
+}
+
+// diagnose turns a transport error into what the operator can do about it.
+func diagnose(err error) string {
+	var netErr net.Error
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return "no such socket; run this where Sluice runs (kubectl exec into its pod), or set --admin-socket"
+	case errors.Is(err, unix.ECONNREFUSED):
+		return "Sluice is not running"
+	case errors.Is(err, fs.ErrPermission):
+		return "permission denied; run this as root"
+	case errors.Is(err, io.EOF), errors.Is(err, unix.ECONNRESET), errors.Is(err, unix.EPIPE):
+		return "it hung up; it is stopping, or this is not the user that it runs as"
+	case errors.As(err, &netErr) && netErr.Timeout():
+		return "no answer in time"
+	}
+	if cause := errors.Unwrap(err); cause != nil {
+		err = cause // The URL in front of it means nothing to the operator.
+	}
+	return err.Error()
+}

@@ -1,0 +1,186 @@
+package explain
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/iptrestore"
+	"github.com/sluice/sluice/pkg/report"
+)
+
+// match is a frontend that a target names, and the address to connect to.
+type match struct {
+	family   *Family
+	frontend rules.Frontend
+	address  netip.Addr
+}
+
+var (
+	// An optional address, a port, an optional protocol.
+	portTarget    = regexp.MustCompile(`^(?:(\[[^\]]*\]|[0-9.]*):)?([0-9]+)(?:/((?i)tcp|udp|sctp))?$`)
+	serviceTarget = regexp.MustCompile(`^(?:([\w.-]+)/)?([\w.-]+)(?::([\w-]+))?$`)
+	dnsTarget     = regexp.MustCompile(`^([a-z][\w-]*)\.([\w-]+)(?:\.svc(?:\.[\w.-]*)?)?(:[\w-]+)?$`)
+	chainTarget   = regexp.MustCompile(`^(KUBE|SLUICE)-[A-Za-z0-9-]+$`)
+)
+
+const targetForms = "want namespace/name, address:port[/protocol], a NodePort or a chain name"
+
+// normalize turns a Service's DNS name, as an application's log shows it, into
+// namespace/name.
+func normalize(target string) string {
+	return dnsTarget.ReplaceAllString(strings.TrimSpace(target), "$2/$1$3")
+}
+
+// find returns what a target names, and the answer to give if that is nothing.
+func (n Node) find(target string) (found []match, miss report.Frontend, err error) {
+	miss.Verdict = report.NotAService
+	addr, isAddr := model.ParseAddr(strings.Trim(target, "[]"))
+	port, service := portTarget.FindStringSubmatch(target), serviceTarget.FindStringSubmatch(target)
+	switch {
+	case isAddr:
+		miss.Address, miss.Reason = addr, "no Service has this address"
+		found = n.search(func(_ *Family, f rules.Frontend) bool { return f.Addr == addr })
+	case port != nil:
+		found, err = n.findPort(port[1], port[2], port[3], &miss)
+	case chainTarget.MatchString(target):
+		found = n.findChain(target, &miss)
+	case service != nil && !strings.Contains(service[1]+service[2], "."):
+		found = n.findService(model.Name{Namespace: cmp.Or(service[1], "default"), Name: service[2]}, service[3], &miss)
+	default:
+		err = errors.New(targetForms)
+	}
+	if err != nil {
+		err = fmt.Errorf("target %q: %w", target, err)
+	}
+	return found, miss, err
+}
+
+// search returns the frontends that pass a test, in a stable order.
+func (n Node) search(test func(*Family, rules.Frontend) bool) []match {
+	var found []match
+	for i := range n.Families {
+		start := len(found)
+		for f := range n.Families[i].Rules.Frontends() {
+			if !f.HealthCheck && test(&n.Families[i], f) {
+				found = append(found, match{&n.Families[i], f, f.Addr})
+			}
+		}
+		slices.SortFunc(found[start:], func(a, b match) int { return cmp.Compare(a.frontend.String(), b.frontend.String()) })
+	}
+	return found
+}
+
+func (n Node) findPort(address, number, protocol string, miss *report.Frontend) ([]match, error) {
+	port, err := strconv.ParseUint(number, 10, 16)
+	if err != nil || port == 0 {
+		return nil, fmt.Errorf("%s is not a port from 1 to 65535", number)
+	}
+	addr, ok := model.ParseAddr(strings.Trim(address, "[]"))
+	if !ok && address != "" {
+		return nil, fmt.Errorf("%s is not an IP address", address)
+	}
+	miss.Address, miss.Port, miss.Protocol, miss.Reason = addr, uint16(port), strings.ToUpper(protocol), "no Service has this address and port"
+	if !ok {
+		miss.Reason = "no Service has this NodePort"
+	}
+	protocols := []model.Protocol{model.TCP, model.UDP, model.SCTP}
+	if protocol != "" {
+		protocols = []model.Protocol{model.ParseProtocol(strings.ToUpper(protocol))}
+	}
+	var found []match
+	for i := range n.Families {
+		if f := &n.Families[i]; !ok || ipfamily.Of(addr) == f.Viewpoint.Family {
+			for _, p := range protocols {
+				found = append(found, f.lookUp(rules.Frontend{Addr: addr, Port: uint16(port), Protocol: p}, miss)...)
+			}
+		}
+	}
+	return found, nil
+}
+
+// lookUp tries a frontend as it is, and then as a port of the node.
+func (f *Family) lookUp(frontend rules.Frontend, miss *report.Frontend) []match {
+	m := match{f, frontend, frontend.Addr}
+	if _, ok := f.Rules.Winner(m.frontend); ok {
+		return []match{m}
+	}
+	if m.address.IsValid() && !f.isLocal(m.address) {
+		return nil
+	}
+	m.frontend.Addr = netip.Addr{}
+	if _, ok := f.Rules.Winner(m.frontend); ok {
+		return []match{m}
+	}
+	m.frontend.HealthCheck = true
+	if claim, ok := f.Rules.Winner(m.frontend); ok {
+		miss.Reason = fmt.Sprintf("this is the healthCheckNodePort of %v, which the proxy answers itself", claim.Service.Name)
+	}
+	return nil
+}
+
+// findService takes a port's name or number, or "" for all ports.
+func (n Node) findService(name model.Name, port string, miss *report.Frontend) []match {
+	miss.Reason = "no Service of this name is proxied (headless and ExternalName Services are not)"
+	entry := n.Entry(name)
+	if entry.Unproxied {
+		miss.Service, miss.Reason = name.String(), "the Service is headless, an ExternalName or another proxy's, and so gets no rules"
+		return nil
+	}
+	exists := entry.Service != nil
+	if exists {
+		miss.Service, miss.Reason = name.String(), "the Service has no rules for such a port on this node"
+	}
+	var found []match
+	for i := range n.Families {
+		f := &n.Families[i]
+		if exists {
+			miss.Notes = append(miss.Notes, f.Notes(name)...)
+		}
+		found = append(found, f.frontendsOf(name, func(p *model.Port) bool {
+			return port == "" || port == p.Name || port == strconv.Itoa(int(p.Port))
+		})...)
+	}
+	return found
+}
+
+func (f *Family) frontendsOf(name model.Name, pick func(*model.Port) bool) []match {
+	var found []match
+	for frontend, claim := range rules.Claims(f.Rules.Get(name).Current) {
+		if m := (match{f, frontend, frontend.Addr}); !frontend.HealthCheck && pick(claim.Port) && !slices.Contains(found, m) {
+			found = append(found, m)
+		}
+	}
+	return found
+}
+
+func (n Node) findChain(chain string, miss *report.Frontend) []match {
+	miss.Reason = "this proxy has no such chain"
+	var found []match
+	for i := range n.Families {
+		f := &n.Families[i]
+		if name, port, ok := f.Rules.Owner(chain); ok {
+			found = append(found, f.frontendsOf(name, func(p *model.Port) bool { return p.ServicePort == port })...)
+			continue
+		}
+		for _, table := range []string{rules.NAT, rules.Filter} {
+			texts, ok := f.Rules.Chain(iptrestore.Chain{Table: table, Name: chain})
+			if !ok || miss.Family != "" && miss.Family != f.Name {
+				continue
+			}
+			miss.Family, miss.Reason = f.Name, "all Services share this chain"
+			for i, text := range texts {
+				miss.Rules = append(miss.Rules, report.Rule{Table: table, Chain: chain, Index: i + 1, Text: text})
+			}
+		}
+	}
+	return found
+}

@@ -1,0 +1,150 @@
+package text
+
+import (
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sluice/sluice/pkg/report"
+)
+
+// statusRows is how much of each list fits on one screen.
+const statusRows = 3
+
+type statusSheet struct {
+	sheet
+	report.Status
+}
+
+// Status prints a daemon's state. Unless all is set, it cuts long lists short.
+func (p *Printer) Status(status report.Status, all bool) {
+	s := statusSheet{sheet{Printer: p, limit: statusRows}, status}
+	if all {
+		s.limit = 0
+	}
+	s.headline()
+	s.Line()
+	s.line("Backend", Plain("iptables-%s", s.Backend))
+	s.source()
+	if s.NodeMissing {
+		s.line("Node", Warn("there is no Node %q; check --hostname-override", s.Node))
+	}
+	for _, family := range s.Families {
+		s.family(family)
+	}
+	if lock := s.Lock; lock != nil {
+		s.line("Lock", Warn("waiting for %s", s.since(lock.WaitingSince)), Plain(", holder: %s", lock.Holder))
+	}
+	s.ports()
+	s.faults()
+}
+
+func (s statusSheet) since(t time.Time) string { return lapse(s.Time.Sub(t)) }
+
+// ago is empty for an unknown time.
+func (s statusSheet) ago(prefix string, t time.Time) Span {
+	if t.IsZero() {
+		return Span{}
+	}
+	return Plain("%s%s ago", prefix, s.since(t))
+}
+
+func (s statusSheet) headline() {
+	state := Good("healthy")
+	switch {
+	case !s.Healthy:
+		state = Bad("unhealthy")
+	case !s.Synced:
+		state = Warn("starting")
+	case needsAttention(s.Status):
+		state = Warn("healthy, with warnings")
+	}
+	spans := []Span{Plain("%s on ", strings.TrimSpace("Sluice "+s.Version)), Bold("%s", s.Node), Plain(": "), state}
+	if !s.Started.IsZero() {
+		spans = append(spans, Plain(", up %s", s.since(s.Started)))
+	}
+	s.Line(spans...)
+}
+
+func needsAttention(s report.Status) bool {
+	failing := slices.ContainsFunc(s.Families, func(f report.Family) bool { return f.Backoff != nil })
+	return failing || s.NodeMissing || s.Source.Error != "" ||
+		len(s.Ports.Busy)+len(s.Ejected)+len(s.Quarantined)+len(s.Conflicts)+len(s.Degraded)+len(s.Leftovers) > 0
+}
+
+func (s statusSheet) source() {
+	label, event, never := "API server", ", last contact ", ", no contact yet"
+	if s.Source.Kind == report.SourceManifests {
+		label, event, never = "Manifests", ", read ", ", not read yet"
+	}
+	contact := s.ago(event, s.Source.LastContact)
+	if s.Source.LastContact.IsZero() {
+		contact = Warn("%s", never)
+	}
+	s.line(label, Plain("%s", s.Source.Location), contact)
+	if s.Source.Error != "" {
+		s.line("", Bad("%s", s.Source.Error))
+	}
+}
+
+func (s statusSheet) family(f report.Family) {
+	if f.Unavailable != "" {
+		s.line(f.Name, Plain("not served: %s", f.Unavailable))
+		return
+	}
+	s.line(f.Name, Plain("%s, %s, %s", count(f.Services, "Service"), count(f.Endpoints, "endpoint"), count(f.Rules, "rule")))
+	written := Plain("nothing written yet")
+	if w := f.LastWrite; w != nil {
+		written = Plain("last write %s ago (%s in %s)", s.since(w.Time), count(w.Rules, "rule"), lapse(time.Duration(w.Seconds*float64(time.Second))))
+	}
+	pending := Plain("nothing pending")
+	if f.Pending > 0 && !f.PendingSince.IsZero() {
+		pending = Warn("%s pending for %s", count(f.Pending, "change"), s.since(f.PendingSince))
+	} else if f.Pending > 0 {
+		pending = Warn("%s pending", count(f.Pending, "change"))
+	}
+	s.line("", written, Plain(", "), pending)
+	if b := f.Backoff; b != nil {
+		s.line("", Bad("%s, next try in %s", count(b.Failures, "failed write"), lapse(b.RetryAt.Sub(s.Time))), Plain(": %s", b.Error))
+	}
+}
+
+func (s statusSheet) ports() {
+	s.line("NodePorts", Plain("%s held (%s), %s busy, %s hit", number(s.Ports.Held), s.Ports.Mode, number(len(s.Ports.Busy)), number(len(s.Ports.Hit))))
+	s.rows("  busy", mapRows(s.Ports.Busy, func(p report.BusyPort) []Span {
+		return []Span{Warn("%d/%s", p.Port, p.Protocol), Plain("%s", p.Error)}
+	}))
+	s.rows("  hit", mapRows(s.Ports.Hit, func(p report.HitPort) []Span {
+		return []Span{Warn("%d/%s", p.Port, p.Protocol), Plain("%s", count(p.Hits, "time")), s.ago("last ", p.Last)}
+	}))
+}
+
+func (s statusSheet) faults() {
+	s.rowsOrNone("Ejected", mapRows(s.Ejected, func(e report.Ejection) []Span {
+		return []Span{Warn("%s", e.Endpoint), Plain("%s", e.Service), s.ago("", e.Since), Plain("%s", e.Error)}
+	}))
+	s.rowsOrNone("Quarantined", mapRows(s.Quarantined, func(q report.Quarantine) []Span {
+		return []Span{Bad("%s", q.Service), Plain("%s", q.Family), s.ago("", q.Since), Plain("%s", q.Error)}
+	}))
+	repairs := mapRows(s.Repairs, func(r report.Repair) []Span {
+		return []Span{s.ago("", r.Time), Plain("%s", r.Family), Plain("%s", r.What)}
+	})
+	slices.Reverse(repairs)
+	s.rowsOrNone("Repairs", repairs)
+	s.rows("Conflicts", mapRows(s.Conflicts, func(c report.Conflict) []Span {
+		return []Span{Warn("%s", c.Frontend), Plain("goes to %s, not to %s", c.Winner, strings.Join(c.Losers, ", "))}
+	}))
+	s.rows("Degraded", mapRows(s.Degraded, func(d report.Degradation) []Span {
+		return []Span{Warn("no %s", d.Feature), Plain("%s", d.Family), Plain("%s", d.Consequence)}
+	}))
+	s.rows("Leftovers", mapRows(s.Leftovers, func(l report.Leftover) []Span {
+		return []Span{Warn("%s", l.Where), Plain("%s", l.Remedy)}
+	}))
+}
+
+func (s statusSheet) rowsOrNone(label string, rows [][]Span) {
+	if len(rows) == 0 {
+		s.line(label, Plain("none"))
+	}
+	s.rows(label, rows)
+}

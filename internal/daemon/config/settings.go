@@ -1,0 +1,68 @@
+package config
+
+import (
+	"fmt"
+	"net/netip"
+	"os"
+
+	"k8s.io/component-base/featuregate"
+	"k8s.io/kube-proxy/config/v1alpha1"
+	"sigs.k8s.io/yaml"
+
+	"github.com/sluice/sluice/internal/host/sysctl"
+)
+
+// Settings is a configuration that has passed validation.
+type Settings struct {
+	Own
+	// Config has every default filled in, and its addresses in canonical form.
+	// An empty listen address means that the server is off.
+	Config   *v1alpha1.KubeProxyConfiguration
+	NodeName string
+	Gates    featuregate.FeatureGate
+	// Warnings name what was ignored. They wait here until logging is set up.
+	Warnings []string
+
+	master       string
+	bindAddress  netip.Addr
+	clusterCIDRs []netip.Prefix
+}
+
+func (s *Settings) warnf(format string, args ...any) {
+	s.Warnings = append(s.Warnings, fmt.Sprintf(format, args...))
+}
+
+// Conntrack returns the wanted conntrack sysctls.
+func (s *Settings) Conntrack() sysctl.Conntrack {
+	c := s.Config.Conntrack
+	return sysctl.Conntrack{
+		MaxPerCore:     int(*c.MaxPerCore),
+		Min:            int(*c.Min),
+		TCPEstablished: c.TCPEstablishedTimeout.Duration,
+		TCPCloseWait:   c.TCPCloseWaitTimeout.Duration,
+		UDP:            c.UDPTimeout.Duration,
+		UDPStream:      c.UDPStreamTimeout.Duration,
+		TCPBeLiberal:   c.TCPBeLiberal,
+	}
+}
+
+// WriteFile saves the settings as a KubeProxyConfiguration.
+func (s *Settings) WriteFile(path string) error {
+	text, err := yaml.Marshal(s.Config)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(path, text, 0o644)
+}
+
+// LocalhostNodePorts reports whether NodePorts are served on IPv4 loopback.
+func (s *Settings) LocalhostNodePorts() bool {
+	loopback := netip.MustParsePrefix("127.0.0.0/8")
+	restricted, covered := false, false
+	for _, entry := range s.Config.NodePortAddresses {
+		prefix, err := netip.ParsePrefix(entry)
+		restricted = restricted || err != nil || prefix.Addr().Is4()
+		covered = covered || entry == "all" || entry == "localhost" || prefix.Overlaps(loopback)
+	}
+	return *s.Config.IPTables.LocalhostNodePorts && (covered || !restricted)
+}

@@ -1,0 +1,102 @@
+package rules
+
+import (
+	"fmt"
+
+	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/iptrestore"
+)
+
+const loopback = "127.0.0.0/8"
+
+// Jumps returns the rules in the built-in chains. Their text and order are
+// exactly kube-proxy's, which would otherwise add a second set after a rollback.
+func Jumps(o Options) []iptrestore.Jump {
+	const onlyNew = "-m conntrack --ctstate NEW "
+	var jumps []iptrestore.Jump
+	add := func(table, match, target string, from ...string) {
+		for _, chain := range from {
+			jumps = append(jumps, iptrestore.Jump{From: iptrestore.Chain{Table: table, Name: chain}, Rule: match + "-j " + target})
+		}
+	}
+	say := func(what string) string { return o.comment("kubernetes", what) }
+	add(Filter, onlyNew+say("externally-visible service portals"), externalServices, "INPUT", "FORWARD")
+	add(Filter, say("health check service ports"), NodePorts, "INPUT")
+	add(Filter, onlyNew+say("service portals"), Services, "FORWARD", "OUTPUT")
+	add(Filter, say("forwarding rules"), forward, "FORWARD")
+	add(Filter, onlyNew+say("load balancer firewall"), proxyFirewall, "INPUT", "OUTPUT", "FORWARD")
+	add(NAT, say("service portals"), Services, "OUTPUT", "PREROUTING")
+	add(NAT, say("postrouting rules"), postrouting, "POSTROUTING")
+	add(Filter, "", kubeletFirewall, "INPUT", "OUTPUT")
+	return jumps
+}
+
+// baseChains returns the chains that do not depend on any Service.
+func baseChains(o Options) map[iptrestore.Chain][]string {
+	bit := fmt.Sprintf("%#x", uint32(1)<<o.MasqueradeBit)
+	marked := "--mark " + bit + "/" + bit + " "
+	count := func(counter string) string {
+		if !o.Accounting {
+			return ""
+		}
+		return "-m nfacct --nfacct-name  " + counter + " " // iptables-save prints two spaces.
+	}
+
+	var forwarding []string
+	if o.DropInvalid {
+		forwarding = append(forwarding, "-m conntrack --ctstate INVALID "+count(InvalidCounter)+"-j DROP")
+	}
+	forwarding = append(forwarding,
+		"-m mark "+marked+"-j ACCEPT",
+		"-m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT")
+
+	masquerading := []string{"-m mark ! " + marked + "-j RETURN"}
+	if o.Accounting && o.LocalhostNodePorts {
+		masquerading = append(masquerading, "-s "+loopback+" "+count(LocalhostCounter)+"-m conntrack --ctstate DNAT")
+	}
+	masquerade := "-j MASQUERADE --random-fully"
+	if o.Lacks.RandomFully {
+		masquerade = "-j MASQUERADE"
+	}
+	// The mark goes, or an encapsulated packet would be masqueraded again.
+	masquerading = append(masquerading, "-j MARK --set-xmark "+bit+"/0x0", masquerade)
+
+	chains := map[iptrestore.Chain][]string{
+		nat(markMasq):    {"-j MARK --set-xmark " + bit + "/" + bit},
+		nat(postrouting): masquerading,
+		filter(forward):  forwarding,
+
+		nat(canary): nil, filter(canary): nil,
+	}
+	if !o.Lacks.Mangle {
+		chains[iptrestore.Chain{Table: Mangle, Name: canary}] = nil
+	}
+	if o.LocalhostNodePorts {
+		// route_localnet would let neighbours reach this node's loopback
+		// services (CVE-2020-8558). The text is the kubelet's, which shares the chain.
+		chains[filter(kubeletFirewall)] = []string{
+			"! -s " + loopback + " -d " + loopback + " " + o.comment("block", "incoming localnet connections") +
+				"-m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP",
+		}
+	}
+	return chains
+}
+
+// nodePortDispatch returns the last rules of nat KUBE-SERVICES.
+func nodePortDispatch(o Options, addresses NodePortAddresses) []string {
+	if addresses.All {
+		except := ""
+		switch {
+		case o.Family == ipfamily.IPv6:
+			except = "! -d ::1/128 " // The kernel cannot route a packet from ::1 to a pod.
+		case !o.LocalhostNodePorts:
+			except = "! -d " + loopback + " "
+		}
+		return []string{except + "-m addrtype --dst-type LOCAL -j " + NodePorts}
+	}
+	var rules []string
+	for _, addr := range addresses.Only {
+		rules = append(rules, "-d "+host(addr)+" -j "+NodePorts)
+	}
+	return rules
+}

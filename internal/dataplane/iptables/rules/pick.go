@@ -1,0 +1,164 @@
+package rules
+
+import (
+	"hash/crc32"
+	"math"
+	"math/bits"
+	"net/netip"
+	"slices"
+	"strconv"
+
+	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/pkg/ipfamily"
+)
+
+// Above maxFlat endpoints a chain picks a bucket first, so that a packet meets
+// few rules and one endpoint's change rewrites few.
+const (
+	maxFlat    = 128
+	bucketSize = 64
+)
+
+// buckets splits a set by a hash of each endpoint, which keeps the others in
+// place when one comes or goes. Some buckets may be empty.
+func buckets(set []netip.AddrPort) [][]netip.AddrPort {
+	if len(set) <= maxFlat {
+		return [][]netip.AddrPort{set}
+	}
+	out := make([][]netip.AddrPort, 1<<bits.Len(uint((len(set)-1)/bucketSize)))
+	for _, e := range set {
+		addr := e.Addr().As16()
+		i := crc32.ChecksumIEEE(addr[:]) % uint32(len(out))
+		out[i] = append(out[i], e)
+	}
+	return out
+}
+
+// picker renders the chains that choose one of a port's endpoints.
+type picker struct {
+	Options
+	service *model.Service
+	port    *model.Port
+	chains  chainSet
+}
+
+// render writes chain with an even spread over set, less the rules of the
+// endpoints that are no longer in current.
+func (p picker) render(chain string, head []string, set, current []netip.AddrPort) {
+	if p.Lacks.Statistic {
+		set = set[:1]
+	}
+	rules := slices.Grow(slices.Clone(head), len(set)+1)
+	for _, e := range set {
+		if model.Contains(p.port.Hairpin, e) {
+			p.addHairpin(chain, e, model.Contains(current, e))
+		}
+		if p.sticky() && model.Contains(current, e) {
+			// --update, not --rcheck: each connection restarts the timeout.
+			rules = p.choose(rules, chain, e, p.recent("--update --seconds "+strconv.Itoa(int(p.service.AffinitySeconds))+" --reap", e))
+		}
+	}
+	split := buckets(set)
+	if len(split) == 1 {
+		p.chains[chain] = p.spread(rules, chain, set, current)
+		return
+	}
+	left := len(set)
+	for i, bucket := range split {
+		if len(bucket) == 0 {
+			continue
+		}
+		name := bucketPrefix + hash(chain + "/" + strconv.Itoa(i) + "/" + strconv.Itoa(len(split)))[1:]
+		p.chains[name] = p.spread(nil, chain, bucket, current)
+		rules = append(rules, chance(len(bucket), left)+"-j "+name)
+		left -= len(bucket)
+	}
+	p.chains[chain] = rules
+}
+
+func (p picker) sticky() bool { return p.service.AffinitySeconds > 0 && !p.Lacks.Recent }
+
+// spread appends a rule for each endpoint that takes its share of what is left.
+func (p picker) spread(rules []string, chain string, set, current []netip.AddrPort) []string {
+	add := func(e netip.AddrPort, matches string) {
+		if !model.Contains(current, e) {
+			return
+		}
+		if p.sticky() {
+			matches += p.recent("--set", e) // After the dice, or it would record every client.
+		}
+		rules = p.choose(rules, chain, e, matches)
+	}
+	for i, e := range set {
+		add(e, chance(1, len(set)-i))
+	}
+	if p.Spare && len(set) > 1 {
+		add(set[0], "")
+	}
+	return rules
+}
+
+// choose appends the rule that sends a packet to e if it passes matches. An
+// endpoint that may be its own client gets a second one for that case, so that
+// it is masqueraded only when it is itself the choice.
+func (p picker) choose(rules []string, chain string, e netip.AddrPort, matches string) []string {
+	if !model.Contains(p.port.Hairpin, e) {
+		return append(rules, p.dnat("", matches, e))
+	}
+	source := "-s " + host(e.Addr()) + " "
+	return append(rules, source+matches+"-j "+hairpinChain(chain, e), p.dnat("! "+source, matches, e))
+}
+
+// hairpinChain is shared by the endpoints that have the same port: the source
+// address then says which of them was chosen.
+func hairpinChain(chain string, e netip.AddrPort) string {
+	return hairpinPrefix + hash(chain + ":" + strconv.Itoa(int(e.Port())))[1:]
+}
+
+func (p picker) addHairpin(chain string, e netip.AddrPort, current bool) {
+	name := hairpinChain(chain, e)
+	if p.chains[name] == nil {
+		p.chains[name] = []string{"-j " + markMasq}
+	}
+	if current {
+		p.chains[name] = append(p.chains[name], p.dnat("-s "+host(e.Addr())+" ", "", e))
+	}
+}
+
+func (p picker) dnat(source, matches string, e netip.AddrPort) string {
+	var buf [48]byte
+	return source + "-p " + p.port.Protocol.String() + " " + matches + "-j DNAT --to-destination " + string(e.AppendTo(buf[:0]))
+}
+
+func (p picker) recent(action string, e netip.AddrPort) string {
+	mask := "255.255.255.255"
+	if p.Family == ipfamily.IPv6 {
+		mask = "ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff"
+	}
+	return "-m recent " + action + " --name " + AffinityList(p.service.Name, p.port.ServicePort, e) + " --mask " + mask + " --rsource "
+}
+
+// chance returns the match that passes n of every total packets.
+func chance(n, total int) string {
+	if n == 1 && total < len(oneIn) {
+		return oneIn[total]
+	}
+	return formatChance(n, total)
+}
+
+var oneIn = func() (matches [maxFlat + 1]string) {
+	for total := 1; total < len(matches); total++ {
+		matches[total] = formatChance(1, total)
+	}
+	return matches
+}()
+
+// formatChance rounds as the kernel does, which keeps 31 bits.
+func formatChance(n, total int) string {
+	const one = 1 << 31
+	if n == total {
+		return ""
+	}
+	probability := math.Round(one*float64(n)/float64(total)) / one
+	return "-m statistic --mode random --probability " + strconv.FormatFloat(probability, 'f', 11, 64) + " "
+}

@@ -1,0 +1,171 @@
+// Package conntrack deletes the connection-tracking entries that keep a flow
+// from reaching a Service's endpoints.
+//
+// NAT rules see only a flow's first packet. A UDP flow, or a TCP connect that is
+// still retrying, therefore keeps going to an endpoint that has left, or to none
+// if it began before the rules. Deleting its entry lets the rules decide again.
+// TCP entries that have seen a reply, and other protocols, are never touched.
+package conntrack
+
+import (
+	"context"
+	"net/netip"
+	"runtime"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/klog/v2"
+
+	"github.com/sluice/sluice/pkg/ipfamily"
+)
+
+// Config configures a Cleaner.
+type Config struct {
+	Family ipfamily.Family
+	// OnPass, if set, is called after each pass over the kernel's table.
+	OnPass func(deleted int, took time.Duration, err error)
+}
+
+// Frontend is what clients of a Service port address.
+type Frontend struct {
+	Protocol uint8      // unix.IPPROTO_TCP or unix.IPPROTO_UDP; others are ignored.
+	Addr     netip.Addr // Zero for a NodePort.
+	Port     uint16
+}
+
+// Cleaner keeps one family's entries in line with the committed rules. Its
+// methods are safe for concurrent use, and only Run talks to the kernel.
+type Cleaner struct {
+	onPass func(int, time.Duration, error)
+	state  *state
+	table  table
+	wake   chan struct{}
+}
+
+// New returns a Cleaner that does nothing until Run and Commit were called.
+func New(ctx context.Context, cfg Config) *Cleaner {
+	family := uint8(unix.AF_INET)
+	if cfg.Family == ipfamily.IPv6 {
+		family = unix.AF_INET6
+	}
+	return &Cleaner{
+		onPass: cfg.OnPass,
+		state:  newState(),
+		table:  table{family: family, log: klog.FromContext(ctx).WithValues("family", cfg.Family)},
+		wake:   make(chan struct{}, 1),
+	}
+}
+
+// Set records the endpoints that a frontend's flows may keep, after its rules
+// were committed. The slice is sorted by AddrPort.Compare, and never changes.
+func (c *Cleaner) Set(f Frontend, serving []netip.AddrPort) {
+	if cleaned(f.Protocol) {
+		c.state.set(f, serving)
+	}
+}
+
+// Remove records that a frontend's rules are gone. Its flows to the endpoints in
+// last, or to any that Set gave it, are deleted; any other flow stays, since the
+// address may now be another program's.
+func (c *Cleaner) Remove(f Frontend, last []netip.AddrPort) {
+	if cleaned(f.Protocol) {
+		c.state.remove(f, last)
+	}
+}
+
+// SetNodePortAddresses records the local addresses on which NodePorts are
+// served. An IPv4 loopback address stands for all of 127.0.0.0/8.
+func (c *Cleaner) SetNodePortAddresses(addrs []netip.Addr) { c.state.setNodeAddrs(addrs) }
+
+// Rescan makes the next Commit examine every frontend's flows, as the first one
+// does. It is for repairs: flows may have begun while rules were missing.
+func (c *Cleaner) Rescan() { c.state.rescan() }
+
+// Commit asks for a pass, unless no change can have made an entry stale.
+func (c *Cleaner) Commit() {
+	if c.state.commit() {
+		select {
+		case c.wake <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// Run makes passes until ctx ends, and then a last one if work is left.
+func (c *Cleaner) Run(ctx context.Context) {
+	defer c.table.close()
+	defer c.finish(ctx)
+	var (
+		pace  pacer
+		again <-chan time.Time
+	)
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-c.wake:
+		case <-again:
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pace.rest(time.Now())):
+		}
+		cost, err := c.pass(ctx)
+		pace.charge(time.Now(), cost, err != nil)
+		if err != nil && pace.failures == 1 && ctx.Err() == nil {
+			c.table.log.Error(err, "Cannot clean stale conntrack entries; will keep trying")
+		}
+		again = nil
+		if c.state.unsettled() {
+			again = time.After(settleTime)
+		}
+	}
+}
+
+// finish does not leave work to the next start, which cannot learn of a frontend
+// whose rules are gone.
+func (c *Cleaner) finish(ctx context.Context) {
+	const limit = 2 * time.Second
+	if !c.state.unsettled() {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), limit)
+	defer cancel()
+	if _, err := c.pass(ctx); err != nil {
+		c.table.log.Error(err, "Stopping with stale conntrack entries left")
+	}
+}
+
+// pass deletes what is stale, and returns the CPU time that it took. Unlike
+// wall time, that does not grow when the node is busy.
+func (c *Cleaner) pass(ctx context.Context) (time.Duration, error) {
+	start := time.Now()
+	filters := c.state.filters()
+	if len(filters) == 0 {
+		c.state.settle(start)
+		return 0, nil
+	}
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	before := threadTime()
+	deleted, err := c.table.sweep(ctx, filters, c.state.stale)
+	cost := threadTime() - before
+	if err == nil {
+		c.state.settle(start)
+	}
+	if c.onPass != nil && ctx.Err() == nil {
+		c.onPass(deleted, time.Since(start), err)
+	}
+	return cost, err
+}
+
+func cleaned(protocol uint8) bool {
+	return protocol == unix.IPPROTO_TCP || protocol == unix.IPPROTO_UDP
+}
+
+func threadTime() time.Duration {
+	var t unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &t) // Every Linux has this clock.
+	return time.Duration(t.Nano())
+}
