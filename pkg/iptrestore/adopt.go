@@ -7,14 +7,6 @@ import (
 	"slices"
 )
 
-// Drift is a change that another program made to the Writer's chains or jumps.
-type Drift struct {
-	Chain Chain
-	What  string // such as "was emptied"
-}
-
-func (d Drift) String() string { return d.Chain.String() + " " + d.What }
-
 // opaqueRules stands for the contents of a chain that iptables cannot print.
 var opaqueRules = []string{"# unreadable"}
 
@@ -46,6 +38,7 @@ func (w *Writer) readTable(ctx context.Context, table string) error {
 	if err != nil {
 		return err
 	}
+	before := len(w.watch.found)
 	for chain := range w.have {
 		if _, exists := s.chains[chain.Name]; chain.Table == table && !exists {
 			w.adopt(chain, nil, false)
@@ -62,6 +55,7 @@ func (w *Writer) readTable(ctx context.Context, table string) error {
 	if err := w.adoptJumps(ctx, table, s); err != nil {
 		return err
 	}
+	w.markFlush(table, s, w.watch.found[before:])
 	// Half as much again for parsing. Wall time would count the waits of a busy node.
 	w.watch.tableRead(table, outline, s.cpu*3/2)
 	return nil
@@ -90,7 +84,7 @@ func (w *Writer) adopt(chain Chain, saved []string, exists bool) {
 	}
 	// A failed write may have changed the chain itself; that is no drift.
 	if _, wanted := w.want[chain]; wanted && known && !w.dirty[chain] {
-		w.watch.found = append(w.watch.found, Drift{chain, describeDrift(have.rules, saved, exists)})
+		w.watch.found = append(w.watch.found, describeDrift(chain, have.rules, saved, exists))
 		if exists && len(saved) == len(have.rules) {
 			w.watch.doubted[chain] = digest(saved)
 		}
@@ -103,23 +97,6 @@ func (w *Writer) adopt(chain Chain, saved []string, exists bool) {
 	w.review(chain)
 }
 
-func describeDrift(expected, saved []string, exists bool) string {
-	lost, gained := without(expected, saved), without(saved, expected)
-	switch {
-	case !exists:
-		return "was deleted"
-	case len(saved) == 0:
-		return "was emptied"
-	case len(lost) > 0 && len(gained) > 0:
-		return fmt.Sprintf("has %q in place of %q", gained[0], lost[0])
-	case len(lost) > 0:
-		return fmt.Sprintf("lost %q", lost[0])
-	case len(gained) > 0:
-		return fmt.Sprintf("gained %q", gained[0])
-	}
-	return "had its rules moved or repeated"
-}
-
 func (w *Writer) adoptJumps(ctx context.Context, table string, s snapshot) error {
 	for _, j := range w.config.Jumps {
 		if j.From.Table != table {
@@ -130,7 +107,7 @@ func (w *Writer) adoptJumps(ctx context.Context, table string, s snapshot) error
 			return err
 		}
 		if !present && !w.missing[j] && w.watch.costs[table] != 0 {
-			w.watch.found = append(w.watch.found, Drift{j.From, "lost its jump to " + j.target().Name})
+			w.watch.found = append(w.watch.found, Drift{Chain: j.From, What: "lost its jump to " + j.target().Name, Kind: JumpLost})
 		}
 		mark(w.missing, j, !present)
 		_, exists := s.chains[j.target().Name]

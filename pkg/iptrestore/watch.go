@@ -26,8 +26,9 @@ const (
 
 // watchState is what a Writer remembers between looks at the kernel.
 type watchState struct {
-	found   []Drift
-	doubted map[Chain]uint64 // digests of edited chains; see learnSpellings
+	found     []Drift
+	requested bool
+	doubted   map[Chain]uint64 // digests of edited chains; see learnSpellings
 
 	readAt map[string]time.Time     // by table, the last whole read
 	costs  map[string]time.Duration // and what it cost
@@ -65,6 +66,9 @@ func (w *Writer) Watch(ctx context.Context) ([]Drift, error) {
 	var err error
 	switch {
 	case len(w.unread) > 0: // The next Apply reads, at the pace of its backoff.
+	case w.watch.requested:
+		w.watch.requested = false
+		return w.Compare(ctx)
 	case w.kernel.backend == NFT:
 		err = w.watchNFT(ctx)
 	default:
@@ -72,6 +76,10 @@ func (w *Writer) Watch(ctx context.Context) ([]Drift, error) {
 	}
 	return w.takeDrift(), err
 }
+
+// RequestCompare asks for a full comparison soon, for when there is reason to
+// think that rules are missing. A later Watch returns what it finds.
+func (w *Writer) RequestCompare() { w.watch.requested = true }
 
 // Compare is Watch with a full comparison now, for when there is reason to
 // think that rules are missing.

@@ -65,9 +65,6 @@ func (f filter) encode() ([]byte, error) {
 // attrs is a list of netlink attributes. Reading it allocates nothing.
 type attrs []byte
 
-// entry returns the attributes of a message, which follow its nfgenmsg.
-func entry(m netlink.Message) attrs { return m.Data[min(nl.SizeofNfgenmsg, len(m.Data)):] }
-
 // get returns the payload of an attribute, or nil.
 func (a attrs) get(kind uint16) attrs {
 	for len(a) >= unix.NLA_HDRLEN {

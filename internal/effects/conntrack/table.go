@@ -2,7 +2,6 @@ package conntrack
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 
@@ -10,10 +9,9 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
-)
 
-// dumpBuffer is the most that the kernel puts into one datagram of a dump.
-const dumpBuffer = 32 << 10
+	"github.com/sluice/sluice/internal/host/nfnetlink"
+)
 
 // table is one family's part of the kernel's table.
 type table struct {
@@ -21,7 +19,7 @@ type table struct {
 	log    klog.Logger
 	// Entries are deleted on one socket while the other streams a dump. Both stay
 	// open, because closing one waits for any nftables commit in progress.
-	dumps, requests *netlink.Conn
+	dumps, requests *nfnetlink.Conn
 	reply           [8 << 10]byte
 }
 
@@ -29,15 +27,15 @@ func (t *table) open() (err error) {
 	if t.requests != nil {
 		return nil
 	}
-	if t.dumps, err = netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{MessageBufferSize: dumpBuffer}); err != nil {
+	if t.dumps, err = nfnetlink.Dial(); err != nil {
 		return err
 	}
-	t.requests, err = netlink.Dial(unix.NETLINK_NETFILTER, nil)
+	t.requests, err = nfnetlink.Dial()
 	return err
 }
 
 func (t *table) close() {
-	for _, conn := range []*netlink.Conn{t.dumps, t.requests} {
+	for _, conn := range []*nfnetlink.Conn{t.dumps, t.requests} {
 		if conn != nil {
 			_ = conn.Close()
 		}
@@ -72,17 +70,14 @@ func (t *table) sweep(ctx context.Context, filters []filter, stale func(flow) bo
 
 func (t *table) dump(ctx context.Context, f filter, visit func(attrs) error) error {
 	selector, err := f.encode()
-	if err == nil {
-		_, err = t.dumps.Send(t.message(nl.IPCTNL_MSG_CT_GET, netlink.Dump, selector))
-	}
 	if err != nil {
 		return fmt.Errorf("ask for conntrack entries: %w", err)
 	}
-	for m, err := range t.dumps.ReceiveIter() {
+	for m, err := range t.dumps.Stream(t.message(nl.IPCTNL_MSG_CT_GET, netlink.Dump, selector)) {
 		if err != nil {
 			return fmt.Errorf("list conntrack entries: %w", err)
 		}
-		if err := errors.Join(visit(entry(m)), ctx.Err()); err != nil {
+		if err := errors.Join(visit(nfnetlink.Attributes(m)), ctx.Err()); err != nil {
 			return err
 		}
 	}
@@ -122,39 +117,12 @@ func unlessGone(verb string, err error) error {
 	return fmt.Errorf("%s a conntrack entry: %w", verb, err)
 }
 
-// get reads one entry, which is valid until the next get. It takes the reply from
-// the socket itself: the kernel marks that as multi-part but sends no end, for
-// which Receive would wait forever.
+// get reads one entry, which is valid until the next get.
 func (t *table) get(id []byte) (attrs, error) {
-	if _, err := t.requests.Send(t.message(nl.IPCTNL_MSG_CT_GET, 0, id)); err != nil {
-		return nil, err
-	}
-	raw, err := t.requests.SyscallConn()
-	if err != nil {
-		return nil, err
-	}
-	var (
-		n       int
-		readErr error
-	)
-	// The kernel has answered by the time that Send returns.
-	err = raw.Control(func(fd uintptr) { n, readErr = unix.Read(int(fd), t.reply[:]) })
-	if err = errors.Join(err, readErr); err != nil {
-		return nil, err
-	}
-	var m netlink.Message
-	if err := m.UnmarshalBinary(t.reply[:n]); err != nil {
-		return nil, err
-	}
-	if m.Header.Type == netlink.Error && len(m.Data) >= 4 {
-		return nil, unix.Errno(-int32(binary.NativeEndian.Uint32(m.Data)))
-	}
-	return entry(m), nil
+	m, err := t.requests.Get(t.message(nl.IPCTNL_MSG_CT_GET, 0, id), t.reply[:])
+	return nfnetlink.Attributes(m), err
 }
 
-func (t *table) message(operation netlink.HeaderType, flags netlink.HeaderFlags, payload []byte) netlink.Message {
-	return netlink.Message{
-		Header: netlink.Header{Type: unix.NFNL_SUBSYS_CTNETLINK<<8 | operation, Flags: netlink.Request | flags},
-		Data:   append([]byte{t.family, unix.NFNETLINK_V0, 0, 0}, payload...),
-	}
+func (t *table) message(operation uint8, flags netlink.HeaderFlags, payload []byte) netlink.Message {
+	return nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, operation, t.family, flags, payload)
 }

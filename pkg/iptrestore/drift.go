@@ -1,0 +1,102 @@
+package iptrestore
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Drift is a change that another program made to the Writer's chains or jumps.
+type Drift struct {
+	Chain Chain
+	What  string // such as "was emptied", or the rule that was lost
+	Kind  DriftKind
+	// Flushed is true if the change came with the loss of all of the Writer's
+	// rules and jumps in the chain's table.
+	Flushed bool
+}
+
+func (d Drift) String() string { return d.Chain.String() + " " + d.What }
+
+// DriftKind is Drift.What without the details.
+type DriftKind string
+
+// The kinds. Each reads as the end of a sentence about a chain.
+const (
+	ChainDeleted DriftKind = "was deleted"
+	ChainEmptied DriftKind = "was emptied"
+	ChainEdited  DriftKind = "was edited"
+	JumpLost     DriftKind = "lost a jump"
+)
+
+func describeDrift(chain Chain, expected, saved []string, exists bool) Drift {
+	d := Drift{Chain: chain, What: "had its rules moved or repeated", Kind: ChainEdited}
+	switch lost, gained := without(expected, saved), without(saved, expected); {
+	case !exists:
+		d.What, d.Kind = string(ChainDeleted), ChainDeleted
+	case len(saved) == 0:
+		d.What, d.Kind = string(ChainEmptied), ChainEmptied
+	case len(lost) > 0 && len(gained) > 0:
+		d.What = fmt.Sprintf("has %q in place of %q", gained[0], lost[0])
+	case len(lost) > 0:
+		d.What = fmt.Sprintf("lost %q", lost[0])
+	case len(gained) > 0:
+		d.What = fmt.Sprintf("gained %q", gained[0])
+	}
+	return d
+}
+
+// markFlush sets Flushed in what was found in a table, if nothing of ours is left there.
+func (w *Writer) markFlush(table string, s snapshot, found []Drift) {
+	if slices.ContainsFunc(w.config.Jumps, func(j Jump) bool { return j.From.Table == table && !w.missing[j] }) {
+		return
+	}
+	for name, rules := range s.chains {
+		if len(rules) > 0 && w.owns(Chain{table, name}) {
+			return
+		}
+	}
+	for i := range found {
+		found[i].Flushed = true
+	}
+}
+
+// Summarize says in one short line what happened, such as "the nat table was
+// flushed". If name is not nil, it may give a chain a better name than its own,
+// such as that of its purpose, or else return "".
+func Summarize(found []Drift, name func(Chain) string) string {
+	const shown = 3
+	var flushed, parts []string
+	seen := map[string]bool{}
+	for _, d := range found {
+		if d.Flushed {
+			flushed = append(flushed, d.Chain.Table)
+		} else if part := d.brief(name); !seen[part] {
+			seen[part], parts = true, append(parts, part)
+		}
+	}
+	slices.Sort(flushed)
+	switch flushed = slices.Compact(flushed); {
+	case len(flushed) == 1:
+		parts = slices.Insert(parts, 0, "the "+flushed[0]+" table was flushed")
+	case len(flushed) > 1:
+		parts = slices.Insert(parts, 0, "the "+strings.Join(flushed, " and ")+" tables were flushed")
+	}
+	if len(parts) > shown {
+		parts = append(parts[:shown], fmt.Sprintf("and %d more", len(parts)-shown))
+	}
+	return strings.Join(parts, "; ")
+}
+
+// brief is String without the text of rules.
+func (d Drift) brief(name func(Chain) string) string {
+	if d.Kind == JumpLost {
+		return d.String()
+	}
+	if name != nil {
+		if better := name(d.Chain); better != "" {
+			return better + " " + string(d.Kind)
+		}
+	}
+	return d.Chain.String() + " " + string(d.Kind)
+}
