@@ -5,6 +5,9 @@
 #   tools       conntrack and nft
 #   gcc         a C compiler, which the race detector needs
 #   modules     the Go modules, since tests run without a network
+#   debian      three releases of iptables and nft, CNI plugins and firewalld, unpacked
+#   linux-5.10  qemu and that kernel, unpacked; also linux-6.1 and linux-6.12
+#   arm64       an emulator for arm64 programs
 #   promtool    to check the alert rules
 #   apiserver   etcd, kube-apiserver, kubectl and upstream's kube-proxy
 #   kubernetes  those, and the rest of a cluster
@@ -28,7 +31,8 @@ die() {
 	exit 1
 }
 
-have() { command -v "$1" >/dev/null; }
+# have COMMAND|/FILE
+have() { command -v "$1" >/dev/null || [[ $1 = /* && -e $1 ]]; }
 
 as_root() {
 	if [ "$(id -u)" = 0 ]; then
@@ -170,6 +174,19 @@ programs() {
 	linked=true
 }
 
+# debian BUNDLE... unpacks them for package test/debian.
+debian() {
+	packages "apt-get dpkg-deb xz /usr/share/keyrings/debian-archive-keyring.gpg" \
+		"xz-utils debian-archive-keyring" "apt dpkg xz debian-keyring"
+	hack/debian.sh "$@"
+}
+
+guest() {
+	[ "$(uname -m)" = x86_64 ] || die "the guests need an amd64 machine"
+	packages "qemu-system-x86_64 cpio depmod" "qemu-system-x86 cpio kmod" "qemu-system-x86-core cpio kmod"
+	debian "tools-$1" "kernel-$1"
+}
+
 group() {
 	case $1 in
 	iptables)
@@ -179,6 +196,11 @@ group() {
 	tools) packages "conntrack nft" "conntrack nftables" "conntrack-tools nftables" ;;
 	gcc) packages gcc "gcc libc6-dev" gcc ;;
 	modules) go mod download ;;
+	debian) debian tools-{bullseye,bookworm,trixie} neighbours ;;
+	linux-5.10) guest bullseye ;;
+	linux-6.1) guest bookworm ;;
+	linux-6.12) guest trixie ;;
+	arm64) packages qemu-aarch64 qemu-user qemu-user ;;
 	promtool) programs promtool ;;
 	apiserver) programs etcd kube-apiserver kube-proxy kubectl ;;
 	kubernetes)
@@ -186,7 +208,7 @@ group() {
 		programs kubeadm kubelet kube-controller-manager kube-scheduler
 		;;
 	test)
-		for each in iptables tools gcc modules promtool apiserver; do group "$each"; done
+		for each in iptables tools gcc modules debian promtool apiserver; do group "$each"; done
 		programs kubeadm
 		;;
 	*) die "no group \"$1\"; the top of this script lists them" ;;

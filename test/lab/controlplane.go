@@ -85,6 +85,9 @@ func StartControlPlane(ctx context.Context, options ControlPlaneOptions) (*Contr
 var controlPlanes atomic.Int32
 
 func (cp *ControlPlane) start(ctx context.Context) error {
+	if credentials := os.Getenv(OuterControlPlaneEnv); credentials != "" {
+		return cp.attach(ctx, credentials)
+	}
 	cp.port = 6443 + 10*int(controlPlanes.Add(1)-1)
 	if err := cp.writeCredentials(); err != nil {
 		return err
