@@ -26,6 +26,7 @@ type Resolved struct {
 	SourceRanges    []netip.Prefix // empty: open to all
 	Ports           []Port
 	LocalReady      int // distinct ready addresses on this node
+	Scheduler       Scheduler
 }
 
 // Port is a Service port with its endpoints. Each list is sorted.
