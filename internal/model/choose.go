@@ -22,15 +22,11 @@ func (c candidate) isLocal() bool          { return c.local }
 
 func (p ServicePort) matches(s SlicePort) bool { return s.Name == p.Name && s.Protocol == p.Protocol }
 
-// candidates merges the port's endpoints from the current Service's slices, or
-// else from those that an earlier Service left.
-func (e Entry) candidates(port ServicePort, v Viewpoint, current bool) []candidate {
+// candidates merges the port's endpoints from slices of the viewpoint's family.
+func candidates(from []*Slice, port ServicePort, v Viewpoint) []candidate {
 	var all []candidate
 	here := idOfNode(v.NodeName)
-	for _, s := range e.Slices {
-		if s.Family != v.Family || s.BelongsTo(e.Service) != current {
-			continue
-		}
+	for _, s := range from {
 		for _, p := range s.Ports {
 			if !port.matches(p) {
 				continue

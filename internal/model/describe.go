@@ -14,7 +14,7 @@ type Description struct {
 	Terminating bool
 	Local       bool
 	ForThisNode bool // its hints name this node
-	Stale       bool // it is only in slices that an earlier Service left
+	Stale       bool // it is only in slices of an earlier Service that are set aside
 }
 
 // Describe returns every endpoint that the slices list for a port, used or not.
@@ -23,9 +23,9 @@ func (e Entry) Describe(port ServicePort, v Viewpoint) []Description {
 		return nil
 	}
 	var all []Description
-	current := e.candidates(port, v, true)
+	current := candidates(e.usedSlices(v.Family), port, v)
 	listed := targets(current)
-	stale := filter(e.candidates(port, v, false), func(c candidate) bool { return !Contains(listed, c.target()) })
+	stale := filter(candidates(e.slicesOf(v.Family), port, v), func(c candidate) bool { return !Contains(listed, c.target()) })
 	for i, c := range slices.Concat(current, stale) {
 		all = append(all, Description{
 			Target: c.target(), Ready: c.Ready, Usable: c.usable(), Terminating: c.Terminating, Local: c.local,
@@ -41,8 +41,8 @@ func (e Entry) SlicesWithout(port ServicePort, v Viewpoint) []*Slice {
 	if e.Service == nil {
 		return nil
 	}
-	without := slices.DeleteFunc(slices.Clone(e.Slices), func(s *Slice) bool {
-		return s.Family != v.Family || !s.BelongsTo(e.Service) || len(s.Endpoints) == 0 || slices.ContainsFunc(s.Ports, port.matches)
+	without := slices.DeleteFunc(slices.Clone(e.usedSlices(v.Family)), func(s *Slice) bool {
+		return len(s.Endpoints) == 0 || slices.ContainsFunc(s.Ports, port.matches)
 	})
 	slices.SortFunc(without, func(a, b *Slice) int { return strings.Compare(a.Name, b.Name) })
 	return without

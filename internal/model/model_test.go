@@ -98,17 +98,6 @@ func TestServicesWithoutRules(t *testing.T) {
 	}
 }
 
-func TestASliceOfAnEarlierServiceIsSetAside(t *testing.T) {
-	slice := mt.OwnedBy("earlier", mt.Slice("web", "10.0.0.1"))
-	for uid, want := range map[string]string{"earlier": "1", "later": "", "": "1"} {
-		service := mt.Service(uid, "10.96.0.1")
-		service.Name = "web"
-		if got := lastBytes(mt.Entry(service, slice).Resolve(here, nil).Ports[0].Cluster); got != want {
-			t.Errorf("UID %q: got %q, want %q", uid, got, want)
-		}
-	}
-}
-
 func TestStoreReportsOnlyRealChanges(t *testing.T) {
 	store := model.NewStore()
 	a, b := mt.Service("a", "10.96.0.1"), mt.Service("b", "10.96.0.2 fd00::2")
@@ -118,9 +107,9 @@ func TestStoreReportsOnlyRealChanges(t *testing.T) {
 		update *model.Update
 		want   string
 	}{
-		{mt.List([]*corev1.Service{a, b}, mt.Slice("a", "10.0.0.1")), "[{ns/a true false false 0} {ns/b true true false 0} {ns/a true false true 0}] true"},
+		{mt.List([]*corev1.Service{a, b}, mt.Slice("a", "10.0.0.1")), "[{ns/a [IPv4] false 0} {ns/b [IPv4 IPv6] false 0} {ns/a [IPv4] true 0}] true"},
 		{mt.List([]*corev1.Service{a, b}, mt.Slice("a", "10.0.0.1")), "[] false"},
-		{mt.List([]*corev1.Service{a}, moved), "[{ns/b true true false 0} {ns/a true false true 0} {ns/b true false true 0}] false"},
+		{mt.List([]*corev1.Service{a}, moved), "[{ns/b [IPv4 IPv6] false 0} {ns/a [IPv4] true 0} {ns/b [IPv4] true 0}] false"},
 	} {
 		if got := fmt.Sprintln(store.Apply(step.update)); got != step.want+"\n" {
 			t.Errorf("step %d: got %swant %s", i, got, step.want)

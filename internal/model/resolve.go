@@ -62,8 +62,9 @@ func (e Entry) Resolve(v Viewpoint, ejected Ejected) *Resolved {
 		r.SourceRanges = nil
 	}
 	var localReady []netip.Addr
+	used := e.usedSlices(v.Family)
 	for i, port := range e.Service.Ports {
-		all := e.candidates(port, v, true)
+		all := candidates(used, port, v)
 		r.Ports[i] = choose(port, all, v, ejected)
 		for _, c := range all {
 			if c.local && c.Ready {
@@ -145,9 +146,10 @@ func (e Entry) ProbeTargets(v Viewpoint) []netip.AddrPort {
 		return nil
 	}
 	var all []netip.AddrPort
+	used := e.usedSlices(v.Family)
 	for _, port := range e.Service.Ports {
 		if port.Protocol == TCP {
-			all = append(all, targets(filter(e.candidates(port, v, true), candidate.usable))...)
+			all = append(all, targets(filter(candidates(used, port, v), candidate.usable))...)
 		}
 	}
 	slices.SortFunc(all, netip.AddrPort.Compare)

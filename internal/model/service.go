@@ -94,11 +94,10 @@ func NewService(in *corev1.Service) *Service {
 
 func proxied(in *corev1.Service) bool {
 	_, otherProxy := in.Labels[LabelProxyName]
-	_, headless := in.Labels[corev1.IsHeadlessService]
 	// The API allows neither separator in a name. With one, two Services
 	// could hash to the same chain.
 	ambiguous := strings.ContainsAny(in.Namespace+in.Name, "/:")
-	return !otherProxy && !headless && !ambiguous && in.Spec.Type != corev1.ServiceTypeExternalName
+	return !otherProxy && !ambiguous && in.Spec.Type != corev1.ServiceTypeExternalName
 }
 
 func servicePorts(spec *corev1.ServiceSpec) []ServicePort {

@@ -122,11 +122,6 @@ func newHints(in *discoveryv1.EndpointHints) *Hints {
 	return h
 }
 
-// BelongsTo is false for a slice that an earlier Service of the same name left.
-func (s *Slice) BelongsTo(service *Service) bool {
-	return s.Owner == "" || service.UID == "" || s.Owner == service.UID
-}
-
 func (h *Hints) nodes() []string {
 	if h == nil {
 		return nil

@@ -53,8 +53,15 @@ func (u *Update) ReplaceServices() { u.allServices = true }
 // ReplaceEndpointSlices is ReplaceServices for EndpointSlices.
 func (u *Update) ReplaceEndpointSlices() { u.allSlices = true }
 
-// Merge appends other's changes to u.
+// Merge makes u have the effect of u followed by other. A complete list in other
+// replaces all that u says of that kind of object.
 func (u *Update) Merge(other *Update) {
+	if other.allServices {
+		u.services = nil
+	}
+	if other.allSlices {
+		u.slices = nil
+	}
 	u.services = append(u.services, other.services...)
 	u.slices = append(u.slices, other.slices...)
 	u.allServices = u.allServices || other.allServices

@@ -125,7 +125,7 @@ func TestAPortPassesStraightToAnotherService(t *testing.T) {
 	})
 }
 
-func TestSlicesOfAnEarlierServiceAreSetAside(t *testing.T) {
+func TestSlicesOfAnEarlierServiceServeUntilTheNewOneHasItsOwn(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1))
 		w.start()
@@ -133,7 +133,14 @@ func TestSlicesOfAnEarlierServiceAreSetAside(t *testing.T) {
 		w.remove(web)
 		web = w.bareService("web")
 		w.settle()
-		w.expect(w.client, clusterIP(web), refused)
+		w.expect(w.client, clusterIP(web), servedBy(w.a1))
+
+		own := sliceOf(web, lab.IPv4)
+		own.Name += "-own"
+		w.putSlice(own)
+		w.settle()
+		w.expect(w.client, clusterIP(web).only(lab.IPv4), refused)
+		w.expect(w.client, clusterIP(web).only(lab.IPv6), servedBy(w.a1))
 		w.expectLeftOut(w.client, clusterIP(web), w.a1, "slice of an earlier Service")
 
 		w.putExtraSlices(web, "-new", w.b1.Endpoint)

@@ -107,7 +107,7 @@ func checkOrphanedSlices(_ context.Context, e *exam) (Outcome, error) {
 		Finding: fmt.Sprintf("Deleted Services left %s behind.", count(len(details), "EndpointSlice")),
 		Details: details,
 		Consequence: "A new Service of the same name can inherit the old addresses, which other pods may have by now. " +
-			"Sluice leaves out a slice whose owner is an earlier Service; kube-proxy does not.",
+			"Sluice leaves out an earlier Service's slices once the new one has a slice of its own; kube-proxy never does.",
 		Fix: "Run `kubectl -n NAMESPACE delete endpointslice NAME`. If more appear, look at kube-controller-manager's garbage collector.",
 	}, nil
 }

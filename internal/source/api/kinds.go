@@ -11,9 +11,6 @@ import (
 	"github.com/sluice/sluice/internal/model"
 )
 
-// ours selects what is neither headless nor meant for another proxy.
-const ours = "!service.kubernetes.io/service-proxy-name,!" + corev1.IsHeadlessService
-
 // object is an API object that can decode itself from protobuf.
 type object interface {
 	runtime.Object
@@ -41,7 +38,7 @@ type kind struct {
 func services() kind {
 	return kind{
 		apiPath: "/api", groupVersion: corev1.SchemeGroupVersion, resource: "services",
-		labelSelector: ours,
+		labelSelector: "!" + model.LabelProxyName,
 		// API servers before 1.31 refuse this selector.
 		fieldSelector:         fields.OneTermNotEqualSelector("spec.clusterIP", corev1.ClusterIPNone).String(),
 		fieldSelectorOptional: true,
@@ -56,7 +53,8 @@ func services() kind {
 func endpointSlices() kind {
 	return kind{
 		apiPath: "/apis", groupVersion: discoveryv1.SchemeGroupVersion, resource: "endpointslices",
-		labelSelector: ours,
+		// Not by the proxy's name too: a slice's copy of that label can outlast the Service's.
+		labelSelector: "!" + corev1.IsHeadlessService,
 
 		newObject: func() object { return &discoveryv1.EndpointSlice{} },
 		replace:   (*model.Update).ReplaceEndpointSlices,

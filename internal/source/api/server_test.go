@@ -87,7 +87,9 @@ func TestRealServer(t *testing.T) {
 	plain := func(*corev1.Service) {}
 	create("web", "10.1.0.1", plain)
 	create("unwanted-headless", "10.1.0.2", func(s *corev1.Service) { s.Spec.ClusterIP = corev1.ClusterIPNone })
-	create("unwanted-foreign", "10.1.0.3", func(s *corev1.Service) { s.Labels = map[string]string{model.LabelProxyName: "other"} })
+	foreign := lab.Service("default", "unwanted-foreign", corev1.ServiceTypeClusterIP, corev1.ProtocolTCP)
+	foreign.Labels = map[string]string{model.LabelProxyName: "other"}
+	must(services.Create(ctx, foreign, metav1.CreateOptions{}))
 	addNode("unwanted-node", "b")
 
 	followers, taps := map[string]*follower{}, map[string]*tap{}
