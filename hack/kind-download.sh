@@ -66,7 +66,7 @@ if [ ! -d "$result" ]; then
 	unpack bookworm "$new/engine" runc tini
 	unpack bookworm "$new/etcd" etcd-server
 
-	common=iptables,conntrack,netbase,ca-certificates
+	common=iptables,nftables,conntrack,netbase,ca-certificates
 	bootstrap "$new/base.tar" "$common" &
 	base=$!
 	bootstrap "$new/node.tar" \
