@@ -40,6 +40,8 @@ type Daemon struct {
 	relay        relay
 	recorder     *recorder
 	sourceStatus func() report.Source
+
+	loadConntrack func() error // a test's stand-in for sysctl.LoadConntrack
 }
 
 // Run serves until ctx ends, which is no error, or until a part fails. Either
@@ -155,9 +157,9 @@ func (d *Daemon) newProxier(ctx context.Context) (*proxier.Proxier, error) {
 	if d.recorder != nil {
 		settings.Recorder = d.recorder
 	}
-	// The rules depend on tcp_be_liberal, so the sysctls come first. But on a
-	// fresh machine they appear only once the proxier has loaded conntrack.
-	sysctlErr := d.Kernel.ApplyConntrack(d.Settings.Conntrack())
+	// The rules depend on tcp_be_liberal, so the sysctls come first. On a kernel
+	// without conntrack's netlink module they appear only with the proxier's probes.
+	sysctlErr := d.applyConntrack()
 	p, err := proxier.New(ctx, settings)
 	if err == nil && sysctlErr != nil {
 		warnAboutSysctls(ctx, d.Kernel.ApplyConntrack(d.Settings.Conntrack()))

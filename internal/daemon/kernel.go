@@ -3,6 +3,7 @@ package daemon
 import (
 	"context"
 	"errors"
+	"io/fs"
 
 	"k8s.io/klog/v2"
 
@@ -11,11 +12,28 @@ import (
 
 // InitOnly writes the sysctls that an unprivileged daemon cannot.
 func (d *Daemon) InitOnly(ctx context.Context) {
-	err := d.Kernel.ApplyConntrack(d.Settings.Conntrack())
+	err := d.applyConntrack()
 	if d.Settings.LocalhostNodePorts() {
 		err = errors.Join(err, d.Kernel.Set(sysctl.RouteLocalnet, 1))
 	}
 	warnAboutSysctls(ctx, err)
+}
+
+// applyConntrack writes the conntrack sysctls. They exist only once the module is
+// loaded, which on a node that has just booted nothing may have done yet.
+func (d *Daemon) applyConntrack() error {
+	load := d.loadConntrack
+	if load == nil {
+		load = sysctl.LoadConntrack
+	}
+	err := d.Kernel.ApplyConntrack(d.Settings.Conntrack())
+	if !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if loadErr := load(); loadErr != nil {
+		return errors.Join(err, loadErr)
+	}
+	return d.Kernel.ApplyConntrack(d.Settings.Conntrack())
 }
 
 // warnAboutSysctls only warns, because a proxy with the kernel's own limits is

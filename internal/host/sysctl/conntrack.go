@@ -2,12 +2,17 @@ package sysctl
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"runtime"
 	"strings"
 	"time"
 
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
 	"k8s.io/utils/cpuset"
+
+	"github.com/sluice/sluice/internal/host/nfnetlink"
 )
 
 const (
@@ -25,6 +30,16 @@ type Conntrack struct {
 	TCPEstablished, TCPCloseWait time.Duration
 	UDP, UDPStream               time.Duration
 	TCPBeLiberal                 bool
+}
+
+// LoadConntrack makes the running kernel load connection tracking, by asking for
+// its statistics. That needs no modprobe in the container, and tracks nothing yet.
+func LoadConntrack() error {
+	const getStatsPerCPU = 4 // IPCTNL_MSG_CT_GET_STATS_CPU
+	if _, err := nfnetlink.Execute(nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, getStatsPerCPU, unix.AF_UNSPEC, netlink.Dump)); err != nil {
+		return fmt.Errorf("load conntrack: %w", err)
+	}
+	return nil
 }
 
 // ApplyConntrack writes every setting that it can, and returns the failures.
