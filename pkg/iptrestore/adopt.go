@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 )
 
 // opaqueRules stands for the contents of a chain that iptables cannot print.
@@ -27,20 +28,36 @@ func (w *Writer) Load(ctx context.Context) error {
 
 // readTable compares a whole table with what is confirmed, and adopts it.
 func (w *Writer) readTable(ctx context.Context, table string) error {
-	outline, err := w.outline(table)
-	if err != nil {
+	if err := w.driver.beforeRead(table); err != nil {
 		return err
 	}
-	shared := w.sharedChains(table)
-	s, err := w.kernel.read(ctx, table, func(name string) bool {
-		return w.owns(Chain{table, name}) || slices.Contains(shared, name)
-	}, false)
+	s, err := w.readOwned(ctx, table)
 	if err != nil {
+		w.watch.requested = w.watch.requested || !w.unread[table] // Else Load tries again.
 		return err
 	}
-	before := len(w.watch.found)
+	w.watch.scan.outdate(Chain{Table: table})
+	w.adoptTable(table, s, nil)
+	return nil
+}
+
+// readOwned reads the Writer's chains and jumps in a table. It may run on any goroutine.
+func (w *Writer) readOwned(ctx context.Context, table string) (snapshot, error) {
+	jumps := w.jumpsIn(table)
+	shared := sharedChains(jumps)
+	s, err := w.driver.read(ctx, table, func(name string) bool { return w.owns(Chain{table, name}) || slices.Contains(shared, name) }, false)
+	if err == nil {
+		s.jumps, err = w.kernel.findJumps(ctx, jumps, s)
+	}
+	s.at = time.Now()
+	return s, err
+}
+
+// adoptTable takes s as the state of a table, but for the chains in outdated.
+func (w *Writer) adoptTable(table string, s snapshot, outdated map[Chain]bool) {
+	before, filled := len(w.watch.found), 0
 	for chain := range w.have {
-		if _, exists := s.chains[chain.Name]; chain.Table == table && !exists {
+		if _, exists := s.chains[chain.Name]; chain.Table == table && !exists && !outdated[chain] {
 			w.adopt(chain, nil, false)
 		}
 	}
@@ -48,26 +65,27 @@ func (w *Writer) readTable(ctx context.Context, table string) error {
 		if s.opaque[name] {
 			rules = opaqueRules
 		}
-		if chain := (Chain{table, name}); w.owns(chain) {
+		if chain := (Chain{table, name}); w.owns(chain) && !outdated[chain] {
 			w.adopt(chain, rules, true)
+			filled += min(len(rules), 1)
 		}
 	}
-	if err := w.adoptJumps(ctx, table, s); err != nil {
-		return err
+	w.adoptJumps(table, s, outdated)
+	if !slices.Contains(slices.Collect(maps.Values(s.jumps)), true) {
+		markFlush(w.watch.found[before:], filled)
 	}
-	w.markFlush(table, s, w.watch.found[before:])
 	// Half as much again for parsing. Wall time would count the waits of a busy node.
-	w.watch.tableRead(table, outline, s.cpu*3/2)
-	return nil
+	w.watch.lastRead[table] = tableRead{s.at, s.cpu * 3 / 2}
 }
 
-// sharedChains returns the chains of a table that the jumps are in.
-func (w *Writer) sharedChains(table string) []string {
-	var names []string
-	for _, j := range w.config.Jumps {
-		if j.From.Table == table && !slices.Contains(names, j.From.Name) {
-			names = append(names, j.From.Name)
-		}
+func (w *Writer) jumpsIn(table string) []Jump {
+	return filter(w.config.Jumps, func(j Jump) bool { return j.From.Table == table })
+}
+
+// sharedChains returns the names of the chains that jumps are in.
+func sharedChains(jumps []Jump) (names []string) {
+	for _, j := range jumps {
+		names = append(names, j.From.Name)
 	}
 	return names
 }
@@ -86,7 +104,7 @@ func (w *Writer) adopt(chain Chain, saved []string, exists bool) {
 	if _, wanted := w.want[chain]; wanted && known && !w.dirty[chain] {
 		w.watch.found = append(w.watch.found, describeDrift(chain, have.rules, saved, exists))
 		if exists && len(saved) == len(have.rules) {
-			w.watch.doubted[chain] = digest(saved)
+			w.watch.edited[chain] = digest(saved)
 		}
 	}
 	if exists {
@@ -94,26 +112,22 @@ func (w *Writer) adopt(chain Chain, saved []string, exists bool) {
 	} else {
 		delete(w.have, chain)
 	}
-	w.review(chain)
+	w.reclassify(chain)
 }
 
-func (w *Writer) adoptJumps(ctx context.Context, table string, s snapshot) error {
-	for _, j := range w.config.Jumps {
-		if j.From.Table != table {
-			continue
+func (w *Writer) adoptJumps(table string, s snapshot, outdated map[Chain]bool) {
+	_, readBefore := w.watch.lastRead[table]
+	for _, j := range w.jumpsIn(table) {
+		if present := s.jumps[j]; !outdated[j.From] {
+			if !present && !w.missing[j] && readBefore {
+				w.watch.found = append(w.watch.found, Drift{Chain: j.From, What: "lost its jump to " + j.target().Name, Kind: JumpLost})
+			}
+			mark(w.missing, j, !present)
 		}
-		present, err := w.kernel.hasJump(ctx, j, s)
-		if err != nil {
-			return err
+		if _, exists := s.chains[j.target().Name]; !outdated[j.target()] {
+			mark(w.foreign, j.target(), exists && !w.owns(j.target()))
 		}
-		if !present && !w.missing[j] && w.watch.costs[table] != 0 {
-			w.watch.found = append(w.watch.found, Drift{Chain: j.From, What: "lost its jump to " + j.target().Name, Kind: JumpLost})
-		}
-		mark(w.missing, j, !present)
-		_, exists := s.chains[j.target().Name]
-		mark(w.foreign, j.target(), exists && !w.owns(j.target()))
 	}
-	return nil
 }
 
 // learnSpellings reads repaired chains back. One that looks just as it did
@@ -122,7 +136,7 @@ func (w *Writer) adoptJumps(ctx context.Context, table string, s snapshot) error
 func (w *Writer) learnSpellings(ctx context.Context) {
 	for _, table := range w.tables {
 		var names []string
-		for chain := range maps.Keys(w.watch.doubted) {
+		for chain := range maps.Keys(w.watch.edited) {
 			if chain.Table == table {
 				names = append(names, chain.Name)
 			}
@@ -130,14 +144,14 @@ func (w *Writer) learnSpellings(ctx context.Context) {
 		if len(names) == 0 {
 			continue
 		}
-		s, _ := w.kernel.readNamed(ctx, table, names, false) // After an error, the next repair tries again.
+		s, _ := w.driver.readChains(ctx, table, names, false) // After an error, the next repair tries again.
 		for name, saved := range s.chains {
 			chain := Chain{table, name}
-			if have, ok := w.have[chain]; ok && !have.matches(saved) && digest(saved) == w.watch.doubted[chain] {
+			if have, ok := w.have[chain]; ok && !have.matches(saved) && digest(saved) == w.watch.edited[chain] {
 				have.spelling = digest(saved)
 				w.have[chain] = have
 			}
 		}
 	}
-	clear(w.watch.doubted)
+	clear(w.watch.edited)
 }

@@ -10,17 +10,6 @@ import (
 	"k8s.io/klog/v2"
 )
 
-const (
-	// nftChunkChains bounds the chains that one restore names, since its time
-	// grows with their square. nftChunkSize bounds its memory.
-	nftChunkChains = 250
-	nftChunkSize   = 10000
-	// nftParallelism is how many restores may run at once on separate chains.
-	nftParallelism = 2
-	// minChunkSize is where splitting stops helping.
-	minChunkSize = 4
-)
-
 // Result describes a write, also one that failed.
 type Result struct {
 	Restores int            // runs of iptables-restore; 0 if nothing had to change
@@ -56,7 +45,7 @@ func (w *Writer) Apply(ctx context.Context, prepare func()) (Result, error) {
 		}
 		return s.run(ctx, w.plan())
 	})
-	if w.retryAt = w.retry.after(ctx, err); err == nil {
+	if w.retry.record(ctx, err); err == nil {
 		w.learnSpellings(ctx)
 	} else {
 		result.RetryAt = w.NotBefore()
@@ -69,45 +58,16 @@ func (w *Writer) inSession(ctx context.Context, work func(*session) error) (Resu
 	if err := w.Load(ctx); err != nil {
 		return s.result, err
 	}
-	if w.kernel.backend == NFT || !w.kernel.honoursLockFile() {
-		err := work(s)
-		if s.added || w.kernel.backend == Legacy && s.result.Restores > 0 {
-			w.restUntil = time.Now().Add(rest(s.result.CPU, nftRestFactor))
-		}
-		if CauseOf(err) == CauseLock { // iptables did the waiting.
-			w.logHolder(ctx, s.result.Duration)
-		}
-		return s.result, err
-	}
-	start := time.Now()
-	lock, err := w.config.Lock.acquire(ctx, func(waited, next time.Duration) { w.reportBusy(ctx, waited, next) })
-	acquired := time.Now()
-	s.lock, s.result.LockWait = lock, acquired.Sub(start)
-	if err != nil {
-		return s.result, err
-	}
-	// Whoever had the lock may have flushed the tables.
-	if err = w.recheck(ctx); err == nil {
-		err = work(s)
-		w.noteOutlines()
-	}
-	s.result.LockHold = time.Since(acquired)
-	w.restUntil = w.config.Lock.release(lock, acquired)
+	err := w.driver.runSession(ctx, s, work)
 	return s.result, err
 }
 
-// givesWay reports whether a chore should leave its turn to the changes that
+// givesWay reports whether a Collect or Try should leave its turn to the changes that
 // came while it awaited the lock.
 func (s *session) givesWay() bool {
 	const longWait = 100 * time.Millisecond
 	s.gaveWay = !s.gaveWay && s.result.LockWait > longWait && !s.Dirty() && s.config.Pending != nil && s.config.Pending()
 	return s.gaveWay
-}
-
-func (w *Writer) reportBusy(ctx context.Context, waited, next time.Duration) {
-	if holder := w.logHolder(ctx, waited); w.config.OnBusy != nil {
-		w.config.OnBusy(holder, waited, next)
-	}
 }
 
 func (w *Writer) logHolder(ctx context.Context, waited time.Duration) Holder {
@@ -119,7 +79,7 @@ func (w *Writer) logHolder(ctx context.Context, waited time.Duration) Holder {
 // run carries out steps in order, in as few restores as the backend bears.
 func (s *session) run(ctx context.Context, steps []step) error {
 	for len(steps) > 0 {
-		n := s.chunk(steps)
+		n := s.driver.fit(steps, s.maxSize)
 		if n == 0 {
 			parts, err := s.split(steps[0])
 			if err != nil {
@@ -145,31 +105,15 @@ func (s *session) run(ctx context.Context, steps []step) error {
 	return nil
 }
 
-// chunk returns how many of the steps go in the next restore: 0 if the first
-// alone is too long.
-func (s *session) chunk(steps []step) int {
-	if s.kernel.backend == Legacy {
-		return len(steps)
-	}
-	size := 0
-	for n, st := range steps {
-		size += st.size()
-		// One commit to a restore, so that a refused one has changed nothing.
-		if size > s.maxSize || n == nftChunkChains || st.chain.Table != steps[0].chain.Table || st.phase != steps[0].phase {
-			return n
-		}
-	}
-	return len(steps)
-}
-
 // shrink halves the size of restores. In a user namespace iptables cannot
 // enlarge its netlink buffer, which then holds some hundreds of rules.
 func (s *session) shrink(ctx context.Context, refused []step) bool {
+	const minSize = 4 // Below this, splitting stops helping.
 	size := 0
 	for _, st := range refused {
 		size += st.size()
 	}
-	if s.kernel.backend != NFT || size/2 < minChunkSize {
+	if size/2 < minSize || size/2 >= s.maxSize {
 		return false
 	}
 	s.maxSize = size / 2
@@ -179,6 +123,9 @@ func (s *session) shrink(ctx context.Context, refused []step) bool {
 }
 
 func (s *session) restore(ctx context.Context, steps []step) error {
+	for _, st := range steps {
+		s.watch.scan.outdate(st.chain)
+	}
 	start := time.Now()
 	out, err := s.kernel.runRestore(ctx, command{stdin: render(steps), timeout: s.timeout(), lock: s.lock})
 	s.result.Restores++
@@ -201,7 +148,7 @@ func (s *session) restore(ctx context.Context, steps []step) error {
 // so that a node that is merely slow still gets through.
 func (w *Writer) timeout() time.Duration {
 	const perRule, maxDoublings = 100 * time.Microsecond, 4
-	limit := w.patience
+	limit := w.baseTimeout
 	for rules := range maps.Values(w.rules) {
 		limit += time.Duration(rules) * perRule
 	}
@@ -231,5 +178,5 @@ func (s *session) confirm(st step) {
 		delete(s.have, st.chain)
 		s.garbage.gone++
 	}
-	s.review(st.chain)
+	s.reclassify(st.chain)
 }

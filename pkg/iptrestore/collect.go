@@ -17,16 +17,15 @@ type garbage struct {
 	pinned map[Chain]bool // those that another program still jumps to
 	gone   shrink.Deletions
 
-	retry, pinnedRetry backoff
-	retryAt, pinnedAt  time.Time
+	retry, pinnedRetry retry
 }
 
 func newGarbage() garbage {
-	slow := backoff{first: time.Second, limit: time.Minute}
+	slow := retry{policy: slowBackoff}
 	return garbage{all: map[Chain]bool{}, filled: map[Chain]bool{}, pinned: map[Chain]bool{}, retry: slow, pinnedRetry: slow}
 }
 
-func (g *garbage) file(chain Chain, unwanted, filled bool) {
+func (g *garbage) update(chain Chain, unwanted, filled bool) {
 	mark(g.all, chain, unwanted)
 	mark(g.filled, chain, unwanted && filled)
 	if !unwanted {
@@ -36,11 +35,11 @@ func (g *garbage) file(chain Chain, unwanted, filled bool) {
 
 func (g *garbage) collectable() bool { return len(g.all) > len(g.pinned) || len(g.filled) > 0 }
 
-func (g *garbage) pinnedDue() bool { return len(g.pinned) > 0 && time.Now().After(g.pinnedAt) }
+func (g *garbage) pinnedDue() bool { return len(g.pinned) > 0 && time.Now().After(g.pinnedRetry.at) }
 
 // HasGarbage reports whether Collect has anything to do now.
 func (w *Writer) HasGarbage() bool {
-	return (w.garbage.collectable() || w.garbage.pinnedDue()) && time.Now().After(w.garbage.retryAt)
+	return (w.garbage.collectable() || w.garbage.pinnedDue()) && time.Now().After(w.garbage.retry.at)
 }
 
 // Collect deletes chains that are no longer wanted; on nft one chunk of them,
@@ -54,12 +53,12 @@ func (w *Writer) Collect(ctx context.Context) (Result, error) {
 		case w.Dirty(), s.givesWay():
 			return nil
 		case g.collectable():
-			return s.collect(ctx)
+			return w.driver.collect(ctx, s)
 		}
 		return s.retryPinned(ctx)
 	})
-	g.retryAt = g.retry.after(ctx, err)
-	result.RetryAt = g.retryAt
+	g.retry.record(ctx, err)
+	result.RetryAt = g.retry.at
 	// A takeover can find many times our own number of chains.
 	if len(g.all) == 0 && g.gone.Due(len(w.have)) {
 		w.want, w.have, w.dirty, w.garbage = shrink.Map(w.want), shrink.Map(w.have), shrink.Map(w.dirty), newGarbage()
@@ -82,24 +81,11 @@ func stepsFor(a action, chains, except map[Chain]bool, limit int) []step {
 	return steps
 }
 
-// collect empties all garbage before it deletes any, since garbage jumps to garbage.
-func (s *session) collect(ctx context.Context) error {
-	g, limit := &s.garbage, nftChunkChains
-	if s.kernel.backend == Legacy {
-		limit = len(g.all)
-	}
-	flush := stepsFor(replace, g.filled, nil, limit)
-	if s.kernel.backend == NFT {
-		// A commit of its own: older kernels count a jump that is removed in the same one.
-		if err := s.run(ctx, flush); err != nil || len(g.filled) > 0 {
-			return err
-		}
-		flush = nil
-	}
-	drop := stepsFor(remove, g.all, g.pinned, limit)
+// dropByTable calls drop for each table.
+func (s *session) dropByTable(ctx context.Context, flush, drop []step) error {
 	for _, table := range s.tables {
-		other := func(st step) bool { return st.chain.Table != table }
-		if err := s.drop(ctx, slices.DeleteFunc(slices.Clone(flush), other), slices.DeleteFunc(slices.Clone(drop), other)); err != nil {
+		inTable := func(st step) bool { return st.chain.Table == table }
+		if err := s.drop(ctx, filter(flush, inTable), filter(drop, inTable)); err != nil {
 			return err
 		}
 	}
@@ -111,7 +97,7 @@ func (s *session) retryPinned(ctx context.Context) error {
 	g := &s.garbage
 	steps := stepsFor(remove, g.pinned, nil, 1)
 	err := s.run(ctx, steps)
-	if g.pinnedAt = g.pinnedRetry.after(ctx, err); CauseOf(err) == CauseRejected {
+	if g.pinnedRetry.record(ctx, err); CauseOf(err) == CauseRejected {
 		delete(s.unread, steps[0].chain.Table) // A refused commit has changed nothing.
 		return nil
 	}
@@ -137,11 +123,11 @@ func (s *session) drop(ctx context.Context, flush, drop []step) error {
 	if err := s.run(ctx, flush); err != nil {
 		return err
 	}
-	drop = slices.DeleteFunc(slices.Clone(drop), func(st step) bool { return !s.garbage.all[st.chain] })
+	drop = filter(drop, func(st step) bool { return s.garbage.all[st.chain] })
 	named := slices.IndexFunc(drop, func(st step) bool { return st.chain.Name == failure.Chain })
 	switch {
 	case len(steps) == 1 && len(drop) == 1:
-		s.garbage.pinned[drop[0].chain], s.garbage.pinnedAt = true, time.Now().Add(s.garbage.pinnedRetry.first)
+		s.garbage.pinned[drop[0].chain], s.garbage.pinnedRetry.at = true, time.Now().Add(slowBackoff.Duration)
 		s.result.Pinned = append(s.result.Pinned, drop[0].chain)
 		return nil
 	case named >= 0:

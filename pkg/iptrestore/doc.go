@@ -33,5 +33,5 @@
 // [Writer.Converge] is enough for a program that changes rules now and then.
 // One with a loop of its own calls [Writer.Apply] no earlier than
 // [Writer.NotBefore], [Writer.Collect] while [Writer.HasGarbage], and
-// [Writer.Watch] about once a second.
+// [Writer.Watch] about once a second; see Config.Background.
 package iptrestore

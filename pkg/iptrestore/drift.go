@@ -11,8 +11,8 @@ type Drift struct {
 	Chain Chain
 	What  string // such as "was emptied", or the rule that was lost
 	Kind  DriftKind
-	// Flushed is true if the change came with the loss of all of the Writer's
-	// rules and jumps in the chain's table.
+	// Flushed is true if the change came with the loss of the Writer's jumps and
+	// rules all over the chain's table.
 	Flushed bool
 }
 
@@ -46,15 +46,11 @@ func describeDrift(chain Chain, expected, saved []string, exists bool) Drift {
 	return d
 }
 
-// markFlush sets Flushed in what was found in a table, if nothing of ours is left there.
-func (w *Writer) markFlush(table string, s snapshot, found []Drift) {
-	if slices.ContainsFunc(w.config.Jumps, func(j Jump) bool { return j.From.Table == table && !w.missing[j] }) {
+// markFlush sets Flushed in what was found in a table that has lost its jumps,
+// if most chains are empty too. The filled ones may have been written since.
+func markFlush(found []Drift, filled int) {
+	if emptied := filter(found, func(d Drift) bool { return d.Kind == ChainEmptied || d.Kind == ChainDeleted }); len(emptied) <= filled {
 		return
-	}
-	for name, rules := range s.chains {
-		if len(rules) > 0 && w.owns(Chain{table, name}) {
-			return
-		}
 	}
 	for i := range found {
 		found[i].Flushed = true

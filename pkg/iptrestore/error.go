@@ -30,6 +30,7 @@ type Error struct {
 	Chain string
 
 	message string
+	line    string // of the input, if iptables named one
 }
 
 func (e *Error) Error() string { return e.message }
@@ -40,6 +41,13 @@ func CauseOf(err error) Cause {
 		return e.Cause
 	}
 	return ""
+}
+
+// sameRejection reports whether two attempts were refused for the same line and reason.
+func sameRejection(a, b error) bool {
+	first, _ := errors.AsType[*Error](a)
+	second, _ := errors.AsType[*Error](b)
+	return first != nil && second != nil && first.line != "" && *first == *second
 }
 
 var (
@@ -65,9 +73,9 @@ func classify(program string, exitCode int, stderr string, input []byte) *Error 
 	e.message = fmt.Sprintf("%s exited with %d: %s", program, exitCode, strings.Join(strings.Fields(stderr), " "))
 	if m := lineNumber.FindStringSubmatch(stderr); m != nil && e.Cause == CauseRejected {
 		n, _ := strconv.Atoi(m[1]) // At most nine digits.
-		if line := inputLine(input, n); line != "" {
-			e.Chain = chainOfLine(line)
-			e.message += fmt.Sprintf(" [line %d: %s]", n, line)
+		if e.line = inputLine(input, n); e.line != "" {
+			e.Chain = chainOfLine(e.line)
+			e.message += fmt.Sprintf(" [line %d: %s]", n, e.line)
 		}
 	}
 	return e

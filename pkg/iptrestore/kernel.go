@@ -7,7 +7,6 @@ import (
 	"io"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
@@ -40,6 +39,7 @@ type Kernel struct {
 	backend Backend
 	family  Family
 	version [3]int
+	driver  driver
 
 	iptables, restore, save string
 }
@@ -47,10 +47,11 @@ type Kernel struct {
 // Open finds the backend's programs, such as iptables-nft-restore, in PATH or
 // the sbin folders.
 func Open(ctx context.Context, backend Backend, family Family) (*Kernel, error) {
-	if backend != NFT && backend != Legacy {
+	if drivers[backend] == nil {
 		return nil, fmt.Errorf("unknown iptables backend %q: want %s or %s", backend, NFT, Legacy)
 	}
 	k := &Kernel{backend: backend, family: family}
+	k.driver = drivers[backend](k)
 	plain := "iptables"
 	if family == IPv6 {
 		plain = "ip6tables"
@@ -105,9 +106,6 @@ func (k *Kernel) Version() string {
 	return fmt.Sprintf("%d.%d.%d", k.version[0], k.version[1], k.version[2])
 }
 
-// honoursLockFile reports whether iptables reads XTABLES_LOCKFILE.
-func (k *Kernel) honoursLockFile() bool { return slices.Compare(k.version[:], []int{1, 8, 6}) >= 0 }
-
 // ErrUnsupported is what Supports returns when the answer is no.
 var ErrUnsupported = errors.New("not supported")
 
@@ -135,16 +133,10 @@ func (k *Kernel) Supports(ctx context.Context, table string, rules ...string) er
 
 const readTimeout = 30 * time.Second
 
-// runRestore runs iptables-restore --noflush. On legacy the child locks a
-// private file: the caller either holds the real lock or commits nothing.
+// runRestore runs iptables-restore --noflush.
 func (k *Kernel) runRestore(ctx context.Context, c command) (outcome, error) {
 	c.path, c.args = k.restore, append([]string{"--noflush"}, c.args...)
-	if k.backend == Legacy {
-		c.privateLock = k.honoursLockFile()
-		if !c.privateLock {
-			c.args = append(c.args, "-w", "5")
-		}
-	}
+	k.driver.lockOptions(&c)
 	if c.stdout == nil {
 		c.stdout = io.Discard
 	}

@@ -60,13 +60,13 @@ func (l *Lock) acquire(ctx context.Context, busy func(waited, next time.Duration
 }
 
 func (l *Lock) wait(ctx context.Context, busy func(waited, next time.Duration)) (*os.File, error) {
-	w, err := l.enlist()
+	w, err := l.startWaiter()
 	if err != nil {
 		return nil, err
 	}
 	start := time.Now()
-	pause := backoff{first: time.Second, limit: time.Minute}
-	timer := time.NewTimer(pause.next())
+	pause := slowBackoff
+	timer := time.NewTimer(pause.Step())
 	defer timer.Stop()
 	for {
 		select {
@@ -77,7 +77,7 @@ func (l *Lock) wait(ctx context.Context, busy func(waited, next time.Duration)) 
 			}
 			return w.file, nil
 		case <-timer.C:
-			next := pause.next()
+			next := pause.Step()
 			busy(time.Since(start), next)
 			timer.Reset(next)
 		case <-ctx.Done():
@@ -87,7 +87,7 @@ func (l *Lock) wait(ctx context.Context, busy func(waited, next time.Duration)) 
 	}
 }
 
-func (l *Lock) enlist() (*waiter, error) {
+func (l *Lock) startWaiter() (*waiter, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.waiter == nil {

@@ -27,7 +27,7 @@ func grab(t *testing.T) *os.File {
 }
 
 func TestTheBatchIsBuiltOnceTheLockIsFree(t *testing.T) {
-	b := newBench(t, Legacy)
+	b := newFixture(t, Legacy)
 	rival, newest := grab(t), dnat(1)
 	var holder Holder
 	b.w.config.OnBusy = func(h Holder, _, _ time.Duration) {
@@ -46,7 +46,7 @@ func TestTheBatchIsBuiltOnceTheLockIsFree(t *testing.T) {
 }
 
 func TestACancelledWaiterLetsGo(t *testing.T) {
-	b := newBench(t, Legacy)
+	b := newFixture(t, Legacy)
 	rival := grab(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	b.w.config.OnBusy = func(Holder, time.Duration, time.Duration) { cancel() }
@@ -64,7 +64,7 @@ func TestACancelledWaiterLetsGo(t *testing.T) {
 }
 
 func TestTheRestoreRunsUnderTheRealLock(t *testing.T) {
-	b := newBench(t, Legacy)
+	b := newFixture(t, Legacy)
 	b.fault("if flock -n " + LockPath() + " true || ! ls -l /proc/$$/fd | grep -q " + LockPath() + "; then exit 1; fi")
 	b.apply()
 }
@@ -98,8 +98,8 @@ func TestARunOfHoldsOwesABoundedRest(t *testing.T) {
 	}
 }
 
-func TestChoresGiveWayAfterAWaitButNotTwice(t *testing.T) {
-	b := newBench(t, Legacy)
+func TestCollectAndTryGiveWayAfterAWaitButNotTwice(t *testing.T) {
+	b := newFixture(t, Legacy)
 	b.set(nat("T-XA"))
 	b.apply()
 	b.w.Delete(nat("T-XA"))
@@ -123,7 +123,7 @@ func TestChoresGiveWayAfterAWaitButNotTwice(t *testing.T) {
 
 // Before 1.8.6, iptables cannot be told that the lock is held for it.
 func TestOldIptablesNamesTheHolderAndRests(t *testing.T) {
-	b := newBench(t, Legacy)
+	b := newFixture(t, Legacy)
 	b.set(nat("T-XA"))
 	b.apply()
 	b.w.kernel.version = [3]int{1, 8, 5}

@@ -17,13 +17,14 @@ import (
 
 func TestMain(m *testing.M) { nstest.Main(m) }
 
-// bench is a real, empty kernel in one backend. A wrapper in front of
+// fixture is a real, empty kernel in one backend. A wrapper in front of
 // iptables-restore logs each write, and runs the test's fault first.
-type bench struct {
+type fixture struct {
 	*testing.T
 	backend Backend
 	dir     string
 	w       *Writer
+	summary string // of the last watch
 }
 
 var (
@@ -45,14 +46,14 @@ func dnats(count int) (rules []string) {
 	return rules
 }
 
-func onBothBackends(t *testing.T, test func(*bench)) {
+func onBothBackends(t *testing.T, test func(*fixture)) {
 	for _, backend := range []Backend{NFT, Legacy} {
-		t.Run(string(backend), func(t *testing.T) { test(newBench(t, backend)) })
+		t.Run(string(backend), func(t *testing.T) { test(newFixture(t, backend)) })
 	}
 }
 
-func newBench(t *testing.T, backend Backend) *bench {
-	b := &bench{T: t, backend: backend, dir: t.TempDir()}
+func newFixture(t *testing.T, backend Backend) *fixture {
+	b := &fixture{T: t, backend: backend, dir: t.TempDir()}
 	name := "iptables-" + string(backend) + "-restore"
 	program := findProgram(name)
 	if program == "" {
@@ -76,15 +77,15 @@ printf '%s\n' "$input" | exec $real "$@"
 	return b
 }
 
-func (b *bench) write(name, text string) {
+func (b *fixture) write(name, text string) {
 	b.must(os.WriteFile(filepath.Join(b.dir, name), []byte(text), 0o700))
 }
 
 // fault sets shell code that runs before each write, with $input and $real.
-func (b *bench) fault(script string) { b.write("fault", script+"\n") }
+func (b *fixture) fault(script string) { b.write("fault", script+"\n") }
 
 // restart replaces the Writer, as a new process would.
-func (b *bench) restart() {
+func (b *fixture) restart() {
 	kernel, err := Open(b.Context(), b.backend, IPv4)
 	b.must(err)
 	b.w, err = NewWriter(kernel, Config{
@@ -95,16 +96,16 @@ func (b *bench) restart() {
 	b.set(gate)
 }
 
-func (b *bench) must(err error) {
+func (b *fixture) must(err error) {
 	b.Helper()
 	if err != nil {
 		b.Fatal(err)
 	}
 }
 
-func (b *bench) set(chain Chain, rules ...string) { b.must(b.w.Set(chain, rules)) }
+func (b *fixture) set(chain Chain, rules ...string) { b.must(b.w.Set(chain, rules)) }
 
-func (b *bench) sh(script string) string {
+func (b *fixture) sh(script string) string {
 	b.Helper()
 	var stderr strings.Builder
 	cmd := exec.CommandContext(context.WithoutCancel(b.Context()), "sh", "-ec", script)
@@ -116,13 +117,13 @@ func (b *bench) sh(script string) string {
 	return string(out)
 }
 
-func (b *bench) iptables(args string) string {
+func (b *fixture) iptables(args string) string {
 	b.Helper()
 	return b.sh("iptables-" + string(b.backend) + " -w " + args)
 }
 
 // writes returns the restore inputs since its last call.
-func (b *bench) writes() []string {
+func (b *fixture) writes() []string {
 	path := filepath.Join(b.dir, "log")
 	log, _ := os.ReadFile(path) // There is none if nothing was written.
 	_ = os.Remove(path)
@@ -130,7 +131,7 @@ func (b *bench) writes() []string {
 }
 
 // apply writes at once, collects, and checks the kernel against what is wanted.
-func (b *bench) apply() {
+func (b *fixture) apply() {
 	b.Helper()
 	_, err := b.w.Apply(b.Context(), nil)
 	b.must(err)
@@ -141,7 +142,7 @@ func (b *bench) apply() {
 	b.expectConverged()
 }
 
-func (b *bench) expectConverged() {
+func (b *fixture) expectConverged() {
 	b.Helper()
 	for _, table := range []string{"nat", "filter"} {
 		var got, want []string
@@ -173,7 +174,7 @@ func (b *bench) expectConverged() {
 	}
 }
 
-func (b *bench) expectWrites(want ...string) {
+func (b *fixture) expectWrites(want ...string) {
 	b.Helper()
 	if diff := cmp.Diff(strings.Join(want, ""), strings.Join(b.writes(), "")); diff != "" {
 		b.Fatalf("restore input (-want +got):\n%s", diff)

@@ -2,8 +2,10 @@ package iptrestore
 
 import (
 	"context"
-	"math/rand/v2"
+	"math"
 	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
 )
 
 // After a write, a Writer rests for a multiple of what the write cost. Changes
@@ -25,28 +27,31 @@ func rest(cost time.Duration, factor float64) time.Duration {
 	return min(time.Duration(float64(cost)*factor), maxRest)
 }
 
-// backoff doubles from first up to limit.
-type backoff struct {
-	first, limit time.Duration
-	step         time.Duration
+var (
+	writeBackoff = wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Cap: 15 * time.Second, Steps: math.MaxInt}
+	slowBackoff  = wait.Backoff{Duration: time.Second, Factor: 2, Cap: time.Minute, Steps: math.MaxInt}
+)
+
+// retry says when to repeat something that failed.
+type retry struct {
+	policy, current wait.Backoff
+	step            time.Duration // 0 after a success
+	at              time.Time
 }
 
-// next returns the next step less up to a quarter, so that the programs which
-// failed together do not retry together.
-func (b *backoff) next() time.Duration {
-	b.step = min(max(2*b.step, b.first), b.limit)
-	return b.step - rand.N(b.step/4)
-}
-
-// after starts or ends the backoff, and returns the time of the next attempt.
-func (b *backoff) after(ctx context.Context, err error) time.Time {
+// record starts, continues or ends the backoff after an attempt.
+func (r *retry) record(ctx context.Context, err error) {
 	switch {
 	case err == nil:
-		b.step = 0
+		*r = retry{policy: r.policy}
 	case ctx.Err() == nil:
-		return time.Now().Add(b.next())
+		if r.step == 0 {
+			r.current = r.policy
+		}
+		r.step = r.current.Step()
+		// Up to a quarter less, so that programs which failed together do not retry together.
+		r.at = time.Now().Add(wait.Jitter(r.step*3/4, 1.0/3))
 	}
-	return time.Time{}
 }
 
 func later(a, b time.Time) time.Time {

@@ -68,7 +68,7 @@ func (w *Writer) change(chain Chain) step {
 }
 
 func (w *Writer) planJumps() []step {
-	missing := slices.DeleteFunc(slices.Clone(w.config.Jumps), func(j Jump) bool { return !w.missing[j] })
+	missing := filter(w.config.Jumps, func(j Jump) bool { return w.missing[j] })
 	return jumpSteps(missing, func(target Chain) bool { return w.owns(target) || w.foreign[target] })
 }
 

@@ -14,11 +14,7 @@ import (
 
 // Chains returns the names of a table's chains, or none if there is no table.
 func (k *Kernel) Chains(ctx context.Context, table string) ([]string, error) {
-	if k.backend == NFT {
-		return k.nftChains(table)
-	}
-	s, err := k.read(ctx, table, func(string) bool { return false }, false)
-	return slices.Sorted(maps.Keys(s.chains)), err
+	return k.driver.chainNames(ctx, table)
 }
 
 // Rules returns the rules of those of the chains that exist and can be read.
@@ -47,61 +43,33 @@ type snapshot struct {
 	// extension that this iptables lacks, or they do not exist.
 	opaque map[string]bool
 	cpu    time.Duration
+
+	// Only readOwned sets these.
+	jumps map[Jump]bool // whether each is present
+	at    time.Time
 }
 
-// read returns every chain of a table, with the rules of those that keep picks.
-//
-// On nft it avoids iptables-save, which holds the whole table in memory, starts
-// over whenever anyone commits, and prints nothing at all if one rule is native.
-func (k *Kernel) read(ctx context.Context, table string, keep func(string) bool, counters bool) (snapshot, error) {
-	if k.backend == NFT {
-		names, err := k.nftChains(table)
-		if err != nil {
-			return snapshot{}, err
-		}
-		return k.listKept(ctx, table, names, keep, counters)
-	}
-	if exists, err := k.legacyTableExists(table); !exists {
-		return snapshot{}, err
-	}
-	l := newListing(keep)
-	c := command{path: k.save, args: []string{"-t", table}, stdout: l, timeout: readTimeout}
-	if counters {
-		c.args = append(c.args, "--counters")
-	}
-	out, err := c.run(ctx)
-	if incompatible(err) { // It stopped at a rule that it cannot print, but had named every chain.
-		return k.listKept(ctx, table, slices.Sorted(maps.Keys(l.result())), keep, counters)
-	}
-	return snapshot{chains: l.result(), cpu: out.cpu}, err
-}
-
-// listKept is read for a table whose chains are known.
-func (k *Kernel) listKept(ctx context.Context, table string, names []string, keep func(string) bool, counters bool) (snapshot, error) {
-	s, err := k.list(ctx, table, slices.DeleteFunc(slices.Clone(names), func(n string) bool { return !keep(n) }), counters)
+// withNames adds the chains whose rules were not listed.
+func (s snapshot) withNames(names []string) snapshot {
 	for _, name := range names {
 		if _, listed := s.chains[name]; !listed {
 			s.chains[name] = nil
 		}
 	}
-	return s, err
+	return s
 }
 
-// hasJump looks in s, and asks the kernel if the jump's chain is opaque there.
-func (k *Kernel) hasJump(ctx context.Context, j Jump, s snapshot) (bool, error) {
-	switch {
-	case !s.opaque[j.From.Name]:
-		return slices.ContainsFunc(s.chains[j.From.Name], func(rule string) bool { return sameJump(rule, j.Rule) }), nil
-	case k.backend == NFT:
-		targets, err := k.nftJumpTargets(j.From)
-		return slices.Contains(targets, j.target().Name), err
+// findJumps looks in s, and asks the kernel if a jump's chain is opaque there.
+func (k *Kernel) findJumps(ctx context.Context, jumps []Jump, s snapshot) (present map[Jump]bool, err error) {
+	present = map[Jump]bool{}
+	for _, j := range jumps {
+		if !s.opaque[j.From.Name] {
+			present[j] = slices.ContainsFunc(s.chains[j.From.Name], func(rule string) bool { return sameJump(rule, j.Rule) })
+		} else if present[j], err = k.driver.findJump(ctx, j); err != nil {
+			break
+		}
 	}
-	input := fmt.Appendf(nil, "*%s\n-C %s %s\nCOMMIT\n", j.From.Table, j.From.Name, j.Rule)
-	_, err := k.runRestore(ctx, command{stdin: input, timeout: readTimeout})
-	if CauseOf(err) == CauseRejected {
-		return false, nil
-	}
-	return err == nil, err
+	return present, err
 }
 
 func (k *Kernel) readNamed(ctx context.Context, table string, names []string, counters bool) (snapshot, error) {
@@ -110,18 +78,13 @@ func (k *Kernel) readNamed(ctx context.Context, table string, names []string, co
 			return snapshot{}, fmt.Errorf("%q is not the name of a table or a chain", name)
 		}
 	}
-	if k.backend == NFT {
-		return k.list(ctx, table, slices.Compact(slices.Sorted(slices.Values(names))), counters)
-	}
-	named := func(name string) bool { return slices.Contains(names, name) }
-	s, err := k.read(ctx, table, named, counters)
-	maps.DeleteFunc(s.chains, func(name string, _ []string) bool { return !named(name) })
-	return s, err
+	return k.driver.readChains(ctx, table, names, counters)
 }
 
-// list prints chains with "-S" lines in restores, which commit nothing.
-func (k *Kernel) list(ctx context.Context, table string, names []string, counters bool) (snapshot, error) {
-	s := snapshot{chains: make(map[string][]string, len(names)), opaque: map[string]bool{}}
+// list prints batches of chains with "-S" lines in restores, which commit nothing.
+func (k *Kernel) list(ctx context.Context, table string, batches [][]string, counters bool) (snapshot, error) {
+	const parallelism = 2
+	s := snapshot{chains: map[string][]string{}, opaque: map[string]bool{}}
 	var mu sync.Mutex
 	var listBatch func(batch []string) error
 	listBatch = func(batch []string) error {
@@ -145,22 +108,14 @@ func (k *Kernel) list(ctx context.Context, table string, names []string, counter
 		return listBatch(batch[len(batch)/2:])
 	}
 	var group errgroup.Group
-	group.SetLimit(nftParallelism)
-	for _, batch := range k.batches(names) {
-		group.Go(func() error { return listBatch(batch) })
+	group.SetLimit(parallelism)
+	for _, batch := range batches {
+		if len(batch) > 0 {
+			group.Go(func() error { return listBatch(batch) })
+		}
 	}
 	err := group.Wait()
 	return s, err
-}
-
-// batches groups chains for list. On legacy each restore reads the whole table, so
-// only the built-in chains go apart, being the likely ones to be opaque.
-func (k *Kernel) batches(names []string) [][]string {
-	if k.backend == NFT {
-		return slices.Collect(slices.Chunk(names, nftChunkChains))
-	}
-	others := without(names, []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"})
-	return slices.DeleteFunc([][]string{without(names, others), others}, func(batch []string) bool { return len(batch) == 0 })
 }
 
 func listInput(table string, names []string, counters bool) []byte {

@@ -12,6 +12,7 @@ import (
 
 // RemoveAll deletes the jumps into Owned chains, and then those chains.
 func (w *Writer) RemoveAll(ctx context.Context) error {
+	w.stopScan()
 	jumps := w.config.Jumps
 	w.config.Jumps = nil
 	clear(w.missing)

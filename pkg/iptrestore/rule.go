@@ -76,7 +76,12 @@ func without(a, b []string) []string {
 	for _, rule := range b {
 		inB[rule] = true
 	}
-	return slices.DeleteFunc(slices.Clone(a), func(rule string) bool { return inB[rule] })
+	return filter(a, func(rule string) bool { return !inB[rule] })
+}
+
+// filter returns the elements that keep picks, in a new slice.
+func filter[T any](all []T, keep func(T) bool) []T {
+	return slices.DeleteFunc(slices.Clone(all), func(e T) bool { return !keep(e) })
 }
 
 var digestSeed = maphash.MakeSeed()

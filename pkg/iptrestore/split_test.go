@@ -27,7 +27,7 @@ func TestAChainTooLongForOneBatchIsNeverBroken(t *testing.T) {
 		}
 		return
 	}
-	b := newBench(t, NFT)
+	b := newFixture(t, NFT)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	b.must(err)
 	defer listener.Close()

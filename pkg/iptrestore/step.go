@@ -34,6 +34,10 @@ type step struct {
 // size is roughly the number of netlink messages in the step.
 func (s step) size() int { return 1 + len(s.rules) }
 
+func (s step) commitsWith(other step) bool {
+	return s.chain.Table == other.chain.Table && s.phase == other.phase
+}
+
 // render returns the restore input for steps.
 func render(steps []step) []byte {
 	size := 0
@@ -58,7 +62,7 @@ func writeSteps(to io.Writer, steps []step) error {
 	}
 	for len(steps) > 0 {
 		first := steps[0]
-		end := slices.IndexFunc(steps, func(s step) bool { return s.chain.Table != first.chain.Table || s.phase != first.phase })
+		end := slices.IndexFunc(steps, func(s step) bool { return !s.commitsWith(first) })
 		if end < 0 {
 			end = len(steps)
 		}

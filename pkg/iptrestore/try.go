@@ -47,13 +47,13 @@ func (s *session) try(ctx context.Context, table string, chains map[Chain][]stri
 	if err := checkRules(rules); err != nil || len(rules) == 0 {
 		return err
 	}
-	helper, ok := s.trials[table]
+	helper, ok := s.tryChains[table]
 	if !ok || !s.garbage.all[helper] {
 		var err error
 		if helper, err = s.helperChain(table); err != nil {
 			return err
 		}
-		s.trials[table] = helper
+		s.tryChains[table] = helper
 	}
 	err := s.run(ctx, []step{{chain: helper, action: replace, rules: rules}})
 	if CauseOf(err) == CauseRejected {

@@ -4,55 +4,78 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 )
 
 // Reading is spaced by multiples of its cost, which sets its share of a core.
 const (
-	compareSpacing = 200 // the full comparison, which nothing prompts: 0.5%
-	shrunkSpacing  = 50  // a legacy table shrank, as a busy neighbour's often does
-	urgentSpacing  = 4   // a legacy table's built-in chains changed
-	maxUrgentGap   = 2 * time.Second
-)
-
-// alarm is how likely it is that another program has changed our rules.
-type alarm uint8
-
-const (
-	calm alarm = iota
-	shrunk
-	urgent
+	compareSpacing   = 200 // the full comparison that nothing prompts: 0.5%
+	requestedSpacing = 50  // one that RequestCompare prompts: 2%
+	minRequestedGap  = time.Second
 )
 
 // watchState is what a Writer remembers between looks at the kernel.
 type watchState struct {
-	found     []Drift
-	requested bool
-	doubted   map[Chain]uint64 // digests of edited chains; see learnSpellings
+	found    []Drift
+	edited   map[Chain]uint64     // digests of chains found edited; see learnSpellings
+	lastRead map[string]tableRead // by table
 
-	readAt map[string]time.Time     // by table, the last whole read
-	costs  map[string]time.Duration // and what it cost
-
-	outlines map[string]tableInfo // legacy: by table, as last seen
-	alarms   map[string]alarm
-
-	generation      uint32  // nft: at the last check of the front door
-	sweep           []Chain // what the comparison in progress has left
-	sweepGeneration uint32
-	sweepStart      time.Time
-	sweepAt         time.Time
+	requested     bool      // a full comparison is wanted
+	nextRequested time.Time // and may start then
+	scan          *scan     // the one in progress
+	err           error     // of the last scan
+	compared      chan struct{}
 }
 
-func newWatchState() watchState {
-	return watchState{
-		doubted: map[Chain]uint64{}, readAt: map[string]time.Time{}, costs: map[string]time.Duration{},
-		outlines: map[string]tableInfo{}, alarms: map[string]alarm{}, sweepStart: time.Now(),
+// tableRead says when a whole table was read, and what that cost.
+type tableRead struct {
+	at   time.Time
+	cost time.Duration
+}
+
+// check is one look at a table.
+type check struct {
+	table string
+	// expected, if not nil, limits the look to these chains, and to the jumps in
+	// expectedJumps. Damage is rarely to one chain alone, so any difference still
+	// has the whole table read.
+	expected      map[string]confirmed
+	expectedJumps map[Jump]bool // whether each is present
+	// done, if not nil, is later told the cost of that limited look.
+	done func(cost time.Duration)
+	cost time.Duration
+}
+
+// scan is a run of checks, perhaps on a goroutine of its own. That uses nothing
+// of the Writer but its kernel and its config.
+type scan struct {
+	checks []check
+	cancel context.CancelFunc
+	done   chan struct{} // closed once the results are set
+
+	tables map[string]snapshot // those that were read whole
+	err    error
+
+	mu sync.Mutex
+	// outdated has the chains that the Writer has written since the scan began,
+	// and with an empty name the tables that it has read itself.
+	outdated map[Chain]bool
+}
+
+// outdate says that the scan, if there is one, must not be believed about a chain.
+func (s *scan) outdate(chain Chain) {
+	if s != nil {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.outdated[chain] = true
 	}
 }
 
-func (s *watchState) tableRead(table string, outline tableInfo, cost time.Duration) {
-	s.readAt[table], s.costs[table] = time.Now(), max(cost, 1)
-	s.outlines[table], s.alarms[table] = outline, calm
+func (s *scan) isOutdated(chain Chain) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.outdated[chain] || s.outdated[Chain{Table: chain.Table}]
 }
 
 // Watch looks for changes that other programs made to the Writer's chains and
@@ -62,27 +85,31 @@ func (s *watchState) tableRead(table string, outline tableInfo, cost time.Durati
 // Called once a second, it finds a flushed table or a lost jump within three
 // seconds. It finds any other edit by the next full comparison, which takes
 // ComparePeriod, or 200 times its own CPU time if that is longer.
+//
+// With Config.Background it only starts to read, for as long as ctx lasts, and a
+// later call returns the findings. An error is then repeated until a read works.
 func (w *Writer) Watch(ctx context.Context) ([]Drift, error) {
 	var err error
-	switch {
-	case len(w.unread) > 0: // The next Apply reads, at the pace of its backoff.
-	case w.watch.requested:
-		w.watch.requested = false
-		return w.Compare(ctx)
-	case w.kernel.backend == NFT:
-		err = w.watchNFT(ctx)
-	default:
-		err = w.watchLegacy(ctx)
+	w.finishScan()
+	if w.watch.scan == nil && len(w.unread) == 0 { // Else the next Apply reads, at the pace of its backoff.
+		err = w.startScan(ctx)
+	}
+	if err == nil {
+		err = w.watch.err
 	}
 	return w.takeDrift(), err
 }
 
-// RequestCompare asks for a full comparison soon, for when there is reason to
-// think that rules are missing. A later Watch returns what it finds.
+// RequestCompare asks Watch for a full comparison, for when there is reason to
+// think that rules are missing. However often it is called, such comparisons
+// start at least a second apart, and take at most 2% of a core.
 func (w *Writer) RequestCompare() { w.watch.requested = true }
 
-// Compare is Watch with a full comparison now, for when there is reason to
-// think that rules are missing.
+// Compared receives when a comparison in the background has ended, so that a
+// loop can call Watch for the findings without waiting for its next tick.
+func (w *Writer) Compared() <-chan struct{} { return w.watch.compared }
+
+// Compare is Watch with a full comparison now, for which it waits.
 func (w *Writer) Compare(ctx context.Context) ([]Drift, error) {
 	for _, table := range w.tables {
 		if err := w.readTable(ctx, table); err != nil {
@@ -99,160 +126,129 @@ func (w *Writer) takeDrift() []Drift {
 	return found
 }
 
-func (w *Writer) outline(table string) (tableInfo, error) {
-	if w.kernel.backend == NFT {
-		return tableInfo{}, nil
+// dueChecks returns the driver's checks, or else a requested comparison.
+func (w *Writer) dueChecks() ([]check, error) {
+	state := &w.watch
+	if !state.requested || w.Dirty() || time.Now().Before(state.nextRequested) {
+		return w.driver.dueChecks(w)
 	}
-	return w.kernel.legacyInfo(table)
-}
-
-// raiseAlarm compares a legacy table's outline with the last one seen.
-func (w *Writer) raiseAlarm(table string) (alarm, error) {
-	now, err := w.outline(table)
-	if err != nil {
-		return calm, err
-	}
-	before, level := w.watch.outlines[table], calm
-	switch {
-	case now.hookEntry != before.hookEntry || now.underflow != before.underflow:
-		level = urgent
-	case now.entries < before.entries && int(now.entries) < w.rules[table] && len(w.dirty) == 0:
-		level = urgent // Too few to be all of ours.
-	case now.size < before.size:
-		level = shrunk
-	}
-	w.watch.outlines[table], w.watch.alarms[table] = now, max(w.watch.alarms[table], level)
-	return w.watch.alarms[table], nil
-}
-
-func (w *Writer) watchLegacy(ctx context.Context) error {
+	var checks []check
+	var total time.Duration
+	start := time.Now()
+	state.requested, state.nextRequested = false, start.Add(minRequestedGap)
 	for _, table := range w.tables {
-		level, err := w.raiseAlarm(table)
-		if err != nil {
-			return err
-		}
-		cost := w.watch.costs[table]
-		gap := [...]time.Duration{
-			calm:   max(compareSpacing*cost, w.config.ComparePeriod),
-			shrunk: shrunkSpacing * cost,
-			urgent: min(urgentSpacing*cost, maxUrgentGap) - cost,
-		}[level]
-		if time.Since(w.watch.readAt[table]) >= gap {
-			if err := w.readTable(ctx, table); err != nil {
-				return err
-			}
-		}
+		checks = append(checks, check{table: table, done: func(time.Duration) {
+			total += state.lastRead[table].cost
+			state.nextRequested = later(state.nextRequested, start.Add(requestedSpacing*total))
+		}})
 	}
-	return nil
+	return checks, nil
 }
 
-// recheck runs under the legacy lock, before our write hides what others did.
-func (w *Writer) recheck(ctx context.Context) error {
-	for _, table := range w.tables {
-		level, err := w.raiseAlarm(table)
-		// A jump that we take for missing may have been added: look again.
-		if err == nil && level == urgent && slices.ContainsFunc(slices.Collect(maps.Keys(w.missing)), func(j Jump) bool { return j.From.Table == table }) {
-			err = w.readTable(ctx, table)
-		}
-		if err != nil {
-			return err
+func (w *Writer) startScan(ctx context.Context) error {
+	checks, err := w.dueChecks()
+	for _, c := range checks {
+		if err == nil && c.expected == nil {
+			err = w.driver.beforeRead(c.table)
 		}
 	}
-	return nil
-}
-
-// noteOutlines runs under the legacy lock, after our write.
-func (w *Writer) noteOutlines() {
-	for _, table := range w.tables {
-		if outline, err := w.outline(table); err == nil { // Or else Watch takes our write for another's, and looks.
-			w.watch.outlines[table] = outline
-		}
-	}
-}
-
-func (w *Writer) watchNFT(ctx context.Context) error {
-	generation, err := w.kernel.nftGeneration()
-	if err != nil {
+	if err != nil || len(checks) == 0 {
 		return err
 	}
-	if generation != w.watch.generation {
-		for _, table := range w.tables {
-			if _, err := w.verify(ctx, table, w.frontDoor(table), true); err != nil {
-				return err
+	ctx, cancel := context.WithCancel(ctx)
+	s := &scan{checks: checks, cancel: cancel, done: make(chan struct{}), tables: map[string]snapshot{}, outdated: map[Chain]bool{}}
+	w.watch.scan = s
+	if !w.config.Background {
+		w.runScan(ctx, s)
+		w.finishScan()
+		return nil
+	}
+	go func() {
+		if w.runScan(ctx, s); s.err == nil && len(s.tables) > 0 {
+			select {
+			case w.watch.compared <- struct{}{}:
+			default:
 			}
 		}
-		w.watch.generation = generation
-	}
-	return w.sweep(ctx, generation)
+	}()
+	return nil
 }
 
-// frontDoor returns the chains of a table that Owned gives by their whole name.
-func (w *Writer) frontDoor(table string) []string {
-	return slices.DeleteFunc(slices.Clone(w.config.Owned[table]), func(name string) bool {
-		_, exists := w.have[Chain{table, name}]
-		return !exists
-	})
+func (w *Writer) runScan(ctx context.Context, s *scan) {
+	defer close(s.done)
+	defer s.cancel()
+	for i := range s.checks {
+		if s.err = w.runCheck(ctx, s, &s.checks[i]); s.err != nil {
+			return
+		}
+	}
 }
 
-// verify reads some nft chains. Damage is rarely to one chain alone, so
-// at any difference it reads the whole table.
-func (w *Writer) verify(ctx context.Context, table string, names []string, jumps bool) (cost time.Duration, err error) {
-	all := names
-	if jumps {
-		all = slices.Concat(names, w.sharedChains(table))
+func (w *Writer) runCheck(ctx context.Context, s *scan, c *check) error {
+	if _, read := s.tables[c.table]; read {
+		return nil
 	}
-	s, err := w.kernel.readNamed(ctx, table, all, false)
-	if err != nil {
-		return s.cpu, err
-	}
-	differs := slices.ContainsFunc(names, func(name string) bool {
-		saved, exists := s.chains[name]
-		have, known := w.have[Chain{table, name}]
-		return known && !slices.Equal(have.rules, opaqueRules) && (!exists || !have.matches(saved))
-	})
-	for _, j := range w.config.Jumps {
-		if jumps && j.From.Table == table {
-			present, err := w.kernel.hasJump(ctx, j, s)
-			if err != nil {
-				return s.cpu, err
-			}
-			differs = differs || present == w.missing[j]
-		}
-	}
-	if differs {
-		err = w.readTable(ctx, table)
-	}
-	return s.cpu, err
-}
-
-// sweep is the full comparison on nft. It reads one chunk of chains at a time,
-// so that it never holds up a write for long.
-func (w *Writer) sweep(ctx context.Context, generation uint32) error {
-	state := &w.watch
-	if len(state.sweep) == 0 {
-		// No commit since the last sweep began means no edit.
-		if generation == state.sweepGeneration || time.Since(state.sweepStart) < w.config.ComparePeriod {
-			return nil
-		}
-		state.sweep = slices.SortedFunc(maps.Keys(w.have), compareChains)
-		state.sweepGeneration, state.sweepStart = generation, time.Now()
-	}
-	// Small tables are done in one go.
-	for budget := nftChunkChains; budget > 0 && len(state.sweep) > 0 && (budget < nftChunkChains || time.Now().After(state.sweepAt)); {
-		table := state.sweep[0].Table
-		var names []string
-		for ; budget > 0 && len(state.sweep) > 0 && state.sweep[0].Table == table; budget-- {
-			if _, exists := w.have[state.sweep[0]]; exists {
-				names = append(names, state.sweep[0].Name)
-			}
-			state.sweep = state.sweep[1:]
-		}
-		cost, err := w.verify(ctx, table, names, false)
-		state.sweepAt = later(state.sweepAt, time.Now()).Add(compareSpacing * cost)
-		if err != nil {
-			state.sweepGeneration = 0 // Those chains are still to be compared.
+	if c.expected != nil {
+		if differs, err := w.differs(ctx, s, c); err != nil || !differs {
 			return err
 		}
 	}
-	return nil
+	whole, err := w.readOwned(ctx, c.table)
+	if err == nil {
+		s.tables[c.table] = whole
+	}
+	return err
+}
+
+// differs reads the chains and jumps of a limited check.
+func (w *Writer) differs(ctx context.Context, s *scan, c *check) (bool, error) {
+	names, jumps := slices.Collect(maps.Keys(c.expected)), slices.Collect(maps.Keys(c.expectedJumps))
+	found, err := w.driver.readChains(ctx, c.table, slices.Concat(names, sharedChains(jumps)), false)
+	if c.cost = found.cpu; err != nil {
+		return false, err
+	}
+	present, err := w.kernel.findJumps(ctx, jumps, found)
+	return slices.ContainsFunc(names, func(name string) bool {
+		saved, exists := found.chains[name]
+		have := c.expected[name]
+		return !slices.Equal(have.rules, opaqueRules) && (!exists || !have.matches(saved)) && !s.isOutdated(Chain{c.table, name})
+	}) || slices.ContainsFunc(jumps, func(j Jump) bool {
+		return present[j] != c.expectedJumps[j] && !s.isOutdated(j.From)
+	}), err
+}
+
+// finishScan adopts what the scan has read, if it has ended.
+func (w *Writer) finishScan() {
+	state, s := &w.watch, w.watch.scan
+	if s == nil {
+		return
+	}
+	select {
+	case <-s.done:
+	default:
+		return
+	}
+	before := len(state.found)
+	for table, whole := range s.tables {
+		if !s.outdated[Chain{Table: table}] {
+			w.adoptTable(table, whole, s.outdated)
+		}
+	}
+	for _, c := range s.checks {
+		if c.done != nil {
+			c.done(c.cost)
+		}
+	}
+	// Drift answers a request. After an error, what prompted the scan is still open.
+	state.requested = state.requested && len(state.found) == before || s.err != nil
+	state.scan, state.err = nil, s.err
+}
+
+// stopScan ends a scan in progress, and drops its results.
+func (w *Writer) stopScan() {
+	if s := w.watch.scan; s != nil {
+		s.cancel()
+		<-s.done
+		w.watch.scan = nil
+	}
 }

@@ -11,22 +11,25 @@ import (
 
 // watch is Watch as if the last look had been a while ago; with full, long
 // enough ago for a full comparison.
-func (b *bench) watch(full bool) string {
+func (b *fixture) watch(full bool) string {
 	b.Helper()
 	ago := maxUrgentGap
 	if full {
 		ago = 24 * time.Hour
 	}
-	for table := range b.w.watch.readAt {
-		b.w.watch.readAt[table], b.w.watch.costs[table] = time.Now().Add(-ago), time.Second
+	for table := range b.w.watch.lastRead {
+		b.w.watch.lastRead[table] = tableRead{time.Now().Add(-ago), time.Second}
 	}
-	b.w.watch.sweepStart, b.w.watch.sweepAt = time.Now().Add(-ago), time.Time{}
+	if d, ok := b.w.driver.(*nftDriver); ok {
+		d.sweepStart, d.nextChunk = time.Now().Add(-ago), time.Time{}
+	}
 	found, err := b.w.Watch(b.Context())
 	b.must(err)
+	b.summary = Summarize(found, nil)
 	return fmt.Sprint(found)
 }
 
-func (b *bench) seed() {
+func (b *fixture) seed() {
 	b.set(top, "-j T-XA")
 	b.set(nat("T-XA"), dnats(2)...)
 	b.set(nat("T-XB"), dnat(3))
@@ -38,20 +41,20 @@ func TestDriftIsFoundAndOnlyItIsRepaired(t *testing.T) {
 	for _, c := range []struct {
 		name, damage, found string
 		full                bool
-		untouched           string
+		untouched, summary  string
 	}{
-		{"flush", "-t nat -F", "[nat OUTPUT lost its jump to T-TOP nat T-TOP was emptied nat T-XA was emptied nat T-XB was emptied]", false, "T-GATE"},
-		{"lost jump", "-D OUTPUT -j T-GATE", "[filter OUTPUT lost its jump to T-GATE]", false, "*nat"},
-		{"deleted rule", "-t nat -D T-XA 1", fmt.Sprintf("[nat T-XA lost %q]", dnat(1)), true, "T-XB"},
-		{"edited rule", "-t nat -R T-XA 1 " + dnat(9), fmt.Sprintf("[nat T-XA has %q in place of %q]", dnat(9), dnat(1)), true, "T-XB"},
+		{"flush", "-t nat -F", "[nat OUTPUT lost its jump to T-TOP nat T-TOP was emptied nat T-XA was emptied nat T-XB was emptied]", false, "T-GATE", "the nat table was flushed"},
+		{"lost jump", "-D OUTPUT -j T-GATE", "[filter OUTPUT lost its jump to T-GATE]", false, "*nat", "filter OUTPUT lost its jump to T-GATE"},
+		{"deleted rule", "-t nat -D T-XA 1", fmt.Sprintf("[nat T-XA lost %q]", dnat(1)), true, "T-XB", "nat T-XA was edited"},
+		{"edited rule", "-t nat -R T-XA 1 " + dnat(9), fmt.Sprintf("[nat T-XA has %q in place of %q]", dnat(9), dnat(1)), true, "T-XB", "nat T-XA was edited"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			onBothBackends(t, func(b *bench) {
+			onBothBackends(t, func(b *fixture) {
 				b.seed()
 				for range 2 { // The same damage again is no spelling.
 					b.iptables(c.damage)
-					if got := b.watch(c.full); got != c.found {
-						b.Fatalf("found %s, want %s", got, c.found)
+					if got := b.watch(c.full); got != c.found || b.summary != c.summary {
+						b.Fatalf("found %s (%s), want %s (%s)", got, b.summary, c.found, c.summary)
 					}
 					b.apply()
 				}
@@ -64,7 +67,7 @@ func TestDriftIsFoundAndOnlyItIsRepaired(t *testing.T) {
 }
 
 func TestANeighbourCausesNoWrite(t *testing.T) {
-	onBothBackends(t, func(b *bench) {
+	onBothBackends(t, func(b *fixture) {
 		b.seed()
 		b.iptables("-t nat -N OTHER")
 		b.iptables("-t nat -I OUTPUT -j OTHER") // It takes first place, and keeps it.
@@ -75,7 +78,7 @@ func TestANeighbourCausesNoWrite(t *testing.T) {
 }
 
 func TestAnotherSpellingIsRepairedOnlyOnce(t *testing.T) {
-	onBothBackends(t, func(b *bench) {
+	onBothBackends(t, func(b *fixture) {
 		b.set(top, "-p tcp --dport 1 -s 10.0.0.1 -j RETURN")
 		var found []string
 		for range 3 {
@@ -91,7 +94,7 @@ func TestAnotherSpellingIsRepairedOnlyOnce(t *testing.T) {
 }
 
 func TestANativeRuleCausesNoRepairLoop(t *testing.T) {
-	b := newBench(t, NFT)
+	b := newFixture(t, NFT)
 	b.seed()
 	const native = " ip saddr '{ 192.0.2.1, 192.0.2.2 }' ct state new meta mark set 5"
 	b.sh("nft add rule ip nat OUTPUT" + native)
@@ -116,7 +119,7 @@ func TestANativeRuleCausesNoRepairLoop(t *testing.T) {
 }
 
 func TestARuleWithAnExtensionThatIsNotInstalledStopsNothing(t *testing.T) {
-	onBothBackends(t, func(b *bench) {
+	onBothBackends(t, func(b *fixture) {
 		b.seed()
 		b.iptables("-t nat -N OTHER")
 		b.iptables("-t nat -A OTHER -m cpu --cpu 1")
@@ -141,7 +144,7 @@ func TestARuleWithAnExtensionThatIsNotInstalledStopsNothing(t *testing.T) {
 }
 
 func TestCounters(t *testing.T) {
-	onBothBackends(t, func(b *bench) {
+	onBothBackends(t, func(b *fixture) {
 		const counted = "-p udp -m udp --dport 9 -j DROP"
 		b.set(gate, "-p udp -m udp --dport 9", counted, "-j RETURN")
 		b.apply()

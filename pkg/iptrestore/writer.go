@@ -32,12 +32,16 @@ type Config struct {
 	// ComparePeriod is the least time between the starts of two full
 	// comparisons by Watch. The default is 30 seconds.
 	ComparePeriod time.Duration
+	// Background has Watch read the kernel on another goroutine, so that it never
+	// holds up an Apply. Chains that are written meanwhile are not compared.
+	Background bool
 }
 
 // Writer makes the kernel's chains equal to the chains that it is given. It is
 // not safe for concurrent use.
 type Writer struct {
 	kernel *Kernel
+	driver driver
 	config Config
 	tables []string
 
@@ -47,18 +51,17 @@ type Writer struct {
 	garbage garbage
 	rules   map[string]int // wanted, by table
 
-	unread    map[string]bool // tables whose state is unknown
-	missing   map[Jump]bool
-	foreign   map[Chain]bool // the jump targets that are not ours, if they exist
-	maxSize   int            // of one restore; lowered when the kernel says so
-	timeouts  int            // in a row
-	patience  time.Duration  // for a restore on empty tables
-	gaveWay   bool           // the last Collect or Try did
-	restUntil time.Time
-	retryAt   time.Time
-	retry     backoff
-	trials    map[string]Chain // by table, the helper chain of Try
-	watch     watchState
+	unread      map[string]bool // tables whose state is unknown
+	missing     map[Jump]bool
+	foreign     map[Chain]bool // the jump targets that are not ours, if they exist
+	maxSize     int            // of one restore; lowered when the kernel says so
+	timeouts    int            // in a row
+	baseTimeout time.Duration  // for a restore on empty tables
+	gaveWay     bool           // the last Collect or Try did
+	restUntil   time.Time
+	retry       retry
+	tryChains   map[string]Chain // by table, the helper chain of Try
+	watch       watchState
 }
 
 // confirmed is a chain as the kernel is known to have it.
@@ -81,13 +84,13 @@ func NewWriter(kernel *Kernel, config Config) (*Writer, error) {
 		config.ComparePeriod = 30 * time.Second
 	}
 	w := &Writer{
-		kernel: kernel, config: config, tables: slices.Sorted(maps.Keys(config.Owned)),
+		kernel: kernel, driver: drivers[kernel.backend](kernel), config: config, tables: slices.Sorted(maps.Keys(config.Owned)),
 		want: map[Chain][]string{}, have: map[Chain]confirmed{}, dirty: map[Chain]bool{}, garbage: newGarbage(),
 		rules: map[string]int{}, unread: map[string]bool{}, missing: map[Jump]bool{}, foreign: map[Chain]bool{},
-		trials:  map[string]Chain{},
-		maxSize: nftChunkSize, patience: 10 * time.Second,
-		retry: backoff{first: 100 * time.Millisecond, limit: 15 * time.Second},
-		watch: newWatchState(),
+		tryChains: map[string]Chain{},
+		maxSize:   nftChunkSize, baseTimeout: 10 * time.Second,
+		retry: retry{policy: writeBackoff},
+		watch: watchState{edited: map[Chain]uint64{}, lastRead: map[string]tableRead{}, compared: make(chan struct{}, 1)},
 	}
 	for _, table := range w.tables {
 		if !chainName.MatchString(table) {
@@ -127,7 +130,7 @@ func (w *Writer) Set(chain Chain, rules []string) error {
 	}
 	w.want[chain] = rules
 	w.rules[chain.Table] += len(rules) - len(old)
-	w.review(chain)
+	w.reclassify(chain)
 	return nil
 }
 
@@ -135,11 +138,11 @@ func (w *Writer) Set(chain Chain, rules []string) error {
 func (w *Writer) Delete(chain Chain) {
 	w.rules[chain.Table] -= len(w.want[chain])
 	delete(w.want, chain)
-	w.review(chain)
+	w.reclassify(chain)
 }
 
-// review files a chain as dirty, garbage or neither, after either side changed.
-func (w *Writer) review(chain Chain) {
+// reclassify marks a chain as dirty, garbage or neither, after either side changed.
+func (w *Writer) reclassify(chain Chain) {
 	want, wanted := w.want[chain]
 	have, exists := w.have[chain]
 	equal := wanted && exists && slices.Equal(want, have.rules)
@@ -147,7 +150,7 @@ func (w *Writer) review(chain Chain) {
 		w.have[chain] = confirmed{rules: want, spelling: have.spelling} // One copy of the text.
 	}
 	mark(w.dirty, chain, wanted && !equal)
-	w.garbage.file(chain, exists && !wanted, len(have.rules) > 0)
+	w.garbage.update(chain, exists && !wanted, len(have.rules) > 0)
 }
 
 func mark[K comparable](set map[K]bool, key K, member bool) {
@@ -178,18 +181,21 @@ func (w *Writer) Dirty() bool { return len(w.dirty)+len(w.missing)+len(w.unread)
 
 // NotBefore returns when the rest after the last write ends, or the backoff
 // after a failure.
-func (w *Writer) NotBefore() time.Time { return later(w.restUntil, w.retryAt) }
+func (w *Writer) NotBefore() time.Time { return later(w.restUntil, w.retry.at) }
 
 // Backoff returns the current step of the backoff, or 0 if the last write worked.
 func (w *Writer) Backoff() time.Duration { return w.retry.step }
 
 // Converge writes until the kernel has the wanted chains and no others,
-// retrying with backoff. It gives up only when ctx ends, and then returns the
-// last failure too. A chain that another program jumps to is left empty.
+// retrying with backoff. A chain that another program jumps to is left empty.
+//
+// It gives up when ctx ends, and then returns the last failure too. It gives up
+// at once on a rule that cannot load, with an error whose Cause is CauseRejected.
+// That takes two attempts, since a first may fail on another program's flush.
 func (w *Writer) Converge(ctx context.Context) error {
-	var last error
+	var previous, last error
 	for w.Dirty() || w.garbage.collectable() {
-		at := w.garbage.retryAt
+		at := w.garbage.retry.at
 		if w.Dirty() {
 			at = w.NotBefore()
 		}
@@ -207,7 +213,10 @@ func (w *Writer) Converge(ctx context.Context) error {
 		if ctx.Err() != nil {
 			return errors.Join(ctx.Err(), last)
 		}
-		last = cmp.Or(err, last)
+		if sameRejection(previous, err) {
+			return err
+		}
+		previous, last = err, cmp.Or(err, last)
 	}
 	return nil
 }

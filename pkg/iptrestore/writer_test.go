@@ -11,7 +11,7 @@ import (
 )
 
 func TestOnlyChangedChainsAreWritten(t *testing.T) {
-	onBothBackends(t, func(b *bench) {
+	onBothBackends(t, func(b *fixture) {
 		b.iptables("-t nat -N OTHER")
 		b.iptables("-t nat -A OUTPUT -j OTHER")
 		b.set(top, "-j T-XA", "-j T-XB")
@@ -32,7 +32,7 @@ func TestOnlyChangedChainsAreWritten(t *testing.T) {
 }
 
 func TestRestartAdoptsAndNeverWritesSavedText(t *testing.T) {
-	onBothBackends(t, func(b *bench) {
+	onBothBackends(t, func(b *fixture) {
 		b.set(nat("T-XA"), dnats(2)...)
 		b.apply()
 		b.writes()
@@ -50,7 +50,7 @@ func TestRestartAdoptsAndNeverWritesSavedText(t *testing.T) {
 }
 
 func TestFilterGainsRulesBeforeNATAndLosesThemAfter(t *testing.T) {
-	onBothBackends(t, func(b *bench) {
+	onBothBackends(t, func(b *fixture) {
 		reject := func(n int) string {
 			return fmt.Sprintf("-p tcp -m tcp --dport %d -j REJECT --reject-with tcp-reset", n)
 		}
@@ -70,7 +70,7 @@ func TestFilterGainsRulesBeforeNATAndLosesThemAfter(t *testing.T) {
 }
 
 func TestLargeLoadsAreChunkedOnlyOnNFT(t *testing.T) {
-	onBothBackends(t, func(b *bench) {
+	onBothBackends(t, func(b *fixture) {
 		var calls []string
 		for n := 1; n <= 2*nftChunkChains+1; n++ {
 			b.set(nat(fmt.Sprint("T-X", n)), dnat(n))
@@ -91,7 +91,7 @@ func TestLargeLoadsAreChunkedOnlyOnNFT(t *testing.T) {
 }
 
 func TestSetRefusesWhatIsNotOurs(t *testing.T) {
-	b := newBench(t, NFT)
+	b := newFixture(t, NFT)
 	for _, bad := range []struct {
 		chain Chain
 		rule  string
@@ -107,7 +107,7 @@ func TestSetRefusesWhatIsNotOurs(t *testing.T) {
 }
 
 func TestAFailedWriteKeepsItsWorkAndBacksOff(t *testing.T) {
-	onBothBackends(t, func(b *bench) {
+	onBothBackends(t, func(b *fixture) {
 		b.set(top, dnats(3)...)
 		b.apply()
 		// The restore commits, and is killed before it can say so.
@@ -134,7 +134,7 @@ func TestAFailedWriteKeepsItsWorkAndBacksOff(t *testing.T) {
 }
 
 func TestTryAsksTheKernelAndChangesNoRule(t *testing.T) {
-	onBothBackends(t, func(b *bench) {
+	onBothBackends(t, func(b *fixture) {
 		b.set(top, dnat(1))
 		b.apply()
 		b.must(b.w.Try(b.Context(), map[Chain][]string{top: {dnat(2), "-j T-XMISSING"}}))
@@ -147,7 +147,7 @@ func TestTryAsksTheKernelAndChangesNoRule(t *testing.T) {
 }
 
 func TestAChainThatOthersJumpToIsEmptiedAndReported(t *testing.T) {
-	onBothBackends(t, func(b *bench) {
+	onBothBackends(t, func(b *fixture) {
 		for _, name := range []string{"T-XA", "T-XB", "T-XC"} {
 			b.set(nat(name), dnat(1))
 		}
@@ -160,18 +160,18 @@ func TestAChainThatOthersJumpToIsEmptiedAndReported(t *testing.T) {
 		if left := b.iptables("-t nat -S | grep T-X"); !slices.Equal(result.Pinned, []Chain{nat("T-XB")}) || left != "-N T-XB\n-A PREROUTING -j T-XB\n" {
 			b.Fatalf("pinned %v, left:\n%s", result.Pinned, left)
 		}
-		b.w.garbage.pinnedAt = time.Time{}
+		b.w.garbage.pinnedRetry.at = time.Time{}
 		if result, err = b.w.Collect(b.Context()); err != nil || len(result.Pinned) > 0 || b.w.Dirty() || b.w.HasGarbage() {
 			b.Fatalf("a retry gave %v and %+v, or left work", err, result)
 		}
 		b.iptables("-t nat -D PREROUTING -j T-XB")
-		b.w.garbage.pinnedAt = time.Time{}
+		b.w.garbage.pinnedRetry.at = time.Time{}
 		b.apply()
 	})
 }
 
 func TestFailingDeletionsBackOffAndDelayNoChange(t *testing.T) {
-	onBothBackends(t, func(b *bench) {
+	onBothBackends(t, func(b *fixture) {
 		b.set(nat("T-XA"), dnat(1))
 		b.apply()
 		b.w.Delete(nat("T-XA"))
@@ -191,7 +191,7 @@ func TestFailingDeletionsBackOffAndDelayNoChange(t *testing.T) {
 }
 
 func TestRemoveAll(t *testing.T) {
-	onBothBackends(t, func(b *bench) {
+	onBothBackends(t, func(b *fixture) {
 		b.set(top, "-j T-XA")
 		b.set(nat("T-XA"), dnat(1))
 		b.apply()
@@ -204,10 +204,10 @@ func TestRemoveAll(t *testing.T) {
 }
 
 func TestAHungRestoreIsEndedAndRetried(t *testing.T) {
-	onBothBackends(t, func(b *bench) {
+	onBothBackends(t, func(b *fixture) {
 		b.set(top, dnat(1))
 		b.fault("sleep 600 & wait")
-		b.w.patience = 50 * time.Millisecond
+		b.w.baseTimeout = 50 * time.Millisecond
 		first := b.w.timeout()
 		result, err := b.w.Apply(b.Context(), nil)
 		if CauseOf(err) != CauseTimeout || result.RetryAt.IsZero() || b.w.timeout() != 2*first {
@@ -219,15 +219,16 @@ func TestAHungRestoreIsEndedAndRetried(t *testing.T) {
 		}
 		unlock(rival)
 		b.fault("")
-		b.w.patience = time.Minute
+		b.w.baseTimeout = time.Minute
 		b.must(b.w.Converge(b.Context()))
 		b.expectConverged()
 	})
 }
 
 func TestConvergeGivesTheLastFailure(t *testing.T) {
-	b := newBench(t, NFT)
-	b.set(top, "-m no-such-match")
+	b := newFixture(t, NFT)
+	b.set(top, dnat(1))
+	b.fault("echo line 3: Cannot allocate memory >&2; exit 4")
 	ctx, cancel := context.WithCancel(t.Context())
 	go func() {
 		// The third write shows that an earlier one has failed.
@@ -235,9 +236,38 @@ func TestConvergeGivesTheLastFailure(t *testing.T) {
 		waitFor(func() bool { writes += len(b.writes()); return writes >= 3 })
 		cancel()
 	}()
-	if err := b.w.Converge(ctx); !errors.Is(err, context.Canceled) || !strings.Contains(err.Error(), "-A T-TOP -m no-such-match") {
+	if err := b.w.Converge(ctx); !errors.Is(err, context.Canceled) || !strings.Contains(err.Error(), "Cannot allocate memory") {
 		t.Errorf("got %v", err)
 	}
+}
+
+func TestConvergeGivesUpOnARuleThatCannotLoad(t *testing.T) {
+	onBothBackends(t, func(b *fixture) {
+		// iptables refuses the first two, and only the kernel the last.
+		for _, rule := range []string{"-p tcp -m tcp --dport 99999", "-m no-such-match", "-j REJECT"} {
+			b.set(top, dnat(1))
+			b.apply()
+			b.writes()
+			b.set(top, rule)
+			ctx, cancel := context.WithTimeout(b.Context(), time.Minute)
+			err := b.w.Converge(ctx)
+			if writes := len(b.writes()); CauseOf(err) != CauseRejected || ctx.Err() != nil || writes != 2 {
+				b.Errorf("%s: got %v after %d writes", rule, err, writes)
+			}
+			cancel()
+		}
+	})
+}
+
+func TestConvergeOutlastsARejectionThatAFlushCaused(t *testing.T) {
+	onBothBackends(t, func(b *fixture) {
+		b.seed()
+		b.iptables("-t nat -F")
+		b.iptables("-t nat -X")
+		b.set(top, "-j T-XA", "-j T-XB")
+		b.must(b.w.Converge(b.Context()))
+		b.expectConverged()
+	})
 }
 
 func waitFor(condition func() bool) bool {
@@ -250,7 +280,7 @@ func waitFor(condition func() bool) bool {
 }
 
 func TestSupports(t *testing.T) {
-	onBothBackends(t, func(b *bench) {
+	onBothBackends(t, func(b *fixture) {
 		b.must(b.w.kernel.Supports(b.Context(), "filter", "-m recent --set"))
 		if err := b.w.kernel.Supports(b.Context(), "filter", "-m no-such-match"); !errors.Is(err, ErrUnsupported) {
 			b.Errorf("got %v", err)
