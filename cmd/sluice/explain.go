@@ -34,7 +34,7 @@ Exit status:
   0  forwarded, on every frontend
   1  rejected or dropped, on at least one
   2  bad command line, or a broken manifest
-  3  no daemon answers
+  3  no daemon answers, or it does not know the Services yet
   4  not a Service`
 
 type explainCommand struct {

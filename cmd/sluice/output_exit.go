@@ -34,7 +34,7 @@ func classify(err error) error {
 		return err
 	}
 	code := exitBadInput
-	if errors.Is(err, admin.ErrUnreachable) {
+	if errors.Is(err, admin.ErrUnreachable) || errors.Is(err, admin.ErrNotReady) {
 		code = exitUnreachable
 	}
 	// The message may quote a file or an API object.

@@ -16,6 +16,7 @@ import (
 	"github.com/sluice/sluice/internal/ask/admin"
 	"github.com/sluice/sluice/internal/ask/health"
 	"github.com/sluice/sluice/internal/daemon/config"
+	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/internal/source/api"
 	"github.com/sluice/sluice/internal/source/manifest"
@@ -119,6 +120,7 @@ func (d *Daemon) startSource(ctx context.Context) error {
 	if d.recorder, err = newRecorder(connection, s.NodeName); err != nil {
 		return fmt.Errorf("set up the API client for events: %w", err)
 	}
+	source.Restart = host.MayHaveServiceRules()
 	source.Register(d.registry)
 	d.sourceStatus = source.Status
 	d.spawn(ctx, source.Run)
@@ -167,19 +169,9 @@ func (d *Daemon) newProxier(ctx context.Context) (*proxier.Proxier, error) {
 	return p, err
 }
 
-// startAdmin only warns of a failure: Services matter more than diagnostics.
 func (d *Daemon) startAdmin(ctx context.Context, p *proxier.Proxier) {
-	path := d.Settings.AdminSocket
-	if path == "" {
-		return
+	if path := d.Settings.AdminSocket; path != "" {
+		n := node{Proxier: p, version: d.Version, started: d.started, source: d.sourceStatus}
+		d.spawn(ctx, func(ctx context.Context) { admin.Run(ctx, path, n) })
 	}
-	d.spawn(ctx, func(ctx context.Context) {
-		server, err := admin.Listen(path)
-		if err == nil {
-			err = server.Serve(ctx, node{Proxier: p, version: d.Version, started: d.started, source: d.sourceStatus})
-		}
-		if err != nil {
-			klog.FromContext(ctx).Error(err, "No admin socket, so sluice status and explain will not work", "path", path)
-		}
-	})
 }

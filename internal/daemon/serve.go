@@ -9,7 +9,7 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/sluice/sluice/internal/ask/health"
+	"github.com/sluice/sluice/internal/ask/httpserver"
 )
 
 // bindRetryPeriod is short because a predecessor frees the port within moments.
@@ -39,7 +39,7 @@ func (e *endpoint) serve(ctx context.Context) {
 	for {
 		if e.listener != nil {
 			logger.V(1).Info("Serving HTTP")
-			server := health.NewServer(e.handler)
+			server := httpserver.NewPool().NewServer(e.handler)
 			stop := context.AfterFunc(ctx, func() { _ = server.Close() })
 			err := server.Serve(e.listener)
 			if !stop() {

@@ -57,6 +57,9 @@ type Source struct {
 	LastContact time.Time `json:"lastContact,omitzero"`
 	// Error is the current failure; it is empty once the source has recovered.
 	Error string `json:"error,omitempty"`
+	// StaleSince is set with Error. Changes made after it may be missing from the
+	// rules. If the source has failed from the start, it is the time of the start.
+	StaleSince time.Time `json:"staleSince,omitzero"`
 }
 
 // Family is the state of one IP family's rules.

@@ -11,10 +11,12 @@ import (
 	"path"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
@@ -64,7 +66,7 @@ func TestAnAPIOutageChangesNeitherRulesNorHealth(t *testing.T) {
 		load.connect(w.outside, nodePort(w.a, web))
 
 		w.view.Cut()
-		w.awaitLog(`An API request failed; the rules stay.*resource="endpointslices"`)
+		w.awaitLog("the rules stay as they are until the API server answers")
 		w.setEndpoints(web, w.a2.Endpoint)
 		w.awaitSeriesAbove("sluice_api_last_contact_age_seconds", 3) // A change may wait for 2 s.
 		w.must(w.a.ExpectStatus(lab.HealthURL+"/healthz", http.StatusOK))
@@ -81,11 +83,106 @@ func TestAnAPIOutageChangesNeitherRulesNorHealth(t *testing.T) {
 	})
 }
 
+// quickPings find a dead connection in 4 s, in place of 45.
+var quickPings = []string{"HTTP2_READ_IDLE_TIMEOUT_SECONDS=1", "HTTP2_PING_TIMEOUT_SECONDS=3"}
+
+// awaitCommand runs sluice on node a until it exits with a status and prints a phrase.
+func (w *world) awaitCommand(status int, phrase string, args ...string) {
+	w.Helper()
+	w.eventually(func() error {
+		cmd := w.a.Command(w.binary, args...)
+		process, err := w.a.Start(cmd, w.a.Dir)
+		w.must(err)
+		got, err := process.Wait(patience)
+		if out := process.Log(); err == nil && (got != status || !strings.Contains(out, phrase)) {
+			return fmt.Errorf("sluice %s exits with %d and prints\n%swant %d and %q", args, got, out, status, phrase)
+		}
+		return err
+	})
+}
+
+func TestAnAPIServerWhosePacketsAreDroppedIsSeen(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		web := w.service("web", ready(w.a1))
+		options := w.options()
+		options.Env = quickPings
+		proxy := w.startOn(w.a, options)
+		w.awaitLog(`"Reading Services from the API server" server="https://` + lab.APIAddress.String())
+		w.settle()
+
+		w.command(lab.IPv4, "-t raw -A PREROUTING -i api0 -j DROP")
+		w.awaitCommand(0, w.a.Name+": stale since ", "status")
+		w.awaitCommand(0, "Note: stale since ", "explain", w.namespace+"/web")
+		w.setEndpoints(web, w.b1.Endpoint)
+		w.expect(w.client, clusterIP(web), servedBy(w.a1))
+		lines := regexp.MustCompile(`.*the rules stay as they are.*`).FindAllString(proxy.Log(), -1)
+		if len(lines) != 1 || len(lines[0]) > 250 || !strings.Contains(lines[0], `] "client connection lost;`) {
+			w.Errorf("want one short line that starts with the cause, got %q", lines)
+		}
+
+		w.command(lab.IPv4, "-t raw -D PREROUTING -i api0 -j DROP")
+		w.await(w.client, clusterIP(web), servedBy(w.b1))
+		w.awaitCommand(0, w.a.Name+": healthy", "status")
+		w.expectSeries("sluice_api_lists_total resource=endpointslices", 1)
+	})
+}
+
+func TestARestartDuringAnAPIOutage(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		web := w.service("web", ready(w.a1))
+		w.start()
+
+		w.view.Cut()
+		w.launch(w.a, w.options())
+		w.awaitCommand(1, "stale since ", "status")
+		w.awaitCommand(3, "stale since ", "explain", w.namespace+"/web")
+		for path, status := range map[string]int{"/livez": 200, "/healthz": 503, "/readyz": 503} {
+			w.must(w.a.ExpectStatus(lab.HealthURL+path, status))
+		}
+		w.must(tally(burst(w.client, clusterIP(web), 2)).Only(lab.Served))
+
+		w.view.Resume()
+		w.awaitCommand(0, "forwarded", "explain", w.namespace+"/web")
+		w.awaitStatus(lab.HealthURL+"/healthz", http.StatusOK)
+	})
+}
+
+func TestARestartDoesNotGoBackToALaggingCache(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		web := w.service("web", ready(w.a1))
+		old, err := w.slices().List(w.Context(), metav1.ListOptions{})
+		w.must(err)
+		options := w.options()
+		options.Kubeconfig = w.frontAPI(func(_ http.ResponseWriter, r *http.Request) bool {
+			// This server's cache of slices stopped at that version.
+			switch query := r.URL.Query(); {
+			case path.Base(r.URL.Path) != "endpointslices":
+			case query.Has("watch"):
+				<-r.Context().Done()
+				return true
+			case query.Get("resourceVersion") == "0":
+				query.Set("resourceVersion", old.ResourceVersion)
+				query.Set("resourceVersionMatch", string(metav1.ResourceVersionMatchExact))
+				r.URL.RawQuery = query.Encode()
+			}
+			return false
+		})
+		w.setEndpoints(web, w.b1.Endpoint)
+
+		w.startOn(w.a, options) // A node without rules has nothing to lose, and spares etcd.
+		w.expect(w.client, clusterIP(web), servedBy(w.a1))
+		w.start()
+		w.expect(w.client, clusterIP(web), servedBy(w.b1))
+		w.startOn(w.a, options)
+		w.expect(w.client, clusterIP(web), servedBy(w.b1))
+	})
+}
+
 func TestAHalfOpenConnectionIsReplaced(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1))
 		options := w.options()
-		options.Env = []string{"HTTP2_READ_IDLE_TIMEOUT_SECONDS=1", "HTTP2_PING_TIMEOUT_SECONDS=3"} // In place of 30 and 15.
+		options.Env = quickPings
 		w.startOn(w.a, options)
 		w.settle()
 

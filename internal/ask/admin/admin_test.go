@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"go.uber.org/goleak"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/sluice/sluice/pkg/report"
 )
@@ -22,9 +23,15 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // echoNode answers with what it was asked. The target "slow" waits for release.
-type echoNode struct{ release chan struct{} }
+type echoNode struct {
+	release  chan struct{}
+	starting bool
+	source   report.Source
+}
 
-func (echoNode) Status() report.Status { return report.Status{Node: "n1"} }
+func (n echoNode) Status() report.Status {
+	return report.Status{Node: "n1", Synced: !n.starting, Source: n.source}
+}
 
 func (echoNode) ServiceNames() []string { return []string{"default/web"} }
 
@@ -51,7 +58,7 @@ func listenOn(t *testing.T, path string) *Server {
 
 func serve(t *testing.T, server *Server) (stop func()) {
 	ctx, cancel := context.WithCancel(t.Context())
-	node := echoNode{make(chan struct{})}
+	node := echoNode{release: make(chan struct{})}
 	var wg sync.WaitGroup
 	wg.Go(func() {
 		if err := server.Serve(ctx, node); err != nil {
@@ -120,7 +127,7 @@ func TestOnlyTheOwnerGetsIn(t *testing.T) {
 			t.Errorf("%s: %v, %v; want mode %v", name, info, err, want)
 		}
 	}
-	server.listener.(*ownerListener).owner++
+	server.listener.owner++
 	serve(t, server)
 	_, err := Client{path}.Status(t.Context())
 	wantUnreachable(t, err, "hung up")
@@ -134,7 +141,7 @@ func TestWhatIsAtThePath(t *testing.T) {
 			t.Errorf("got %v, want %q", err, cause)
 		}
 	}
-	killed := listenOn(t, path).listener.(*ownerListener).UnixListener
+	killed := listenOn(t, path).listener.UnixListener
 	killed.SetUnlinkOnClose(false)
 	killed.Close()
 	_, err := Client{path}.Status(t.Context())
@@ -151,4 +158,72 @@ func TestWhatIsAtThePath(t *testing.T) {
 	}
 	wantRefusal(path+".txt", "is no socket")
 	wantRefusal(path+strings.Repeat("x", maxSocketPath), "longer than")
+}
+
+// run starts a daemon's side of the socket.
+func run(t *testing.T, path string, node Node) (stop func()) {
+	ctx, cancel := context.WithCancel(t.Context())
+	var wg sync.WaitGroup
+	wg.Go(func() { Run(ctx, path, node) })
+	t.Cleanup(wg.Wait)
+	return func() { cancel(); wg.Wait() }
+}
+
+// awaitDaemon waits until the daemon with that source answers.
+func awaitDaemon(t *testing.T, path, location string) {
+	t.Helper()
+	err := wait.PollUntilContextTimeout(t.Context(), 10*time.Millisecond, time.Minute, true, func(ctx context.Context) (bool, error) {
+		status, err := Client{Socket: path}.Status(ctx)
+		return err == nil && status.Source.Location == location, nil
+	})
+	if err != nil {
+		t.Fatalf("the daemon %q does not answer: %v", location, err)
+	}
+}
+
+func TestTheSurvivorGetsTheSocket(t *testing.T) {
+	path := socketPath(t)
+	stopOld := run(t, path, echoNode{source: report.Source{Location: "old"}})
+	awaitDaemon(t, path, "old")
+	run(t, path, echoNode{source: report.Source{Location: "new"}})
+	awaitDaemon(t, path, "old")
+	stopOld()
+	awaitDaemon(t, path, "new")
+
+	if err := os.RemoveAll(filepath.Dir(path)); err != nil {
+		t.Fatal(err)
+	}
+	awaitDaemon(t, path, "new")
+}
+
+func TestALeavingDaemonKeepsOffItsSuccessorsSocket(t *testing.T) {
+	path := socketPath(t)
+	old := listenOn(t, path)
+	if err := os.Remove(path); err != nil {
+		t.Fatal(err)
+	}
+	serve(t, listenOn(t, path))
+	if err := old.Serve(t.Context(), echoNode{}); err == nil {
+		t.Error("it went on with a socket that nobody can reach")
+	}
+	if _, err := (Client{Socket: path}).Status(t.Context()); err != nil {
+		t.Error(err)
+	}
+}
+
+func TestExplainInAnOutage(t *testing.T) {
+	source := report.Source{Error: "connection refused", StaleSince: time.Date(2026, 1, 31, 12, 0, 0, 0, time.UTC)}
+	ask := func(node echoNode, target string) (report.Explanation, error) {
+		path := socketPath(t)
+		run(t, path, node)
+		awaitDaemon(t, path, "")
+		return Client{Socket: path}.Explain(t.Context(), report.Query{Target: target})
+	}
+	want := []string{"stale since 2026-01-31T12:00:00Z, so later changes are missing: connection refused"}
+	if e, err := ask(echoNode{source: source}, "a/b"); err != nil || !slices.Equal(e.Notes, want) {
+		t.Errorf("got the notes %q and %v, want %q", e.Notes, err, want)
+	}
+	if _, err := ask(echoNode{source: source, starting: true}, ""); !errors.Is(err, ErrNotReady) || !strings.HasSuffix(err.Error(), source.Error) {
+		t.Errorf("after a restart: %v", err)
+	}
 }

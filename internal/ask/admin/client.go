@@ -20,6 +20,9 @@ import (
 // ErrUnreachable marks errors that mean that no daemon answered.
 var ErrUnreachable = errors.New("cannot reach the daemon")
 
+// ErrNotReady marks errors that mean that the daemon does not know the Services yet.
+var ErrNotReady = errors.New("the daemon cannot answer yet")
+
 // Client asks the daemon at a socket.
 type Client struct {
 	Socket string
@@ -65,7 +68,11 @@ func get[T any](ctx context.Context, socket, path string) (value T, err error) {
 		return value, fmt.Errorf("%w at %s: %s", ErrUnreachable, socket, diagnose(err))
 	}
 	if resp.StatusCode != http.StatusOK {
-		return value, errors.New(strings.TrimSpace(string(body)))
+		message := strings.TrimSpace(string(body))
+		if resp.StatusCode == http.StatusServiceUnavailable {
+			return value, fmt.Errorf("%w%s", ErrNotReady, strings.TrimPrefix(message, ErrNotReady.Error()))
+		}
+		return value, errors.New(message)
 	}
 	if err := json.Unmarshal(body, &value); err != nil {
 		return value, fmt.Errorf("unreadable answer from %s: %w", socket, err)

@@ -7,18 +7,23 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"net"
+	"fmt"
 	"net/http"
 	"net/netip"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/klog/v2"
+
+	"github.com/sluice/sluice/internal/ask/httpserver"
 	"github.com/sluice/sluice/pkg/report"
 )
 
 // DefaultSocket is where the daemon listens unless told otherwise.
 const DefaultSocket = "/run/sluice/admin.sock"
 
-// timeout bounds each request, on both sides.
+// timeout is how long a client waits for an answer.
 const timeout = 10 * time.Second
 
 // Node answers the questions. Its methods are called concurrently.
@@ -36,22 +41,48 @@ type ServiceLister interface {
 
 // Server is a bound socket.
 type Server struct {
-	listener net.Listener
+	listener *ownerListener
 }
 
-// Serve answers requests until ctx ends, and then removes the socket.
+// Run answers on the socket at path until ctx ends. While it cannot have the
+// path, as when it overlaps with another daemon, it keeps trying. A failure is
+// only logged: Services matter more than diagnostics.
+func Run(ctx context.Context, path string, node Node) {
+	logger := klog.FromContext(ctx).WithValues("path", path)
+	failing := false
+	wait.UntilWithContext(ctx, func(ctx context.Context) {
+		server, err := Listen(path)
+		if err == nil {
+			if failing {
+				logger.Info("The admin socket is free now")
+			}
+			failing = false
+			err = server.Serve(ctx, node)
+		}
+		if err != nil && !failing {
+			failing = true
+			logger.Error(err, "No admin socket, so sluice status and explain will not reach this process; retrying")
+		}
+	}, checkPeriod)
+}
+
+// Serve answers requests until ctx ends, and then removes the socket. It fails
+// if the socket is removed or replaced meanwhile.
 func (s *Server) Serve(ctx context.Context, node Node) error {
-	server := &http.Server{
-		Handler:      handler(node),
-		ReadTimeout:  timeout,
-		WriteTimeout: timeout,
-		IdleTimeout:  timeout,
+	server := httpserver.NewPool().NewServer(handler(node))
+	server.IdleTimeout = timeout
+	ctx, cancel := context.WithCancel(ctx)
+	var watcher errgroup.Group
+	watcher.Go(func() error {
+		defer server.Close()
+		return s.listener.watchPath(ctx)
+	})
+	err := server.Serve(s.listener)
+	cancel()
+	if lost := watcher.Wait(); errors.Is(err, http.ErrServerClosed) {
+		return lost
 	}
-	defer context.AfterFunc(ctx, func() { server.Close() })()
-	if err := server.Serve(s.listener); !errors.Is(err, http.ErrServerClosed) {
-		return err
-	}
-	return nil
+	return err
 }
 
 func handler(node Node) http.Handler {
@@ -76,11 +107,25 @@ func explain(node Node, target, from string) (report.Explanation, error) {
 	if err := address.UnmarshalText([]byte(from)); err != nil {
 		return report.Explanation{}, err
 	}
-	return node.Explain(report.Query{Target: target, From: address})
+	explanation, err := node.Explain(report.Query{Target: target, From: address})
+	status := node.Status()
+	stale := status.Source.Staleness()
+	switch {
+	case err != nil && !status.Synced && stale != "":
+		err = fmt.Errorf("%w: its source of Services fails, and any rules are %s or earlier: %s", ErrNotReady, stale, status.Source.Error)
+	case err != nil && !status.Synced:
+		err = fmt.Errorf("%w: %w", ErrNotReady, err)
+	case stale != "":
+		explanation.Notes = append(explanation.Notes, fmt.Sprintf("%s, so later changes are missing: %s", stale, status.Source.Error))
+	}
+	return explanation, err
 }
 
 func answer[T any](w http.ResponseWriter, value T, err error) {
-	if err != nil {
+	if errors.Is(err, ErrNotReady) {
+		http.Error(w, err.Error(), http.StatusServiceUnavailable)
+		return
+	} else if err != nil {
 		http.Error(w, err.Error(), http.StatusBadRequest)
 		return
 	}

@@ -1,18 +1,23 @@
 package admin
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"net"
 	"os"
 	"path/filepath"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
 
 // maxSocketPath is what sockaddr_un has room for.
 const maxSocketPath = 107
+
+// checkPeriod is how often a daemon looks whether the path is free, or still its own.
+const checkPeriod = time.Second
 
 // Listen binds the socket, in place of one that a dead daemon left. It fails
 // if a live daemon has it, or if something else is at that path.
@@ -21,10 +26,10 @@ func Listen(path string) (*Server, error) {
 	if err != nil {
 		return nil, fmt.Errorf("admin socket %s: %w", path, err)
 	}
-	return &Server{listener: &ownerListener{listener, uint32(os.Geteuid())}}, nil
+	return &Server{listener: listener}, nil
 }
 
-func listen(path string) (*net.UnixListener, error) {
+func listen(path string) (*ownerListener, error) {
 	if len(path) > maxSocketPath {
 		return nil, fmt.Errorf("the path is longer than %d bytes", maxSocketPath)
 	}
@@ -38,12 +43,16 @@ func listen(path string) (*net.UnixListener, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Whoever connects before this still meets the check of credentials.
-	if err := os.Chmod(path, 0o600); err != nil {
+	file, err := os.Lstat(path)
+	if err == nil {
+		// Whoever connects before this still meets the check of credentials.
+		err = os.Chmod(path, 0o600)
+	}
+	if err != nil {
 		listener.Close()
 		return nil, err
 	}
-	return listener, nil
+	return &ownerListener{listener, uint32(os.Geteuid()), file}, nil
 }
 
 func removeStale(path string) error {
@@ -71,6 +80,32 @@ func removeStale(path string) error {
 type ownerListener struct {
 	*net.UnixListener
 	owner uint32
+	file  fs.FileInfo
+}
+
+func (l *ownerListener) hasPath() bool {
+	file, err := os.Lstat(l.Addr().String())
+	return err == nil && os.SameFile(file, l.file)
+}
+
+// watchPath waits until ctx ends, or fails once the path is no longer this socket.
+func (l *ownerListener) watchPath(ctx context.Context) error {
+	for ticks := time.Tick(checkPeriod); l.hasPath(); {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-ticks:
+		}
+	}
+	return errors.New("the socket was removed or replaced")
+}
+
+// Close leaves the path alone if another daemon has taken it.
+func (l *ownerListener) Close() error {
+	if !l.hasPath() {
+		l.SetUnlinkOnClose(false)
+	}
+	return l.UnixListener.Close()
 }
 
 func (l *ownerListener) Accept() (net.Conn, error) {

@@ -14,7 +14,13 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2"
+
+	"github.com/sluice/sluice/internal/ask/httpserver"
 )
+
+// portConnections is shared by all ports of both families, as the process's
+// descriptors are.
+var portConnections = httpserver.NewPool()
 
 // PortsConfig configures the healthCheckNodePort servers of one IP family.
 type PortsConfig struct {
@@ -168,7 +174,7 @@ func (p *Ports) listen(pt *port) {
 			failures = errors.Join(failures, err)
 			continue
 		}
-		server := NewServer(p.handler(pt))
+		server := portConnections.NewServer(p.handler(pt))
 		pt.listeners[address] = listener{socket, server}
 		go func() { _ = server.Serve(socket) }() // It retries what can pass, and ends when closed.
 	}

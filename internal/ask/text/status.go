@@ -56,6 +56,8 @@ func (s statusSheet) headline() {
 		state = Bad("unhealthy")
 	case !s.Synced:
 		state = Warn("starting")
+	case !s.Source.StaleSince.IsZero():
+		state = Warn("%s", s.Source.Staleness())
 	case needsAttention(s.Status):
 		state = Warn("healthy, with warnings")
 	}
@@ -84,6 +86,9 @@ func (s statusSheet) source() {
 	s.line(label, Plain("%s", s.Source.Location), contact)
 	if s.Source.Error != "" {
 		s.line("", Bad("%s", s.Source.Error))
+	}
+	if since := s.Source.StaleSince; !since.IsZero() {
+		s.line("", Warn("%s", s.Source.Staleness()), Plain(" (%s ago); the rules stay as they are", s.since(since)))
 	}
 }
 

@@ -1,15 +1,21 @@
 package api
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -32,13 +38,17 @@ type request struct {
 }
 
 func play(t *testing.T, timing timing, handlers ...http.HandlerFunc) (*script, *follower) {
+	s, config := stage(t, handlers...)
+	return s, follow(t, config, "ours", timing)
+}
+
+func stage(t *testing.T, handlers ...http.HandlerFunc) (*script, *rest.Config) {
 	s := &script{handlers: handlers}
 	server := httptest.NewUnstartedServer(s)
 	server.EnableHTTP2 = true
 	server.StartTLS()
 	t.Cleanup(server.Close)
-	config := &rest.Config{Host: server.URL, QPS: -1, TLSClientConfig: rest.TLSClientConfig{Insecure: true}}
-	return s, follow(t, config, "ours", timing)
+	return s, &rest.Config{Host: server.URL, QPS: -1, TLSClientConfig: rest.TLSClientConfig{Insecure: true}}
 }
 
 func (s *script) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -163,7 +173,7 @@ func TestThrottling(t *testing.T) {
 		then(event("ADDED", serviceJSON("b", "6")), silent))
 	requests := s.expect(t, "list 0", "list 0", "watch 5", "watch 5", "watch 5")
 	f.await(t, "a b")
-	for i, least := range map[int]time.Duration{1: time.Second, 3: 2 * quickTiming.backoff.Duration, 4: 4 * quickTiming.backoff.Duration} {
+	for i, least := range map[int]time.Duration{1: time.Second, 3: quickTiming.backoff.Duration, 4: 2 * quickTiming.backoff.Duration} {
 		if gap := requests[i].at.Sub(requests[i-1].at); gap < least {
 			t.Errorf("request %d came after %v, want at least %v", i, gap, least)
 		}
@@ -201,19 +211,91 @@ func TestSilenceMakesANewConnection(t *testing.T) {
 	}
 }
 
+// roundTripper answers requests without a network, as a simulated clock needs.
+type roundTripper func(*http.Request) (*http.Response, error)
+
+func (r roundTripper) RoundTrip(req *http.Request) (*http.Response, error) { return r(req) }
+
 func TestSlowListOutlastsSilentWatches(t *testing.T) {
-	t.Parallel()
-	timing := quickTiming
-	timing.silence = 2 * time.Second
-	trickle := func(w http.ResponseWriter, r *http.Request) {
-		for range 50 {
-			send(" ")(w, r)
-			w.(http.Flusher).Flush()
-			time.Sleep(100 * time.Millisecond)
+	synctest.Test(t, func(t *testing.T) {
+		w := newWatchdog(&rest.Config{}, time.Minute)
+		client := http.Client{Transport: guardedTransport{w, roundTripper(func(*http.Request) (*http.Response, error) {
+			return &http.Response{StatusCode: http.StatusOK, Body: io.NopCloser(strings.NewReader("0123456789"))}, nil
+		})}}
+		watch, list := must(client.Get("http://api/nodes?watch=true")), must(client.Get("http://api/services"))
+		defer watch.Body.Close()
+		for range 10 {
+			time.Sleep(50 * time.Second)
+			must(list.Body.Read(make([]byte, 1)))
+		}
+		if w.cuts.Load() != 0 {
+			t.Error("a silent watch cut off a list that was still arriving")
+		}
+		check(t, list.Body.Close())
+		if time.Sleep(2 * time.Minute); w.cuts.Load() != 1 {
+			t.Errorf("after the list, the silent watch was cut off %d times", w.cuts.Load())
+		}
+	})
+}
+
+func TestAGarbledEventMakesItListAgain(t *testing.T) {
+	for _, garbage := range []http.HandlerFunc{send("<html>Sign in</html>"), event("ADDED", `{"spec":7}`), send("\x00\x00\x00\x01\xff")} {
+		s, f := play(t, quickTiming, list("5", "a"), then(garbage, silent), list("9", "b"))
+		s.expect(t, "list 0", "watch 5", "list 5", "watch 9")
+		f.await(t, "b")
+	}
+}
+
+func TestARestartAsksForTheLatestState(t *testing.T) {
+	s, config := stage(t, refuse(apierrors.NewServiceUnavailable("etcd is down")), list("5", "a"),
+		event("ERROR", statusJSON(apierrors.NewResourceExpired("too old"))))
+	follow(t, config, "ours", quickTiming, func(s *Source) { s.Restart = true })
+	for _, r := range s.expect(t, "list", "list", "watch 5", "list 5") {
+		if r.FormValue("limit") != "" {
+			t.Errorf("%s has a limit, so it might not come from the cache", r.URL)
 		}
 	}
-	s, _ := play(t, timing, then(trickle, list("5", "a")))
-	s.expect(t, "list 0", "watch 5")
+}
+
+// The REST client's own watch hides both of these errors.
+func TestAnOutageIsSeenAndLoggedOnce(t *testing.T) {
+	for cause, failure := range map[string]error{"i/o timeout": os.ErrDeadlineExceeded, "EOF": io.EOF} {
+		s, config := stage(t, list("5", "a"), then(event("ADDED", serviceJSON("b", "6")), silent))
+		var down atomic.Bool
+		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+			if down.Load() {
+				return nil, &net.OpError{Op: "dial", Net: network, Err: failure}
+			}
+			return new(net.Dialer).DialContext(ctx, network, address)
+		}
+		f := follow(t, config, "ours", quickTiming)
+		f.await(t, "a b")
+
+		down.Store(true)
+		eventually(t, func() error {
+			f.watchdog.dialer.CloseAll()
+			if f.metric(t, "sluice_api_errors_total", "connection", "services") < 3 {
+				return fmt.Errorf("too few errors; status %+v", f.Status())
+			}
+			return nil
+		})
+		if status := f.Status(); status.Error != cause || !status.StaleSince.Equal(status.LastContact) {
+			t.Errorf("status %+v, want the error %q, and stale since the last contact", status, cause)
+		}
+
+		down.Store(false)
+		s.expect(t, "list 0", "watch 5", "watch 6")
+		eventually(t, func() error {
+			if status := f.Status(); status.Error != "" || !status.StaleSince.IsZero() {
+				return fmt.Errorf("status after the outage: %+v", status)
+			}
+			return nil
+		})
+		want := `^.*"Reading Services from the API server" server="` + config.Host + `.*\n.*; the rules stay as they are.*\n.*answers again.*\n$`
+		if log := f.log(); !regexp.MustCompile(want).MatchString(log) {
+			t.Errorf("the log is\n%swant %s", log, want)
+		}
+	}
 }
 
 func TestOldServerRefusesTheFieldSelector(t *testing.T) {

@@ -2,18 +2,19 @@ package api
 
 import (
 	"context"
+	"errors"
 	"io"
 	"math/rand/v2"
-	"sync/atomic"
+	"net/http"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
-	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
 
 	"github.com/sluice/sluice/internal/model"
@@ -39,8 +40,6 @@ type feed struct {
 	watchEnds time.Time
 	// cuts is the watchdog's count when that watch began.
 	cuts uint64
-	// failure is the last request's error, or nil if it succeeded.
-	failure atomic.Pointer[string]
 }
 
 // IsWatchListSemanticsUnSupported keeps the Reflector to plain lists. Those
@@ -56,7 +55,8 @@ func (f *feed) ListWithContext(ctx context.Context, options metav1.ListOptions) 
 		f.fieldSelector = ""
 		version, err = f.list(ctx, options)
 	}
-	if f.settle(ctx, err); err != nil {
+	if err != nil {
+		f.fail(ctx, err)
 		return nil, err
 	}
 	f.source.metrics.lists.WithLabelValues(f.resource).Inc()
@@ -67,6 +67,11 @@ func (f *feed) list(ctx context.Context, options metav1.ListOptions) (version st
 	if options.ResourceVersion != "" {
 		// A limit could send the request past the cache, to etcd.
 		options.Limit = 0
+	}
+	if options.ResourceVersion == "0" && f.source.Restart {
+		// "0" takes whatever the server's cache has. Later lists and watches name
+		// the version that they must not be older than.
+		options.ResourceVersion = ""
 	}
 	update := &model.Update{}
 	f.replace(update)
@@ -95,24 +100,40 @@ func (f *feed) list(ctx context.Context, options metav1.ListOptions) (version st
 	}
 }
 
-// WatchWithContext starts a watch.
+// WatchWithContext starts a watch. It keeps trying while the server cannot be
+// reached: on such an error the Reflector would list again, on every node.
 func (f *feed) WatchWithContext(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 	cuts := f.source.watchdog.cuts.Load()
 	if time.Now().Before(f.watchEnds) && cuts == f.cuts {
 		// The server ended this watch early, and so every other node's too.
 		sleep(ctx, rand.N(f.source.timing.rewatch))
 	}
-	f.cuts = cuts
+	f.cuts, f.watchEnds = cuts, time.Time{}
 	options.Watch = true
-	f.watchEnds = time.Now().Add(time.Duration(ptr.Deref(options.TimeoutSeconds, 0)) * time.Second)
-	w, err := f.request(options).Watch(ctx)
-	if f.settle(ctx, err); err != nil {
-		f.watchEnds = time.Time{}
-		if ctx.Err() != nil {
-			return nil, io.EOF // The one error that the Reflector does not log.
+	for backoff := f.source.timing.backoff; ctx.Err() == nil; sleep(ctx, backoff.Step()) {
+		body, err := f.request(options).Stream(ctx)
+		if err == nil {
+			f.watchEnds = time.Now().Add(time.Duration(ptr.Deref(options.TimeoutSeconds, 0)) * time.Second)
+			f.source.outage.clear(f.source.logger, f.resource)
+			return f.events(ctx, body), nil
+		}
+		f.fail(ctx, err)
+		if _, answered := errors.AsType[*apierrors.StatusError](err); answered {
+			return nil, err
 		}
 	}
-	return w, err
+	return nil, ctx.Err()
+}
+
+func (f *feed) events(ctx context.Context, body io.ReadCloser) watch.Interface {
+	decoder := newEventDecoder(body, f.newObject, func(err error) {
+		// A server that hangs up may only be restarting: the next request will tell.
+		if utilnet.IsHTTP2ConnectionLost(err) || utilnet.IsTimeout(err) || isGarbled(err) {
+			f.fail(ctx, err)
+		}
+	})
+	reporter := apierrors.NewClientErrorReporter(http.StatusInternalServerError, http.MethodGet, "ClientWatchDecoding")
+	return watch.NewStreamWatcherWithLogger(f.source.logger.V(2), decoder, reporter)
 }
 
 // List completes cache.ListerWatcher; the Reflector calls ListWithContext.
@@ -132,22 +153,16 @@ func (f *feed) request(options metav1.ListOptions) *rest.Request {
 		SpecificallyVersionedParams(&options, metav1.ParameterCodec, metav1.SchemeGroupVersion)
 }
 
-// settle records how a request ended, and waits as long as the server asked.
-// The Reflector adds its backoff to that.
-func (f *feed) settle(ctx context.Context, err error) {
+// fail records a failed request, and waits as long as the server asked. The
+// backoff comes on top of that.
+func (f *feed) fail(ctx context.Context, err error) {
 	if ctx.Err() != nil {
 		return
 	}
-	logger := klog.FromContext(ctx)
-	if err == nil {
-		if f.failure.Swap(nil) != nil {
-			logger.Info("The API server answers again", "resource", f.resource)
-		}
-		return
-	}
-	f.source.metrics.errors.WithLabelValues(f.resource, cause(err)).Inc()
-	if f.failure.Swap(ptr.To(err.Error())) == nil {
-		logger.Error(err, "An API request failed; the rules stay as they are while it is retried", "resource", f.resource)
+	s, cause := f.source, cause(err)
+	s.metrics.errors.WithLabelValues(f.resource, cause).Inc()
+	if cause != causeExpired { // That is routine, and a list follows.
+		s.outage.fail(s.logger, f.resource, err, s.watchdog.lastContactOrStart())
 	}
 	if seconds, ok := apierrors.SuggestsClientDelay(err); ok {
 		sleep(ctx, min(time.Duration(seconds)*time.Second, maxRetryAfter))

@@ -13,6 +13,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/rest"
 	"k8s.io/component-base/metrics"
+	"k8s.io/klog/v2"
+	"k8s.io/klog/v2/textlogger"
 
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/test/lab"
@@ -35,9 +37,24 @@ type follower struct {
 	registry metrics.KubeRegistry
 	mu       sync.Mutex
 	store    *model.Store
+	lines    []string
 }
 
-func follow(t *testing.T, config *rest.Config, nodeName string, timing timing) *follower {
+// log returns what the Source has logged at the default level.
+func (f *follower) log() string {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return strings.Join(f.lines, "")
+}
+
+func (f *follower) Write(line []byte) (int, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.lines = append(f.lines, string(line))
+	return len(line), nil
+}
+
+func follow(t *testing.T, config *rest.Config, nodeName string, timing timing, edits ...func(*Source)) *follower {
 	t.Helper()
 	f := &follower{store: model.NewStore(), registry: metrics.NewKubeRegistry()}
 	var err error
@@ -50,8 +67,12 @@ func follow(t *testing.T, config *rest.Config, nodeName string, timing timing) *
 		t.Fatal(err)
 	}
 	f.Register(f.registry)
+	for _, edit := range edits {
+		edit(f.Source)
+	}
+	ctx := klog.NewContext(t.Context(), textlogger.NewLogger(textlogger.NewConfig(textlogger.Output(f))))
 	var wg sync.WaitGroup
-	wg.Go(func() { f.Run(t.Context()) })
+	wg.Go(func() { f.Run(ctx) })
 	t.Cleanup(wg.Wait)
 	return f
 }

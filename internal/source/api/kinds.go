@@ -11,11 +11,16 @@ import (
 	"github.com/sluice/sluice/internal/model"
 )
 
-// object is an API object that can decode itself from protobuf.
-type object interface {
+// message is what can decode itself from protobuf.
+type message interface {
 	runtime.Object
-	metav1.Object
 	Unmarshal([]byte) error
+}
+
+// object is a Service, an EndpointSlice or a Node.
+type object interface {
+	message
+	metav1.Object
 }
 
 // kind says how to ask for one kind of object and how to record it.

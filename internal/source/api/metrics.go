@@ -43,8 +43,10 @@ func (s *Source) Register(registry metrics.KubeRegistry) {
 	}
 }
 
+const causeExpired = "expired"
+
 // causes is all that cause returns.
-var causes = []string{"throttled", "expired", "denied", "server", "connection"}
+var causes = []string{"throttled", causeExpired, "denied", "server", "connection"}
 
 // cause sorts a request's error into a few label values.
 func cause(err error) string {
@@ -53,7 +55,7 @@ func cause(err error) string {
 	case apierrors.IsTooManyRequests(err):
 		return "throttled"
 	case apierrors.IsResourceExpired(err), apierrors.IsGone(err):
-		return "expired"
+		return causeExpired
 	case apierrors.IsUnauthorized(err), apierrors.IsForbidden(err):
 		return "denied"
 	case errors.As(err, &status):

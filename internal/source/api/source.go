@@ -19,10 +19,14 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
+	"k8s.io/utils/clock"
 
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/pkg/report"
 )
+
+// backoffReset is how long it takes for past failures to be forgotten.
+const backoffReset = 2 * time.Minute
 
 // timing holds the waits, so that tests can shorten them.
 type timing struct {
@@ -43,7 +47,14 @@ var defaultTiming = timing{
 
 // Source follows one API server.
 type Source struct {
+	// Restart, if set before Run, says that the node has rules already. The first
+	// lists are then consistent reads, as a server's cache may be older than the
+	// rules. Before Kubernetes 1.31 and etcd 3.4.31, such reads go to etcd.
+	Restart bool
+
 	host     string
+	logger   klog.Logger
+	outage   outage
 	timing   timing
 	watchdog *watchdog
 	metrics  *sourceMetrics
@@ -111,12 +122,21 @@ func ClientConfig(config *rest.Config) (*rest.Config, error) {
 func (s *Source) Run(ctx context.Context) {
 	defer s.watchdog.dialer.CloseAll()
 	logger := klog.FromContext(ctx)
+	s.logger = logger.WithValues("server", s.host)
+	s.logger.Info("Reading Services from the API server", "consistentRead", s.Restart)
+	// The feeds log an outage once. A Reflector would log every attempt, with its URL.
+	ctx = klog.NewContext(ctx, logger.V(2))
 	var wg sync.WaitGroup
 	for _, f := range s.feeds {
 		backoff := s.timing.backoff
 		reflector := cache.NewReflectorWithOptions(f, f.newObject(), f,
 			cache.ReflectorOptions{Name: f.resource, Logger: &logger, Backoff: &backoff})
-		wg.Go(func() { reflector.RunWithContext(ctx) })
+		delay := s.timing.backoff.DelayWithReset(clock.RealClock{}, backoffReset)
+		wg.Go(func() {
+			for ; ctx.Err() == nil; sleep(ctx, delay()) {
+				_ = reflector.ListAndWatchWithContext(ctx) // The feed has recorded the error.
+			}
+		})
 	}
 	wg.Wait()
 }
@@ -130,11 +150,6 @@ func (s *Source) LastContact() time.Time {
 // Status describes the connection.
 func (s *Source) Status() report.Source {
 	status := report.Source{Kind: report.SourceAPI, Location: s.host, LastContact: s.LastContact()}
-	for _, f := range s.feeds {
-		if failure := f.failure.Load(); failure != nil {
-			status.Error = *failure
-			break
-		}
-	}
+	status.StaleSince, status.Error = s.outage.state()
 	return status
 }

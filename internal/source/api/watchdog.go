@@ -7,7 +7,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/connrotation"
@@ -55,10 +54,11 @@ func (w *watchdog) lastContact() time.Time {
 	return time.Time{}
 }
 
-// contactAge counts from the start until there has been a contact.
-func (w *watchdog) contactAge() time.Duration {
-	return time.Since(w.started) - time.Duration(w.contact.Load())
+func (w *watchdog) lastContactOrStart() time.Time {
+	return w.started.Add(time.Duration(w.contact.Load()))
 }
+
+func (w *watchdog) contactAge() time.Duration { return time.Since(w.lastContactOrStart()) }
 
 type guardedTransport struct {
 	watchdog *watchdog
@@ -95,7 +95,7 @@ func (w *watchdog) guard(req *http.Request) *guard {
 	if !g.isWatch {
 		w.lists.Add(1)
 	}
-	logger := klog.FromContext(req.Context()).WithValues("path", req.URL.Path)
+	logger := klog.FromContext(req.Context()).WithValues("path", req.URL.Path) // Run has set it to level 2.
 	g.timer = time.AfterFunc(time.Hour, func() { g.expire(logger) })
 	g.timer.Reset(g.limit) // Only now, as expire uses g.timer.
 	return g
@@ -110,7 +110,7 @@ func (g *guard) expire(logger klog.Logger) {
 		g.timer.Reset(g.limit)
 	default:
 		// No warning: with an old etcd, an idle watch gets no bookmarks.
-		logger.V(2).Info("The API server has been silent; reconnecting", "silence", g.limit.Round(time.Second))
+		logger.Info("The API server has been silent; reconnecting", "silence", g.limit.Round(time.Second))
 		g.watchdog.cuts.Add(1)
 		g.watchdog.dialer.CloseAll()
 	}
@@ -134,10 +134,6 @@ func (g *guard) Read(p []byte) (int, error) {
 	n, err := g.body.Read(p)
 	if n > 0 {
 		g.heard()
-	}
-	if g.isWatch && utilnet.IsHTTP2ConnectionLost(err) {
-		// This error lets the Reflector resume; the other would make it list again.
-		err = io.ErrUnexpectedEOF
 	}
 	return n, err
 }

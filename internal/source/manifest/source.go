@@ -146,6 +146,9 @@ func (s *Source) step(ctx context.Context) (idle bool) {
 func (s *Source) fail(ctx context.Context, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.status.StaleSince.IsZero() {
+		s.status.StaleSince = time.Now()
+	}
 	if s.status.Error != err.Error() {
 		s.status.Error = err.Error()
 		klog.FromContext(ctx).Error(err, "Cannot read the manifests; the last good rules stay")
@@ -159,7 +162,7 @@ func (s *Source) deliver(ctx context.Context, result *Result) {
 	}
 	logger.Info("Read the manifests", "path", s.path, "services", result.Services, "endpointSlices", result.EndpointSlices)
 	s.mu.Lock()
-	s.status.LastContact, s.status.Error = time.Now(), ""
+	s.status.LastContact, s.status.StaleSince, s.status.Error = time.Now(), time.Time{}, ""
 	s.mu.Unlock()
 	s.sink(result.Update)
 }
