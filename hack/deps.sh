@@ -8,13 +8,14 @@
 #   debian      three releases of iptables and nft, CNI plugins and firewalld, unpacked
 #   linux-5.10  qemu and that kernel, unpacked; also linux-6.1 and linux-6.12
 #   arm64       an emulator for arm64 programs
+#   released    the last release of Sluice, built from git, to test upgrades
 #   promtool    to check the alert rules
 #   apiserver   etcd, kube-apiserver, kubectl and upstream's kube-proxy
 #   kubernetes  those, and the rest of a cluster
 #   test        all that "make test" needs
 #
 # The first three are system packages (apt or dnf, by sudo if need be). Programs
-# of the last four are linked into one folder in the user's cache, whose name is
+# of the last five are linked into one folder in the user's cache, whose name is
 # all that goes to standard output.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -23,6 +24,7 @@ exec 3>&1 >&2
 kubernetes_version=1.34.3
 etcd_version=3.6.5
 prometheus_version=3.5.0
+released_commit=fb7173f5432370f171be8afa8ec4e5aca3289a11
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/sluice/kubernetes-$kubernetes_version
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -130,7 +132,22 @@ fetch_debian_promtool() {
 	)
 }
 
+# The program's name has the commit in it, so that the cache follows a new release.
+build_released() {
+	local source=$cache/$1.source
+	git cat-file -e "$released_commit^{commit}" 2>/dev/null || git fetch --quiet origin "$released_commit"
+	echo "Building $1"
+	mkdir -p "$source" "$cache/official"
+	git archive "$released_commit" | tar -x -C "$source"
+	CGO_ENABLED=0 go build -C "$source" -buildvcs=false -o "$cache/official/$1" ./cmd/sluice
+	rm -r "$source"
+}
+
 fetch() {
+	if [[ $1 = sluice-* ]]; then
+		build_released "$1"
+		return
+	fi
 	if [ "$1" = promtool ] && have apt-get && fetch_debian_promtool; then
 		return
 	fi
@@ -201,6 +218,10 @@ group() {
 	linux-6.1) guest bookworm ;;
 	linux-6.12) guest trixie ;;
 	arm64) packages qemu-aarch64 qemu-user qemu-user ;;
+	released)
+		programs "sluice-$released_commit"
+		ln -sfn "sluice-$released_commit" "$cache/bin/sluice-released"
+		;;
 	promtool) programs promtool ;;
 	apiserver) programs etcd kube-apiserver kube-proxy kubectl ;;
 	kubernetes)
@@ -208,7 +229,7 @@ group() {
 		programs kubeadm kubelet kube-controller-manager kube-scheduler
 		;;
 	test)
-		for each in iptables tools gcc modules debian promtool apiserver; do group "$each"; done
+		for each in iptables tools gcc modules released debian promtool apiserver; do group "$each"; done
 		programs kubeadm
 		;;
 	*) die "no group \"$1\"; the top of this script lists them" ;;
