@@ -1,0 +1,48 @@
+package main
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/sluice/sluice/internal/ask/cli"
+	"github.com/sluice/sluice/internal/ask/fleet"
+	"github.com/sluice/sluice/internal/ask/text"
+	"github.com/sluice/sluice/pkg/report"
+)
+
+func newNodesCommand(c *cluster) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "nodes",
+		Short: "Show the proxy of every node, troubled ones first",
+		Long: `Show each node's proxy, version, data plane and health, troubled nodes first.
+BEHIND counts the Services and EndpointSlices whose last change is not in the
+node's kernel, and gives the age of the oldest change that waits there.
+
+Exit status:
+  0  every node is healthy
+  1  at least one is not
+  2  bad command line
+  3  the API server does not answer, or refuses`,
+		Example: `  kubectl sluice nodes
+  kubectl sluice nodes -l node-proxy=sluice
+  kubectl sluice nodes -o json | jq -r '.nodes[] | select(.health != "healthy") | .name'`,
+		Args: cobra.NoArgs,
+	}
+	output := cli.AddOutputFlag(cmd)
+	c.addFleetFlags(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		nodes, err := withProgress(c, cmd.ErrOrStderr(), "been asked", func(client *fleet.Client) (report.Fleet, error) {
+			return client.Nodes(cmd.Context())
+		})
+		if err != nil {
+			return err
+		}
+		if err := output.Print(cmd, nodes, func(p *text.Printer) { p.Fleet(nodes) }); err != nil {
+			return err
+		}
+		if worst := nodes.Nodes[0]; worst.Health != report.NodeHealthy {
+			return cli.ExitError{Code: cli.ExitBadAnswer}
+		}
+		return nil
+	}
+	return cmd
+}

@@ -1,0 +1,193 @@
+package fleet
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/sluice/sluice/internal/source/watched"
+	"github.com/sluice/sluice/pkg/report"
+)
+
+const (
+	// metadataOnly makes a list of 150,000 endpoints a small one.
+	metadataOnly = "application/vnd.kubernetes.protobuf;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1," +
+		"application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+	// hearingTime is how long a change may take from the API server to a node.
+	hearingTime = time.Second
+	// slowWrite is the age of a pending change from which a node counts as troubled.
+	slowWrite = 10 * time.Second
+)
+
+// worstFirst orders the nodes.
+var worstFirst = []report.NodeHealth{
+	report.NodeUnreachable, report.NodeNoProxy, report.NodeUnhealthy, report.NodeStarting, report.NodeWarning, report.NodeHealthy,
+}
+
+// Nodes asks every selected node once. A node that seems not to have heard of a
+// change is asked again, since the change may have been on its way.
+func (c *Client) Nodes(ctx context.Context) (report.Fleet, error) {
+	// Before any node is asked, so that later changes count against none.
+	cluster, err := c.census(ctx)
+	if err != nil {
+		return report.Fleet{}, err
+	}
+	nodes, err := c.findAll(ctx)
+	if err != nil {
+		return report.Fleet{}, err
+	}
+	rows := make([]report.FleetNode, len(nodes))
+	var done atomic.Int64
+	group, ctx := errgroup.WithContext(ctx)
+	for i, n := range nodes {
+		group.Go(func() (err error) {
+			rows[i], err = c.describe(ctx, n, cluster)
+			c.progress(int(done.Add(1)), len(nodes))
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return report.Fleet{}, err
+	}
+	slices.SortStableFunc(rows, func(a, b report.FleetNode) int {
+		x, y := cmp.Or(a.Behind, &report.Behind{}), cmp.Or(b.Behind, &report.Behind{})
+		return cmp.Or(slices.Index(worstFirst, a.Health)-slices.Index(worstFirst, b.Health),
+			y.Objects-x.Objects, cmp.Compare(y.Seconds, x.Seconds))
+	})
+	return report.Fleet{Nodes: rows}, nil
+}
+
+func (c *Client) describe(ctx context.Context, n *node, cluster *census) (report.FleetNode, error) {
+	row := report.FleetNode{Name: n.name, Health: report.NodeNoProxy}
+	if !n.ready {
+		row.Notes = append(row.Notes, notReady)
+	}
+	if len(n.pods) > 0 {
+		row.Pod, row.Version = n.pods[0].String(), n.pods[0].tag
+	}
+	if fault := n.fault(); fault != "" {
+		row.Notes = append(row.Notes, fault)
+		return row, nil
+	}
+	for _, other := range n.pods[1:] {
+		row.Notes = append(row.Notes, fmt.Sprint("also has pod ", other))
+	}
+
+	settled := cluster.taken.Add(hearingTime)
+	early := time.Now().Before(settled)
+	a, err := c.ask(ctx, n.pods[0], "")
+	if err == nil && early && cluster.unheard(a) {
+		pause(ctx, time.Until(settled))
+		a, err = c.ask(ctx, n.pods[0], "")
+	}
+	if err != nil {
+		row.Health, row.Notes = report.NodeUnreachable, append(row.Notes, err.Error())
+		return row, cmp.Or(denied(err), ctx.Err())
+	}
+
+	row.Proxy, row.Version, row.Dataplane = a.proxy, cmp.Or(a.Version, row.Version), a.Dataplane
+	if a.Committed != (report.Versions{}) {
+		row.Behind = &report.Behind{Objects: cluster.after(a.Committed), Seconds: a.PendingSeconds, Committed: a.Committed}
+	}
+	faults := a.faults()
+	if cluster.unheard(a) {
+		faults = append(faults, "has not heard of the latest changes")
+	}
+	row.Notes = append(row.Notes, faults...)
+	switch {
+	case !a.Healthy:
+		row.Health = report.NodeUnhealthy
+	case !a.Synced:
+		row.Health = report.NodeStarting
+	case len(faults) > 0:
+		row.Health = report.NodeWarning
+	default:
+		row.Health = report.NodeHealthy
+	}
+	return row, nil
+}
+
+const notReady = "the Node is not Ready"
+
+// faults returns what the node itself knows to be wrong.
+func (a answer) faults() (faults []string) {
+	for _, trouble := range a.Troubles {
+		faults = append(faults, string(trouble))
+	}
+	if a.PendingSeconds > slowWrite.Seconds() {
+		faults = append(faults, fmt.Sprintf("a change has waited %.0fs", a.PendingSeconds))
+	}
+	return faults
+}
+
+// census has the version of every object that the nodes follow, in order.
+type census struct {
+	services, slices []uint64
+	taken            time.Time
+}
+
+func (c *Client) census(ctx context.Context) (*census, error) {
+	q := query{client: c.core, resource: "services", accept: metadataOnly}
+	q.options = metav1.ListOptions{LabelSelector: watched.Labels, FieldSelector: watched.ServiceFields}
+	services, err := c.versions(ctx, q)
+	q.options.FieldSelector = ""
+	if apierrors.IsBadRequest(err) {
+		services, err = c.versions(ctx, q)
+	}
+	if err != nil {
+		return nil, err
+	}
+	q.client, q.resource = c.discovery, "endpointslices"
+	endpointSlices, err := c.versions(ctx, q)
+	return &census{services, endpointSlices, time.Now()}, err
+}
+
+func (c *Client) versions(ctx context.Context, q query) (versions []uint64, err error) {
+	_, err = list(ctx, c, q, func(page *metav1.PartialObjectMetadataList) {
+		for i := range page.Items {
+			versions = append(versions, parseVersion(page.Items[i].ResourceVersion))
+		}
+	})
+	slices.Sort(versions)
+	return versions, err
+}
+
+// parseVersion returns 0 for a version that is no number.
+func parseVersion(text string) uint64 {
+	version, err := strconv.ParseUint(text, 10, 64)
+	if err != nil {
+		return 0
+	}
+	return version
+}
+
+// after counts the objects that changed after a position.
+func (c *census) after(v report.Versions) int {
+	later := func(versions []uint64, position uint64) int {
+		i, _ := slices.BinarySearch(versions, position+1)
+		return len(versions) - i
+	}
+	return later(c.services, v.Services) + later(c.slices, v.EndpointSlices)
+}
+
+// unheard reports whether the node is behind with nothing left to write. Its
+// watch is then stuck, which the node itself cannot know.
+func (c *census) unheard(a answer) bool {
+	return a.Committed != (report.Versions{}) && a.PendingSeconds == 0 && c.after(a.Committed) > 0
+}
+
+// pause returns early if ctx ends.
+func pause(ctx context.Context, d time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+}

@@ -1,0 +1,122 @@
+package report
+
+// Versions is a position in the API server's history: a resource version for
+// each kind, or 0 where there is none. Versions of one kind can be compared.
+type Versions struct {
+	Services       uint64 `json:"services,string"`
+	EndpointSlices uint64 `json:"endpointSlices,string"`
+}
+
+// Min returns the earlier version of each kind.
+func (v Versions) Min(other Versions) Versions {
+	return Versions{min(v.Services, other.Services), min(v.EndpointSlices, other.EndpointSlices)}
+}
+
+// Progress is what a node tells anyone on its health port. It holds no name,
+// address or count of Services.
+type Progress struct {
+	Version   string     `json:"version"`
+	Dataplane string     `json:"dataplane,omitempty"`
+	Source    SourceKind `json:"source,omitempty"`
+	// Healthy is what /livez would say. Synced is false until the first write.
+	Healthy bool `json:"healthy"`
+	Synced  bool `json:"synced"`
+	// Families are those that the node serves.
+	Families []string `json:"families,omitempty"`
+	// Committed is as in Status.
+	Committed Versions `json:"committed,omitzero"`
+	// PendingSeconds is the age of the oldest change that is not yet written.
+	PendingSeconds float64   `json:"pendingSeconds"`
+	Troubles       []Trouble `json:"troubles,omitempty"`
+	// Quarantined is set if the request gave the UID of a Service in quarantine.
+	// Only someone who may read a Service knows its UID.
+	Quarantined bool `json:"quarantined,omitempty"`
+}
+
+// Trouble is a kind of fault. The node's Status has the details.
+type Trouble string
+
+// The kinds of fault.
+const (
+	TroubleSource      Trouble = "source failing"
+	TroubleNodeMissing Trouble = "wrong node name"
+	TroubleWrites      Trouble = "writes failing"
+	TroubleLock        Trouble = "xtables lock busy"
+	TroubleRepair      Trouble = "repairing rules"
+	TroubleQuarantine  Trouble = "quarantine"
+	TroubleOtherProxy  Trouble = "second proxy"
+)
+
+// Fleet is what "kubectl sluice nodes" prints.
+type Fleet struct {
+	// Nodes has the troubled ones first.
+	Nodes []FleetNode `json:"nodes"`
+}
+
+// The proxies that a node can run.
+const (
+	ProxySluice   = "sluice"
+	ProxyUpstream = "kube-proxy"
+)
+
+// NodeHealth sums up a node in a word.
+type NodeHealth string
+
+// The states of a node.
+const (
+	NodeUnreachable NodeHealth = "unreachable"
+	NodeNoProxy     NodeHealth = "no proxy"
+	NodeUnhealthy   NodeHealth = "unhealthy"
+	NodeStarting    NodeHealth = "starting"
+	NodeWarning     NodeHealth = "warning"
+	NodeHealthy     NodeHealth = "healthy"
+)
+
+// FleetNode is one node, as seen from outside.
+type FleetNode struct {
+	Name string `json:"name"`
+	// Pod is the proxy's, as "namespace/name".
+	Pod string `json:"pod,omitempty"`
+	// Proxy is ProxySluice or ProxyUpstream, or empty if the node did not answer.
+	Proxy string `json:"proxy,omitempty"`
+	// Version is what Sluice reports, or else the tag of the pod's image.
+	Version   string     `json:"version,omitempty"`
+	Dataplane string     `json:"dataplane,omitempty"`
+	Health    NodeHealth `json:"health"`
+	// Behind is nil if the node publishes no versions.
+	Behind *Behind  `json:"behind,omitempty"`
+	Notes  []string `json:"notes,omitempty"`
+}
+
+// Behind says how far a node's kernel is behind the API server.
+type Behind struct {
+	// Objects counts the Services and EndpointSlices that changed after Committed.
+	Objects int `json:"objects"`
+	// Seconds is the age of the oldest change that the node has and has not written.
+	Seconds   float64  `json:"seconds"`
+	Committed Versions `json:"committed"`
+}
+
+// Rollout is what "kubectl sluice wait" prints.
+type Rollout struct {
+	// Service is "namespace/name".
+	Service string `json:"service"`
+	Deleted bool   `json:"deleted,omitempty"`
+	// ReadyEndpoints counts those of the state that was waited for, in all families.
+	ReadyEndpoints int     `json:"readyEndpoints"`
+	Seconds        float64 `json:"seconds"`
+	// Confirmed counts the nodes that have the state in their kernel.
+	Confirmed int `json:"confirmed"`
+	// Lagging nodes did not confirm it in time.
+	Lagging []Straggler `json:"lagging,omitempty"`
+	// Unknown nodes run a proxy that cannot tell.
+	Unknown []Straggler `json:"unknown,omitempty"`
+	// Skipped nodes were left out on request.
+	Skipped []Straggler `json:"skipped,omitempty"`
+}
+
+// Straggler is a node that did not confirm a Service's state.
+type Straggler struct {
+	Node   string `json:"node"`
+	Reason string `json:"reason"`
+}
