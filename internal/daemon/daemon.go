@@ -135,7 +135,7 @@ func (d *Daemon) startServers(ctx context.Context) error {
 		return err
 	}
 	for _, e := range []*endpoint{
-		{name: "health", address: c.HealthzBindAddress, handler: health.NewHandler(d.relay.health, d.registry), failureReason: "FailedToStartProxierHealthcheck"},
+		{name: "health", address: c.HealthzBindAddress, handler: health.WithProgress(health.NewHandler(d.relay.health, d.registry), d.status), failureReason: "FailedToStartProxierHealthcheck"},
 		{name: "metrics", address: c.MetricsBindAddress, handler: metricsHandler, failureReason: "FailedToStartMetricServer"},
 	} {
 		if e.address == "" {
@@ -171,7 +171,7 @@ func (d *Daemon) newProxier(ctx context.Context) (*proxier.Proxier, error) {
 
 func (d *Daemon) startAdmin(ctx context.Context, p *proxier.Proxier) {
 	if path := d.Settings.AdminSocket; path != "" {
-		n := node{Proxier: p, version: d.Version, started: d.started, source: d.sourceStatus}
+		n := d.node(p)
 		d.spawn(ctx, func(ctx context.Context) { admin.Run(ctx, path, n) })
 	}
 }

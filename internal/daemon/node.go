@@ -54,6 +54,18 @@ type node struct {
 	source  func() report.Source
 }
 
+func (d *Daemon) node(p *proxier.Proxier) node {
+	return node{Proxier: p, version: d.Version, started: d.started, source: d.sourceStatus}
+}
+
+// status is healthy and not synced until there is a proxier.
+func (d *Daemon) status() report.Status {
+	if p := d.relay.proxier.Load(); p != nil {
+		return d.node(p).Status()
+	}
+	return report.Status{Version: d.Version, Healthy: true, Source: d.sourceStatus()}
+}
+
 // Status adds what the proxier cannot know.
 func (n node) Status() report.Status {
 	status := n.Proxier.Status()

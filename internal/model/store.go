@@ -8,6 +8,7 @@ import (
 
 	"github.com/sluice/sluice/internal/shrink"
 	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // Store is the cluster's current state. It is not safe for concurrent use, but
@@ -18,6 +19,7 @@ type Store struct {
 	byService map[Name][]*Slice
 	unproxied map[Name]bool // Services that get no rules
 	node      *Node
+	versions  report.Versions
 	counts    map[ipfamily.Family]int // of Services
 	deleted   shrink.Deletions        // of Services and slices
 
@@ -67,6 +69,7 @@ func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 		nodeChanged = !s.listedNode || !reflect.DeepEqual(s.node, u.node)
 		s.node = u.node
 	}
+	s.versions = u.versionsAfter(s.versions)
 	s.listedServices = s.listedServices || u.allServices
 	s.listedSlices = s.listedSlices || u.allSlices
 	s.listedNode = s.listedNode || u.hasNode
@@ -149,6 +152,9 @@ func (s *Store) reindex(changes []Change, old, current *Slice) []Change {
 
 // Complete reports whether Services, slices and the Node were all listed.
 func (s *Store) Complete() bool { return s.listedServices && s.listedSlices && s.listedNode }
+
+// Versions returns the position in the API server's history that the Store is at.
+func (s *Store) Versions() report.Versions { return s.versions }
 
 // Entry returns the named Service and its slices.
 func (s *Store) Entry(name Name) Entry {

@@ -1,8 +1,12 @@
 package model
 
 import (
+	"cmp"
+
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // Update is a set of changes that take effect together. It keeps compact
@@ -11,6 +15,7 @@ type Update struct {
 	services []change[Service]
 	slices   []change[Slice]
 	node     *Node
+	versions report.Versions
 
 	allServices, allSlices, hasNode bool
 }
@@ -53,6 +58,25 @@ func (u *Update) ReplaceServices() { u.allServices = true }
 // ReplaceEndpointSlices is ReplaceServices for EndpointSlices.
 func (u *Update) ReplaceEndpointSlices() { u.allSlices = true }
 
+// SetServicesVersion says that with u the Services are as at this resource
+// version. It is optional, and lets the node report how far it has got.
+func (u *Update) SetServicesVersion(version string) {
+	u.versions.Services = report.ParseVersion(version)
+}
+
+// SetEndpointSlicesVersion is SetServicesVersion for EndpointSlices.
+func (u *Update) SetEndpointSlicesVersion(version string) {
+	u.versions.EndpointSlices = report.ParseVersion(version)
+}
+
+// versionsAfter returns the position that u leads to. A list may lead back.
+func (u *Update) versionsAfter(before report.Versions) report.Versions {
+	return report.Versions{
+		Services:       cmp.Or(u.versions.Services, before.Services),
+		EndpointSlices: cmp.Or(u.versions.EndpointSlices, before.EndpointSlices),
+	}
+}
+
 // Merge makes u have the effect of u followed by other. A complete list in other
 // replaces all that u says of that kind of object.
 func (u *Update) Merge(other *Update) {
@@ -66,6 +90,7 @@ func (u *Update) Merge(other *Update) {
 	u.slices = append(u.slices, other.slices...)
 	u.allServices = u.allServices || other.allServices
 	u.allSlices = u.allSlices || other.allSlices
+	u.versions = other.versionsAfter(u.versions)
 	if other.hasNode {
 		u.node, u.hasNode = other.node, true
 	}

@@ -1,10 +1,21 @@
 package report
 
+import "strconv"
+
 // Versions is a position in the API server's history: a resource version for
 // each kind, or 0 where there is none. Versions of one kind can be compared.
 type Versions struct {
 	Services       uint64 `json:"services,string"`
 	EndpointSlices uint64 `json:"endpointSlices,string"`
+}
+
+// ParseVersion reads a resource version. It returns 0 for one that is no number.
+func ParseVersion(text string) uint64 {
+	version, err := strconv.ParseUint(text, 10, 64)
+	if err != nil {
+		return 0
+	}
+	return version
 }
 
 // Min returns the earlier version of each kind.

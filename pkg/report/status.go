@@ -24,6 +24,11 @@ type Status struct {
 	// Synced is false until the first complete lists have been written.
 	Synced bool `json:"synced"`
 
+	// Committed is how far the kernel has followed the API server: it has every
+	// change up to these versions, in each family that is served, except those of
+	// Services in quarantine.
+	Committed Versions `json:"committed,omitzero"`
+
 	Source   Source   `json:"source"`
 	Families []Family `json:"families"`
 	// Lock is set while a write waits for the xtables lock.
@@ -77,6 +82,8 @@ type Family struct {
 	// Pending counts the changes not yet written; the oldest came at PendingSince.
 	Pending      int       `json:"pending"`
 	PendingSince time.Time `json:"pendingSince,omitzero"`
+	// Repairing is set from finding another program's change until it is undone.
+	Repairing bool `json:"repairing,omitempty"`
 	// Backoff is set while writes fail.
 	Backoff *Backoff `json:"backoff,omitempty"`
 }
@@ -137,6 +144,7 @@ type Ejection struct {
 // Quarantine is a Service whose rules the kernel rejects.
 type Quarantine struct {
 	Service string    `json:"service"`
+	UID     string    `json:"uid,omitempty"`
 	Family  string    `json:"family"`
 	Since   time.Time `json:"since,omitzero"`
 	Error   string    `json:"error"`

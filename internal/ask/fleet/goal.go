@@ -18,6 +18,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/sluice/sluice/internal/source/watched"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // ErrNotAService is returned for a Service that does not exist or gets no rules.
@@ -132,11 +133,11 @@ func (c *Client) newTarget(ctx context.Context, name types.NamespacedName) (*tar
 						t.service = service
 					}
 					if whyNoRules(service) == "" {
-						found[service.Name] = parseVersion(service.ResourceVersion)
+						found[service.Name] = report.ParseVersion(service.ResourceVersion)
 					}
 				}
 			})
-		return found, parseVersion(version), err
+		return found, report.ParseVersion(version), err
 	}}
 	if err := t.services.set(ctx); err != nil || t.service == nil {
 		return t, err
@@ -152,10 +153,10 @@ func (c *Client) newTarget(ctx context.Context, name types.NamespacedName) (*tar
 					if present {
 						t.readyEndpoints += countReady(slice)
 					}
-					found[slice.Name] = parseVersion(slice.ResourceVersion)
+					found[slice.Name] = report.ParseVersion(slice.ResourceVersion)
 				}
 			})
-		return found, parseVersion(version), err
+		return found, report.ParseVersion(version), err
 	}}
 	return t, t.slices.set(ctx)
 }

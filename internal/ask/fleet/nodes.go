@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strconv"
 	"sync/atomic"
 	"time"
 
@@ -153,20 +152,11 @@ func (c *Client) census(ctx context.Context) (*census, error) {
 func (c *Client) versions(ctx context.Context, q query) (versions []uint64, err error) {
 	_, err = list(ctx, c, q, func(page *metav1.PartialObjectMetadataList) {
 		for i := range page.Items {
-			versions = append(versions, parseVersion(page.Items[i].ResourceVersion))
+			versions = append(versions, report.ParseVersion(page.Items[i].ResourceVersion))
 		}
 	})
 	slices.Sort(versions)
 	return versions, err
-}
-
-// parseVersion returns 0 for a version that is no number.
-func parseVersion(text string) uint64 {
-	version, err := strconv.ParseUint(text, 10, 64)
-	if err != nil {
-		return 0
-	}
-	return version
 }
 
 // after counts the objects that changed after a position.

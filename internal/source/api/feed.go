@@ -176,7 +176,10 @@ func sleep(ctx context.Context, d time.Duration) {
 	}
 }
 
-var _ cache.ReflectorStore = (*feed)(nil)
+var (
+	_ cache.ReflectorStore         = (*feed)(nil)
+	_ cache.ReflectorBookmarkStore = (*feed)(nil)
+)
 
 // Add passes on a new object.
 func (f *feed) Add(o any) error { return f.emit(f.set, o) }
@@ -188,9 +191,18 @@ func (f *feed) Update(o any) error { return f.emit(f.set, o) }
 func (f *feed) Delete(o any) error { return f.emit(f.remove, o) }
 
 // Replace passes on the list that ListWithContext has just converted.
-func (f *feed) Replace([]any, string) error {
+func (f *feed) Replace(_ []any, version string) error {
 	update := f.listed
 	f.listed = nil
+	f.setVersion(update, version)
+	f.sink(update)
+	return nil
+}
+
+// Bookmark passes on that nothing has changed up to a version.
+func (f *feed) Bookmark(version string) error {
+	update := &model.Update{}
+	f.setVersion(update, version)
 	f.sink(update)
 	return nil
 }
@@ -200,7 +212,9 @@ func (*feed) Resync() error { return nil }
 
 func (f *feed) emit(record func(*model.Update, object), o any) error {
 	update := &model.Update{}
-	record(update, o.(object)) // The Reflector has checked the type.
+	changed := o.(object) // The Reflector has checked the type.
+	record(update, changed)
+	f.setVersion(update, changed.GetResourceVersion())
 	f.sink(update)
 	return nil
 }

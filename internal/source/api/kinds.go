@@ -9,6 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/source/watched"
 )
 
 // message is what can decode itself from protobuf.
@@ -38,20 +39,21 @@ type kind struct {
 	// replace marks an update as the complete list of this kind.
 	replace     func(*model.Update)
 	set, remove func(*model.Update, object)
+	setVersion  func(*model.Update, string)
 }
 
 func services() kind {
 	return kind{
 		apiPath: "/api", groupVersion: corev1.SchemeGroupVersion, resource: "services",
-		labelSelector: "!" + model.LabelProxyName,
-		// API servers before 1.31 refuse this selector.
-		fieldSelector:         fields.OneTermNotEqualSelector("spec.clusterIP", corev1.ClusterIPNone).String(),
+		labelSelector:         "!" + model.LabelProxyName,
+		fieldSelector:         watched.ServiceFields,
 		fieldSelectorOptional: true,
 
-		newObject: func() object { return &corev1.Service{} },
-		replace:   (*model.Update).ReplaceServices,
-		set:       func(u *model.Update, o object) { u.SetService(o.(*corev1.Service)) },
-		remove:    func(u *model.Update, o object) { u.DeleteService(o.GetNamespace(), o.GetName()) },
+		newObject:  func() object { return &corev1.Service{} },
+		replace:    (*model.Update).ReplaceServices,
+		setVersion: (*model.Update).SetServicesVersion,
+		set:        func(u *model.Update, o object) { u.SetService(o.(*corev1.Service)) },
+		remove:     func(u *model.Update, o object) { u.DeleteService(o.GetNamespace(), o.GetName()) },
 	}
 }
 
@@ -61,10 +63,11 @@ func endpointSlices() kind {
 		// Not by the proxy's name too: a slice's copy of that label can outlast the Service's.
 		labelSelector: "!" + corev1.IsHeadlessService,
 
-		newObject: func() object { return &discoveryv1.EndpointSlice{} },
-		replace:   (*model.Update).ReplaceEndpointSlices,
-		set:       func(u *model.Update, o object) { u.SetEndpointSlice(o.(*discoveryv1.EndpointSlice)) },
-		remove:    func(u *model.Update, o object) { u.DeleteEndpointSlice(o.GetNamespace(), o.GetName()) },
+		newObject:  func() object { return &discoveryv1.EndpointSlice{} },
+		replace:    (*model.Update).ReplaceEndpointSlices,
+		setVersion: (*model.Update).SetEndpointSlicesVersion,
+		set:        func(u *model.Update, o object) { u.SetEndpointSlice(o.(*discoveryv1.EndpointSlice)) },
+		remove:     func(u *model.Update, o object) { u.DeleteEndpointSlice(o.GetNamespace(), o.GetName()) },
 	}
 }
 
@@ -73,9 +76,10 @@ func node(name string) kind {
 		apiPath: "/api", groupVersion: corev1.SchemeGroupVersion, resource: "nodes",
 		fieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, name).String(),
 
-		newObject: func() object { return &corev1.Node{} },
-		replace:   func(u *model.Update) { u.SetNode(nil) },
-		set:       func(u *model.Update, o object) { u.SetNode(o.(*corev1.Node)) },
-		remove:    func(u *model.Update, _ object) { u.SetNode(nil) },
+		newObject:  func() object { return &corev1.Node{} },
+		replace:    func(u *model.Update) { u.SetNode(nil) },
+		setVersion: func(*model.Update, string) {},
+		set:        func(u *model.Update, o object) { u.SetNode(o.(*corev1.Node)) },
+		remove:     func(u *model.Update, _ object) { u.SetNode(nil) },
 	}
 }

@@ -1,0 +1,55 @@
+package health
+
+import (
+	"encoding/json"
+	"net/http"
+	"slices"
+
+	"github.com/sluice/sluice/pkg/report"
+)
+
+// WithProgress adds /progress to the routes of next. Its answer is the part of
+// the status that anyone may see, and its code is 200 whatever the node's health.
+func WithProgress(next http.Handler, status func() report.Status) http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("/", next)
+	mux.HandleFunc("GET /progress", func(w http.ResponseWriter, r *http.Request) {
+		body, err := json.Marshal(progress(status(), r.URL.Query().Get("uid")))
+		reply(w, true, body, err)
+	})
+	return mux
+}
+
+// progress takes no text from the status that an API object or an error could
+// have shaped, since the port has no authentication.
+func progress(s report.Status, uid string) report.Progress {
+	p := report.Progress{
+		Version: s.Version, Source: s.Source.Kind,
+		Healthy: s.Healthy, Synced: s.Synced, Committed: s.Committed,
+		Quarantined: uid != "" && slices.ContainsFunc(s.Quarantined, func(q report.Quarantine) bool { return q.UID == uid }),
+	}
+	var failing, repairing bool
+	for _, f := range s.Families {
+		if f.Unavailable == "" {
+			p.Families = append(p.Families, f.Name)
+		}
+		if !f.PendingSince.IsZero() {
+			p.PendingSeconds = max(p.PendingSeconds, s.Time.Sub(f.PendingSince).Abs().Seconds())
+		}
+		failing, repairing = failing || f.Backoff != nil, repairing || f.Repairing
+	}
+	for trouble, present := range map[report.Trouble]bool{
+		report.TroubleSource:      s.Source.Error != "",
+		report.TroubleNodeMissing: s.NodeMissing,
+		report.TroubleWrites:      failing,
+		report.TroubleLock:        s.Lock != nil,
+		report.TroubleRepair:      repairing,
+		report.TroubleQuarantine:  len(s.Quarantined) > 0,
+	} {
+		if present {
+			p.Troubles = append(p.Troubles, trouble)
+		}
+	}
+	slices.Sort(p.Troubles)
+	return p
+}
