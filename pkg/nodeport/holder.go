@@ -24,19 +24,26 @@ type Holder struct {
 	mode   Mode
 	onHit  func(Port, int)
 	log    klog.Logger
+	never  Ranges
+	grace  time.Duration
 	budget int
 	poller *poller // Nil unless the mode is AcceptClose.
 	served sync.WaitGroup
 
 	mu     sync.Mutex
 	closed bool
-	// A port is in exactly one of held, busy and leftOut.
-	held    map[Port]socket
-	busy    map[Port]*failure
-	leftOut map[Port]struct{}
+	// A reserved port is spared, or else in exactly one of held, busy and leftOut.
+	reserved map[Number][]Port
+	spared   map[Number]string
+	held     map[Port]socket
+	busy     map[Port]*failure
+	leftOut  map[Port]struct{}
 	// wanted has the ports that should listen; listening, by descriptor, those that do.
 	wanted    map[Port]struct{}
 	listening map[int]Port
+
+	released    map[Number]time.Time
+	lastRelease time.Time
 
 	retryTimer *time.Timer
 	retryAt    time.Time // Zero while the timer is idle.
@@ -61,6 +68,10 @@ func New(ctx context.Context, cfg Config) (*Holder, error) {
 		onHit:     cfg.OnHit,
 		log:       klog.FromContext(ctx),
 		budget:    descriptors - max(descriptors/4, minSpareDescriptors),
+		never:     slices.Clone(cfg.Never),
+		grace:     cmp.Or(cfg.Grace, DefaultGrace),
+		reserved:  map[Number][]Port{},
+		spared:    map[Number]string{},
 		held:      map[Port]socket{},
 		busy:      map[Port]*failure{},
 		leftOut:   map[Port]struct{}{},
@@ -78,7 +89,8 @@ func New(ctx context.Context, cfg Config) (*Holder, error) {
 
 // Reserve binds the port, unless it is reserved already. TCP connections to it
 // are still refused. A failure is logged once, shown in Stats, and retried
-// until the port is released.
+// until the port is released. A port that a program has is left to it until it
+// has been free for Config.Grace.
 func (h *Holder) Reserve(port Port) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -96,7 +108,7 @@ func (h *Holder) Listen(port Port) {
 	}
 	h.wanted[port] = struct{}{}
 	if _, ok := h.held[port]; ok {
-		h.settle(port, h.listen(port))
+		h.record(port, h.listen(port))
 	}
 }
 
@@ -112,10 +124,24 @@ func (h *Holder) Pause(port Port) {
 func (h *Holder) Release(port Port) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.unbind(port)
+	number := port.Number()
+	if h.reserved[number] = slices.DeleteFunc(h.reserved[number], func(p Port) bool { return p == port }); len(h.reserved[number]) == 0 {
+		delete(h.reserved, number)
+	}
 	delete(h.wanted, port)
+	h.drop(port)
+	h.fill()
+}
+
+// drop ends the holding of a port, or the attempts at it.
+func (h *Holder) drop(port Port) {
+	h.unbind(port)
 	delete(h.busy, port)
 	delete(h.leftOut, port)
+}
+
+// fill gives free descriptors to ports that were left out.
+func (h *Holder) fill() {
 	for next := range h.leftOut {
 		if h.full() {
 			break
@@ -131,7 +157,17 @@ func (h *Holder) Stats() Stats {
 	stats := Stats{Held: len(h.held), LeftOut: len(h.leftOut), Hits: h.hits, RecentHits: slices.Clone(h.recentHits)}
 	for port, f := range h.busy {
 		stats.Busy = append(stats.Busy, BusyPort{port, f.err})
+		if f.user == program {
+			stats.Yielded = append(stats.Yielded, YieldedPort{port, f.freeSince})
+		}
 	}
+	for number := range h.reserved {
+		if reason, spared := h.whySpared(number); spared {
+			stats.Spared = append(stats.Spared, SparedPort{number, reason})
+		}
+	}
+	slices.SortFunc(stats.Yielded, func(a, b YieldedPort) int { return a.Port.compare(b.Port) })
+	slices.SortFunc(stats.Spared, func(a, b SparedPort) int { return a.Number.compare(b.Number) })
 	slices.SortFunc(stats.Busy, func(a, b BusyPort) int { return a.Port.compare(b.Port) })
 	return stats
 }
@@ -143,6 +179,7 @@ func (h *Holder) Close() {
 	for port := range h.held {
 		h.unbind(port)
 	}
+	clear(h.reserved)
 	clear(h.busy)
 	clear(h.leftOut)
 	if h.retryTimer != nil {
@@ -156,8 +193,12 @@ func (h *Holder) Close() {
 }
 
 func (h *Holder) reserve(port Port) {
-	_, held := h.held[port]
-	if !held && h.busy[port] == nil && !h.closed && h.mode != Off {
+	number := port.Number()
+	if h.closed || h.mode == Off || slices.Contains(h.reserved[number], port) {
+		return
+	}
+	h.reserved[number] = append(h.reserved[number], port)
+	if _, spared := h.whySpared(number); !spared {
 		h.acquire(port)
 	}
 }
@@ -183,7 +224,7 @@ func (h *Holder) acquire(port Port) {
 			err = h.listen(port)
 		}
 	}
-	h.settle(port, err)
+	h.record(port, err)
 }
 
 func (h *Holder) listen(port Port) error {
@@ -208,6 +249,7 @@ func (h *Holder) unbind(port Port) {
 		h.pause(port)
 		s.close()
 		delete(h.held, port)
+		h.noteRelease(port)
 	}
 }
 

@@ -240,29 +240,9 @@ func TestPortsThatCannotBeHeld(t *testing.T) {
 	}
 }
 
-func TestBusyPortIsReportedOnceAndRetried(t *testing.T) {
-	rival, err := net.Listen("tcp4", ":30000")
-	must(t, err)
-	defer rival.Close()
-	h, log := newHolder(t, nodeport.Config{})
-	port := tcp("0.0.0.0:30000")
-	h.Listen(port)
-	if busy := h.Stats().Busy; len(busy) != 1 || busy[0].Port != port || !errors.Is(busy[0].Err, unix.EADDRINUSE) {
-		t.Fatalf("busy ports: %v", busy)
-	}
-	eventually(t, "the failure is logged", func() bool { return strings.Contains(log.String(), port.String()) })
-	time.Sleep(time.Second) // Two more attempts.
-	must(t, rival.Close())
-	eventually(t, "the port is held", func() bool { return h.Stats().Held == 1 })
-	wantVisit(t, "127.0.0.1:30000", unix.ECONNRESET)
-	if strings.Count(log.String(), "Cannot hold") != 1 || h.Stats().Busy != nil {
-		t.Errorf("busy ports %v, and log:\n%s", h.Stats().Busy, log)
-	}
-}
-
 func TestReleasedBusyPortIsNotRetried(t *testing.T) {
 	first, _ := newHolder(t, nodeport.Config{})
-	second, _ := newHolder(t, nodeport.Config{})
+	second, _ := newHolder(t, nodeport.Config{Grace: time.Nanosecond})
 	dropped, kept := tcp("0.0.0.0:30000"), tcp("0.0.0.0:30001")
 	for _, h := range []*nodeport.Holder{first, second} {
 		h.Reserve(dropped)

@@ -5,6 +5,10 @@
 // is released when that goes. Nothing should reach a listening port: what does
 // is closed or discarded at once, and reported as a hit.
 //
+// Holding must not lock out a port's rightful user. A port that a program has
+// already is left to it through its restarts, and [Holder.Spare] and
+// [Config.Never] name ports that are not to be held at all.
+//
 // A Holder costs one goroutine, and one descriptor per port. It leaves a
 // quarter of the process's descriptor limit, and at least 256, to other uses.
 package nodeport
@@ -13,6 +17,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"time"
 )
 
 // Mode says how ports are held.
@@ -59,6 +64,23 @@ func (p Port) compare(q Port) int {
 	return cmp.Or(p.Addr.Compare(q.Addr), cmp.Compare(p.Protocol, q.Protocol))
 }
 
+// Number is a port on whatever address.
+type Number struct {
+	Protocol Protocol
+	Port     uint16
+}
+
+// Number returns p without its address.
+func (p Port) Number() Number { return Number{p.Protocol, p.Addr.Port()} }
+
+func (n Number) compare(m Number) int {
+	return cmp.Or(cmp.Compare(n.Port, m.Port), cmp.Compare(n.Protocol, m.Protocol))
+}
+
+// DefaultGrace is far beyond the five minutes that the kubelet waits at most
+// before it restarts a container.
+const DefaultGrace = time.Hour
+
 // Config configures a Holder.
 type Config struct {
 	// Mode is AcceptClose if empty.
@@ -66,6 +88,11 @@ type Config struct {
 	// OnHit, if set, is told of the connections or datagrams that reached a
 	// listening port together. It must return quickly, and not call Close.
 	OnHit func(port Port, hits int)
+	// Never lists ports that are not held, in any protocol.
+	Never Ranges
+	// Grace is how long a port that a program had must stay free before it is
+	// taken. It is DefaultGrace if zero.
+	Grace time.Duration
 }
 
 // Stats is a Holder's state at one moment.
@@ -74,6 +101,10 @@ type Stats struct {
 	Held int
 	// Busy lists, in order, the ports that could not be bound and are being retried.
 	Busy []BusyPort
+	// Yielded lists, in order, those of Busy that are left to a program.
+	Yielded []YieldedPort
+	// Spared lists, in order, the reserved ports that are not held on purpose.
+	Spared []SparedPort
 	// LeftOut counts the ports that wait for room in the descriptor budget.
 	LeftOut int
 	// Hits counts the connections and datagrams that reached listening ports.
@@ -86,4 +117,17 @@ type Stats struct {
 type BusyPort struct {
 	Port Port
 	Err  error
+}
+
+// YieldedPort is a port that a program had first.
+type YieldedPort struct {
+	Port Port
+	// FreeSince is zero while the port is in use.
+	FreeSince time.Time
+}
+
+// SparedPort is a port that is not held on purpose.
+type SparedPort struct {
+	Number Number
+	Reason string
 }

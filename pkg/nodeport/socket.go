@@ -22,8 +22,23 @@ type socket struct {
 	protocol Protocol
 }
 
-// bind opens a socket without SO_REUSEADDR, which would let others bind too.
-func bind(port Port) (socket, error) {
+// reusable reports whether a server that sets SO_REUSEADDR could bind the port.
+func reusable(port Port) bool { return tryBind(port, unix.SO_REUSEADDR) == nil }
+
+func inUse(port Port) bool { return errors.Is(tryBind(port), unix.EADDRINUSE) }
+
+// tryBind gives the port back at once.
+func tryBind(port Port, options ...int) error {
+	s, err := bind(port, options...)
+	if err == nil {
+		s.close()
+	}
+	return err
+}
+
+// bind opens a socket with options of the level SOL_SOCKET turned on. One that
+// holds a port has no SO_REUSEADDR, which would let others bind too.
+func bind(port Port, options ...int) (socket, error) {
 	var kind int
 	switch port.Protocol {
 	case TCP:
@@ -42,7 +57,7 @@ func bind(port Port) (socket, error) {
 		return socket{}, os.NewSyscallError("socket", err)
 	}
 	s := socket{fd, port.Protocol}
-	if err = s.configure(family); err == nil {
+	if err = s.configure(family, options); err == nil {
 		err = os.NewSyscallError("bind", unix.Bind(fd, addr))
 	}
 	if err != nil {
@@ -59,8 +74,11 @@ func sockaddr(addr netip.AddrPort) (int, unix.Sockaddr) {
 	return unix.AF_INET6, &unix.SockaddrInet6{Addr: addr.Addr().As16(), Port: int(addr.Port())}
 }
 
-func (s socket) configure(family int) error {
+func (s socket) configure(family int, options []int) error {
 	err := unix.SetsockoptInt(s.fd, unix.SOL_IP, unix.IP_FREEBIND, 1) // It covers IPv6 too.
+	for _, option := range options {
+		err = errors.Join(err, unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, option, 1))
+	}
 	if family == unix.AF_INET6 {
 		err = errors.Join(err, unix.SetsockoptInt(s.fd, unix.SOL_IPV6, unix.IPV6_V6ONLY, 1))
 	}
@@ -72,6 +90,13 @@ func (s socket) configure(family int) error {
 		err = errors.Join(err, unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 0))
 	}
 	return os.NewSyscallError("setsockopt", err)
+}
+
+// inode identifies the socket in the kernel's table.
+func (s socket) inode() uint64 {
+	var stat unix.Stat_t
+	_ = unix.Fstat(s.fd, &stat) // The descriptor is open.
+	return stat.Ino
 }
 
 func (s socket) listen() error {

@@ -1,0 +1,136 @@
+package nodeport
+
+import (
+	"errors"
+	"io/fs"
+	"time"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// lookAgainAfter paces the looks at a port that a connection has, in case a
+	// program gets it next. Reading the socket table is slow on a busy node.
+	lookAgainAfter = 30 * time.Second
+	// ghostLife bounds how long a forked child keeps its copy of a closed socket.
+	ghostLife = time.Second
+)
+
+// user says who has a port that could not be bound.
+type user int
+
+const (
+	unknown user = iota
+	// connection is an outgoing one, which got the port by chance and will not miss it.
+	connection
+	// program is a server, which needs the port again after a restart.
+	program
+)
+
+// usage is what the socket table shows of one port number.
+type usage struct {
+	serving   bool // a socket waits for clients
+	connected bool
+	closing   bool // a connection that no process has any more
+}
+
+// needsLook reports whether the socket table could tell more about the port.
+func (f *failure) needsLook(now time.Time) bool {
+	return f.dueAt(now) && errors.Is(f.err, unix.EADDRINUSE) &&
+		(f.user == unknown || f.user == connection && now.Sub(f.lookedAt) >= lookAgainAfter)
+}
+
+// identifyUsers finds out who has the busy ports that are due. It reads the socket
+// table without the lock.
+func (h *Holder) identifyUsers(now time.Time) {
+	h.mu.Lock()
+	asked, own := map[Port]*failure{}, map[uint64]bool{}
+	for port, f := range h.busy {
+		if f.needsLook(now) {
+			asked[port] = f
+			for _, sibling := range h.reserved[port.Number()] {
+				if s, ok := h.held[sibling]; ok {
+					own[s.inode()] = true
+				}
+			}
+		}
+	}
+	h.mu.Unlock()
+	if len(asked) == 0 {
+		return
+	}
+	table, err := readUsage(own)
+	if err != nil {
+		h.log.V(2).Info("Cannot tell who has a busy port, so it counts as a program's", "err", err)
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for port, f := range asked {
+		if h.busy[port] == f && now.Sub(h.released[port.Number()]) > ghostLife {
+			f.user, f.lookedAt = f.judge(port, table[port.Number()]), now
+		}
+	}
+}
+
+func (f *failure) judge(port Port, u usage) user {
+	switch {
+	case u.serving:
+		return program
+	case f.user == connection || u.connected:
+		return connection
+	case u.closing && reusable(port):
+		return program // Servers set SO_REUSEADDR, so this one is between two runs.
+	case u.closing:
+		return connection
+	case f.delay > silentUntil && inUse(port):
+		return program // The table lacks a TCP socket that is bound, and not yet listening.
+	}
+	return unknown
+}
+
+// noteRelease remembers that the Holder itself had a port a moment ago, so that a
+// child's copy of its socket is not taken for a program.
+func (h *Holder) noteRelease(port Port) {
+	now := time.Now()
+	if now.Sub(h.lastRelease) > ghostLife {
+		h.released = map[Number]time.Time{}
+	}
+	h.released[port.Number()], h.lastRelease = now, now
+}
+
+// readUsage reads the socket table, without the sockets whose inodes are in own.
+// After an error it returns what it could read.
+func readUsage(own map[uint64]bool) (map[Number]usage, error) {
+	proc, err := procfs.NewDefaultFS()
+	if err != nil {
+		return nil, err
+	}
+	tcp4, errTCP4 := proc.NetTCP()  //nolint:staticcheck // Its successor, sock_diag, needs a module that a node may lack.
+	tcp6, errTCP6 := proc.NetTCP6() //nolint:staticcheck // As above.
+	udp4, errUDP4 := proc.NetUDP()
+	udp6, errUDP6 := proc.NetUDP6()
+	table := map[Number]usage{}
+	for protocol, sockets := range map[Protocol]procfs.NetIPSocket{
+		TCP: procfs.NetIPSocket(append(tcp4, tcp6...)), UDP: procfs.NetIPSocket(append(udp4, udp6...)),
+	} {
+		for _, s := range sockets {
+			number := Number{protocol, uint16(s.LocalPort)}
+			u := table[number]
+			switch {
+			case s.Inode == 0:
+				u.closing = true
+			case own[s.Inode]:
+			case s.RemPort == 0:
+				u.serving = true
+			default:
+				u.connected = true
+			}
+			table[number] = u
+		}
+	}
+	if errors.Is(errTCP6, fs.ErrNotExist) { // The kernel has no IPv6.
+		errTCP6, errUDP6 = nil, nil
+	}
+	return table, errors.Join(errTCP4, errTCP6, errUDP4, errUDP6)
+}
