@@ -58,7 +58,7 @@ func (e Entry) Resolve(v Viewpoint, ejected Ejected) *Resolved {
 		SourceRanges:    PrefixesOf(e.Service.SourceRanges, v.Family),
 		Ports:           make([]Port, len(e.Service.Ports)),
 	}
-	if slices.ContainsFunc(r.SourceRanges, func(p netip.Prefix) bool { return p.Bits() == 0 }) {
+	if slices.ContainsFunc(r.SourceRanges, matchesAll) {
 		r.SourceRanges = nil
 	}
 	var localReady []netip.Addr
@@ -76,6 +76,16 @@ func (e Entry) Resolve(v Viewpoint, ejected Ejected) *Resolved {
 	r.LocalReady = len(slices.Compact(localReady))
 	return r
 }
+
+// LeftOpen reports whether the load balancer's addresses in this family are open
+// to all, though the Service restricts sources: its ranges are all of the other
+// family. That is what kube-proxy does, but seldom what was meant.
+func (r *Resolved) LeftOpen() bool {
+	all := r.Service.SourceRanges
+	return len(r.LoadBalancerIPs) > 0 && len(r.SourceRanges) == 0 && len(all) > 0 && !slices.ContainsFunc(all, matchesAll)
+}
+
+func matchesAll(p netip.Prefix) bool { return p.Bits() == 0 }
 
 // External reports whether p has a frontend other than the ClusterIP.
 func (r *Resolved) External(p *Port) bool {

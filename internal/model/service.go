@@ -10,6 +10,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/intstr"
 )
 
 // Name identifies a namespaced object.
@@ -56,6 +57,8 @@ type ServicePort struct {
 	Protocol Protocol
 	Port     uint16
 	NodePort uint16
+	// TargetPort is 0 unless the Service gives it as a number.
+	TargetPort uint16
 }
 
 // NewService returns nil for a Service that gets no rules.
@@ -105,6 +108,9 @@ func servicePorts(spec *corev1.ServiceSpec) []ServicePort {
 	ports := make([]ServicePort, 0, len(spec.Ports))
 	for _, in := range spec.Ports {
 		p := ServicePort{Name: intern(in.Name), Protocol: ParseProtocol(string(in.Protocol)), Port: portNumber(in.Port)}
+		if in.TargetPort.Type == intstr.Int {
+			p.TargetPort = portNumber(in.TargetPort.IntVal)
+		}
 		if hasNodePorts {
 			p.NodePort = portNumber(in.NodePort)
 		}

@@ -96,18 +96,24 @@ func Claims(r *model.Resolved) iter.Seq2[Frontend, Claim] {
 
 var healthCheckPort = &model.Port{ServicePort: model.ServicePort{Protocol: model.TCP}}
 
-// compareClaims puts the winner first. An externalIP is free text, so it must
-// never take a ClusterIP from its owner.
-func compareClaims(a, b Claim) int {
-	return cmp.Or(
-		model.TrueFirst(a.Kind == ClusterIP, b.Kind == ClusterIP),
-		model.TrueFirst(len(a.Port.Cluster) > 0, len(b.Port.Cluster) > 0),
-		cmp.Compare(a.Service.Created, b.Service.Created),
-		model.CompareNames(a.Service.Name, b.Service.Name),
-		cmp.Compare(a.Kind, b.Kind),
-		cmp.Compare(a.Port.Name, b.Port.Name),
-	)
-}
-
 // rank sorts a frontend's claims, the winner first.
-func rank(claims []Claim) { slices.SortFunc(claims, compareClaims) }
+//
+// An externalIP is free text, so it never takes an address from the Service that
+// was given it as its ClusterIP or its load balancer's. Between equals, an empty
+// Service gives way to one that can serve, unless it restricts sources: the
+// address would then be open to all whenever its owner is scaled to zero.
+func rank(f Frontend, claims []Claim) {
+	balanced := func(c Claim) bool { return slices.Contains(c.LoadBalancerIPs, f.Addr) }
+	insists := func(c Claim) bool { return len(c.Port.Cluster) > 0 || c.Restricted() }
+	slices.SortFunc(claims, func(a, b Claim) int {
+		return cmp.Or(
+			model.TrueFirst(a.Kind == ClusterIP, b.Kind == ClusterIP),
+			model.TrueFirst(balanced(a), balanced(b)),
+			model.TrueFirst(insists(a), insists(b)),
+			cmp.Compare(a.Service.Created, b.Service.Created),
+			model.CompareNames(a.Service.Name, b.Service.Name),
+			cmp.Compare(a.Kind, b.Kind),
+			cmp.Compare(a.Port.Name, b.Port.Name),
+		)
+	})
+}

@@ -65,7 +65,7 @@ func (p *Plan) Set(name model.Name, r *model.Resolved) {
 
 func (p *Plan) setClaims(f Frontend, claims []Claim) {
 	p.touched[f] = true
-	if rank(claims); len(claims) == 0 {
+	if rank(f, claims); len(claims) == 0 {
 		p.claims.Delete(f)
 	} else {
 		p.claims.Set(f, claims)
