@@ -16,6 +16,7 @@ import (
 	"github.com/prometheus/procfs"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"github.com/sluice/sluice/internal/ask/running"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
@@ -131,7 +132,7 @@ func couldNotCheck(err error) Outcome {
 		outcome.Fix = "Run as root on the node, or through `kubectl exec` in the proxy's pod."
 	case errors.Is(err, errOwnerUnseen):
 		outcome.Fix = "Run on the node, in a pod with hostPID, or through `kubectl exec` in the proxy's pod."
-	case errors.Is(err, errNoCluster):
+	case errors.Is(err, running.ErrNoCluster):
 		outcome.Fix = "Give --kubeconfig, set KUBECONFIG, or run in the proxy's pod."
 	case errors.Is(err, context.DeadlineExceeded):
 		outcome.Fix = "Find out why the API server does not answer, or raise --timeout."

@@ -11,6 +11,8 @@ import (
 	"strings"
 
 	"k8s.io/utils/cpuset"
+
+	"github.com/sluice/sluice/internal/ask/running"
 )
 
 // closeWaitPile is more half-closed connections than a working server has at once.
@@ -119,7 +121,7 @@ func checkPortConflicts(_ context.Context, e *exam) (Outcome, error) {
 		case known && isProxy(owner):
 			continue
 		case known:
-			who = describeProcess(owner)
+			who = running.Describe(owner)
 		case ownersErr != nil:
 			return Outcome{}, fmt.Errorf("tell whether the proxy or another process listens on %s: %w", l.port, ownersErr)
 		case e.mode == "":

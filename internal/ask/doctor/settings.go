@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"bytes"
 	"cmp"
 	"fmt"
 	"net/netip"
@@ -10,9 +9,8 @@ import (
 	"strings"
 
 	"k8s.io/client-go/rest"
-	"k8s.io/kube-proxy/config/v1alpha1"
 
-	"github.com/sluice/sluice/internal/daemon/config"
+	"github.com/sluice/sluice/internal/ask/running"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
@@ -36,7 +34,7 @@ func (o Overrides) validate() error {
 		return fmt.Errorf("--iptables-backend is %q: it must be nft, legacy or auto", o.Backend)
 	}
 	if o.Kubeconfig != "" {
-		if _, err := ownCredentials(o.Kubeconfig); err != nil {
+		if _, err := running.OwnCredentials(o.Kubeconfig); err != nil {
 			return fmt.Errorf("--kubeconfig: %w", err)
 		}
 	}
@@ -64,13 +62,13 @@ func discoverSettings(overrides Overrides) settings {
 	s := settings{
 		origin:     "flags and environment (no running proxy is visible)",
 		lockPath:   iptrestore.LockPath(),
-		restConfig: func() (*rest.Config, error) { return ownCredentials("") },
+		restConfig: func() (*rest.Config, error) { return running.OwnCredentials("") },
 	}
-	if proxy, ok := findProxy(); ok {
-		s.adopt(proxy)
+	if proxies := running.All(); len(proxies) > 0 {
+		s.adopt(proxies[0])
 	}
 	if overrides.Kubeconfig != "" {
-		s.restConfig = func() (*rest.Config, error) { return ownCredentials(overrides.Kubeconfig) }
+		s.restConfig = func() (*rest.Config, error) { return running.OwnCredentials(overrides.Kubeconfig) }
 	}
 	if overrides.NodeName != "" {
 		s.nodeName, s.nodeNameErr = overrides.NodeName, nil
@@ -85,16 +83,13 @@ func discoverSettings(overrides Overrides) settings {
 	return s
 }
 
-func (s *settings) adopt(proxy proxyProcess) {
-	s.origin = describeProcess(proxy.Proc)
-	s.chosenBackend = iptrestore.Backend(proxy.option("iptables-backend", "SLUICE_IPTABLES_BACKEND"))
-	s.lockPath = proxy.absolute(cmp.Or(proxy.getenv("XTABLES_LOCKFILE"), "/run/xtables.lock"))
-	if !proxy.sharesFiles() {
-		s.lockPath = proxy.procPath("root") + s.lockPath
-	}
+func (s *settings) adopt(proxy running.Proxy) {
+	s.origin = running.Describe(proxy.Proc)
+	s.chosenBackend = iptrestore.Backend(proxy.Option("iptables-backend"))
+	s.lockPath = proxy.Path(cmp.Or(proxy.Getenv("XTABLES_LOCKFILE"), "/run/xtables.lock"))
 
-	c, err := proxy.configuration()
-	s.nodeName = cmp.Or(proxy.flag("hostname-override"), c.HostnameOverride)
+	c, err := proxy.Configuration()
+	s.nodeName = cmp.Or(proxy.Flag("hostname-override"), c.HostnameOverride)
 	if s.nodeName == "" {
 		s.nodeNameErr = err
 	}
@@ -109,31 +104,9 @@ func (s *settings) adopt(proxy proxyProcess) {
 		if err != nil {
 			return nil, err
 		}
-		if manifests := proxy.option("manifests", "SLUICE_MANIFESTS"); manifests != "" {
-			return nil, fmt.Errorf("%w: the proxy reads its Services from %s", errNoCluster, manifests)
+		if manifests := proxy.Option("manifests"); manifests != "" {
+			return nil, fmt.Errorf("%w: the proxy reads its Services from %s", running.ErrNoCluster, manifests)
 		}
-		return proxy.credentials(c.ClientConnection.Kubeconfig)
+		return proxy.Credentials(c.ClientConnection.Kubeconfig)
 	}
-}
-
-// configuration reads the proxy's file, or without one its flags. Unlike the
-// daemon's loader it validates nothing: the proxy may be a kube-proxy in a mode
-// that Sluice refuses, and the checks are wanted most before replacing that.
-func (p proxyProcess) configuration() (*v1alpha1.KubeProxyConfiguration, error) {
-	c := &v1alpha1.KubeProxyConfiguration{}
-	path := p.flag("config")
-	if path == "" {
-		c.ClusterCIDR, c.DetectLocal.BridgeInterface = p.flag("cluster-cidr"), p.flag("pod-bridge-interface")
-		c.ClientConnection.Kubeconfig, c.Mode = p.flag("kubeconfig"), v1alpha1.ProxyMode(p.flag("proxy-mode"))
-		return c, nil
-	}
-	data, err := p.readFile(path)
-	if err != nil {
-		return c, fmt.Errorf("read the proxy's configuration %s: %w", path, err)
-	}
-	decoded, _, err := config.Decode(bytes.NewReader(data))
-	if err != nil {
-		return c, fmt.Errorf("decode the proxy's configuration %s: %w", path, err)
-	}
-	return decoded, nil
 }

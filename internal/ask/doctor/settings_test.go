@@ -84,7 +84,7 @@ current-context: default
 	return dir
 }
 
-const tokenUser = "{tokenFile: " + serviceAccountDir + "/token}"
+const tokenUser = "{tokenFile: /var/run/secrets/kubernetes.io/serviceaccount/token}"
 
 func TestSettingsOfUpstreamKubeProxy(t *testing.T) {
 	forgetCredentials(t)

@@ -9,6 +9,8 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
+
+	"github.com/sluice/sluice/internal/ask/running"
 )
 
 // port is a port number of one protocol.
@@ -87,10 +89,7 @@ func socketOwners(proc procfs.FS) (map[uint64]procfs.Proc, error) {
 	return owners, err
 }
 
-func describeProcess(p procfs.Proc) string {
-	name, err := p.Comm()
-	if err != nil {
-		return fmt.Sprintf("pid %d", p.PID)
-	}
-	return fmt.Sprintf("%s (pid %d)", name, p.PID)
+func isProxy(p procfs.Proc) bool {
+	_, ok := running.As(p)
+	return ok
 }

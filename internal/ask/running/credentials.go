@@ -1,4 +1,4 @@
-package doctor
+package running
 
 import (
 	"errors"
@@ -16,11 +16,12 @@ import (
 
 const serviceAccountDir = "/var/run/secrets/kubernetes.io/serviceaccount"
 
-var errNoCluster = errors.New("no API server is known")
+// ErrNoCluster says that there are no credentials to be found.
+var ErrNoCluster = errors.New("no API server is known")
 
-// ownCredentials looks where kubectl does: in the given file, KUBECONFIG,
+// OwnCredentials looks where kubectl does: in the given file, KUBECONFIG,
 // ~/.kube/config, then the pod's service account.
-func ownCredentials(kubeconfig string) (*rest.Config, error) {
+func OwnCredentials(kubeconfig string) (*rest.Config, error) {
 	rules := clientcmd.NewDefaultClientConfigLoadingRules()
 	rules.ExplicitPath = kubeconfig
 	rules.MigrationRules = nil // They would copy files.
@@ -29,22 +30,22 @@ func ownCredentials(kubeconfig string) (*rest.Config, error) {
 	case err != nil && kubeconfig != "":
 		return nil, config.ExplainKubeconfig(kubeconfig, err)
 	case clientcmd.IsEmptyConfig(err):
-		return nil, errNoCluster
+		return nil, ErrNoCluster
 	}
 	return credentials, err
 }
 
-// credentials returns the proxy's own way to the API server.
-func (p proxyProcess) credentials(kubeconfig string) (*rest.Config, error) {
+// Credentials returns the proxy's own way to the API server.
+func (p Proxy) Credentials(kubeconfig string) (*rest.Config, error) {
 	file, err := p.loadKubeconfig(kubeconfig)
 	if err != nil {
 		return nil, err
 	}
-	overrides := &clientcmd.ConfigOverrides{ClusterInfo: clientcmdapi.Cluster{Server: p.flag("master")}}
+	overrides := &clientcmd.ConfigOverrides{ClusterInfo: clientcmdapi.Cluster{Server: p.Flag("master")}}
 	return clientcmd.NewDefaultClientConfig(*file, overrides).ClientConfig()
 }
 
-func (p proxyProcess) loadKubeconfig(path string) (*clientcmdapi.Config, error) {
+func (p Proxy) loadKubeconfig(path string) (*clientcmdapi.Config, error) {
 	if path == "" {
 		return p.inCluster()
 	}
@@ -66,13 +67,13 @@ func (p proxyProcess) loadKubeconfig(path string) (*clientcmdapi.Config, error) 
 }
 
 // inCluster writes the service account of the proxy's pod as a kubeconfig.
-func (p proxyProcess) inCluster() (*clientcmdapi.Config, error) {
-	host, port := p.getenv("KUBERNETES_SERVICE_HOST"), p.getenv("KUBERNETES_SERVICE_PORT")
+func (p Proxy) inCluster() (*clientcmdapi.Config, error) {
+	host, port := p.Getenv("KUBERNETES_SERVICE_HOST"), p.Getenv("KUBERNETES_SERVICE_PORT")
 	if host == "" {
-		if p.flag("master") != "" {
+		if p.Flag("master") != "" {
 			return clientcmdapi.NewConfig(), nil
 		}
-		return nil, errNoCluster
+		return nil, ErrNoCluster
 	}
 	file := &clientcmdapi.Config{
 		Clusters:       map[string]*clientcmdapi.Cluster{"pod": {Server: "https://" + net.JoinHostPort(host, port), CertificateAuthority: "ca.crt"}},
@@ -85,7 +86,7 @@ func (p proxyProcess) inCluster() (*clientcmdapi.Config, error) {
 
 // inlineFiles replaces the paths in a kubeconfig, which mean something only
 // where the proxy runs, by their contents.
-func (p proxyProcess) inlineFiles(file *clientcmdapi.Config, dir string) error {
+func (p Proxy) inlineFiles(file *clientcmdapi.Config, dir string) error {
 	var errs []error
 	inline := func(path *string, data *[]byte) {
 		if *path == "" {
