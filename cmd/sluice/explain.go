@@ -1,16 +1,15 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/sluice/sluice/internal/ask/admin"
+	"github.com/sluice/sluice/internal/ask/explain"
 	"github.com/sluice/sluice/internal/ask/text"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/pkg/proxier"
@@ -22,6 +21,7 @@ endpoint's share, the endpoints left out, and the rules on the path.
 
 TARGET is one of:
   namespace/name[:port]     a Service, or one of its ports
+  name[:port]               the same in the namespace of -n, or else in default
   name.namespace[:port]     the same by its DNS name, with or without .svc...
   address:port[/protocol]   10.96.0.10:53/udp, [fd00::a]:80
   port[/protocol]           a NodePort
@@ -30,19 +30,24 @@ TARGET is one of:
 It asks the running daemon, as root. With -f it works from manifests instead,
 and takes the daemon's flags that shape rules.
 
+The rules cannot tell a wrong targetPort, or a Ready pod that does not listen.
+--probe dials each TCP endpoint from here: answered, refused or silent.
+
 Exit status:
   0  forwarded, on every frontend
-  1  rejected or dropped, on at least one
+  1  rejected or dropped, on at least one; or an endpoint fails --probe
   2  bad command line, or a broken manifest
   3  no daemon answers, or it does not know the Services yet
   4  not a Service`
 
 type explainCommand struct {
-	output        *outputFormat
-	client        *admin.Client
-	input         *manifestInput
-	from          string
-	all, counters bool
+	output *outputFormat
+	client *admin.Client
+	input  *manifestInput
+
+	from, namespace      string
+	all, counters, probe bool
+	probeTimeout         time.Duration
 }
 
 func newExplainCommand() *cobra.Command {
@@ -52,6 +57,7 @@ func newExplainCommand() *cobra.Command {
 		Short: "Tell where a connection goes, and why",
 		Long:  explainHelp,
 		Example: `  sluice explain kube-system/kube-dns
+  sluice explain -n shop web:http --probe
   sluice explain 10.96.0.10:53/udp --from 10.244.1.7
   sluice explain 30080 --from 203.0.113.9 -o json
   kubectl get svc,endpointslices,nodes -A -o yaml | sluice explain default/web -f - --hostname-override=worker-1`,
@@ -68,12 +74,21 @@ func newExplainCommand() *cobra.Command {
 	cmd.Flags().StringVar(&c.from, "from", "", "The client's IP address; without it, a typical client is assumed")
 	cmd.Flags().BoolVarP(&c.all, "all", "a", false, "Show every endpoint and every rule")
 	cmd.Flags().BoolVar(&c.counters, "counters", true, "Read the rules' packet counters from the kernel")
+	cmd.Flags().StringVarP(&c.namespace, "namespace", "n", "", "The namespace of a Service that TARGET names without one")
+	cmd.Flags().BoolVar(&c.probe, "probe", false, "Dial each TCP endpoint now, and exit with 1 if any fails")
+	cmd.Flags().DurationVar(&c.probeTimeout, "probe-timeout", 2*time.Second, "How long --probe waits before it calls an endpoint silent")
 	completeWith(cmd, "from")
 	return withExitCodes(cmd)
 }
 
 func (c *explainCommand) run(cmd *cobra.Command, args []string) error {
-	query := report.Query{Target: args[0]}
+	if err := checkNamespace(c.namespace); err != nil {
+		return err
+	}
+	if c.probeTimeout <= 0 {
+		return fmt.Errorf("--probe-timeout is %v: it must be positive", c.probeTimeout)
+	}
+	query := report.Query{Target: inNamespace(args[0], c.namespace)}
 	if c.from != "" {
 		var ok bool
 		if query.From, ok = model.ParseAddr(c.from); !ok {
@@ -84,8 +99,12 @@ func (c *explainCommand) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
+	answered := !c.probe || explain.Probe(cmd.Context(), &explanation, c.probeTimeout)
 	if err := c.output.print(cmd, explanation, func(p *text.Printer) { p.Explanation(explanation, c.all) }); err != nil {
 		return err
+	}
+	if !answered {
+		return exitError{code: exitBadAnswer}
 	}
 	return verdictExit(explanation)
 }
@@ -128,11 +147,8 @@ func verdictExit(e report.Explanation) error {
 
 // complete offers the daemon's Services, if it answers at once.
 func (c *explainCommand) complete(cmd *cobra.Command, args []string, prefix string) ([]cobra.Completion, cobra.ShellCompDirective) {
-	if len(args) > 0 || len(c.input.paths) > 0 {
+	if len(c.input.paths) > 0 {
 		return nil, cobra.ShellCompDirectiveNoFileComp
 	}
-	ctx, cancel := context.WithTimeout(cmd.Context(), 2*time.Second)
-	defer cancel()
-	names, _ := c.client.ServiceNames(ctx) // Completion has nowhere to show an error.
-	return slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, prefix) }), cobra.ShellCompDirectiveNoFileComp
+	return completeService(cmd, c.client, c.namespace, args, prefix)
 }

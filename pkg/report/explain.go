@@ -104,6 +104,8 @@ type Endpoint struct {
 	Local bool `json:"local,omitempty"`
 	// Terminating is set if it is used only because no endpoint is ready.
 	Terminating bool `json:"terminating,omitempty"`
+	// Probe is set by "sluice explain --probe".
+	Probe Probe `json:"probe,omitzero"`
 }
 
 // LeftOut is an endpoint that gets no new connections.

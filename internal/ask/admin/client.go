@@ -47,6 +47,11 @@ func (c Client) ServiceNames(ctx context.Context) ([]string, error) {
 	return get[[]string](ctx, c.Socket, "/services")
 }
 
+// Owners returns each frontend that has rules, with its Service.
+func (c Client) Owners(ctx context.Context) ([]report.Owner, error) {
+	return get[[]report.Owner](ctx, c.Socket, "/owners")
+}
+
 func get[T any](ctx context.Context, socket, path string) (value T, err error) {
 	client := http.Client{Timeout: timeout, Transport: &http.Transport{
 		DisableKeepAlives: true,

@@ -39,6 +39,12 @@ type ServiceLister interface {
 	ServiceNames() []string
 }
 
+// OwnerLister is a Node that can also list its frontends, for sluice top.
+type OwnerLister interface {
+	// Owners returns each frontend that has rules, with its Service.
+	Owners() []report.Owner
+}
+
 // Server is a bound socket.
 type Server struct {
 	listener *ownerListener
@@ -97,6 +103,11 @@ func handler(node Node) http.Handler {
 	if lister, ok := node.(ServiceLister); ok {
 		mux.HandleFunc("GET /services", func(w http.ResponseWriter, _ *http.Request) {
 			answer(w, lister.ServiceNames(), nil)
+		})
+	}
+	if lister, ok := node.(OwnerLister); ok {
+		mux.HandleFunc("GET /owners", func(w http.ResponseWriter, _ *http.Request) {
+			answer(w, lister.Owners(), nil)
 		})
 	}
 	return mux

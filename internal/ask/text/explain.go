@@ -101,7 +101,16 @@ func client(c report.Client) []Span {
 }
 
 func (s sheet) endpoints(f report.Frontend) {
-	s.rows("Endpoints", mapRows(f.Endpoints, func(e report.Endpoint) []Span {
+	// Those that fail their probe come first, so that a cut list still shows them.
+	answered := func(e report.Endpoint) bool { return e.Probe.Result == report.Answered }
+	failed := slices.DeleteFunc(slices.Clone(f.Endpoints), answered)
+	others := slices.DeleteFunc(slices.Clone(f.Endpoints), func(e report.Endpoint) bool { return !answered(e) })
+	if len(failed) > 0 && failed[0].Probe.Result != "" {
+		s.line("Probe", Bad("%s of %s failed", number(len(failed)), count(len(f.Endpoints), "endpoint")))
+	} else if len(others) > 0 {
+		s.line("Probe", Good("every endpoint answered"))
+	}
+	s.rows("Endpoints", mapRows(append(failed, others...), func(e report.Endpoint) []Span {
 		facts := []string{"source kept"}
 		if e.Masquerade {
 			facts[0] = "masqueraded"
@@ -112,11 +121,21 @@ func (s sheet) endpoints(f report.Frontend) {
 		if e.Terminating {
 			facts = append(facts, "terminating")
 		}
-		return []Span{Plain("%s", e.Address), Plain("%6s", percent(e.Share)), Plain("%s", strings.Join(facts, ", "))}
+		return []Span{Plain("%s", e.Address), Plain("%6s", percent(e.Share)), probeResult(e.Probe), Plain("%s", strings.Join(facts, ", "))}
 	}))
 	s.rows("Left out", mapRows(f.LeftOut, func(e report.LeftOut) []Span {
 		return []Span{Plain("%s", e.Address), Warn("%s", e.Reason)}
 	}))
+}
+
+func probeResult(p report.Probe) Span {
+	switch {
+	case p.Result == report.Answered:
+		return Good("answered in %.1fms", 1000*p.Seconds)
+	case p.Error != "":
+		return Bad("%s (%s)", p.Result, p.Error)
+	}
+	return Bad("%s", p.Result)
 }
 
 func percent(share float64) string {

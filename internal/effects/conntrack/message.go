@@ -7,6 +7,8 @@ import (
 	"github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"github.com/sluice/sluice/internal/host/nfnetlink"
 )
 
 // The conntrack libraries collect a whole dump in memory and cannot filter by
@@ -66,19 +68,7 @@ func (f filter) encode() ([]byte, error) {
 type attrs []byte
 
 // get returns the payload of an attribute, or nil.
-func (a attrs) get(kind uint16) attrs {
-	for len(a) >= unix.NLA_HDRLEN {
-		size := int(binary.NativeEndian.Uint16(a))
-		if size < unix.NLA_HDRLEN || size > len(a) {
-			break
-		}
-		if binary.NativeEndian.Uint16(a[2:])&nl.NLA_TYPE_MASK == kind {
-			return a[unix.NLA_HDRLEN:size]
-		}
-		a = a[min(len(a), (size+unix.NLA_ALIGNTO-1)&^(unix.NLA_ALIGNTO-1)):]
-	}
-	return nil
-}
+func (a attrs) get(kind uint16) attrs { return attrs(nfnetlink.Attrs(a).Get(kind)) }
 
 // flow decodes an entry. It fails for protocols without ports.
 func (a attrs) flow() (flow, bool) {

@@ -1,0 +1,145 @@
+package top
+
+import (
+	"cmp"
+	"context"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sluice/sluice/pkg/report"
+)
+
+// restFactor is how many times longer the pause after a read of the conntrack
+// table is than the read.
+const restFactor = 9
+
+var columns = map[string]func(report.Traffic) float64{
+	"new":        func(t report.Traffic) float64 { return t.NewPerSecond },
+	"open":       func(t report.Traffic) float64 { return float64(t.Open) },
+	"unanswered": func(t report.Traffic) float64 { return float64(t.Unanswered) },
+	"refused":    func(t report.Traffic) float64 { return float64(t.Refused) },
+}
+
+// Orders lists the values of Options.Sort, in the order in which they break ties.
+var Orders = []string{"new", "refused", "unanswered", "open"}
+
+// Options says what a Session ranks.
+type Options struct {
+	// Owners returns the node's frontends. It is called for each sample.
+	Owners func(context.Context) ([]report.Owner, error)
+	// Namespace, if set, leaves the other namespaces' Services out.
+	Namespace string
+	// Service, as namespace/name, ranks that Service's endpoints. Those in
+	// Endpoints are listed even if they have no traffic.
+	Service   string
+	Endpoints []netip.AddrPort
+	Sort      string
+	Interval  time.Duration
+}
+
+// Session is one run of sluice top.
+type Session struct {
+	Options
+	counter       *counter
+	totals        counts
+	started, last time.Time
+	rest          time.Duration
+	lost          bool
+}
+
+// Start begins to count.
+func Start(ctx context.Context, options Options) (*Session, error) {
+	s := &Session{Options: options, totals: counts{}}
+	list, err := s.owners(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if s.counter, err = startCounter(list, s.Service != ""); err != nil {
+		return nil, err
+	}
+	s.started = time.Now()
+	s.last = s.started
+	if s.Service != "" {
+		for _, endpoint := range append([]netip.AddrPort{{}}, s.Endpoints...) {
+			s.totals.at(subject{s.Service, endpoint})
+		}
+	}
+	return s, nil
+}
+
+// Close stops the counting.
+func (s *Session) Close() { s.counter.close() }
+
+func (s *Session) owners(ctx context.Context) ([]report.Owner, error) {
+	list, err := s.Owners(ctx)
+	return slices.DeleteFunc(list, func(o report.Owner) bool {
+		if s.Service != "" {
+			return o.Service != s.Service
+		}
+		return s.Namespace != "" && !strings.HasPrefix(o.Service, s.Namespace+"/")
+	}), err
+}
+
+// Next waits for an interval, or until enough is closed, and returns a sample.
+func (s *Session) Next(ctx context.Context, enough <-chan struct{}) (report.Top, error) {
+	if s.rest > 0 { // Not the first sample.
+		if list, err := s.owners(ctx); err == nil { // A daemon that restarts leaves its rules in place.
+			if err := s.counter.follow(list); err != nil {
+				return report.Top{}, err
+			}
+		}
+	}
+	select {
+	case <-enough:
+	case <-time.After(max(s.Interval, s.rest)):
+	}
+	began := time.Now()
+	rows, err := s.counter.flows(ctx)
+	if err != nil {
+		return report.Top{}, err
+	}
+	now := time.Now()
+	taken, lost, err := s.counter.take()
+	if err != nil {
+		return report.Top{}, err
+	}
+	for key, t := range taken {
+		total := s.totals.at(key)
+		total.New, total.Refused = total.New+t.New, total.Refused+t.Refused
+		rows.at(key).NewPerSecond = float64(t.New) / now.Sub(s.last).Seconds()
+	}
+	for key, total := range s.totals {
+		row := rows.at(key)
+		row.New, row.Refused = total.New, total.Refused
+	}
+	s.last, s.rest, s.lost = now, restFactor*now.Sub(began), s.lost || lost
+	return s.rank(rows), nil
+}
+
+func (s *Session) rank(rows counts) report.Top {
+	top := report.Top{Time: s.last, Seconds: s.last.Sub(s.started).Seconds(), Services: []report.Traffic{}, Notes: slices.Clone(s.counter.blind)}
+	if s.lost {
+		top.Notes = append(top.Notes, "connections came faster than they could be counted, so the new and refused ones are too few")
+	}
+	for _, row := range rows {
+		if row.Endpoint.IsValid() {
+			top.Endpoints = append(top.Endpoints, *row)
+		} else if s.Service != "" || *row != (report.Traffic{Service: row.Service}) {
+			top.Services = append(top.Services, *row)
+		}
+	}
+	orders := append([]string{s.Sort}, Orders...)
+	busiestFirst := func(a, b report.Traffic) int {
+		for _, order := range orders {
+			if c := cmp.Compare(columns[order](b), columns[order](a)); c != 0 {
+				return c
+			}
+		}
+		return cmp.Or(strings.Compare(a.Service, b.Service), a.Endpoint.Compare(b.Endpoint))
+	}
+	slices.SortFunc(top.Services, busiestFirst)
+	slices.SortFunc(top.Endpoints, busiestFirst)
+	return top
+}

@@ -1,0 +1,47 @@
+package report
+
+import (
+	"net/netip"
+	"time"
+)
+
+// Owner says whose traffic the connections to an address and port are.
+type Owner struct {
+	// Service is namespace/name.
+	Service string `json:"service"`
+	// Family is "IPv4" or "IPv6".
+	Family string `json:"family"`
+	// Address is unset for a NodePort.
+	Address netip.Addr `json:"address,omitzero"`
+	Port    uint16     `json:"port"`
+	// Protocol is "TCP", "UDP" or "SCTP".
+	Protocol string `json:"protocol"`
+}
+
+// Top is what "sluice top -o json" prints.
+type Top struct {
+	Time time.Time `json:"time"`
+	// Seconds is for how long connections have been counted.
+	Seconds float64 `json:"seconds"`
+	// Services has those with any traffic, the busiest first, or else the one that was named.
+	Services []Traffic `json:"services"`
+	// Endpoints are those of the Service that was named.
+	Endpoints []Traffic `json:"endpoints,omitempty"`
+	// Notes say what the counts miss.
+	Notes []string `json:"notes,omitempty"`
+}
+
+// Traffic is the connections through this node to a Service, or to one of its endpoints.
+type Traffic struct {
+	Service  string         `json:"service"`
+	Endpoint netip.AddrPort `json:"endpoint,omitzero"`
+	// New counts the connections that were sent to an endpoint, and NewPerSecond
+	// is their rate in the last interval.
+	New          uint64  `json:"new"`
+	NewPerSecond float64 `json:"newPerSecond"`
+	// Open and Unanswered are the flows that exist now, with and without a reply.
+	Open       uint64 `json:"open"`
+	Unanswered uint64 `json:"unanswered"`
+	// Refused counts the connections that an endpoint refused, or the node for want of one.
+	Refused uint64 `json:"refused"`
+}
