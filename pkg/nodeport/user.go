@@ -2,11 +2,12 @@ package nodeport
 
 import (
 	"errors"
-	"io/fs"
 	"time"
 
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
+
+	"github.com/sluice/sluice/internal/host/sockets"
 )
 
 const (
@@ -106,15 +107,10 @@ func readUsage(own map[uint64]bool) (map[Number]usage, error) {
 	if err != nil {
 		return nil, err
 	}
-	tcp4, errTCP4 := proc.NetTCP()  //nolint:staticcheck // Its successor, sock_diag, needs a module that a node may lack.
-	tcp6, errTCP6 := proc.NetTCP6() //nolint:staticcheck // As above.
-	udp4, errUDP4 := proc.NetUDP()
-	udp6, errUDP6 := proc.NetUDP6()
+	tcp, udp, err := sockets.Read(proc)
 	table := map[Number]usage{}
-	for protocol, sockets := range map[Protocol]procfs.NetIPSocket{
-		TCP: procfs.NetIPSocket(append(tcp4, tcp6...)), UDP: procfs.NetIPSocket(append(udp4, udp6...)),
-	} {
-		for _, s := range sockets {
+	for protocol, list := range map[Protocol]procfs.NetIPSocket{TCP: tcp, UDP: udp} {
+		for _, s := range list {
 			number := Number{protocol, uint16(s.LocalPort)}
 			u := table[number]
 			switch {
@@ -129,8 +125,5 @@ func readUsage(own map[uint64]bool) (map[Number]usage, error) {
 			table[number] = u
 		}
 	}
-	if errors.Is(errTCP6, fs.ErrNotExist) { // The kernel has no IPv6.
-		errTCP6, errUDP6 = nil, nil
-	}
-	return table, errors.Join(errTCP4, errTCP6, errUDP4, errUDP6)
+	return table, err
 }

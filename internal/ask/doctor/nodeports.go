@@ -98,11 +98,28 @@ func portSpan(sorted []int) string {
 	return fmt.Sprintf("%d-%d", first, last)
 }
 
+// ownTargets returns the NodePorts that are also a target port of their own Service.
+// A listener there is that Service's pod on the host's network. Without the slices
+// there are none, and such a listener counts as a conflict.
+func (e *exam) ownTargets(nodePorts map[port]string) map[port]bool {
+	targets := map[port]bool{}
+	endpointSlices, _ := e.slices() // The checks of slices report the failure.
+	for _, slice := range endpointSlices {
+		for _, p := range slice.ports {
+			if nodePorts[p] == slice.service {
+				targets[p] = true
+			}
+		}
+	}
+	return targets
+}
+
 func checkPortConflicts(_ context.Context, e *exam) (Outcome, error) {
 	ports, err := e.nodePorts()
 	if err != nil {
 		return Outcome{}, err
 	}
+	targets := e.ownTargets(ports)
 	sockets, err := e.sockets()
 	if err != nil {
 		return Outcome{}, err
@@ -113,7 +130,7 @@ func checkPortConflicts(_ context.Context, e *exam) (Outcome, error) {
 	for _, l := range sockets.listeners {
 		service, isNodePort := ports[l.port]
 		// No rule ever captures traffic to ::1.
-		if !isNodePort || l.address == netip.IPv6Loopback() {
+		if !isNodePort || targets[l.port] || l.address == netip.IPv6Loopback() {
 			continue
 		}
 		who := "a process outside this PID namespace"
@@ -134,16 +151,29 @@ func checkPortConflicts(_ context.Context, e *exam) (Outcome, error) {
 		return Outcome{}, unseen
 	}
 	if len(details) == 0 {
-		return pass("No other process listens on a NodePort (%d in use).", len(ports)), nil
+		return noConflict(ports, targets), nil
 	}
 	slices.Sort(details)
 	return Outcome{
-		Result:      Fail,
-		Finding:     fmt.Sprintf("Other processes have %s on NodePorts.", count(len(details), "socket")),
-		Details:     details,
-		Consequence: "That process's clients reach the Service instead. On a health-check port it is the other way round: the process answers the load balancer.",
-		Fix:         "Move the process or the Service to another port. On the node, `ss -tulpn` names every listener.",
+		Result:  Fail,
+		Finding: fmt.Sprintf("Other processes have %s on NodePorts.", count(len(details), "socket")),
+		Details: details,
+		Consequence: "That process's clients reach the Service instead. On a health-check port it is the other way round: the process answers the load balancer. " +
+			"Sluice leaves the socket to a process that had it first, also while that restarts, and never holds a port in SLUICE_NODEPORT_NEVER_HOLD.",
+		Fix: "Move the process or the Service to another port. On the node, `ss -tulpn` names every listener.",
 	}, nil
+}
+
+func noConflict(nodePorts map[port]string, ownTargets map[port]bool) Outcome {
+	if len(ownTargets) == 0 {
+		return pass("No other process listens on a NodePort (%d in use).", len(nodePorts))
+	}
+	var list []string
+	for _, p := range sortedPorts(ownTargets) {
+		list = append(list, fmt.Sprintf("%s of %s", p, nodePorts[p]))
+	}
+	return pass("No other process listens on a NodePort (%d in use). Sluice leaves to a pod on the host's network those that are target ports too: %s.",
+		len(nodePorts), strings.Join(abridge(list), ", "))
 }
 
 func checkCloseWait(_ context.Context, e *exam) (Outcome, error) {

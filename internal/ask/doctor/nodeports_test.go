@@ -9,6 +9,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"github.com/sluice/sluice/test/lab"
 )
@@ -64,6 +65,18 @@ func TestPortConflicts(t *testing.T) {
 	expectDetails(t, outcome,
 		fmt.Sprintf("30053/UDP of default/web: doctor.test (pid %d) listens on 127.0.0.1", os.Getpid()),
 		fmt.Sprintf("30080/TCP of default/web: doctor.test (pid %d) listens on 0.0.0.0", os.Getpid()))
+}
+
+func TestAServicesOwnPodOnItsNodePortIsNoConflict(t *testing.T) {
+	edge := lab.Service("default", "edge", corev1.ServiceTypeNodePort, lab.TCP)
+	edge.Spec.Ports[0].NodePort, edge.Spec.Ports[0].TargetPort = 30443, intstr.FromString("https")
+	slice := sliceOf(createService(t, edge), ready)
+	listen(t, "tcp4", ":30443")
+	expect(t, examine(t, "nodeport-conflicts"), Fail, "SLUICE_NODEPORT_NEVER_HOLD")
+
+	slice.Ports[0].Port = new(int32(30443))
+	createSlice(t, slice)
+	expect(t, examine(t, "nodeport-conflicts"), Pass, "target ports too: 30443/TCP of default/edge.")
 }
 
 func TestAnUnseenListenerMayBeAnUnseenProxy(t *testing.T) {

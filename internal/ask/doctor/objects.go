@@ -60,6 +60,7 @@ type endpointSlice struct {
 	// owner is the UID of the Service that owns the slice, if one does.
 	owner             types.UID
 	endpoints, usable int
+	ports             []port
 }
 
 func newEndpointSlice(s *discoveryv1.EndpointSlice) endpointSlice {
@@ -72,6 +73,9 @@ func newEndpointSlice(s *discoveryv1.EndpointSlice) endpointSlice {
 		if owner.APIVersion == "v1" && owner.Kind == "Service" && owner.Name == s.Labels[discoveryv1.LabelServiceName] {
 			result.owner = owner.UID
 		}
+	}
+	for _, p := range s.Ports {
+		result.ports = append(result.ports, port{int(ptr.Deref(p.Port, 0)), ptr.Deref(p.Protocol, corev1.ProtocolTCP)})
 	}
 	for _, endpoint := range s.Endpoints {
 		if takesTraffic(endpoint.Conditions) {

@@ -11,6 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/sluice/sluice/internal/ask/running"
+	"github.com/sluice/sluice/internal/host/sockets"
 )
 
 // port is a port number of one protocol.
@@ -36,21 +37,14 @@ type socketTable struct {
 
 func readSockets(proc procfs.FS) (socketTable, error) {
 	table := socketTable{closeWait: map[port]int{}}
-	tcp4, errTCP4 := proc.NetTCP()  //nolint:staticcheck // Its successor, sock_diag, needs a module that a node may lack.
-	tcp6, errTCP6 := proc.NetTCP6() //nolint:staticcheck // As above.
-	udp4, errUDP4 := proc.NetUDP()
-	udp6, errUDP6 := proc.NetUDP6()
-	// A kernel without IPv6 has no files for it.
-	if err := errors.Join(errTCP4, errUDP4, unlessAbsent(errTCP6), unlessAbsent(errUDP6)); err != nil {
-		return table, fmt.Errorf("list sockets: %w", err)
-	}
-	table.add(corev1.ProtocolTCP, procfs.NetIPSocket(append(tcp4, tcp6...)))
-	table.add(corev1.ProtocolUDP, procfs.NetIPSocket(append(udp4, udp6...)))
-	return table, nil
+	tcp, udp, err := sockets.Read(proc)
+	table.add(corev1.ProtocolTCP, tcp)
+	table.add(corev1.ProtocolUDP, udp)
+	return table, err
 }
 
-func (t *socketTable) add(protocol corev1.Protocol, sockets procfs.NetIPSocket) {
-	for _, s := range sockets {
+func (t *socketTable) add(protocol corev1.Protocol, list procfs.NetIPSocket) {
+	for _, s := range list {
 		local := port{int(s.LocalPort), protocol}
 		switch {
 		case s.St == unix.BPF_TCP_CLOSE_WAIT:
@@ -60,13 +54,6 @@ func (t *socketTable) add(protocol corev1.Protocol, sockets procfs.NetIPSocket) 
 			t.listeners = append(t.listeners, listener{local, address.Unmap(), s.Inode})
 		}
 	}
-}
-
-func unlessAbsent(err error) error {
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	return err
 }
 
 // socketOwners maps socket inodes to the processes that this PID namespace
