@@ -24,7 +24,7 @@ func scale(t *testing.T, args ...string) (*results.Set, error) {
 	cmd.SetErr(t.Output())
 	cmd.SetArgs(append([]string{
 		"--out=" + out, "--cache=" + t.TempDir(), "--starts=1", "--samples=1", "--connects=2000", "--conntrack-entries=1000",
-		"--churn=500ms", "--churn-rate=40", "--idle=100ms", "--hold=200ms", "--quiet=100ms", "--settle=0",
+		"--churn=500ms", "--churn-rate=40", "--idle=100ms", "--hold=200ms", "--quiet=100ms", "--settle=0", "--stall-size=0.04",
 	}, args...))
 	errRun := cmd.ExecuteContext(t.Context())
 	set, err := results.Load(out)

@@ -136,7 +136,9 @@ func (a *apiServer) setEndpoints(ctx context.Context, slice *dataset.Slice, endp
 		a.original[slice] = slice.Endpoints
 	}
 	slice.Endpoints = endpoints
-	_, err := a.client.DiscoveryV1().EndpointSlices(slice.Service.Namespace).Update(ctx, slice.Object(), metav1.UpdateOptions{})
+	object := slice.Object()
+	object.UID = "" // The API server gives its own to a slice that it creates.
+	_, err := a.client.DiscoveryV1().EndpointSlices(slice.Service.Namespace).Update(ctx, object, metav1.UpdateOptions{})
 	if err != nil {
 		return fmt.Errorf("update slice %s: %w", slice.Name, err)
 	}

@@ -44,18 +44,22 @@ var steps = []step{
 	{"api", (*session).measureAPI, nil},
 }
 
-// takeover needs no started proxy: it begins on a node of its own.
-var takeover = step{"takeover", (*session).measureTakeover, func(s *session) bool { return s.proxy.Mode != modeNFTables }}
+// ownNodeSteps need no started proxy: each begins on a node of its own.
+var ownNodeSteps = []step{
+	{"takeover", (*session).measureTakeover, func(s *session) bool { return s.proxy.Mode != modeNFTables }},
+	{"stalls", (*session).measureStalls, func(s *session) bool { return lab.IsSluice(s.proxy.Binary) }},
+	{"affinity", (*session).measureAffinity, nil},
+}
 
 // Measurements lists the names that Options.Measurements takes.
 func Measurements() []string {
 	names := []string{measureStart}
-	for _, s := range steps {
+	for _, s := range slices.Concat(steps, ownNodeSteps) {
 		if !slices.Contains(names, s.name) {
 			names = append(names, s.name)
 		}
 	}
-	return append(names, takeover.name, measureConnect)
+	return append(names, measureConnect)
 }
 
 // Bench is one run of the harness.

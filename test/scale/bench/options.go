@@ -30,6 +30,7 @@ type Options struct {
 	ChurnRate        int // A second.
 	ProbeRate        int // A second, right after a change.
 	ConntrackEntries int
+	StallSize        float64 // Of the disturbances, as a share of their usual size.
 
 	Churn, Idle, Hold time.Duration
 	Quiet             time.Duration // How long a proxy must have rested before a sample at rest.
@@ -47,6 +48,9 @@ func (o Options) Validate() error {
 	}
 	if min(o.Starts, o.Samples, o.Connects, o.ChurnRate, o.ProbeRate, o.ConntrackEntries) < 1 {
 		errs = append(errs, errors.New("counts and rates must be at least 1"))
+	}
+	if !(o.StallSize > 0 && o.StallSize <= 10) {
+		errs = append(errs, errors.New("the stall size must be above 0 and at most 10"))
 	}
 	if min(o.Churn, o.Idle, o.Hold, o.Quiet, o.GiveUp) <= 0 {
 		errs = append(errs, errors.New("durations must be above zero"))

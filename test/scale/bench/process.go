@@ -34,8 +34,12 @@ func (s *session) leaveNode() {
 
 // launch starts a proxy on the node, and returns the moment just before.
 func (s *session) launch(proxy Proxy) (at time.Time, err error) {
+	options := proxy.options(s.api.ProxyKubeconfig)
+	if s.adjust != nil {
+		s.adjust(&options)
+	}
 	at = time.Now()
-	if s.process, err = s.node.StartProxy(proxy.options(s.api.ProxyKubeconfig)); err != nil {
+	if s.process, err = s.node.StartProxy(options); err != nil {
 		return at, err
 	}
 	s.stopPeak = s.peak.Watch(s.process.PID())

@@ -31,6 +31,8 @@ type session struct {
 	api     *apiServer
 	data    *dataset.Cluster
 
+	adjust func(*lab.ProxyOptions) // If not nil, it changes how a proxy is launched.
+
 	node      *node
 	process   *lab.Proxy
 	peak      *usage.Peak
@@ -55,12 +57,17 @@ func (s *session) run(ctx context.Context) (err error) {
 		name := filepath.Join(s.LogDir, s.profile.FileName()+"-"+s.proxy.Name+".log")
 		err = errors.Join(err, os.MkdirAll(s.LogDir, 0o755), os.WriteFile(name, s.log.Bytes(), 0o644))
 	}()
-	if slices.ContainsFunc(s.Measurements, func(name string) bool { return name != takeover.name }) {
+	if s.wants(measureStart) || s.wants(measureConnect) || slices.ContainsFunc(steps, func(st step) bool { return s.wants(st.name) }) {
 		if err := s.runStarted(ctx); err != nil {
 			return err
 		}
 	}
-	return s.runStep(ctx, takeover)
+	for _, step := range ownNodeSteps {
+		if err := s.runStep(ctx, step); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // runStarted does the cold start and everything that builds on it.

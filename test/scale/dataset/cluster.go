@@ -40,6 +40,10 @@ type Service struct {
 	IP              netip.Addr
 	UDP             bool // It has a UDP port beside its TCP port.
 	Slices          []*Slice
+
+	MorePorts int   // Further TCP ports, on which nothing answers.
+	NodePort  int32 // Of its first port, if not 0.
+	Affinity  bool
 }
 
 // Slice is an EndpointSlice.

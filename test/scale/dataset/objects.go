@@ -49,6 +49,10 @@ func (s *Service) ports() []corev1.ServicePort {
 	if s.UDP {
 		ports = append(ports, corev1.ServicePort{Name: "udp", Protocol: corev1.ProtocolUDP, Port: Port, TargetPort: intstr.FromInt32(Port)})
 	}
+	for i := range int32(s.MorePorts) {
+		ports = append(ports, corev1.ServicePort{Name: fmt.Sprint("more-", i), Protocol: corev1.ProtocolTCP, Port: Port + 1 + i})
+	}
+	ports[0].NodePort = s.NodePort
 	return ports
 }
 
@@ -68,6 +72,12 @@ func (s *Service) Object() *corev1.Service {
 			SessionAffinity:       corev1.ServiceAffinityNone,
 			Ports:                 s.ports(),
 		},
+	}
+	if s.NodePort != 0 {
+		o.Spec.Type = corev1.ServiceTypeNodePort
+	}
+	if s.Affinity {
+		o.Spec.SessionAffinity = corev1.ServiceAffinityClientIP
 	}
 	o.Labels = map[string]string{"app": s.Name}
 	o.ManagedFields = managedBy("kubectl-create", o.APIVersion, serviceFields)

@@ -53,6 +53,17 @@ const (
 	Explain           Metric = "explain"
 	ExplainNoCounters Metric = "explain-no-counters"
 
+	StallRest        Metric = "stall-rest"
+	StallRejected    Metric = "stall-rejected"
+	RejectedReturn   Metric = "stall-rejected-return"
+	StallExplain     Metric = "stall-explain"
+	ExplainWide      Metric = "stall-explain-time"
+	StallHits        Metric = "stall-hits"
+	StallIdleClients Metric = "stall-idle-clients"
+	AffinityServe    Metric = "affinity-serve"
+	AffinityCPU      Metric = "affinity-cpu"
+	AffinityLag      Metric = "affinity-lag"
+
 	FailedProbes Metric = "failed-probes"
 	APIWrite     Metric = "api-write"
 	ChurnRate    Metric = "churn-rate"
@@ -108,6 +119,16 @@ var descriptions = []description{
 	{APIRestartLag, seconds, "Lag of the first change after an API server restart", true},
 	{Explain, seconds, "`sluice explain`", false},
 	{ExplainNoCounters, seconds, "`sluice explain --counters=false`", false},
+	{StallRest, seconds, "Stalls: worst lag at rest", false},
+	{StallRejected, seconds, "Stalls: worst lag beside rejected Services", false},
+	{RejectedReturn, seconds, "Stalls: until rejected Services are all back", false},
+	{StallExplain, seconds, "Stalls: worst lag beside `sluice explain` of many ports", false},
+	{ExplainWide, seconds, "Stalls: `sluice explain` of many ports", false},
+	{StallHits, seconds, "Stalls: worst lag beside packets on a held port", false},
+	{StallIdleClients, seconds, "Stalls: worst lag beside idle health clients", false},
+	{AffinityServe, seconds, "Affinity: until a huge Service is served", true},
+	{AffinityCPU, seconds, "Affinity: CPU time for that", true},
+	{AffinityLag, seconds, "Affinity: worst lag of a small Service beside it", true},
 	{FailedProbes, count, "Probes that failed on a Service with endpoints", false},
 	{APIWrite, seconds, "Harness: an API write at rest, from sent to answered", false},
 	{ChurnRate, count, "Harness: slice updates a second in churn", false},

@@ -31,6 +31,9 @@ func upstream(m Metric) *reference { return &reference{Key: Key{Metric: m}, best
 // ownSmall is the base of the targets on growth.
 var ownSmall = &reference{Key: Key{Profile: "1000x15"}}
 
+// atRest is the base of the targets on stalls, which allow twice that and one write.
+var atRest = &reference{Key: Key{Metric: StallRest}}
+
 var targets = []target{
 	{headlineProfile, Start, 1 / 2.5, 1 / 5.0, upstream(Start)},
 	{headlineProfile, Restart, 1 / 6.0, 1 / 8.0, upstream(Restart)},
@@ -67,6 +70,12 @@ var targets = []target{
 	// An added endpoint takes one restore; a second one would make it twice that.
 	{headlineProfile, LockRelease, 1.5, 1.5, &reference{Key: Key{Metric: Add}}},
 	{"", LockRival, anyValue, anyValue, nil},
+
+	{"", StallRejected, 3, 3, atRest},
+	{"", StallExplain, 3, 3, atRest},
+	{"", StallHits, 3, 3, atRest},
+	{"", StallIdleClients, 3, 3, atRest},
+	{"", ExplainWide, 1, 1, nil},
 
 	{headlineProfile, Explain, 0.1, 0.1, nil},
 	{headlineProfile, ExplainNoCounters, 0.1, 0.1, nil},
