@@ -13,9 +13,23 @@ import (
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
-// Addresses returns the node's addresses of one family, sorted, without the
-// link-local IPv6 ones that every pod's interface adds.
+// IPVSLink is where kube-proxy's ipvs mode binds the addresses of Services.
+const IPVSLink = "kube-ipvs0"
+
+// Addresses returns the node's addresses of one family, sorted. Those on
+// IPVSLink are not the node's.
 func Addresses(family ipfamily.Family) ([]netip.Addr, error) {
+	skipped := 0 // No link has this index.
+	link, err := netlink.LinkByName(IPVSLink)
+	if err == nil {
+		skipped = link.Attrs().Index
+	}
+	return AddressesOn(family, func(index int) bool { return index != skipped })
+}
+
+// AddressesOn returns the addresses of the links that are picked by their index,
+// sorted, without the link-local IPv6 ones that every pod's interface adds.
+func AddressesOn(family ipfamily.Family, pick func(index int) bool) ([]netip.Addr, error) {
 	number := netlink.FAMILY_V4
 	if family == ipfamily.IPv6 {
 		number = netlink.FAMILY_V6
@@ -26,7 +40,7 @@ func Addresses(family ipfamily.Family) ([]netip.Addr, error) {
 	}
 	var addrs []netip.Addr
 	for _, a := range list {
-		if addr, ok := netip.AddrFromSlice(a.IP); ok && (family == ipfamily.IPv4 || !addr.IsLinkLocalUnicast()) {
+		if addr, ok := netip.AddrFromSlice(a.IP); ok && pick(a.LinkIndex) && (family == ipfamily.IPv4 || !addr.IsLinkLocalUnicast()) {
 			addrs = append(addrs, addr.Unmap())
 		}
 	}

@@ -1,5 +1,13 @@
 package model
 
+import (
+	"slices"
+	"strings"
+)
+
+// AnnotationScheduler chooses a Service's Scheduler by its name.
+const AnnotationScheduler = "sluice/scheduler"
+
 // Scheduler is the way in which a new connection's endpoint is chosen.
 type Scheduler uint8
 
@@ -10,4 +18,46 @@ const (
 	SourceHash           // by the client's address, the same on every node
 )
 
-func (s Scheduler) String() string { return [...]string{"random", "round-robin", "source-hash"}[s] }
+var schedulerNames = []string{"random", "round-robin", "source-hash"}
+
+func (s Scheduler) String() string { return schedulerNames[s] }
+
+// ParseScheduler is the inverse of Scheduler.String.
+func ParseScheduler(name string) (Scheduler, bool) {
+	i := slices.Index(schedulerNames, name)
+	return Scheduler(max(i, 0)), i >= 0
+}
+
+// askedScheduler cuts the annotation short: a wrong one is kept only to be shown.
+func askedScheduler(annotations map[string]string) string {
+	const maxLength = 32
+	asked := strings.TrimSpace(annotations[AnnotationScheduler])
+	return intern(asked[:min(len(asked), maxLength)])
+}
+
+// Scheduling is what a node offers.
+type Scheduling struct {
+	// Default is for Services that ask for nothing, or for something wrong.
+	Default Scheduler
+	// CanHash says that the data plane has SourceHash.
+	CanHash bool
+}
+
+// Choose returns the scheduler for a wish, which may be empty, and the reason if
+// that is not met.
+func (s Scheduling) Choose(asked string) (scheduler Scheduler, reason string) {
+	fallback := s.Default
+	if fallback == SourceHash && !s.CanHash {
+		fallback = RoundRobin
+	}
+	switch wish, known := ParseScheduler(asked); {
+	case asked == "":
+		return fallback, ""
+	case !known:
+		return fallback, AnnotationScheduler + " must be one of " + strings.Join(schedulerNames, ", ")
+	case wish == SourceHash && !s.CanHash:
+		return fallback, "only the nftables data plane can hash"
+	default:
+		return wish, ""
+	}
+}

@@ -45,6 +45,9 @@ type Service struct {
 	SourceRanges    []netip.Prefix
 	Ports           []ServicePort
 
+	// Scheduler is the value of AnnotationScheduler, right or wrong.
+	Scheduler string
+
 	AffinitySeconds int32 // 0 without ClientIP affinity
 	HealthCheckPort uint16
 	InternalLocal   bool
@@ -78,6 +81,7 @@ func NewService(in *corev1.Service) *Service {
 		ClusterIPs:      parseAddrs(clusterIPs),
 		ExternalIPs:     parseAddrs(spec.ExternalIPs),
 		Ports:           servicePorts(spec),
+		Scheduler:       askedScheduler(in.Annotations),
 		AffinitySeconds: affinitySeconds(spec),
 		InternalLocal:   spec.InternalTrafficPolicy != nil && *spec.InternalTrafficPolicy == corev1.ServiceInternalTrafficPolicyLocal,
 		ExternalLocal:   spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal,

@@ -66,6 +66,8 @@ type Frontend struct {
 	Reason string `json:"reason,omitempty"`
 	// AffinitySeconds is the ClientIP affinity timeout, or 0 without affinity.
 	AffinitySeconds int `json:"affinitySeconds,omitempty"`
+	// Scheduler is "random", "round-robin" or "source-hash", for a forwarded connection.
+	Scheduler string `json:"scheduler,omitempty"`
 
 	Endpoints []Endpoint `json:"endpoints,omitempty"`
 	LeftOut   []LeftOut  `json:"leftOut,omitempty"`

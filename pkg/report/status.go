@@ -17,7 +17,13 @@ type Status struct {
 	Node    string    `json:"node"`
 	// NodeMissing is set when the source has no Node of that name.
 	NodeMissing bool `json:"nodeMissing,omitempty"`
-	// Backend is "nft" or "legacy".
+	// Mode is the mode of kube-proxy that is served: "iptables", "nftables" or "ipvs".
+	Mode string `json:"mode,omitempty"`
+	// Dataplane is "iptables" or "nftables".
+	Dataplane string `json:"dataplane,omitempty"`
+	// Scheduler is that of Services that ask for none.
+	Scheduler string `json:"scheduler,omitempty"`
+	// Backend is "nft" or "legacy" on the iptables data plane, and else "nftables".
 	Backend string `json:"backend"`
 	// Healthy is what /livez would say.
 	Healthy bool `json:"healthy"`
@@ -42,6 +48,10 @@ type Status struct {
 	Repairs   []Repair      `json:"repairs,omitempty"`
 	Degraded  []Degradation `json:"degraded,omitempty"`
 	Leftovers []Leftover    `json:"leftovers,omitempty"`
+
+	OtherProxy         *OtherProxy         `json:"otherProxy,omitempty"`
+	Drain              *Drain              `json:"drain,omitempty"`
+	SchedulerFallbacks []SchedulerFallback `json:"schedulerFallbacks,omitempty"`
 }
 
 // SourceKind says where Services come from.

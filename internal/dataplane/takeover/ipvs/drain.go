@@ -1,0 +1,191 @@
+package ipvs
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/report"
+)
+
+// Drain takes kube-proxy's virtual services away as their connections end. It
+// keeps no state of its own, so a new process carries on where the last stopped.
+type Drain struct {
+	// Exclude has the addresses of virtual services that are never touched.
+	Exclude []netip.Prefix
+	// Limit is how long open connections are waited for.
+	Limit time.Duration
+	// Listed returns the endpoints that a Service port still has, ready or not.
+	Listed func(plan.Claim) []netip.AddrPort
+}
+
+// Step removes what is no longer needed, and returns the rest, or nil if there is
+// no kube-ipvs0. It changes only the families of the plans, whose rules must be
+// in the kernel, so that IPVS gets no new connections.
+func (d Drain) Step(plans map[ipfamily.Family]*plan.Plan) (*report.Drain, error) {
+	return d.step(func(family ipfamily.Family) (*plan.Plan, bool) { return plans[family], plans[family] != nil })
+}
+
+func (d Drain) step(planOf func(ipfamily.Family) (p *plan.Plan, drain bool)) (*report.Drain, error) {
+	l, err := findLink()
+	if l == nil {
+		return nil, err
+	}
+	t, err := openTable()
+	if err != nil {
+		return nil, err
+	}
+	defer t.close()
+	s := step{Drain: d, link: l, table: t, left: report.Drain{Since: l.drainingSince()}}
+	for _, family := range ipfamily.All() {
+		p, drain := planOf(family)
+		if err := s.family(family, p, drain); err != nil {
+			return nil, err
+		}
+	}
+	s.left.Until = s.left.Since.Add(d.Limit)
+	return &s.left, nil
+}
+
+// step is one pass of a Drain.
+type step struct {
+	Drain
+	link  *link
+	table table
+	left  report.Drain
+}
+
+func (s *step) overdue() bool { return time.Since(s.left.Since) >= s.Limit }
+
+func (s *step) family(family ipfamily.Family, p *plan.Plan, drain bool) error {
+	services, listErr := s.table.list(family)
+	owner, ownerErr := newOwner(s.link, family, s.Exclude, p)
+	bound, boundErr := s.link.addresses(family)
+	if err := errors.Join(listErr, ownerErr, boundErr); err != nil {
+		return err
+	}
+	// A drain leaves no weight, so one means that kube-proxy has run since.
+	fresh := drain && slices.ContainsFunc(services, func(v VirtualService) bool {
+		return owner.owns(v) && slices.ContainsFunc(v.Servers, func(r RealServer) bool { return r.Weight > 0 })
+	})
+	if fresh || s.left.Since.IsZero() {
+		s.left.Since = time.Now().Truncate(time.Second)
+		if err := s.link.setDrainingSince(s.left.Since); err != nil {
+			return fmt.Errorf("note the start of the drain on %s: %w", host.IPVSLink, err)
+		}
+	}
+	needed := map[netip.Addr]bool{}
+	for _, v := range services {
+		open := connections(v.Servers)
+		if owner.owns(v) && drain {
+			var err error
+			if open, err = s.service(v, owner); err != nil {
+				return fmt.Errorf("drain the virtual service %s: %w", v.Frontend, err)
+			}
+		}
+		needed[v.Frontend.Addr] = needed[v.Frontend.Addr] || open > 0
+		if owner.owns(v) && (open > 0 || !drain) {
+			s.left.VirtualServices++
+			s.left.Connections += open
+		}
+	}
+	s.left.Addresses += len(bound)
+	if !drain {
+		return nil
+	}
+	return s.addresses(bound, needed)
+}
+
+func connections(servers []RealServer) (sum int) {
+	for _, r := range servers {
+		sum += r.Connections
+	}
+	return sum
+}
+
+// service drains one virtual service, and returns how many connections stay.
+func (s *step) service(v VirtualService, owner owner) (open int, err error) {
+	client := s.table.client
+	if connections(v.Servers) == 0 || s.overdue() {
+		return 0, unlessGone(client.RemoveService(v.id))
+	}
+	var members []netip.AddrPort
+	if claim, ok := owner.claim(v.Frontend); ok && v.Frontend.Protocol == model.UDP {
+		members = claim.Port.Serving // As for any UDP flow, which would never end by itself.
+	} else if ok {
+		members = s.Listed(claim)
+	}
+	for _, r := range v.Servers {
+		if !slices.Contains(members, r.Addr) {
+			err = errors.Join(err, unlessGone(client.RemoveDestination(v.id, r.id)))
+			continue
+		}
+		open += r.Connections
+		if r.Weight > 0 { // What the rules let pass on purpose must not be served here instead.
+			r.id.Weight = 0
+			err = errors.Join(err, unlessGone(client.UpdateDestination(v.id, r.id)))
+		}
+	}
+	if open == 0 {
+		err = errors.Join(err, unlessGone(client.RemoveService(v.id)))
+	}
+	return open, err
+}
+
+// addresses removes those that neither IPVS nor a socket of the node still uses.
+func (s *step) addresses(bound, needed map[netip.Addr]bool) error {
+	var unused []netip.Addr
+	for addr := range bound {
+		if !needed[addr] || s.overdue() {
+			unused = append(unused, addr)
+		}
+	}
+	sources := map[netip.Addr]bool{}
+	if len(unused) > 0 && !s.overdue() {
+		sockets, err := host.Sockets()
+		if err != nil {
+			return err
+		}
+		for _, socket := range sockets {
+			sources[socket.Local.Addr()] = sources[socket.Local.Addr()] || socket.Connected
+		}
+	}
+	for _, addr := range unused {
+		if sources[addr] {
+			continue
+		}
+		if err := s.link.removeAddress(addr); err != nil {
+			return err
+		}
+		s.left.Addresses--
+	}
+	return nil
+}
+
+// RemoveServices removes kube-proxy's virtual services and their addresses at
+// once, with any connections that they carry.
+func RemoveServices(exclude []netip.Prefix) error {
+	_, err := Drain{Exclude: exclude}.step(func(ipfamily.Family) (*plan.Plan, bool) { return nil, true })
+	return err
+}
+
+// RemoveRest removes the ipsets and kube-ipvs0. It comes after the virtual
+// services, which are known by these, and after the rules that use the sets.
+func RemoveRest() error {
+	failure := errors.Join(destroySets(), removeRoutes())
+	l, err := findLink()
+	if l != nil {
+		if err = unlessGone(netlink.LinkDel(l.Link)); err != nil {
+			err = fmt.Errorf("delete %s: %w", host.IPVSLink, err)
+		}
+	}
+	return errors.Join(failure, err)
+}

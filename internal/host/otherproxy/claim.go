@@ -1,0 +1,87 @@
+package otherproxy
+
+import (
+	"errors"
+	"io"
+	"net"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice/sluice/pkg/report"
+)
+
+// claimAddress is an abstract Unix socket. Like the rules it belongs to the
+// network namespace, so pods see it without sharing a file, and the kernel frees
+// it however its holder ends. Of two Sluices exactly one can bind it.
+var claimAddress = &net.UnixAddr{Net: "unix", Name: "@sluice-proxy"}
+
+type claim struct {
+	mode     string
+	listener *net.UnixListener
+}
+
+// take returns the Sluice that has the claim, if that is not this one.
+func (c *claim) take() *report.OtherProxy {
+	if c.listener != nil {
+		return nil
+	}
+	holder, err := askHolder()
+	if err == nil {
+		return holder
+	}
+	if c.listener, err = net.ListenUnix(claimAddress.Net, claimAddress); err != nil {
+		holder, _ = askHolder() // Another may have been quicker. If none answers, nothing speaks for waiting.
+		return holder
+	}
+	go announce(c.listener, c.mode)
+	return nil
+}
+
+func (c *claim) release() {
+	if c.listener != nil {
+		_ = c.listener.Close() // Nothing is buffered.
+		c.listener = nil
+	}
+}
+
+func announce(listener *net.UnixListener, mode string) {
+	for {
+		conn, err := listener.Accept()
+		switch {
+		case errors.Is(err, net.ErrClosed):
+			return
+		case err != nil: // Out of descriptors.
+			time.Sleep(answerTimeout)
+		default:
+			_, _ = io.WriteString(conn, mode) // It fails only if the asker has left.
+			conn.Close()
+		}
+	}
+}
+
+// askHolder returns nil without an error if a stranger has the address.
+func askHolder() (*report.OtherProxy, error) {
+	conn, err := net.DialUnix(claimAddress.Net, nil, claimAddress)
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	var peer *unix.Ucred
+	var peerErr error
+	err = raw.Control(func(fd uintptr) { peer, peerErr = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	if err = errors.Join(err, peerErr, conn.SetDeadline(time.Now().Add(answerTimeout))); err != nil || !trusted(int(peer.Uid)) {
+		return nil, err
+	}
+	holder := &report.OtherProxy{Name: "another Sluice", Evidence: "it holds the socket " + claimAddress.Name}
+	// A holder that is too busy to tell its mode is there all the same.
+	if mode, _ := io.ReadAll(io.LimitReader(conn, maxAnswer)); slices.Contains(modes, string(mode)) {
+		holder.Mode = string(mode)
+	}
+	return holder, nil
+}
