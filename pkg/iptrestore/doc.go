@@ -18,7 +18,8 @@
 // Tables commit separately, so a write adds to filter first, then changes the
 // other tables, and removes from filter last. A packet that loses its DNAT rule
 // therefore meets its REJECT rule, and never neither. Within a table, a chain
-// is written before the chains that jump to it.
+// is written before the chains that jump to it, and one that POSTROUTING jumps
+// to before the others that are in use.
 //
 // # Backends
 //

@@ -99,6 +99,12 @@ func (w *Writer) calleesFirst() []Chain {
 			ordered = append(ordered, chain)
 		}
 	}
+	// POSTROUTING finishes what the other hooks' chains begin, so it counts as their callee.
+	for _, j := range w.config.Jumps {
+		if j.From.Name == "POSTROUTING" && w.dirty[j.target()] {
+			visit(j.target())
+		}
+	}
 	for _, chain := range slices.SortedFunc(maps.Keys(w.dirty), compareChains) {
 		visit(chain)
 	}

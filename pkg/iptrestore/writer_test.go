@@ -90,6 +90,22 @@ func TestLargeLoadsAreChunkedOnlyOnNFT(t *testing.T) {
 	})
 }
 
+func TestPostroutingIsWrittenBeforeTheChainsThatRelyOnIt(t *testing.T) {
+	b := newFixture(t, NFT)
+	b.w.config.Jumps = append(slices.Clone(jumps), Jump{nat("POSTROUTING"), "-j T-XZ"})
+	for _, rules := range [][]string{nil, {"-j RETURN"}} {
+		b.writes()
+		for n := range nftChunkChains {
+			b.set(nat(fmt.Sprint("T-X", n)), rules...)
+		}
+		b.set(nat("T-XZ"), rules...)
+		b.must(b.w.Converge(b.Context()))
+	}
+	if writes := b.writes(); len(writes) != 2 || !strings.Contains(writes[0], "-A T-XZ ") {
+		t.Errorf("the first of %d writes lacks it", len(writes))
+	}
+}
+
 func TestSetRefusesWhatIsNotOurs(t *testing.T) {
 	b := newFixture(t, NFT)
 	for _, bad := range []struct {
