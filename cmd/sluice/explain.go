@@ -115,7 +115,7 @@ func (c *explainCommand) ask(cmd *cobra.Command, query report.Query) (report.Exp
 		if err != nil {
 			return report.Explanation{}, err
 		}
-		explanation, err := proxier.ExplainOffline(settings, manifests.Update, query)
+		explanation, err := proxier.ExplainOffline(settings, (*proxier.Update)(manifests.Update), query)
 		if err == nil && manifests.NodeName == "" && dependsOnNode(explanation, settings, manifests.Update) {
 			warnOfAssumedNode(cmd, settings, manifests)
 		}

@@ -56,10 +56,10 @@ Exit status:
 			warnOfAssumedNode(cmd, settings, manifests)
 		}
 		if *output == outputText {
-			return proxier.Render(cmd.OutOrStdout(), settings, manifests.Update, family)
+			return proxier.Render(cmd.OutOrStdout(), settings, (*proxier.Update)(manifests.Update), family)
 		}
 		var restore strings.Builder
-		if err := proxier.Render(&restore, settings, manifests.Update, family); err != nil {
+		if err := proxier.Render(&restore, settings, (*proxier.Update)(manifests.Update), family); err != nil {
 			return err
 		}
 		return output.print(cmd, rendering{

@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/sluice/sluice/internal/ask/health"
+	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/pkg/proxier"
 	"github.com/sluice/sluice/pkg/report"
 )
@@ -19,7 +19,8 @@ type relay struct {
 	early proxier.Update
 }
 
-func (r *relay) apply(update *proxier.Update) {
+func (r *relay) apply(changes *model.Update) {
+	update := (*proxier.Update)(changes)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if p := r.proxier.Load(); p != nil {
@@ -39,11 +40,11 @@ func (r *relay) attach(p *proxier.Proxier) {
 }
 
 // health is alive, but neither eligible nor ready, until there is a proxier.
-func (r *relay) health() health.State {
+func (r *relay) health() report.Health {
 	if p := r.proxier.Load(); p != nil {
 		return p.Health()
 	}
-	return health.State{}
+	return report.Health{}
 }
 
 // node answers on the admin socket.

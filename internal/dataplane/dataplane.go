@@ -78,6 +78,17 @@ type Adopted struct {
 	Rules     int
 }
 
+// Of returns where the rules sent each of a Service's ports, sorted.
+func (a Adopted) Of(r *model.Resolved) map[model.ServicePort][]netip.AddrPort {
+	ports := map[model.ServicePort][]netip.AddrPort{}
+	for frontend, claim := range plan.Claims(r) {
+		if endpoints := a.Endpoints[frontend]; len(endpoints) > 0 {
+			ports[claim.Port.ServicePort] = model.Union(ports[claim.Port.ServicePort], endpoints)
+		}
+	}
+	return ports
+}
+
 // Queue has the changes that wait for a Plane.
 type Queue interface {
 	// Backlog says what waits.
@@ -184,6 +195,9 @@ type Path struct {
 	Shares map[netip.AddrPort]float64
 	// NoAffinity says that the kernel cannot keep a client on its endpoint.
 	NoAffinity bool
+	// Stop is Reject or Drop if a rule does that. It matters for a connection that
+	// the plan ignores: iptables stops those to an empty NodePort on any address.
+	Stop plan.Action
 }
 
 // Chain is one Service port's chain, or else one that all share.
@@ -198,4 +212,12 @@ type Preview interface {
 	Rules
 	// Render writes them as input for the mechanism's own tool.
 	Render(w io.Writer) error
+}
+
+// Total adds up a count by table.
+func Total(byTable map[string]int) (total int) {
+	for _, n := range byTable {
+		total += n
+	}
+	return total
 }

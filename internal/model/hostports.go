@@ -33,7 +33,7 @@ func (h *HostPorts) Follow(store *Store, changes []Change) map[HostPort]bool {
 	before := map[HostPort]bool{}
 	if pods := h.podPrefixes(store.Node()); !slices.Equal(pods, h.pods) {
 		h.pods = pods
-		for name := range store.byService {
+		for name := range store.byService.All() {
 			h.update(name, store.Entry(name), before)
 		}
 	}

@@ -150,6 +150,11 @@ func Intersect(a, b []netip.AddrPort) []netip.AddrPort {
 	return slices.DeleteFunc(slices.Clone(a), func(e netip.AddrPort) bool { return !Contains(b, e) })
 }
 
+// Union returns the endpoints that are in a or b, sorted.
+func Union(a, b []netip.AddrPort) []netip.AddrPort {
+	return slices.Compact(slices.SortedFunc(slices.Values(slices.Concat(a, b)), netip.AddrPort.Compare))
+}
+
 // ProbeTargets returns the TCP endpoints that the Service could use, sorted.
 func (e Entry) ProbeTargets(v Viewpoint) []netip.AddrPort {
 	if e.Service == nil || len(AddrsOf(e.Service.ClusterIPs, v.Family)) == 0 {

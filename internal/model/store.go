@@ -6,22 +6,26 @@ import (
 	"reflect"
 	"slices"
 
-	"github.com/sluice/sluice/internal/shrink"
+	"github.com/sluice/sluice/internal/model/cow"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/report"
 )
 
-// Store is the cluster's current state. It is not safe for concurrent use, but
-// what it returns is immutable and may be kept.
+// Store is the cluster's current state. It belongs to one goroutine; others get a Copy.
 type Store struct {
-	services  map[Name]*Service
-	slices    map[Name]*Slice
-	byService map[Name][]*Slice
-	unproxied map[Name]bool // Services that get no rules
+	Snapshot
+	slices cow.Map[Name, *Slice]
+}
+
+// Snapshot is the part of a Store that is for reading. What it returns is
+// immutable and may be kept.
+type Snapshot struct {
+	services  cow.Map[Name, *Service]
+	byService cow.Map[Name, []*Slice]
+	unproxied cow.Map[Name, bool] // Services that get no rules
 	node      *Node
-	versions  report.Versions
 	counts    map[ipfamily.Family]int // of Services
-	deleted   shrink.Deletions        // of Services and slices
+	versions  report.Versions
 
 	listedServices, listedSlices, listedNode bool
 }
@@ -44,15 +48,21 @@ type Change struct {
 
 // NewStore returns an empty Store.
 func NewStore() *Store {
-	return &Store{
-		services: map[Name]*Service{}, slices: map[Name]*Slice{}, byService: map[Name][]*Slice{},
-		unproxied: map[Name]bool{}, counts: map[ipfamily.Family]int{},
-	}
+	return &Store{slices: cow.New[Name, *Slice](CompareNames), Snapshot: Snapshot{
+		services: cow.New[Name, *Service](CompareNames), byService: cow.New[Name, []*Slice](CompareNames),
+		unproxied: cow.New[Name, bool](CompareNames), counts: map[ipfamily.Family]int{},
+	}}
+}
+
+// Copy returns, in constant time, a Snapshot that any goroutine may read.
+func (s *Store) Copy() Snapshot {
+	c := s.Snapshot
+	c.services, c.byService, c.unproxied, c.counts = s.services.Snapshot(), s.byService.Snapshot(), s.unproxied.Snapshot(), maps.Clone(s.counts)
+	return c
 }
 
 // Apply takes in an Update, and returns what it really changed.
 func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
-	before := s.size()
 	apply(s.services, u.services, u.allServices, func(name Name, old, current *Service) {
 		families := append(s.count(old, -1), s.count(current, +1)...)
 		changes = append(changes, Change{Service: name, Families: families})
@@ -61,10 +71,6 @@ func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 	apply(s.slices, u.slices, u.allSlices, func(_ Name, old, current *Slice) {
 		changes = s.reindex(changes, old, current)
 	})
-	if s.deleted += shrink.Deletions(max(before-s.size(), 0)); s.deleted.Due(s.size()) {
-		s.services, s.slices, s.byService = shrink.Map(s.services), shrink.Map(s.slices), shrink.Map(s.byService)
-		s.unproxied = shrink.Map(s.unproxied)
-	}
 	if u.hasNode {
 		nodeChanged = !s.listedNode || !reflect.DeepEqual(s.node, u.node)
 		s.node = u.node
@@ -76,41 +82,39 @@ func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 	return changes, nodeChanged
 }
 
-func (s *Store) size() int { return len(s.services) + len(s.slices) + len(s.unproxied) }
-
 func (s *Store) trackUnproxied(u *Update) {
 	if u.allServices {
-		clear(s.unproxied)
+		s.unproxied = cow.New[Name, bool](CompareNames)
 	}
 	for _, c := range u.services {
 		if c.unproxied {
-			s.unproxied[c.name] = true
+			s.unproxied.Set(c.name, true)
 		} else {
-			delete(s.unproxied, c.name)
+			s.unproxied.Delete(c.name)
 		}
 	}
 }
 
-func apply[T Service | Slice](objects map[Name]*T, changes []change[T], complete bool, changed func(name Name, old, current *T)) {
-	if complete && len(objects) > 0 {
-		missing := maps.Clone(objects)
+func apply[T Service | Slice](objects cow.Map[Name, *T], changes []change[T], complete bool, changed func(name Name, old, current *T)) {
+	if complete && objects.Len() > 0 {
+		missing := maps.Collect(objects.All())
 		for _, c := range changes {
 			delete(missing, c.name)
 		}
 		for name, old := range missing {
-			delete(objects, name)
+			objects.Delete(name)
 			changed(name, old, nil)
 		}
 	}
 	for _, c := range changes {
-		old := objects[c.name]
+		old, _ := objects.Get(c.name)
 		if reflect.DeepEqual(old, c.value) {
 			continue
 		}
 		if c.value == nil {
-			delete(objects, c.name)
+			objects.Delete(c.name)
 		} else {
-			objects[c.name] = c.value
+			objects.Set(c.name, c.value)
 		}
 		changed(c.name, old, c.value)
 	}
@@ -131,9 +135,11 @@ func (s *Store) count(service *Service, delta int) (families []ipfamily.Family) 
 // lists are copied on write, because Entries share them.
 func (s *Store) reindex(changes []Change, old, current *Slice) []Change {
 	if old != nil {
-		s.byService[old.Service] = filter(s.byService[old.Service], func(other *Slice) bool { return other != old })
-		if len(s.byService[old.Service]) == 0 {
-			delete(s.byService, old.Service)
+		list, _ := s.byService.Get(old.Service)
+		if list = filter(list, func(other *Slice) bool { return other != old }); len(list) > 0 {
+			s.byService.Set(old.Service, list)
+		} else {
+			s.byService.Delete(old.Service)
 		}
 		if current == nil || current.Service != old.Service || current.Family != old.Family {
 			changes = append(changes, Change{Service: old.Service, Families: []ipfamily.Family{old.Family}, Endpoints: true})
@@ -142,7 +148,8 @@ func (s *Store) reindex(changes []Change, old, current *Slice) []Change {
 	if current == nil {
 		return changes
 	}
-	s.byService[current.Service] = append(slices.Clip(s.byService[current.Service]), current)
+	list, _ := s.byService.Get(current.Service)
+	s.byService.Set(current.Service, append(slices.Clip(list), current))
 	c := Change{Service: current.Service, Families: []ipfamily.Family{current.Family}, Endpoints: true}
 	if old == nil || old.Triggered != current.Triggered {
 		c.Triggered = current.Triggered
@@ -151,26 +158,38 @@ func (s *Store) reindex(changes []Change, old, current *Slice) []Change {
 }
 
 // Complete reports whether Services, slices and the Node were all listed.
-func (s *Store) Complete() bool { return s.listedServices && s.listedSlices && s.listedNode }
+func (s Snapshot) Complete() bool { return s.listedServices && s.listedSlices && s.listedNode }
 
 // Versions returns the position in the API server's history that the Store is at.
-func (s *Store) Versions() report.Versions { return s.versions }
+func (s Snapshot) Versions() report.Versions { return s.versions }
 
 // Entry returns the named Service and its slices.
-func (s *Store) Entry(name Name) Entry {
-	e := Entry{Service: s.services[name], Slices: s.byService[name]}
-	e.Unproxied = e.Service == nil && s.unproxied[name]
+func (s Snapshot) Entry(name Name) Entry {
+	var e Entry
+	e.Service, _ = s.services.Get(name)
+	e.Slices, _ = s.byService.Get(name)
+	if e.Service == nil {
+		e.Unproxied, _ = s.unproxied.Get(name)
+	}
 	return e
 }
 
-// Names yields every Service's name, in no order.
-func (s *Store) Names() iter.Seq[Name] { return maps.Keys(s.services) }
+// Names yields every Service's name, sorted.
+func (s Snapshot) Names() iter.Seq[Name] {
+	return func(yield func(Name) bool) {
+		for name := range s.services.All() {
+			if !yield(name) {
+				return
+			}
+		}
+	}
+}
 
 // Node returns nil if there is no such Node.
-func (s *Store) Node() *Node { return s.node }
+func (s Snapshot) Node() *Node { return s.node }
 
 // Count returns the number of Services in a family.
-func (s *Store) Count(family ipfamily.Family) int { return s.counts[family] }
+func (s Snapshot) Count(family ipfamily.Family) int { return s.counts[family] }
 
 // NodeMissing reports whether the Node is known not to exist.
-func (s *Store) NodeMissing() bool { return s.listedNode && s.node == nil }
+func (s Snapshot) NodeMissing() bool { return s.listedNode && s.node == nil }

@@ -176,6 +176,17 @@ func (w *Writer) Confirmed(chain Chain) ([]string, bool) {
 // RuleCount returns the number of rules wanted in a table.
 func (w *Writer) RuleCount(table string) int { return w.rules[table] }
 
+// ConfirmedCount returns the number of rules in the Writer's chains of a table,
+// as they were last written or read.
+func (w *Writer) ConfirmedCount(table string) (count int) {
+	for chain, have := range w.have {
+		if chain.Table == table {
+			count += len(have.rules)
+		}
+	}
+	return count
+}
+
 // Dirty reports whether Apply has anything to do.
 func (w *Writer) Dirty() bool { return len(w.dirty)+len(w.missing)+len(w.unread) > 0 }
 

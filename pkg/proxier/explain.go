@@ -1,7 +1,9 @@
 package proxier
 
 import (
+	"context"
 	"errors"
+	"reflect"
 	"slices"
 
 	"github.com/sluice/sluice/internal/ask/explain"
@@ -19,69 +21,55 @@ type Explanation = report.Explanation
 // Explain says what the rules do with a new connection. It does not read the
 // kernel, and so leaves the rules' counters empty.
 func (p *Proxier) Explain(q Query) (Explanation, error) {
-	answer, err := p.explain(q)
-	if err != nil {
-		return answer, err
-	}
-	answer.Backend = string(p.settings.Backend)
-	explain.Suggest(&answer, p.ServiceNames)
-	return answer, nil
+	return p.ExplainContext(context.Background(), q)
 }
 
-func (p *Proxier) explain(q Query) (Explanation, error) {
-	node := explain.Node{InterfaceTo: host.InterfaceTo, Entry: func(name model.Name) model.Entry {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		return p.store.Entry(name)
-	}}
+// ExplainContext is Explain that gives up when ctx ends.
+func (p *Proxier) ExplainContext(ctx context.Context, q Query) (Explanation, error) {
+	c := p.cluster.Load()
+	node := explain.Node{Objects: c.Snapshot, InterfaceTo: host.InterfaceTo}
 	for _, f := range p.families {
-		f.rendering.RLock()
-		defer f.rendering.RUnlock()
-		if f.rules != nil {
+		if s := f.state(); s.commit != nil {
+			ejected := func(name model.Name) model.Ejected { return p.probes.EjectedFrom(f.name, name) }
 			node.Families = append(node.Families, explain.Family{
-				Name: f.label, Rules: f.rules, Viewpoint: f.around.viewpoint, Addresses: f.around.addresses,
-				NodePorts: f.around.nodePorts, Ejected: f.ejected, Notes: f.notes,
+				Plan: s.commit.Plan, Rules: s.commit.Rules, Ejected: ejected,
+				Notes: func(name model.Name) []string {
+					return s.notes(name, p.settings.resolve(c.Entry(name), s.commit.Plan.Node.Viewpoint, ejected(name)))
+				},
 			})
 		}
 	}
 	if len(node.Families) == 0 {
 		return Explanation{}, errors.New("no rules have been written yet; sluice status says what the proxy waits for")
 	}
-	return node.Explain(q)
+	answer, err := node.Explain(ctx, q)
+	answer.Backend = p.driver.Backend()
+	return answer, err
 }
 
-// notes says why a Service's rules in the kernel may be behind.
-func (f *family) notes(name model.Name) []string {
-	f.proxier.mu.Lock()
-	defer f.proxier.mu.Unlock()
-	var notes []string
-	if _, queued := f.queue.names[name]; queued {
+// notes says why a Service's rules in the kernel are not as wanted.
+func (s *state) notes(name model.Name, wanted *model.Resolved) (notes []string) {
+	if s.backoff != nil {
+		notes = append(notes, "writes are failing, so the kernel may have older rules: "+s.backoff.Error)
+	}
+	quarantined := slices.IndexFunc(s.commit.Quarantined, func(q report.Quarantine) bool { return q.Service == name.String() })
+	switch {
+	case quarantined >= 0:
+		notes = append(notes, "in quarantine, with its last good rules: "+s.commit.Quarantined[quarantined].Error)
+	case slices.Contains(s.commit.SetAside, name):
+		notes = append(notes, "a change to this Service is set aside, while the proxy looks for a Service that the kernel rejects")
+	case !reflect.DeepEqual(wanted, s.commit.Plan.Service(name)):
 		notes = append(notes, "a change to this Service is waiting for the next write")
-	}
-	if f.shared.backoff != nil {
-		notes = append(notes, "writes are failing, so the kernel may have older rules: "+f.shared.backoff.Error)
-	}
-	for _, q := range f.shared.quarantined {
-		if q.Service == name.String() {
-			notes = append(notes, "in quarantine, with its last good rules: "+q.Error)
-		}
 	}
 	return notes
 }
 
 // ServiceNames returns each proxied Service as namespace/name, sorted.
 func (p *Proxier) ServiceNames() []string {
-	p.mu.Lock()
-	names := slices.Collect(p.store.Names())
-	p.mu.Unlock()
-	return nameStrings(names)
-}
-
-func nameStrings(names []model.Name) []string {
-	texts := make([]string, len(names))
-	for i, name := range names {
-		texts[i] = name.String()
+	names := []string{}
+	for name := range p.cluster.Load().Names() {
+		names = append(names, name.String())
 	}
-	slices.Sort(texts)
-	return texts
+	slices.Sort(names)
+	return names
 }

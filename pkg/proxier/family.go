@@ -2,151 +2,149 @@ package proxier
 
 import (
 	"context"
-	"net/netip"
+	"math"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
-	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/ask/metrics"
+	"github.com/sluice/sluice/internal/dataplane"
+	"github.com/sluice/sluice/internal/effects"
 	"github.com/sluice/sluice/internal/host"
-	"github.com/sluice/sluice/internal/host/sysctl"
-	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/pkg/iptrestore"
-	"github.com/sluice/sluice/pkg/report"
+	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/nodeport"
 )
 
-// family is the proxy for one IP family. Its loop owns all that is not said to
-// be guarded.
+// tick paces the chores that nothing prompts.
+const tick = time.Second
+
+// family is the proxy for one IP family. Its loop alone writes rules; all other
+// goroutines read the state that the loop publishes.
 type family struct {
-	proxier *Proxier
-	name    iptrestore.Family
-	label   string
-	ipv6    bool
-	primary bool
-	wake    chan struct{} // there is work in the queue
-	hit     chan struct{} // traffic reached a held port
+	proxier   *Proxier
+	name      ipfamily.Family
+	queue     *queue
+	hit       chan struct{} // traffic reached a held port
+	published atomic.Pointer[state]
+	serving   atomic.Bool // the first lists are committed, and their ports are open
 
-	// Guarded by Proxier.mu.
-	queue  queue
-	shared shared
-
-	// rendering is held to change these two, and by others to read them.
-	rendering sync.RWMutex
-	rules     *rules.Ruleset // nil before the first write
-	around    surroundings
-
-	base        rules.Options
-	addresses   []netip.Addr
-	writer      *iptrestore.Writer
-	effects     *effects
-	staged      staged
-	pace        pace
-	littered    time.Time // since when there are chains to collect
-	drift       driftState
-	quarantined map[model.Name]*quarantine
-	conflicts   map[rules.Frontend]report.Conflict
+	// The rest belongs to the loop.
+	plane       dataplane.Plane // nil until open
+	effects     *effects.Effects
+	metrics     *metrics.Writes
+	repairSince time.Time // zero unless a repair is under way
+	checkFailed bool
 }
 
-// shared is what the loop tells other goroutines.
-type shared struct {
-	unavailable string
-	accounting  bool
-	degraded    []report.Degradation
-	synced      bool
-	lastSync    time.Time
-	counts      rules.Counts
-	ruleCount   int
-	lastWrite   *report.Write
-	backoff     *report.Backoff
-	lock        *report.Lock
-	quarantined []report.Quarantine
-	conflicts   []report.Conflict
+func newFamily(p *Proxier, name ipfamily.Family) *family {
+	f := &family{proxier: p, name: name, hit: make(chan struct{}, 1)}
+	f.queue = newQueue(f)
+	f.published.Store(&state{})
+	return f
 }
 
-func newFamily(p *Proxier, name iptrestore.Family) *family {
-	ipv6 := name == iptrestore.IPv6
-	return &family{
-		proxier: p, name: name, label: string(name), ipv6: ipv6, primary: ipv6 == p.settings.BindAddress.Is6(),
-		wake: make(chan struct{}, 1), hit: make(chan struct{}, 1),
-		queue: queue{names: map[model.Name]bool{}}, staged: newStaged(),
-		quarantined: map[model.Name]*quarantine{},
-	}
-}
+// primary reports whether the proxy is of no use without this family.
+func (f *family) primary() bool { return f.name == ipfamily.Of(f.proxier.settings.BindAddress) }
 
-// share changes the shared part under the lock.
-func (f *family) share(change func(*shared)) {
-	f.proxier.mu.Lock()
-	defer f.proxier.mu.Unlock()
-	change(&f.shared)
-}
-
-// open finds out what the kernel can do in this family, and makes the writer.
+// open finds out what the kernel can do in this family.
 func (f *family) open(ctx context.Context) error {
-	s := f.proxier.settings
-	if f.ipv6 {
+	p := f.proxier
+	if f.name == ipfamily.IPv6 {
 		if err := host.CheckIPv6(); err != nil {
 			return err
 		}
 	}
-	kernel, err := iptrestore.Open(ctx, s.Backend, f.name)
+	addresses, err := host.Addresses(f.name)
 	if err != nil {
 		return err
 	}
-	base := s.baseOptions(f.name)
-	lacks, degraded, err := host.Features(ctx, kernel)
-	if err != nil {
-		return err
-	}
-	lacks.Mangle = kernel.Supports(ctx, rules.Mangle) != nil // It would hold only an empty canary chain.
-	base.Lacks, base.Accounting = lacks, host.StartAccounting(ctx, kernel)
-	if f.addresses, err = host.Addresses(f.name); err != nil {
-		return err
-	}
-	if liberal, err := sysctl.Host.Get(sysctl.TCPBeLiberal); err == nil && liberal != 0 {
-		base.DropInvalid = false
-	}
-	f.base = base
-	f.writer, err = iptrestore.NewWriter(kernel, iptrestore.Config{
-		Owned: rules.Owned(base), Jumps: rules.Jumps(base), Lock: f.proxier.lock, ComparePeriod: s.SyncPeriod,
-		OnBusy: f.lockBusy, Pending: f.pending,
+	plane, err := p.driver.Open(f.logging(ctx), dataplane.Config{
+		Policy: p.settings.policy(f.name), SyncPeriod: p.settings.SyncPeriod, MinSyncPeriod: p.settings.MinSyncPeriod,
+		Queue: f.queue, OnLock: f.lockChanged,
 	})
 	if err != nil {
 		return err
 	}
-	logger := klog.FromContext(ctx).WithValues("family", f.label)
-	logger.Info("Using iptables", "backend", s.Backend, "version", kernel.Version())
-	for _, d := range degraded {
-		logger.Error(nil, "The kernel lacks an iptables extension", "extension", d.Feature, "consequence", d.Consequence)
-	}
-	f.initMetrics()
-	f.share(func(s *shared) {
-		if s.unavailable != "" && f.queue.review {
-			f.queue.waiting.since = time.Now() // Nothing was late while it could not be served.
-		}
-		s.unavailable, s.degraded, s.accounting = "", degraded, base.Accounting
-	})
+	f.plane, f.metrics = plane, p.metrics.ForFamily(f.name)
+	f.queue.setAddresses(addresses)
+	f.queue.restartClock()
+	f.publish(func(s *state) { s.unavailable, s.features = "", plane.Features() })
 	return nil
+}
+
+func (f *family) logging(ctx context.Context) context.Context {
+	return klog.NewContext(ctx, klog.FromContext(ctx).WithValues("family", f.name))
 }
 
 // awaitOpen retries open, since a module may be loaded or IPv6 enabled later.
 // Until then the family counts as one that the node does not have.
-func (f *family) awaitOpen(ctx context.Context) bool {
-	for pause, said := time.Second, ""; f.writer == nil; pause = min(2*pause, 5*time.Minute) {
+func (f *family) awaitOpen(ctx context.Context) error {
+	backoff := wait.Backoff{Duration: time.Second, Factor: 2, Cap: 5 * time.Minute, Steps: math.MaxInt}
+	return backoff.DelayFunc().Until(ctx, true, true, func(ctx context.Context) (bool, error) {
+		if f.plane != nil {
+			return true, nil
+		}
 		err := f.open(ctx)
-		if err == nil {
-			break
+		if err != nil && err.Error() != f.state().unavailable && ctx.Err() == nil {
+			klog.FromContext(ctx).Info("Not serving this IP family", "family", f.name, "reason", err.Error())
+			f.publish(func(s *state) { s.unavailable = err.Error() })
 		}
-		f.share(func(s *shared) { s.unavailable = err.Error() })
-		if err.Error() != said && ctx.Err() == nil {
-			klog.FromContext(ctx).Info("Not serving this IP family", "family", f.label, "reason", err.Error())
-		}
-		said = err.Error()
+		return err == nil, nil
+	})
+}
+
+// run serves the family until ctx ends.
+func (f *family) run(ctx context.Context, holder *nodeport.Holder) {
+	if f.awaitOpen(ctx) != nil {
+		return
+	}
+	defer f.plane.Close()
+	ctx, p := f.logging(ctx), f.proxier
+	f.effects = effects.New(ctx, effects.Config{
+		Family: f.name, Holder: holder, ProxyHealthy: func() bool { return p.Health().Healthy() },
+		OnListenError: p.healthPortFailed, OnConntrackPass: f.metrics.ConntrackPass, OnServing: func() { f.serving.Store(true) },
+	})
+	var workers sync.WaitGroup
+	defer workers.Wait()
+	workers.Go(func() { f.effects.Run(ctx) })
+	workers.Go(func() { wait.UntilWithContext(ctx, f.readAddresses, tick) })
+	f.adopt(ctx) // While the lists arrive.
+	f.loop(ctx)
+}
+
+// loop writes whenever the data plane says that a write is due.
+func (f *family) loop(ctx context.Context) {
+	checks, due := time.NewTicker(tick), time.NewTimer(0)
+	defer checks.Stop()
+	defer due.Stop()
+	for {
 		select {
 		case <-ctx.Done():
-			return false
-		case <-time.After(pause):
+			return
+		case <-f.queue.wake:
+		case <-due.C:
+		case <-f.hit:
+			f.check(ctx, true)
+		case <-checks.C:
+			f.check(ctx, false)
+		}
+		now := time.Now()
+		if at, ok := f.plane.Due(now); ok {
+			if !at.After(now) {
+				f.record(ctx, f.plane.Write(ctx), now)
+			}
+			due.Reset(time.Until(at))
 		}
 	}
-	return true
+}
+
+func (f *family) readAddresses(ctx context.Context) {
+	if addresses, err := host.Addresses(f.name); err != nil {
+		klog.FromContext(ctx).V(2).Info("Keeping the addresses last seen", "err", err)
+	} else {
+		f.queue.setAddresses(addresses)
+	}
 }

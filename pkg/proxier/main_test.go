@@ -23,7 +23,7 @@ import (
 func TestMain(m *testing.M) {
 	nstest.Enter()
 	// Each check runs the real kernel. -rapid.seed and -rapid.checks override these.
-	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "6", "rapid.nofailfile": "true"} {
+	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "12", "rapid.nofailfile": "true"} {
 		if err := flag.Set(name, value); err != nil {
 			fmt.Println(err)
 			os.Exit(1)

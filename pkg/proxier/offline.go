@@ -1,74 +1,71 @@
 package proxier
 
 import (
+	"context"
 	"io"
 	"net/netip"
 	"slices"
 
 	"github.com/sluice/sluice/internal/ask/explain"
-	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
-	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/dataplane/planes"
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/pkg/iptrestore"
+	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
 // Render writes the iptables-restore input that a node with these objects would
 // load into an empty kernel that has every feature. It needs no privileges. The
 // node's addresses are taken from the Node.
-func Render(w io.Writer, config Config, u *Update, family iptrestore.Family) error {
-	s, store, err := offline(config, u)
+func Render(w io.Writer, config Config, u *Update, family ipfamily.Family) error {
+	s, objects, err := offline(config, u)
 	if err != nil {
 		return err
 	}
-	r := s.renderFamily(store, family).Rules
-	return iptrestore.Render(w, r.Chains(), rules.Jumps(r.Options()))
+	return planes.Offline(s.Backend).Preview(s.plan(objects, family, addressesOf(objects.Node()))).Render(w)
 }
 
 // ExplainOffline is Proxier.Explain for the rules that Render writes.
 func ExplainOffline(config Config, u *Update, q Query) (Explanation, error) {
-	s, store, err := offline(config, u)
+	s, objects, err := offline(config, u)
 	if err != nil {
 		return Explanation{}, err
 	}
-	node := explain.Node{Entry: store.Entry, InterfaceTo: func(addr netip.Addr) string {
+	node := explain.Node{Objects: objects, InterfaceTo: func(addr netip.Addr) string {
 		// No routes to ask: take the Node's pod CIDRs to be behind the pods' interface.
-		if n := store.Node(); n != nil && model.Covers(n.PodCIDRs, addr) {
+		if n := objects.Node(); n != nil && model.Covers(n.PodCIDRs, addr) {
 			return s.podInterface
 		}
 		return ""
 	}}
-	for _, family := range host.Families {
-		node.Families = append(node.Families, s.renderFamily(store, family))
+	for _, family := range ipfamily.All() {
+		p := s.plan(objects, family, addressesOf(objects.Node()))
+		node.Families = append(node.Families, explain.Family{Plan: p, Rules: planes.Offline(s.Backend).Preview(p)})
 	}
-	answer, err := node.Explain(q)
-	if err == nil {
-		explain.Suggest(&answer, func() []string { return nameStrings(slices.Collect(store.Names())) })
-	}
-	return answer, err
+	return node.Explain(context.Background(), q)
 }
 
-func offline(config Config, u *Update) (*settings, *model.Store, error) {
+func offline(config Config, u *Update) (*settings, model.Snapshot, error) {
 	store := model.NewStore()
-	store.Apply(u)
+	store.Apply(u.model())
 	s, err := newSettings(config)
-	return s, store, err
+	return s, store.Snapshot, err
 }
 
-func (s *settings) renderFamily(store *model.Store, family iptrestore.Family) explain.Family {
+// addressesOf returns the addresses that a Node, which may be nil, must have.
+func addressesOf(node *model.Node) []netip.Addr {
 	addresses := []netip.Addr{localhost, netip.IPv6Loopback()}
-	if node := store.Node(); node != nil {
+	if node != nil {
 		addresses = append(addresses, node.IPs...)
 	}
 	slices.SortFunc(addresses, netip.Addr.Compare)
-	around := s.surround(s.baseOptions(family), store.Node(), model.AddrsOf(addresses, family))
-	r := rules.New(around.options, around.nodePorts)
-	for name := range store.Names() {
-		r.Set(name, rules.Even(s.resolve(store.Entry(name), around.viewpoint, nil)))
+	return addresses
+}
+
+// plan returns one family's plan for a node with these addresses, without probes.
+func (s *settings) plan(objects model.Snapshot, family ipfamily.Family, addresses []netip.Addr) *plan.Plan {
+	p := plan.New(s.node(family, objects.Node(), model.AddrsOf(addresses, family)))
+	for name := range objects.Names() {
+		p.Set(name, s.resolve(objects.Entry(name), p.Node.Viewpoint, nil))
 	}
-	r.Flush()
-	return explain.Family{
-		Name: string(family), Rules: r, Viewpoint: around.viewpoint, Addresses: around.addresses, NodePorts: around.nodePorts,
-		Ejected: func(model.Name) model.Ejected { return nil },
-		Notes:   func(model.Name) []string { return nil },
-	}
+	return p
 }

@@ -16,7 +16,7 @@ import (
 func sampleCluster() *Update {
 	stale := mt.OwnedBy("earlier", mt.Slice("web", "10.244.9.9"))
 	stale.Name = "stale"
-	return mt.List([]*corev1.Service{
+	return (*Update)(mt.List([]*corev1.Service{
 		mt.Service("web", "10.96.0.1"),
 		mt.Service("empty", "10.96.0.2 fd00:96::2"),
 		mt.Service("far", "10.96.0.3", func(s *corev1.Service) { s.Spec.InternalTrafficPolicy = new(corev1.ServiceInternalTrafficPolicyLocal) }),
@@ -27,7 +27,7 @@ func sampleCluster() *Update {
 		}),
 	},
 		mt.Slice("web", "10.244.1.1 on=here zone=a", "10.244.2.1 on=x zone=a", "10.244.2.2 zone=b", "10.244.2.3 unready", "10.244.2.4 draining"), stale,
-		mt.Slice("far", "10.244.2.1 on=x"), mt.Slice("edge", "10.244.1.1 on=here", "10.244.2.1 on=x"))
+		mt.Slice("far", "10.244.2.1 on=x"), mt.Slice("edge", "10.244.1.1 on=here", "10.244.2.1 on=x")))
 }
 
 func summary(e Explanation) string {

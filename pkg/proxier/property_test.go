@@ -18,17 +18,17 @@ import (
 	mt "github.com/sluice/sluice/internal/model/modeltest"
 )
 
-// cluster is what an API server would hold.
-type cluster struct {
+// apiServer is what an API server would hold.
+type apiServer struct {
 	services map[string]*corev1.Service
 	slices   map[string]*discoveryv1.EndpointSlice
 	node     *corev1.Node
 }
 
-func (c *cluster) list() *Update {
+func (c *apiServer) list() *Update {
 	u := mt.List(slices.Collect(maps.Values(c.services)), slices.Collect(maps.Values(c.slices))...)
 	u.SetNode(c.node)
-	return u
+	return (*Update)(u)
 }
 
 func one[T any](t *rapid.T, values ...T) T { return rapid.SampledFrom(values).Draw(t, "choice") }
@@ -66,7 +66,7 @@ func randomSlice(t *rapid.T, n int) *discoveryv1.EndpointSlice {
 }
 
 // change makes a random change, and returns the event for it.
-func (c *cluster) change(t *rapid.T) *Update {
+func (c *apiServer) change(t *rapid.T) *Update {
 	u, n := &Update{}, rapid.IntRange(1, 5).Draw(t, "service")
 	name := fmt.Sprint("s", n)
 	switch one(t, "service", "slice", "shrink", "slice", "shrink", "delete service", "delete slice", "zone") {
@@ -102,7 +102,7 @@ func TestAnyOrderOfEventsEndsAsAFreshStart(t *testing.T) {
 	for _, backend := range host.Backends {
 		config := testConfig
 		config.Backend = backend
-		freshStart := func(t *rapid.T, c *cluster) (wrote bool) {
+		freshStart := func(t *rapid.T, c *apiServer) (wrote bool) {
 			p, stop := start(t, config)
 			defer stop()
 			p.Apply(c.list())
@@ -110,7 +110,7 @@ func TestAnyOrderOfEventsEndsAsAFreshStart(t *testing.T) {
 			return p.Status().Families[0].LastWrite != nil || p.Status().Families[1].LastWrite != nil
 		}
 		t.Run(string(backend), rapid.MakeCheck(func(t *rapid.T) {
-			c := &cluster{map[string]*corev1.Service{}, map[string]*discoveryv1.EndpointSlice{}, mt.Node()}
+			c := &apiServer{map[string]*corev1.Service{}, map[string]*discoveryv1.EndpointSlice{}, mt.Node()}
 			live := playEvents(t, config, c)
 			if freshStart(t, c) {
 				t.Fatal("a restart rewrote rules")
@@ -132,7 +132,7 @@ func withoutJumps(lines []string) []string {
 }
 
 // playEvents returns the kernel's rules once the proxy has dealt with the events.
-func playEvents(t *rapid.T, config Config, c *cluster) []string {
+func playEvents(t *rapid.T, config Config, c *apiServer) []string {
 	p, stop := start(t, config)
 	defer stop()
 	p.Apply(c.list())
@@ -158,11 +158,9 @@ func playEvents(t *rapid.T, config Config, c *cluster) []string {
 		lines := saved(t, config.Backend)
 		wanted := 0
 		for _, f := range p.families {
-			f.rendering.RLock()
-			if f.rules != nil {
-				wanted += len(f.rules.Chains())
+			if commit := f.state().commit; commit != nil {
+				wanted += len(slices.Collect(commit.Rules.ChainNames()))
 			}
-			f.rendering.RUnlock()
 		}
 		return idle(s) && strings.Count(strings.Join(lines, "\n"), " exists") <= wanted+1 // IPv6 does not own KUBE-FIREWALL.
 	})

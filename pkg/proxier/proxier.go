@@ -1,51 +1,58 @@
 // Package proxier is Sluice's sync loop: it takes Services, EndpointSlices and
-// the Node, and keeps a node's iptables rules, held ports and conntrack entries
-// in line with them. It reads no flags and watches no API server, so a program
-// can embed it with a source of its own.
+// the Node, and keeps a node's rules, held ports and conntrack entries in line
+// with them. It reads no flags and watches no API server, so a program can embed
+// it with a source of its own.
 //
 // Apply only notes what changed. Each IP family has one goroutine that writes to
-// the kernel, so a family that fails does not hold up the other.
+// the kernel, so a family that fails does not hold up the other. Status, Health
+// and Explain read published snapshots, and hold up no write.
 package proxier
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/sluice/sluice/internal/ask/metrics"
-	"github.com/sluice/sluice/internal/effects/probe"
-	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/dataplane"
+	"github.com/sluice/sluice/internal/dataplane/planes"
+	"github.com/sluice/sluice/internal/effects"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/nodeport"
 	"github.com/sluice/sluice/pkg/report"
 )
 
-// Update is a set of changes that take effect together. Fill it with its
-// methods SetService, DeleteService, SetEndpointSlice, DeleteEndpointSlice and
-// SetNode; ReplaceServices and ReplaceEndpointSlices mark it as a complete list.
-type Update = model.Update
-
 // Proxier serves Services on one node. Its methods are safe for concurrent use.
 type Proxier struct {
 	settings *settings
 	started  time.Time
+	driver   dataplane.Driver
 	metrics  *metrics.Metrics
-	lock     *iptrestore.Lock
-	prober   *probe.Prober
-	families []*family
+	probes   *effects.Probes
+	hits     effects.Hits
+	families []*family // in the order of ipfamily.All
+	nodeNews chan struct{}
 
-	// mu guards the fields below and each family's shared part. It is never
-	// held across a system call.
-	mu        sync.Mutex
-	store     *model.Store
-	lastNode  *model.Node // outlives the Node: its deletion should not change any rule
-	nodeNews  chan struct{}
-	holder    *nodeport.Holder // nil until Run
-	hits      map[nodeport.Port]report.HitPort
-	repairs   []report.Repair
-	leftovers []report.Leftover
+	applying sync.Mutex // guards store
+	store    *model.Store
+
+	cluster   atomic.Pointer[cluster]
+	holder    atomic.Pointer[nodeport.Holder] // nil until Run
+	leftovers atomic.Pointer[[]report.Leftover]
+}
+
+// cluster is the objects after one Update. It never changes.
+type cluster struct {
+	model.Snapshot
+	lastNode *model.Node // outlives the Node: its deletion should not change any rule
 }
 
 // New checks the Config and the kernel. It changes no rule.
@@ -54,29 +61,31 @@ func New(ctx context.Context, config Config) (*Proxier, error) {
 	if err != nil {
 		return nil, err
 	}
-	if s.Backend == "" {
-		if s.Backend, _, err = host.DetectBackend(ctx); err != nil {
-			return nil, err
-		}
+	driver, err := planes.Choose(ctx, s.Backend)
+	if err != nil {
+		return nil, err
 	}
 	p := &Proxier{
-		settings: s, started: time.Now(), metrics: metrics.New(s.Registry), lock: iptrestore.NewLock(iptrestore.LockPath()),
-		store: model.NewStore(), nodeNews: make(chan struct{}, 1), hits: map[nodeport.Port]report.HitPort{},
+		settings: s, started: time.Now(), driver: driver, metrics: metrics.New(s.Registry),
+		store: model.NewStore(), nodeNews: make(chan struct{}, 1),
 	}
-	p.prober = probe.New(probe.Config{Interval: s.ProbeInterval, Limit: s.ProbeLimit, OnChange: p.probeChanged})
-	for _, name := range host.Families {
+	p.cluster.Store(&cluster{Snapshot: p.store.Copy()})
+	p.leftovers.Store(new([]report.Leftover))
+	p.probes = effects.NewProbes(s.ProbeServices, s.ProbeInterval, s.ProbeLimit, func(family ipfamily.Family, name model.Name) {
+		p.family(family).queue.requeue(name)
+	})
+	for _, name := range ipfamily.All() {
 		f := newFamily(p, name)
 		p.families = append(p.families, f)
-		if f.primary {
+		if f.primary() {
 			if err := f.open(ctx); err != nil {
-				return nil, fmt.Errorf("%s on the %s backend: %w", name, s.Backend, err)
+				return nil, fmt.Errorf("%s on the %s backend: %w", name, driver.Backend(), err)
 			}
 		}
 	}
 	p.metrics.EndpointChanges.WithLabelValues()
 	p.metrics.ServiceChanges.WithLabelValues()
-	p.publishPending()
-	p.metrics.Scrape(p.snapshot)
+	p.metrics.Scrape(p.scrape)
 	return p, nil
 }
 
@@ -84,17 +93,18 @@ func New(ctx context.Context, config Config) (*Proxier, error) {
 // nothing until Services and EndpointSlices have each been replaced once and
 // the Node has been set. It can be called only once.
 func (p *Proxier) Run(ctx context.Context) error {
-	holder, err := nodeport.New(ctx, nodeport.Config{Mode: p.settings.NodePortHold, OnHit: p.portHit})
+	holder, err := nodeport.New(ctx, nodeport.Config{Mode: p.settings.NodePortHold, OnHit: func(port nodeport.Port, count int) {
+		p.hits.Add(port, count)
+		signal(p.family(ipfamily.Of(port.Addr.Addr())).hit)
+	}})
 	if err != nil {
 		return err
 	}
 	defer holder.Close()
-	p.mu.Lock()
-	p.holder = holder
-	p.mu.Unlock()
+	p.holder.Store(holder)
 
 	var workers sync.WaitGroup
-	workers.Go(func() { p.prober.Run(ctx) })
+	workers.Go(func() { p.probes.Run(ctx) })
 	workers.Go(func() { p.survey(ctx) })
 	for _, f := range p.families {
 		workers.Go(func() { f.run(ctx, holder) })
@@ -106,54 +116,47 @@ func (p *Proxier) Run(ctx context.Context) error {
 // Apply takes in an Update without waiting for the kernel. It may be called
 // before Run.
 func (p *Proxier) Apply(u *Update) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	wasComplete := p.store.Complete()
-	changes, nodeChanged := p.store.Apply(u)
-	if node := p.store.Node(); node != nil {
-		p.lastNode = node
-	}
+	p.applying.Lock()
+	defer p.applying.Unlock()
+	changes, nodeChanged := p.store.Apply(u.model())
+	c := &cluster{p.store.Copy(), cmp.Or(p.store.Node(), p.cluster.Load().lastNode)}
+	p.cluster.Store(c)
 	if nodeChanged {
 		signal(p.nodeNews)
 	}
-	slices := 0
-	for _, c := range changes {
-		if c.Endpoints {
-			slices++
+	sliceChanges := 0
+	for _, change := range changes {
+		if change.Endpoints {
+			sliceChanges++
 		}
 	}
-	p.metrics.EndpointChanges.WithLabelValues().Add(float64(slices))
-	p.metrics.ServiceChanges.WithLabelValues().Add(float64(len(changes) - slices))
-	if !p.store.Complete() {
-		return
-	}
-	for _, f := range p.families {
-		if nodeChanged || !wasComplete {
-			f.enqueueReview()
-		}
-		if wasComplete { // The first write covers every Service anyway.
-			f.enqueue(changes)
+	p.metrics.EndpointChanges.WithLabelValues().Add(float64(sliceChanges))
+	p.metrics.ServiceChanges.WithLabelValues().Add(float64(len(changes) - sliceChanges))
+	if c.Complete() {
+		for _, f := range p.families {
+			f.queue.add(c, changes, nodeChanged)
 		}
 	}
-	p.publishPending()
 }
 
-// publishPending needs mu.
-func (p *Proxier) publishPending() {
-	var services, slices int
-	for _, f := range p.families {
-		services += f.queue.waiting.services + f.queue.taken.services
-		slices += f.queue.waiting.slices + f.queue.taken.slices
-	}
-	p.metrics.ServicesPending.WithLabelValues().Set(float64(services))
-	p.metrics.EndpointsPending.WithLabelValues().Set(float64(slices))
+func (p *Proxier) family(name ipfamily.Family) *family {
+	return p.families[slices.Index(ipfamily.All(), name)]
 }
 
-func (p *Proxier) family(ipv6 bool) *family {
-	if ipv6 {
-		return p.families[1]
+func (p *Proxier) healthPortFailed(service model.Name, port uint16, err error) {
+	if recorder := p.settings.Recorder; recorder != nil {
+		recorder.Eventf(&corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: service.Namespace, Name: service.Name}, nil,
+			corev1.EventTypeWarning, "FailedToStartServiceHealthcheck", "Listen",
+			"node %s failed to start the health check of %s on port %d: %v", p.settings.NodeName, service, port, err)
 	}
-	return p.families[0]
+}
+
+// Cleanup removes this proxy's and kube-proxy's iptables rules from a backend,
+// in both families. Without a backend it cleans both, and also removes the
+// tables of kube-proxy's nftables mode. KUBE-FIREWALL stays: it is the
+// kubelet's too, and route_localnet still needs its guard.
+func Cleanup(ctx context.Context, backend iptrestore.Backend) error {
+	return planes.Cleanup(ctx, backend)
 }
 
 // signal wakes whoever receives from a channel with room for one.

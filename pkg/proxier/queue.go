@@ -1,140 +1,215 @@
 package proxier
 
 import (
+	"cmp"
+	"iter"
+	"maps"
+	"net/netip"
 	"reflect"
 	"slices"
+	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/internal/plan"
 )
 
-// queue is one family's work. Proxier.mu guards it.
+// queue is one family's work: the names of the Services that changed. Apply
+// fills it, and the data plane empties it through dataplane.Queue.
 type queue struct {
-	names  map[model.Name]bool // true until looked at for a withdrawal
-	fresh  int                 // how many are true
-	review bool                // the Node or the node's addresses may have changed
+	*family
+	wake    chan struct{}
+	pending atomic.Pointer[pending] // for readers, who never take mu
 
+	// mu guards the fields below. It is never held across a system call.
+	mu        sync.Mutex
+	cluster   *cluster            // nil until the first complete lists
+	addresses []netip.Addr        // the node's own
+	names     map[model.Name]bool // true until Peek has returned it
+	unseen    int                 // how many are true
+	review    bool                // the Node or the node's addresses may have changed
 	// waiting describes the changes above. taken describes those that are
 	// rendered and not yet committed, so a failed write keeps their age.
 	waiting, taken tally
+
+	// The rest belongs to the loop.
+	node    *plan.Node // as of the last Take
+	adopted dataplane.Adopted
+}
+
+// pending describes some changes that are not yet in the kernel.
+type pending struct {
+	since            time.Time // of the oldest
+	services, slices int
 }
 
 type tally struct {
-	since            time.Time
-	services, slices int
-	triggers         []int64
+	pending
+	triggers []int64 // as in model.Change
 }
 
 // maxTriggers bounds the samples kept for a metric while writes fail.
 const maxTriggers = 10000
 
+// plus adds younger changes.
+func (p pending) plus(other pending) pending {
+	return pending{cmp.Or(p.since, other.since), p.services + other.services, p.slices + other.slices}
+}
+
 func (t *tally) merge(other tally) {
-	if t.since.IsZero() {
-		t.since = other.since
-	}
-	t.services, t.slices = t.services+other.services, t.slices+other.slices
+	t.pending = t.plus(other.pending)
 	t.triggers = append(t.triggers, other.triggers[:min(len(other.triggers), maxTriggers-len(t.triggers))]...)
 }
 
-// oldest returns when the oldest unwritten change came, or the zero time.
-func (q *queue) oldest() time.Time {
-	if q.taken.since.IsZero() {
-		return q.waiting.since
-	}
-	return q.taken.since
+func newQueue(f *family) *queue {
+	q := &queue{family: f, wake: make(chan struct{}, 1), names: map[model.Name]bool{}}
+	q.pending.Store(&pending{})
+	return q
 }
 
-// enqueue notes the changes that concern the family. It needs Proxier.mu.
-func (f *family) enqueue(changes []model.Change) {
-	if f.shared.unavailable != "" {
-		return // Its first write will cover every Service.
-	}
-	q := &f.queue
-	for _, c := range changes {
-		if !slices.Contains(c.Families, f.name) {
-			continue
-		}
-		if !q.names[c.Service] {
-			q.names[c.Service], q.fresh = true, q.fresh+1
-		}
-		t := tally{since: time.Now(), services: 1}
-		if c.Endpoints {
-			t.services, t.slices = 0, 1
-		}
-		if c.Triggered > f.proxier.started.UnixNano() {
-			t.triggers = []int64{c.Triggered}
-		}
-		f.queued(t)
-	}
+// edit changes the queue, and publishes what is pending.
+func (q *queue) edit(change func()) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	change()
+	q.pending.Store(new(q.taken.plus(q.waiting.pending)))
 }
 
-// enqueueReview asks for a look at the surroundings. It needs Proxier.mu.
-func (f *family) enqueueReview() {
-	f.queue.review = true
-	f.queued(tally{since: time.Now()})
-}
-
-func (f *family) queued(t tally) {
-	f.queue.waiting.merge(t)
-	f.proxier.metrics.LastQueued.WithLabelValues(f.label).SetToCurrentTime()
-	signal(f.wake)
+// add takes the cluster after some changes, and notes those of this family.
+func (q *queue) add(c *cluster, changes []model.Change, nodeChanged bool) {
+	q.edit(func() {
+		first := q.cluster == nil
+		if q.cluster = c; first || nodeChanged {
+			q.askForReview()
+		}
+		if first || q.state().unavailable != "" {
+			return // The first write covers every Service anyway.
+		}
+		for _, change := range changes {
+			if slices.Contains(change.Families, q.name) {
+				q.note(change)
+			}
+		}
+	})
 }
 
 // requeue makes the loop look at a Service whose objects have not changed.
-func (f *family) requeue(name model.Name) {
-	f.proxier.mu.Lock()
-	defer f.proxier.mu.Unlock()
-	f.enqueue([]model.Change{{Service: name, Families: ipfamily.All(), Endpoints: true}})
+func (q *queue) requeue(name model.Name) {
+	q.edit(func() { q.note(model.Change{Service: name, Endpoints: true}) })
 }
 
-// pending reports whether changes wait to be rendered.
-func (f *family) pending() bool {
-	f.proxier.mu.Lock()
-	defer f.proxier.mu.Unlock()
-	return len(f.queue.names) > 0 || f.queue.review
+func (q *queue) setAddresses(addresses []netip.Addr) {
+	q.edit(func() {
+		if q.cluster != nil && !slices.Equal(addresses, q.addresses) {
+			q.askForReview()
+		}
+		q.addresses = addresses
+	})
 }
 
-// work is a Service to render, as it was at one moment.
-type work struct {
-	name model.Name
-	model.Entry
+func (q *queue) note(c model.Change) {
+	if !q.names[c.Service] {
+		q.names[c.Service], q.unseen = true, q.unseen+1
+	}
+	t := tally{pending: pending{since: time.Now(), services: 1}}
+	if c.Endpoints {
+		t.services, t.slices = 0, 1
+	}
+	if c.Triggered > q.proxier.started.UnixNano() {
+		t.triggers = []int64{c.Triggered}
+	}
+	q.queued(t)
 }
 
-// takeFresh returns the Services that changed since its last call. They stay queued.
-func (f *family) takeFresh() []work {
-	p, q := f.proxier, &f.queue
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	list := make([]work, 0, q.fresh)
-	for name, fresh := range q.names {
-		if fresh {
-			list, q.names[name] = append(list, work{name, p.store.Entry(name)}), false
+func (q *queue) askForReview() {
+	q.review = true
+	q.queued(tally{pending: pending{since: time.Now()}})
+}
+
+func (q *queue) queued(t tally) {
+	q.waiting.merge(t)
+	q.proxier.metrics.LastQueued.WithLabelValues(string(q.name)).SetToCurrentTime()
+	signal(q.wake)
+}
+
+// restartClock is for a family that has become available: nothing was late before.
+func (q *queue) restartClock() {
+	q.edit(func() {
+		if q.review {
+			q.waiting.since = time.Now()
+		}
+	})
+}
+
+// repairing counts missing rules against health, until the next commit.
+func (q *queue) repairing() {
+	q.edit(func() { q.taken.since = cmp.Or(q.taken.since, q.waiting.since, time.Now()) })
+}
+
+// committed ends what Take began, and returns the triggers of those changes.
+func (q *queue) committed() (triggers []int64) {
+	q.adopted = dataplane.Adopted{}
+	q.edit(func() { triggers, q.taken = q.taken.triggers, tally{} })
+	return triggers
+}
+
+func (q *queue) Backlog() dataplane.Backlog {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return dataplane.Backlog{Services: len(q.names) > 0, Unseen: q.unseen > 0, Node: q.review}
+}
+
+func (q *queue) Peek() []dataplane.Service {
+	q.mu.Lock()
+	c, names := q.cluster, make([]model.Name, 0, q.unseen)
+	for name, unseen := range q.names {
+		if unseen {
+			names, q.names[name] = append(names, name), false
 		}
 	}
-	q.fresh = 0
-	return list
+	q.unseen = 0
+	q.mu.Unlock()
+	return q.resolveAll(c, slices.Values(names))
 }
 
-// takeAll empties the queue. It returns the surroundings as they are now, and
-// the Services to render: all of them, if the viewpoint is new.
-func (f *family) takeAll() (now surroundings, list []work, full bool) {
-	p, q := f.proxier, &f.queue
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	now = p.settings.surround(f.base, p.lastNode, f.addresses)
-	now.viewpoint.NodeUnknown = p.lastNode == nil
-	full = f.rules == nil || !reflect.DeepEqual(now.viewpoint, f.around.viewpoint)
-	if full {
-		for name := range p.store.Names() {
-			q.names[name] = true
-		}
-	}
-	list = make([]work, 0, len(q.names))
-	for name := range q.names {
-		list = append(list, work{name, p.store.Entry(name)})
-	}
+func (q *queue) Take() dataplane.Change {
+	q.mu.Lock()
+	c, names, addresses := q.cluster, q.names, q.addresses
 	q.taken.merge(q.waiting)
-	*q = queue{names: map[model.Name]bool{}, taken: q.taken}
-	return now, list, full
+	q.names, q.unseen, q.review, q.waiting = map[model.Name]bool{}, 0, false, tally{}
+	q.mu.Unlock()
+
+	node := q.proxier.settings.node(q.name, c.lastNode, addresses)
+	full := q.node == nil || !reflect.DeepEqual(node.Viewpoint, q.node.Viewpoint)
+	if q.node = &node; full {
+		for name := range c.Names() {
+			names[name] = true
+		}
+	}
+	return dataplane.Change{Node: node, Services: q.resolveAll(c, maps.Keys(names)), Full: full}
+}
+
+func (q *queue) Current(name model.Name) *model.Resolved {
+	q.mu.Lock()
+	c := q.cluster
+	q.mu.Unlock()
+	return q.resolve(c, name)
+}
+
+func (q *queue) Leaving(frontends []plan.Frontend) { q.effects.Leaving(frontends) }
+
+func (q *queue) resolveAll(c *cluster, names iter.Seq[model.Name]) (services []dataplane.Service) {
+	for name := range names {
+		services = append(services, dataplane.Service{Name: name, Resolved: q.resolve(c, name)})
+	}
+	return services
+}
+
+// resolve works out a Service's endpoints, and keeps its probes up to date.
+func (q *queue) resolve(c *cluster, name model.Name) *model.Resolved {
+	p, entry := q.proxier, c.Entry(name)
+	p.probes.Follow(name, entry, q.node.Viewpoint, q.adopted)
+	return p.settings.resolve(entry, q.node.Viewpoint, p.probes.EjectedFrom(q.name, name))
 }

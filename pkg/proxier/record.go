@@ -3,141 +3,145 @@ package proxier
 import (
 	"cmp"
 	"context"
+	"reflect"
+	"slices"
+	"strings"
 	"time"
 
 	"k8s.io/klog/v2"
 
-	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
-	"github.com/sluice/sluice/pkg/iptrestore"
+	"github.com/sluice/sluice/internal/dataplane"
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/report"
 )
 
-// The kinds of write.
-const (
-	kindRewrite  = "rewrite"
-	kindWithdraw = "withdraw"
-	kindCollect  = "collect"
-)
+const keptRepairs = 10
 
-// initMetrics makes each series exist from the start, so that its first
-// increase shows.
-func (f *family) initMetrics() {
-	m := f.proxier.metrics
-	for _, kind := range []string{kindRewrite, kindWithdraw, kindCollect} {
-		m.Writes.WithLabelValues(f.label, kind)
-	}
-	for _, cause := range []iptrestore.Cause{
-		iptrestore.CauseLock, iptrestore.CauseRejected, iptrestore.CauseTooLong, iptrestore.CauseTimeout, iptrestore.CauseSystem,
-	} {
-		m.Failures.WithLabelValues(f.label, string(cause))
-	}
-	m.RestoreFailures.WithLabelValues(f.label)
-	m.PartialRestoreFailures.WithLabelValues(f.label)
-	m.ConntrackDeleted.WithLabelValues(f.label)
-	m.ConntrackDuration.WithLabelValues(f.label)
-	m.ProgrammingDuration.WithLabelValues(f.label)
-	m.PartialSyncDuration.WithLabelValues(f.label)
-	m.Repairs.WithLabelValues(f.label)
-	m.Backoff.WithLabelValues(f.label)
-	m.LockWait.WithLabelValues(f.label)
-	m.LockHold.WithLabelValues(f.label)
+// state is what a family's loop has done so far. A published state never changes.
+type state struct {
+	unavailable string
+	features    dataplane.Features
+	rules       int               // adopted or committed
+	commit      *dataplane.Commit // nil before the first
+	committedAt time.Time
+	conflicts   []report.Conflict
+	lastWrite   *report.Write
+	backoff     *report.Backoff
+	lock        *report.Lock
+	repairs     []report.Repair
 }
 
-// lockBusy is called by the writer while it waits.
-func (f *family) lockBusy(holder iptrestore.Holder, waited, next time.Duration) {
-	f.proxier.metrics.Failures.WithLabelValues(f.label, string(iptrestore.CauseLock)).Inc()
-	f.proxier.metrics.Backoff.WithLabelValues(f.label).Set(next.Seconds())
-	f.share(func(s *shared) { s.lock = &report.Lock{WaitingSince: time.Now().Add(-waited), Holder: holder.String()} })
+func (f *family) state() *state { return f.published.Load() }
+
+// publish replaces the state with a changed copy. Only the loop calls it.
+func (f *family) publish(change func(*state)) {
+	next := *f.state()
+	change(&next)
+	f.published.Store(&next)
 }
 
-// lockFree ends what lockBusy began.
-func (f *family) lockFree() {
-	f.proxier.metrics.Backoff.WithLabelValues(f.label).Set(f.writer.Backoff().Seconds())
-	f.share(func(s *shared) { s.lock = nil })
+func (f *family) lockChanged(wait *report.Lock, next time.Duration) {
+	f.metrics.Waiting(wait != nil, next)
+	if wait != f.state().lock {
+		f.publish(func(s *state) { s.lock = wait })
+	}
 }
 
-// record puts one attempt to write into the log, the metrics and the status.
-func (f *family) record(ctx context.Context, kind string, result iptrestore.Result, err error) {
-	if ctx.Err() != nil {
-		return
-	}
-	m, logger := f.proxier.metrics, klog.FromContext(ctx)
-	f.lockFree()
-	m.Failures.WithLabelValues(f.label, string(iptrestore.CauseTooLong)).Add(float64(result.TooLong))
-	if result.LockHold > 0 {
-		m.LockWait.WithLabelValues(f.label).Observe(result.LockWait.Seconds())
-		m.LockHold.WithLabelValues(f.label).Observe(result.LockHold.Seconds())
-	}
-	if result.Restores > 0 {
-		m.RestoreDuration.WithLabelValues(f.label).Observe(result.Duration.Seconds())
-	}
+// adopt looks at what an earlier proxy left. The first write reports a failure.
+func (f *family) adopt(ctx context.Context) {
+	adopted, err := f.plane.Adopt(ctx)
 	if err != nil {
-		f.recordFailure(logger, err, result.RetryAt)
 		return
 	}
-	size := result.Rules[rules.NAT] + result.Rules[rules.Filter]
-	f.share(func(s *shared) {
-		if s.backoff = nil; result.Restores > 0 && kind != kindCollect {
-			s.lastWrite = &report.Write{Time: time.Now(), Seconds: result.Duration.Seconds(), Rules: size}
-		}
-	})
-	if result.Restores > 0 {
-		m.Writes.WithLabelValues(f.label, kind).Inc()
-		m.BatchRules.WithLabelValues(f.label).Observe(float64(size))
-		logger.V(2).Info("Wrote rules", "kind", kind, "chains", result.Chains, "rules", size, "restores", result.Restores,
-			"took", result.Duration, "cpu", result.CPU, "lockWait", result.LockWait)
+	f.queue.adopted = adopted
+	f.publish(func(s *state) { s.rules = adopted.Rules })
+	if len(adopted.Endpoints) > 0 {
+		klog.FromContext(ctx).Info("Taking over the rules of an earlier proxy", "frontends", len(adopted.Endpoints), "rules", adopted.Rules)
 	}
 }
 
-func (f *family) recordFailure(logger klog.Logger, err error, retryAt time.Time) {
-	m, cause := f.proxier.metrics, cmp.Or(iptrestore.CauseOf(err), iptrestore.CauseSystem)
-	m.Failures.WithLabelValues(f.label, string(cause)).Inc()
-	m.RestoreFailures.WithLabelValues(f.label).Inc()
-	if !f.staged.full {
-		m.PartialRestoreFailures.WithLabelValues(f.label).Inc()
+// check looks for other programs' changes to the rules. The next write repairs them.
+func (f *family) check(ctx context.Context, suspicious bool) {
+	logger := klog.FromContext(ctx)
+	found, err := f.plane.Check(ctx, suspicious)
+	if err != nil && !f.checkFailed && ctx.Err() == nil {
+		logger.Error(err, "Cannot compare the rules with the kernel's")
 	}
-	logger.Error(err, "Failed to write rules", "cause", cause, "retryIn", time.Until(retryAt).Round(time.Millisecond))
-	f.share(func(s *shared) {
-		backoff := report.Backoff{Failures: 1, RetryAt: retryAt, Error: err.Error()}
-		if s.backoff != nil {
-			backoff.Failures += s.backoff.Failures
-		}
-		s.backoff = &backoff
-	})
+	if f.checkFailed = err != nil; len(found) == 0 {
+		return
+	}
+	repair := report.Repair{Time: time.Now(), Family: string(f.name), What: strings.Join(found, "; ")}
+	logger.Info("Repairing rules that another program changed", "drift", repair.What)
+	f.repairSince = cmp.Or(f.repairSince, repair.Time)
+	f.effects.RulesLost()
+	f.queue.repairing()
+	f.metrics.Repairs.WithLabelValues(repair.Family).Inc()
+	f.publish(func(s *state) { s.repairs = latestRepairs(append(slices.Clip(s.repairs), repair)) })
 }
 
-// publish tells the world that the kernel has caught up with what was taken
-// from the queue.
-func (f *family) publish(ctx context.Context, result iptrestore.Result, start time.Time) {
-	p, m, counts, now := f.proxier, f.proxier.metrics, f.rules.Counts(), time.Now()
-	took := now.Sub(start) - result.LockWait
-	m.SyncDuration.WithLabelValues(f.label).Observe(took.Seconds())
-	if f.staged.full {
-		m.FullSyncDuration.WithLabelValues(f.label).Observe(took.Seconds())
-	} else {
-		m.PartialSyncDuration.WithLabelValues(f.label).Observe(took.Seconds())
-	}
-	m.LastSync.WithLabelValues(f.label).SetToCurrentTime()
-	m.NoLocalEndpoints.WithLabelValues("internal", f.label).Set(float64(counts.NoLocalInternal))
-	m.NoLocalEndpoints.WithLabelValues("external", f.label).Set(float64(counts.NoLocalExternal))
-	total := 0
-	for _, table := range []string{rules.NAT, rules.Filter} {
-		total += f.writer.RuleCount(table)
-		m.Rules.WithLabelValues(table, f.label).Set(float64(f.writer.RuleCount(table)))
-		m.RulesWritten.WithLabelValues(table, f.label).Set(float64(result.Rules[table]))
-	}
+func latestRepairs(sorted []report.Repair) []report.Repair {
+	return sorted[max(0, len(sorted)-keptRepairs):]
+}
 
-	p.mu.Lock()
-	s, triggers, first := &f.shared, f.queue.taken.triggers, !f.shared.synced
-	s.synced, s.lastSync, s.counts, s.ruleCount, f.queue.taken = true, now, counts, total, tally{}
-	p.publishPending()
-	p.mu.Unlock()
+// record puts one attempt to write into the log, the metrics and the state.
+func (f *family) record(ctx context.Context, r dataplane.Result, start time.Time) {
+	if r.Kind == "" || r.Failure != nil && ctx.Err() != nil {
+		return
+	}
+	logger, size := klog.FromContext(ctx), dataplane.Total(r.Written)
+	f.metrics.Attempt(r)
+	if failure := r.Failure; failure != nil {
+		logger.Error(failure.Err, "Failed to write rules", "cause", failure.Cause, "retryIn", time.Until(failure.RetryAt).Round(time.Millisecond))
+		f.publish(func(s *state) {
+			s.backoff = &report.Backoff{Failures: cmp.Or(s.backoff, &report.Backoff{}).Failures + 1, RetryAt: failure.RetryAt, Error: failure.Err.Error()}
+		})
+		return
+	}
+	f.publish(func(s *state) {
+		if s.backoff = nil; r.Transactions > 0 && r.Kind != dataplane.Collect {
+			s.lastWrite = &report.Write{Time: time.Now(), Seconds: r.Duration.Seconds(), Rules: size}
+		}
+	})
+	if r.Transactions > 0 {
+		logger.V(2).Info("Wrote rules", "kind", r.Kind, "rules", size, "transactions", r.Transactions, "took", r.Duration, "cpu", r.CPU, "lockWait", r.LockWait)
+	}
+	if r.Commit != nil {
+		f.commit(logger, r, time.Since(start)-r.LockWait)
+	}
+}
 
-	for _, trigger := range triggers {
-		m.ProgrammingDuration.WithLabelValues(f.label).Observe(max(0, now.Sub(time.Unix(0, trigger)).Seconds()))
+// commit tells the world that the kernel has caught up with what was taken from the queue.
+func (f *family) commit(logger klog.Logger, r dataplane.Result, took time.Duration) {
+	c, before := r.Commit, f.state()
+	f.effects.Committed(c)
+	f.publish(func(s *state) {
+		s.commit, s.committedAt, s.rules, s.conflicts = c, time.Now(), dataplane.Total(c.Size), conflicts(logger, c.Plan, s.conflicts)
+	})
+	f.metrics.Commit(r, took, f.queue.committed())
+	if counts := c.Plan.Counts(); before.commit == nil {
+		logger.Info("Rules are in place", "services", counts.Services, "endpoints", counts.Endpoints,
+			"rules", dataplane.Total(c.Size), "rulesWritten", dataplane.Total(r.Written), "took", took.Round(time.Millisecond))
 	}
-	if first {
-		klog.FromContext(ctx).Info("Rules are in place", "services", counts.Services, "endpoints", counts.Endpoints,
-			"rules", total, "chainsWritten", result.Chains, "took", took.Round(time.Millisecond))
+	if !f.repairSince.IsZero() {
+		logger.Info("The rules are repaired", "took", time.Since(f.repairSince).Round(time.Millisecond))
+		f.repairSince = time.Time{}
 	}
+}
+
+// conflicts lists a plan's contested frontends, and logs those that are not known.
+func conflicts(logger klog.Logger, p *plan.Plan, known []report.Conflict) (list []report.Conflict) {
+	byFrontend := func(a, b report.Conflict) int { return strings.Compare(a.Frontend, b.Frontend) }
+	for _, frontend := range p.Contested() {
+		winner, _ := p.Winner(frontend)
+		c := report.Conflict{Frontend: frontend.String(), Winner: winner.Service.Name.String()}
+		for _, loser := range p.Losers(frontend) {
+			c.Losers = append(c.Losers, loser.String())
+		}
+		if i, found := slices.BinarySearchFunc(known, c, byFrontend); !found || !reflect.DeepEqual(c, known[i]) {
+			logger.Error(nil, "Conflict: several Services claim one address and port", "frontend", c.Frontend, "winner", c.Winner, "losers", c.Losers)
+		}
+		list = append(list, c)
+	}
+	slices.SortFunc(list, byFrontend)
+	return list
 }

@@ -1,21 +1,21 @@
 package proxier
 
 import (
-	"maps"
+	"cmp"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/sluice/sluice/internal/ask/health"
 	"github.com/sluice/sluice/internal/ask/metrics"
-	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
-	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/dataplane/planes"
+	"github.com/sluice/sluice/internal/effects"
+	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/nodeport"
 	"github.com/sluice/sluice/pkg/report"
 )
 
 // Health is what the health endpoints answer from.
-type Health = health.State
+type Health = report.Health
 
 // Status is what "sluice status -o json" prints.
 type Status = report.Status
@@ -23,21 +23,19 @@ type Status = report.Status
 // Health follows the oldest change that is not yet in the kernel. An outage of
 // the source therefore does not fail it, nor does a family without Services.
 func (p *Proxier) Health() Health {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	node := p.store.Node()
-	h := Health{NodeEligible: node != nil && !node.Leaving, Ready: true}
+	c := p.cluster.Load()
+	h := Health{NodeEligible: c.Node() != nil && !c.Node().Leaving, Ready: true}
 	for _, f := range p.families {
-		idle, oldest := p.store.Count(f.name) == 0, f.queue.oldest()
-		if f.shared.unavailable != "" {
-			if f.stranded() {
-				h.Ready, h.Families = false, append(h.Families, health.FamilyState{Family: f.label})
+		s, idle, oldest := f.state(), c.Count(f.name) == 0, f.queue.pending.Load().since
+		if s.unavailable != "" {
+			if f.stranded(c) {
+				h.Ready, h.Families = false, append(h.Families, report.FamilyHealth{Family: string(f.name)})
 			}
 			continue
 		}
-		h.Ready = h.Ready && (f.shared.synced || idle && !f.primary)
-		h.Families = append(h.Families, health.FamilyState{
-			Family: f.label, LastUpdated: f.shared.lastSync,
+		h.Ready = h.Ready && (f.serving.Load() || idle && !f.primary())
+		h.Families = append(h.Families, report.FamilyHealth{
+			Family: string(f.name), LastUpdated: s.committedAt,
 			Healthy: idle || oldest.IsZero() || time.Since(oldest) < 2*p.settings.SyncPeriod,
 		})
 	}
@@ -45,75 +43,64 @@ func (p *Proxier) Health() Health {
 }
 
 // stranded reports whether the family cannot be served, though it has Services
-// and is that of the Node's first address. It needs Proxier.mu.
-func (f *family) stranded() bool {
-	p := f.proxier
-	return f.shared.unavailable != "" && p.store.Count(f.name) > 0 &&
-		p.lastNode != nil && len(p.lastNode.IPs) > 0 && p.lastNode.IPs[0].Is6() == f.ipv6
+// and is that of the Node's first address.
+func (f *family) stranded(c *cluster) bool {
+	return f.state().unavailable != "" && c.Count(f.name) > 0 &&
+		c.lastNode != nil && len(c.lastNode.IPs) > 0 && ipfamily.Of(c.lastNode.IPs[0]) == f.name
 }
 
 // Status never waits for a write. It leaves Source and Version empty.
-func (p *Proxier) Status() Status {
-	status, _ := p.status()
-	return status.Status
-}
+func (p *Proxier) Status() Status { return p.snapshot().Status }
 
-func (p *Proxier) status() (s metrics.Snapshot, accounting bool) {
-	h, probes := p.Health(), p.prober.Stats()
+func (p *Proxier) snapshot() (s metrics.Snapshot) {
+	c, h, probes := p.cluster.Load(), p.Health(), p.probes.Stats()
 	s.Status = Status{
-		Time: time.Now(), Started: p.started, Node: p.settings.NodeName, Backend: string(p.settings.Backend),
+		Time: time.Now(), Started: p.started, Node: p.settings.NodeName, NodeMissing: c.NodeMissing(), Backend: p.driver.Backend(),
 		Healthy: h.Healthy(), Synced: h.Ready, Ports: report.Ports{Mode: string(p.settings.NodePortHold)},
+		Ejected: effects.Ejections(probes), Leftovers: slices.Clone(*p.leftovers.Load()),
 	}
 	s.Probed, s.Ejections = probes.Probed, probes.Ejections
-	for _, e := range probes.Ejected {
-		s.Ejected = append(s.Ejected, report.Ejection{Service: strings.TrimSuffix(e.Service, ipv6Suffix), Endpoint: e.Endpoint, Since: e.Since, Error: e.LastError})
-	}
-
-	p.mu.Lock()
-	s.NodeMissing, s.Repairs, s.Leftovers = p.store.NodeMissing(), slices.Clone(p.repairs), p.leftovers
-	s.Ports.Hit = slices.SortedFunc(maps.Values(p.hits), func(a, b report.HitPort) int { return b.Last.Compare(a.Last) })
+	s.Ports.Hit, s.PortHits = p.hits.List()
 	for _, f := range p.families {
-		f.describe(&s.Status)
-		accounting = accounting || f.shared.accounting
+		f.describe(c, &s)
 	}
-	holder := p.holder
-	p.mu.Unlock()
-
-	if holder != nil {
+	slices.SortFunc(s.Repairs, func(a, b report.Repair) int { return a.Time.Compare(b.Time) })
+	s.Repairs = latestRepairs(s.Repairs)
+	if holder := p.holder.Load(); holder != nil {
 		describePorts(holder.Stats(), &s)
 	}
-	return s, accounting
+	return s
 }
 
-// describe needs Proxier.mu.
-func (f *family) describe(status *Status) {
-	s, q := &f.shared, &f.queue
+func (f *family) describe(c *cluster, out *metrics.Snapshot) {
+	// In this order, a change that is no longer pending is in the state.
+	queued, s := f.queue.pending.Load(), f.state()
 	if s.unavailable != "" {
-		status.Families = append(status.Families, report.Family{Name: f.label, Unavailable: s.unavailable})
+		out.Families = append(out.Families, report.Family{Name: string(f.name), Unavailable: s.unavailable})
 		return
 	}
 	family := report.Family{
-		Name: f.label, Services: s.counts.Services, Endpoints: s.counts.Endpoints, Rules: s.ruleCount,
-		LastWrite: s.lastWrite, Backoff: s.backoff, PendingSince: q.oldest(),
-		Pending: q.waiting.services + q.waiting.slices + q.taken.services + q.taken.slices,
+		Name: string(f.name), Rules: s.rules, LastWrite: s.lastWrite, Backoff: s.backoff, PendingSince: queued.since, Pending: c.Count(f.name),
 	}
-	if !s.synced {
-		family.Pending = f.proxier.store.Count(f.name)
+	if s.commit != nil {
+		counts := s.commit.Plan.Counts()
+		family.Services, family.Endpoints = counts.Services, counts.Endpoints
+		family.Pending = queued.services + queued.slices + len(s.commit.SetAside)
+		out.Quarantined = append(out.Quarantined, s.commit.Quarantined...)
 	}
 	if !family.PendingSince.IsZero() {
 		family.Pending = max(family.Pending, 1) // A repair, or a change of the Node.
 	}
-	status.Families = append(status.Families, family)
-	status.Quarantined = append(status.Quarantined, s.quarantined...)
-	status.Conflicts = append(status.Conflicts, s.conflicts...)
-	status.Degraded = append(status.Degraded, s.degraded...)
-	if s.lock != nil {
-		status.Lock = s.lock
-	}
+	out.Families = append(out.Families, family)
+	out.Conflicts = append(out.Conflicts, s.conflicts...)
+	out.Degraded = append(out.Degraded, s.features.Degraded...)
+	out.Repairs = append(out.Repairs, s.repairs...)
+	out.Lock = cmp.Or(s.lock, out.Lock)
+	out.ServicesPending, out.SlicesPending = out.ServicesPending+queued.services, out.SlicesPending+queued.slices
 }
 
 func describePorts(stats nodeport.Stats, s *metrics.Snapshot) {
-	s.Ports.Held, s.PortsLeftOut, s.PortHits = stats.Held, stats.LeftOut, stats.Hits
+	s.Ports.Held, s.PortsLeftOut = stats.Held, stats.LeftOut
 	for _, b := range stats.Busy {
 		s.Ports.Busy = append(s.Ports.Busy, report.BusyPort{
 			Port: b.Port.Addr.Port(), Protocol: strings.ToUpper(string(b.Port.Protocol)), Error: b.Err.Error(),
@@ -121,18 +108,11 @@ func describePorts(stats nodeport.Stats, s *metrics.Snapshot) {
 	}
 }
 
-func (p *Proxier) snapshot() metrics.Snapshot {
-	s, accounting := p.status()
-	if !accounting {
-		return s
+// scrape adds the kernel's counters, which only the metrics show.
+func (p *Proxier) scrape() metrics.Snapshot {
+	s := p.snapshot()
+	if slices.ContainsFunc(p.families, func(f *family) bool { return f.state().features.Accounting }) {
+		s.InvalidDropped, s.LocalhostAccepted = planes.CountedPackets()
 	}
-	counts, _ := host.CountedPackets() // After an error, this scrape lacks the two counters.
-	counted := func(name string) *uint64 {
-		if packets, ok := counts[name]; ok {
-			return &packets
-		}
-		return nil
-	}
-	s.InvalidDropped, s.LocalhostAccepted = counted(rules.InvalidCounter), counted(rules.LocalhostCounter)
 	return s
 }

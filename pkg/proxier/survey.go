@@ -8,6 +8,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
 const surveyPeriod = 5 * time.Minute
@@ -30,21 +31,14 @@ func (p *Proxier) survey(ctx context.Context) {
 }
 
 func (p *Proxier) reportNode(ctx context.Context) {
-	p.mu.Lock()
-	node, missing := p.store.Node(), p.store.NodeMissing()
-	var stranded, reason string // Only one family can be the Node's own.
+	logger, c := klog.FromContext(ctx), p.cluster.Load()
 	for _, f := range p.families {
-		if f.stranded() {
-			stranded, reason = f.label, f.shared.unavailable
+		if f.stranded(c) {
+			logger.Error(nil, "Cannot serve the Node's own IP family, so health checks fail", "family", f.name, "reason", f.state().unavailable)
 		}
 	}
-	p.mu.Unlock()
-	logger := klog.FromContext(ctx)
-	if stranded != "" {
-		logger.Error(nil, "Cannot serve the Node's own IP family, so health checks fail", "family", stranded, "reason", reason)
-	}
-	switch {
-	case missing:
+	switch node := c.Node(); {
+	case c.NodeMissing():
 		logger.Error(nil, "No Node has this name, so /healthz fails, and Local traffic policies and topology hints may be wrong. "+
 			"Set --hostname-override to the name that kubectl get nodes shows", "node", p.settings.NodeName)
 	case node != nil && len(node.PodCIDRs) == 0 && p.settings.DetectLocalMode == "NodeCIDR":
@@ -54,14 +48,11 @@ func (p *Proxier) reportNode(ctx context.Context) {
 
 func (p *Proxier) reportLeftovers(ctx context.Context) {
 	logger := klog.FromContext(ctx)
-	found, err := host.Leftovers(ctx, p.settings.Backend)
+	found, err := host.Leftovers(ctx, iptrestore.Backend(p.driver.Backend()))
 	if err != nil {
 		logger.V(2).Info("Could not look everywhere for leftover rules", "err", err)
 	}
-	p.mu.Lock()
-	known := p.leftovers
-	p.leftovers = found
-	p.mu.Unlock()
+	known := *p.leftovers.Swap(&found)
 	for _, l := range found {
 		if !slices.Contains(known, l) {
 			logger.Error(nil, "Found leftover Service rules, which still steer traffic and are not kept up to date", "where", l.Where, "remedy", l.Remedy)

@@ -4,54 +4,61 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
-	"slices"
 	"strings"
 
-	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
-	"github.com/sluice/sluice/internal/dataplane/iptables/trace"
+	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/report"
 )
 
-// listEndpoints sorts all that the slices list into those that the rules reach
-// and those left out.
-func (n Node) listEndpoints(out *report.Frontend, f *Family, claim rules.Claim, reached []trace.Endpoint, localPolicy bool) {
-	entry, ejected := n.Entry(claim.Service.Name), f.Ejected(claim.Service.Name)
-	listed := map[netip.AddrPort]model.Description{}
-	descriptions := entry.Describe(claim.Port.ServicePort, f.Viewpoint)
+// reached returns the endpoints that get a share of such connections.
+func reached(verdict plan.Verdict, path dataplane.Path, client netip.Addr) (endpoints []report.Endpoint) {
+	for _, e := range verdict.Endpoints {
+		share := 1 / float64(len(verdict.Endpoints))
+		if path.Shares != nil {
+			share = path.Shares[e]
+		}
+		if share > 0 {
+			endpoints = append(endpoints, report.Endpoint{Address: e, Share: share, Masquerade: verdict.Masquerade || e.Addr() == client})
+		}
+	}
+	return endpoints
+}
+
+// describeEndpoints adds what the slices say of the endpoints in out, and lists
+// those that the verdict leaves out.
+func (s *service) describeEndpoints(out *report.Frontend, v model.Viewpoint, port model.ServicePort, verdict plan.Verdict) {
+	descriptions := s.Describe(port, v)
+	listed := make(map[netip.AddrPort]model.Description, len(descriptions))
 	for _, d := range descriptions {
 		listed[d.Target] = d
 	}
-	byNodeHints := len(reached) > 0
-	for _, e := range reached {
+	byNodeHints := len(out.Endpoints) > 0
+	for i := range out.Endpoints {
+		e := &out.Endpoints[i]
 		d := listed[e.Address]
-		delete(listed, e.Address)
-		byNodeHints = byNodeHints && d.ForThisNode
-		out.Endpoints = append(out.Endpoints, report.Endpoint{
-			Address: e.Address, Share: e.Share, Masquerade: e.Masquerade, Local: d.Local, Terminating: d.Usable && !d.Ready,
-		})
+		e.Local, e.Terminating, byNodeHints = d.Local, d.Usable && !d.Ready, byNodeHints && d.ForThisNode
 	}
-	slices.SortFunc(out.Endpoints, func(a, b report.Endpoint) int { return a.Address.Compare(b.Address) })
 
-	var due []netip.AddrPort // what the rules will reach once they are up to date
-	if port := entry.Resolve(f.Viewpoint, ejected).Port(claim.Port.ServicePort); port != nil && localPolicy {
-		due = port.Local
-	} else if port != nil {
-		due = port.Cluster
+	var due []netip.AddrPort
+	if wanted := s.wanted[port]; wanted != nil && verdict.LocalOnly {
+		due = wanted.Local
+	} else if wanted != nil {
+		due = wanted.Cluster
 	}
 	for _, d := range descriptions {
-		if _, left := listed[d.Target]; !left {
-			continue
-		}
-		if model.Contains(due, d.Target) {
+		switch {
+		case model.Contains(verdict.Endpoints, d.Target):
+		case model.Contains(due, d.Target):
 			out.Notes = append(out.Notes, fmt.Sprintf("%v is usable, and not in the rules yet", d.Target))
-			continue
+		default:
+			ejected := s.ejected != nil && port.Protocol == model.TCP && s.ejected(d.Target)
+			out.LeftOut = append(out.LeftOut, report.LeftOut{Address: d.Target, Reason: exclusion(d, ejected, verdict.LocalOnly, byNodeHints)})
 		}
-		isEjected := ejected != nil && claim.Port.Protocol == model.TCP && ejected(d.Target)
-		out.LeftOut = append(out.LeftOut, report.LeftOut{Address: d.Target, Reason: exclusion(d, isEjected, localPolicy, byNodeHints)})
 	}
-	for _, s := range entry.SlicesWithout(claim.Port.ServicePort, f.Viewpoint) {
-		out.Notes = append(out.Notes, portMismatch(s, claim.Port.ServicePort))
+	for _, slice := range s.SlicesWithout(port, v) {
+		out.Notes = append(out.Notes, portMismatch(slice, port))
 	}
 }
 
@@ -59,9 +66,13 @@ func portMismatch(s *model.Slice, want model.ServicePort) string {
 	label := func(name string, protocol model.Protocol) string {
 		return fmt.Sprintf("%q/%s", name, strings.ToUpper(protocol.String()))
 	}
+	const shown = 10
 	var ports []string
-	for _, p := range s.Ports {
+	for _, p := range s.Ports[:min(len(s.Ports), shown)] {
 		ports = append(ports, label(p.Name, p.Protocol))
+	}
+	if len(s.Ports) > shown {
+		ports = append(ports, fmt.Sprintf("and %d more", len(s.Ports)-shown))
 	}
 	return fmt.Sprintf("the endpoints of slice %s are left out: it has no port %s (it has %s)",
 		s.Name, label(want.Name, want.Protocol), cmp.Or(strings.Join(ports, ", "), "none"))

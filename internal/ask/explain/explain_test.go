@@ -10,10 +10,12 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 
 	"github.com/sluice/sluice/internal/ask/explain"
-	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/dataplane/iptables"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/model/modeltest"
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -21,17 +23,15 @@ import (
 func nodeWith(services []*corev1.Service, endpointSlices ...*discoveryv1.EndpointSlice) explain.Node {
 	store := model.NewStore()
 	store.Apply(modeltest.List(services, endpointSlices...))
-	viewpoint, nodePorts := model.Viewpoint{Family: ipfamily.IPv4, NodeName: "here"}, rules.NodePortAddresses{All: true}
-	r := rules.New(rules.Options{Pods: rules.Detector{Prefix: netip.MustParsePrefix("10.0.0.0/16")}}, nodePorts)
+	p := plan.New(plan.Node{
+		Policy:    plan.Policy{Family: ipfamily.IPv4, Pods: plan.Detector{Prefix: netip.MustParsePrefix("10.0.0.0/16")}},
+		Viewpoint: model.Viewpoint{Family: ipfamily.IPv4, NodeName: "here"},
+		NodePorts: plan.NodePortAddresses{All: true}, Addresses: []netip.Addr{netip.MustParseAddr("192.0.2.1")},
+	})
 	for name := range store.Names() {
-		r.Set(name, rules.Even(store.Entry(name).Resolve(viewpoint, nil)))
+		p.Set(name, store.Entry(name).Resolve(p.Node.Viewpoint, nil))
 	}
-	r.Flush()
-	return explain.Node{Entry: store.Entry, InterfaceTo: func(netip.Addr) string { return "" }, Families: []explain.Family{{
-		Name: "IPv4", Rules: r, Viewpoint: viewpoint, NodePorts: nodePorts, Addresses: []netip.Addr{netip.MustParseAddr("192.0.2.1")},
-		Ejected: func(model.Name) model.Ejected { return nil },
-		Notes:   func(model.Name) []string { return nil },
-	}}}
+	return explain.Node{Objects: store.Snapshot, Families: []explain.Family{{Plan: p, Rules: iptables.New(iptrestore.NFT).Preview(p)}}}
 }
 
 func web(edits ...func(*corev1.Service)) []*corev1.Service {
@@ -40,11 +40,10 @@ func web(edits ...func(*corev1.Service)) []*corev1.Service {
 
 func ask(t *testing.T, n explain.Node, target string) report.Explanation {
 	t.Helper()
-	answer, err := n.Explain(report.Query{Target: target})
+	answer, err := n.Explain(t.Context(), report.Query{Target: target})
 	if err != nil {
 		t.Fatal(err)
 	}
-	explain.Suggest(&answer, func() []string { return []string{"ns/web"} })
 	return answer
 }
 

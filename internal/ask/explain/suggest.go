@@ -9,8 +9,8 @@ import (
 
 	"github.com/agnivade/levenshtein"
 
-	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -21,18 +21,22 @@ func (n Node) alternatives(target string, miss report.Frontend) []string {
 	switch {
 	case miss.Service != "":
 		return n.portsOf(model.ParseName(miss.Service))
-	case chainTarget.MatchString(target) && miss.Family == "":
+	case miss.Address.IsValid():
+		return n.otherPorts(miss.Address)
+	case miss.Port != 0, miss.Family != "":
+		return nil
+	case chainTarget.MatchString(target):
 		return n.similarChains(strings.ToUpper(target))
 	}
-	return n.otherPorts(miss.Address)
+	return n.similarServices(normalize(strings.ToLower(target)))
 }
 
 // portsOf returns a target for each of a Service's ports that has rules.
 func (n Node) portsOf(name model.Name) []string {
 	var targets []string
 	for i := range n.Families {
-		for _, claim := range rules.Claims(n.Families[i].Rules.Get(name).Current) {
-			if claim.Kind == rules.ClusterIP {
+		for _, claim := range plan.Claims(n.Families[i].Plan.Service(name)) {
+			if claim.Kind == plan.ClusterIP {
 				targets = append(targets, name.String()+":"+cmp.Or(claim.Port.Name, strconv.Itoa(int(claim.Port.Port))))
 			}
 		}
@@ -44,9 +48,9 @@ func (n Node) portsOf(name model.Name) []string {
 func (n Node) similarChains(name string) []string {
 	var similar []string
 	for i := range n.Families {
-		for chain := range n.Families[i].Rules.Chains() {
-			if oneSlipApart(name, chain.Name) {
-				similar = append(similar, chain.Name)
+		for chain := range n.Families[i].Rules.ChainNames() {
+			if oneSlipApart(name, chain) {
+				similar = append(similar, chain)
 			}
 		}
 	}
@@ -56,7 +60,7 @@ func (n Node) similarChains(name string) []string {
 }
 
 // oneSlipApart reports whether a and b differ in at most two adjacent letters.
-// Unlike an edit distance, it is cheap enough to try on every chain under a lock.
+// Unlike an edit distance, it is cheap enough to try on every chain.
 func oneSlipApart(a, b string) bool {
 	for a != "" && b != "" && a[0] == b[0] {
 		a, b = a[1:], b[1:]
@@ -69,23 +73,19 @@ func oneSlipApart(a, b string) bool {
 
 // otherPorts is for a target with the right address, and the wrong port or protocol.
 func (n Node) otherPorts(addr netip.Addr) []string {
-	if !addr.IsValid() {
-		return nil
-	}
 	var targets []string
-	found := n.search(func(_ *Family, f rules.Frontend) bool { return f.Addr == addr })
+	found := n.findAddress(addr)
 	for _, m := range found[:min(len(found), maxSuggestions)] {
 		targets = append(targets, m.frontend.String())
 	}
 	return targets
 }
 
-// Suggest adds to an answer that found nothing the Service names, given as
-// namespace/name, that are closest to its target.
-func Suggest(answer *report.Explanation, names func() []string) {
-	parts := serviceTarget.FindStringSubmatch(normalize(strings.ToLower(answer.Target)))
-	if first := answer.Frontends[0]; parts == nil || first.Verdict != report.NotAService || first.Service != "" || first.Port != 0 || first.Address.IsValid() {
-		return
+// similarServices returns the Service names that are closest to a target.
+func (n Node) similarServices(target string) (names []string) {
+	parts := serviceTarget.FindStringSubmatch(target)
+	if parts == nil {
+		return nil
 	}
 	namespace, name := parts[1], parts[2]
 	limit := max(2, len(name)/3)
@@ -94,8 +94,8 @@ func Suggest(answer *report.Explanation, names func() []string) {
 		distance int
 	}
 	var near []scored
-	for _, candidate := range names() {
-		itsNamespace, itsName, _ := strings.Cut(candidate, "/")
+	for candidate := range n.Objects.Names() {
+		itsNamespace, itsName := candidate.Namespace, candidate.Name
 		if len(itsName) > len(name)+limit || len(itsName) < len(name)-limit {
 			continue
 		}
@@ -105,11 +105,12 @@ func Suggest(answer *report.Explanation, names func() []string) {
 			distance += min(levenshtein.ComputeDistance(namespace, itsNamespace), limit)
 		}
 		if distance <= limit {
-			near = append(near, scored{candidate, distance})
+			near = append(near, scored{candidate.String(), distance})
 		}
 	}
 	slices.SortFunc(near, func(a, b scored) int { return cmp.Or(cmp.Compare(a.distance, b.distance), cmp.Compare(a.name, b.name)) })
 	for _, s := range near[:min(len(near), maxSuggestions)] {
-		answer.Suggestions = append(answer.Suggestions, s.name)
+		names = append(names, s.name)
 	}
+	return names
 }

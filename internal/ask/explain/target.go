@@ -6,21 +6,19 @@ import (
 	"fmt"
 	"net/netip"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 
-	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
-	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/report"
 )
 
 // match is a frontend that a target names, and the address to connect to.
 type match struct {
 	family   *Family
-	frontend rules.Frontend
+	frontend plan.Frontend
 	address  netip.Addr
 }
 
@@ -48,7 +46,7 @@ func (n Node) find(target string) (found []match, miss report.Frontend, err erro
 	switch {
 	case isAddr:
 		miss.Address, miss.Reason = addr, "no Service has this address"
-		found = n.search(func(_ *Family, f rules.Frontend) bool { return f.Addr == addr })
+		found = n.findAddress(addr)
 	case port != nil:
 		found, err = n.findPort(port[1], port[2], port[3], &miss)
 	case chainTarget.MatchString(target):
@@ -64,17 +62,11 @@ func (n Node) find(target string) (found []match, miss report.Frontend, err erro
 	return found, miss, err
 }
 
-// search returns the frontends that pass a test, in a stable order.
-func (n Node) search(test func(*Family, rules.Frontend) bool) []match {
-	var found []match
+func (n Node) findAddress(addr netip.Addr) (found []match) {
 	for i := range n.Families {
-		start := len(found)
-		for f := range n.Families[i].Rules.Frontends() {
-			if !f.HealthCheck && test(&n.Families[i], f) {
-				found = append(found, match{&n.Families[i], f, f.Addr})
-			}
+		for frontend := range n.Families[i].Plan.FrontendsAt(addr) {
+			found = append(found, match{&n.Families[i], frontend, addr})
 		}
-		slices.SortFunc(found[start:], func(a, b match) int { return cmp.Compare(a.frontend.String(), b.frontend.String()) })
 	}
 	return found
 }
@@ -98,9 +90,9 @@ func (n Node) findPort(address, number, protocol string, miss *report.Frontend) 
 	}
 	var found []match
 	for i := range n.Families {
-		if f := &n.Families[i]; !ok || ipfamily.Of(addr) == f.Viewpoint.Family {
+		if f := &n.Families[i]; !ok || ipfamily.Of(addr) == f.Plan.Node.Family {
 			for _, p := range protocols {
-				found = append(found, f.lookUp(rules.Frontend{Addr: addr, Port: uint16(port), Protocol: p}, miss)...)
+				found = append(found, f.lookUp(plan.Frontend{Addr: addr, Port: uint16(port), Protocol: p}, miss)...)
 			}
 		}
 	}
@@ -108,20 +100,20 @@ func (n Node) findPort(address, number, protocol string, miss *report.Frontend) 
 }
 
 // lookUp tries a frontend as it is, and then as a port of the node.
-func (f *Family) lookUp(frontend rules.Frontend, miss *report.Frontend) []match {
+func (f *Family) lookUp(frontend plan.Frontend, miss *report.Frontend) []match {
 	m := match{f, frontend, frontend.Addr}
-	if _, ok := f.Rules.Winner(m.frontend); ok {
+	if _, ok := f.Plan.Winner(m.frontend); ok {
 		return []match{m}
 	}
-	if m.address.IsValid() && !f.isLocal(m.address) {
+	if m.address.IsValid() && !f.Plan.Node.IsLocal(m.address) {
 		return nil
 	}
 	m.frontend.Addr = netip.Addr{}
-	if _, ok := f.Rules.Winner(m.frontend); ok {
+	if _, ok := f.Plan.Winner(m.frontend); ok {
 		return []match{m}
 	}
 	m.frontend.HealthCheck = true
-	if claim, ok := f.Rules.Winner(m.frontend); ok {
+	if claim, ok := f.Plan.Winner(m.frontend); ok {
 		miss.Reason = fmt.Sprintf("this is the healthCheckNodePort of %v, which the proxy answers itself", claim.Service.Name)
 	}
 	return nil
@@ -130,7 +122,7 @@ func (f *Family) lookUp(frontend rules.Frontend, miss *report.Frontend) []match 
 // findService takes a port's name or number, or "" for all ports.
 func (n Node) findService(name model.Name, port string, miss *report.Frontend) []match {
 	miss.Reason = "no Service of this name is proxied (headless and ExternalName Services are not)"
-	entry := n.Entry(name)
+	entry := n.Objects.Entry(name)
 	if entry.Unproxied {
 		miss.Service, miss.Reason = name.String(), "the Service is headless, an ExternalName or another proxy's, and so gets no rules"
 		return nil
@@ -143,7 +135,7 @@ func (n Node) findService(name model.Name, port string, miss *report.Frontend) [
 	for i := range n.Families {
 		f := &n.Families[i]
 		if exists {
-			miss.Notes = append(miss.Notes, f.Notes(name)...)
+			miss.Notes = append(miss.Notes, n.service(f, name).notes...)
 		}
 		found = append(found, f.frontendsOf(name, func(p *model.Port) bool {
 			return port == "" || port == p.Name || port == strconv.Itoa(int(p.Port))
@@ -154,32 +146,25 @@ func (n Node) findService(name model.Name, port string, miss *report.Frontend) [
 
 func (f *Family) frontendsOf(name model.Name, pick func(*model.Port) bool) []match {
 	var found []match
-	for frontend, claim := range rules.Claims(f.Rules.Get(name).Current) {
-		if m := (match{f, frontend, frontend.Addr}); !frontend.HealthCheck && pick(claim.Port) && !slices.Contains(found, m) {
-			found = append(found, m)
+	seen := map[plan.Frontend]bool{}
+	for frontend, claim := range plan.Claims(f.Plan.Service(name)) {
+		if !frontend.HealthCheck && pick(claim.Port) && !seen[frontend] {
+			found, seen[frontend] = append(found, match{f, frontend, frontend.Addr}), true
 		}
 	}
 	return found
 }
 
-func (n Node) findChain(chain string, miss *report.Frontend) []match {
+func (n Node) findChain(name string, miss *report.Frontend) (found []match) {
 	miss.Reason = "this proxy has no such chain"
-	var found []match
 	for i := range n.Families {
 		f := &n.Families[i]
-		if name, port, ok := f.Rules.Owner(chain); ok {
-			found = append(found, f.frontendsOf(name, func(p *model.Port) bool { return p.ServicePort == port })...)
-			continue
-		}
-		for _, table := range []string{rules.NAT, rules.Filter} {
-			texts, ok := f.Rules.Chain(iptrestore.Chain{Table: table, Name: chain})
-			if !ok || miss.Family != "" && miss.Family != f.Name {
-				continue
-			}
-			miss.Family, miss.Reason = f.Name, "all Services share this chain"
-			for i, text := range texts {
-				miss.Rules = append(miss.Rules, report.Rule{Table: table, Chain: chain, Index: i + 1, Text: text})
-			}
+		switch chain, exists := f.Rules.Chain(name); {
+		case !exists:
+		case chain.Service.Name != "":
+			found = append(found, f.frontendsOf(chain.Service, func(p *model.Port) bool { return p.Name == chain.Port.Name && p.Protocol == chain.Port.Protocol })...)
+		case miss.Family == "":
+			miss.Family, miss.Reason, miss.Rules = string(f.Plan.Node.Family), "all Services share this chain", chain.Rules
 		}
 	}
 	return found

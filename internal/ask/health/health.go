@@ -10,33 +10,9 @@ import (
 	"time"
 
 	"k8s.io/component-base/metrics"
+
+	"github.com/sluice/sluice/pkg/report"
 )
-
-// State is the proxy's health at one moment.
-type State struct {
-	Families []FamilyState
-	// NodeEligible is false while the Node is unknown or about to be removed.
-	NodeEligible bool
-	// Ready is true once the first full state is in the kernel.
-	Ready bool
-}
-
-// FamilyState is the health of one IP family.
-type FamilyState struct {
-	Family      string // "IPv4" or "IPv6"
-	LastUpdated time.Time
-	Healthy     bool
-}
-
-// Healthy reports whether every family is healthy.
-func (s State) Healthy() bool {
-	for _, family := range s.Families {
-		if !family.Healthy {
-			return false
-		}
-	}
-	return true
-}
 
 type nodeBody struct {
 	LastUpdated  time.Time             `json:"lastUpdated"`
@@ -54,7 +30,7 @@ type familyBody struct {
 
 // NewHandler serves /healthz, /livez and /readyz from state, and counts the
 // answers of the first two in registry.
-func NewHandler(state func() State, registry metrics.KubeRegistry) http.Handler {
+func NewHandler(state func() report.Health, registry metrics.KubeRegistry) http.Handler {
 	healthz, livez := newCounter("healthz"), newCounter("livez")
 	registry.MustRegister(healthz, livez)
 
@@ -87,7 +63,7 @@ func newCounter(endpoint string) *metrics.CounterVec {
 }
 
 // send completes the body from s and writes it.
-func (b nodeBody) send(w http.ResponseWriter, s State, ok bool) {
+func (b nodeBody) send(w http.ResponseWriter, s report.Health, ok bool) {
 	b.CurrentTime = time.Now()
 	b.Healthy = s.Healthy()
 	b.Status = make(map[string]familyBody, len(s.Families))

@@ -12,14 +12,15 @@ import (
 	"k8s.io/component-base/metrics/testutil"
 
 	"github.com/sluice/sluice/internal/host/nstest"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 func TestMain(m *testing.M) { nstest.Main(m) }
 
 var earlier, later = time.Unix(1000, 5).UTC(), time.Unix(2000, 0).UTC()
 
-func state(healthy, eligible, ready bool) State {
-	return State{Families: []FamilyState{{"IPv4", earlier, true}, {"IPv6", later, healthy}}, NodeEligible: eligible, Ready: ready}
+func state(healthy, eligible, ready bool) report.Health {
+	return report.Health{Families: []report.FamilyHealth{{Family: "IPv4", LastUpdated: earlier, Healthy: true}, {Family: "IPv6", LastUpdated: later, Healthy: healthy}}, NodeEligible: eligible, Ready: ready}
 }
 
 func request(h http.Handler, path string) *httptest.ResponseRecorder {
@@ -29,14 +30,14 @@ func request(h http.Handler, path string) *httptest.ResponseRecorder {
 }
 
 func TestCodesAndCounters(t *testing.T) {
-	var current State
+	var current report.Health
 	registry := metrics.NewKubeRegistry()
-	h := NewHandler(func() State { return current }, registry)
+	h := NewHandler(func() report.Health { return current }, registry)
 	for name, c := range map[string]struct {
-		state State
+		state report.Health
 		want  [3]int
 	}{
-		"starting":         {State{}, [3]int{503, 200, 503}},
+		"starting":         {report.Health{}, [3]int{503, 200, 503}},
 		"not yet written":  {state(true, true, false), [3]int{200, 200, 503}},
 		"fine":             {state(true, true, true), [3]int{200, 200, 200}},
 		"node is draining": {state(true, false, true), [3]int{503, 200, 200}},
@@ -69,7 +70,7 @@ func TestBodies(t *testing.T) {
 	const families = `"status":{"IPv4":{"lastUpdated":"1970-01-01T00:16:40.000000005Z","healthy":true},"IPv6":{"lastUpdated":"1970-01-01T00:33:20Z","healthy":`
 	for _, c := range []struct {
 		path  string
-		state State
+		state report.Health
 		want  string
 	}{
 		{"/healthz", state(true, true, true), `{"lastUpdated":NOW,"currentTime":NOW,"nodeEligible":true,"healthy":true,` + families + `true}}}`},
@@ -77,7 +78,7 @@ func TestBodies(t *testing.T) {
 		{"/livez", state(false, true, true), `{"lastUpdated":"1970-01-01T00:33:20Z","currentTime":NOW,"healthy":false,` + families + `false}}}`},
 		{"/readyz", state(true, false, true), `{"lastUpdated":NOW,"currentTime":NOW,"ready":true,"healthy":true,` + families + `true}}}`},
 	} {
-		body := request(NewHandler(func() State { return c.state }, metrics.NewKubeRegistry()), c.path).Body
+		body := request(NewHandler(func() report.Health { return c.state }, metrics.NewKubeRegistry()), c.path).Body
 		var parsed struct{ CurrentTime json.RawMessage }
 		if err := json.Unmarshal(body.Bytes(), &parsed); err != nil {
 			t.Fatal(err)

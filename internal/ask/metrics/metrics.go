@@ -15,7 +15,6 @@ type Metrics struct {
 	SyncDuration, FullSyncDuration, PartialSyncDuration *metrics.HistogramVec
 	ProgrammingDuration, ConntrackDuration              *metrics.HistogramVec
 	LastSync, LastQueued                                *metrics.GaugeVec
-	EndpointsPending, ServicesPending                   *metrics.GaugeVec
 	EndpointChanges, ServiceChanges                     *metrics.CounterVec
 	RestoreFailures, PartialRestoreFailures             *metrics.CounterVec
 	ConntrackDeleted                                    *metrics.CounterVec
@@ -47,8 +46,6 @@ func New(registry metrics.KubeRegistry) *Metrics {
 	m.ConntrackDuration = m.histogram("kubeproxy_conntrack_reconciler_sync_duration_seconds", "Time of one pass over the conntrack table.", seconds)
 	m.LastSync = m.gauge(sync+"last_timestamp_seconds", "When the rules were last brought up to date.", FamilyLabel)
 	m.LastQueued = m.gauge(sync+"last_queued_timestamp_seconds", "When a change was last queued.", FamilyLabel)
-	m.EndpointsPending = m.gauge(sync+"endpoint_changes_pending", "EndpointSlice changes not yet written.")
-	m.ServicesPending = m.gauge(sync+"service_changes_pending", "Service changes not yet written.")
 	m.EndpointChanges = m.counter(sync+"endpoint_changes_total", "EndpointSlice changes seen.")
 	m.ServiceChanges = m.counter(sync+"service_changes_total", "Service changes seen.")
 	m.RestoreFailures = m.counter(sync+"iptables_restore_failures_total", "Writes that failed.", FamilyLabel)

@@ -11,8 +11,9 @@ import (
 // Snapshot is the state that is read when Prometheus scrapes.
 type Snapshot struct {
 	report.Status
-	PortsLeftOut, Probed int
-	PortHits, Ejections  uint64
+	PortsLeftOut, Probed           int
+	ServicesPending, SlicesPending int
+	PortHits, Ejections            uint64
 	// From the kernel's nfacct objects; nil without them.
 	InvalidDropped, LocalhostAccepted *uint64
 }
@@ -67,6 +68,8 @@ func scrapedMetrics() []scraped {
 			}
 			return s.age(s.Lock.WaitingSince)
 		}),
+		single(gauge, "kubeproxy_sync_proxy_rules_endpoint_changes_pending", "EndpointSlice changes not yet written.", func(s *Snapshot) int { return s.SlicesPending }),
+		single(gauge, "kubeproxy_sync_proxy_rules_service_changes_pending", "Service changes not yet written.", func(s *Snapshot) int { return s.ServicesPending }),
 		single(gauge, "sluice_node_missing", "1 while no Node has this node's name.", func(s *Snapshot) int { return map[bool]int{true: 1}[s.NodeMissing] }),
 		single(gauge, "sluice_quarantined_services", "Services whose rules the kernel rejects.", func(s *Snapshot) int { return len(s.Quarantined) }),
 		single(gauge, "sluice_conflicts", "Addresses and ports that several Services claim.", func(s *Snapshot) int { return len(s.Conflicts) }),

@@ -3,6 +3,7 @@ package rules
 import (
 	"fmt"
 
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
@@ -83,7 +84,7 @@ func baseChains(o Options) map[iptrestore.Chain][]string {
 }
 
 // nodePortDispatch returns the last rules of nat KUBE-SERVICES.
-func nodePortDispatch(o Options, addresses NodePortAddresses) []string {
+func nodePortDispatch(o Options, addresses plan.NodePortAddresses) []string {
 	if addresses.All {
 		except := ""
 		switch {

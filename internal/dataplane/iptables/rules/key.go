@@ -3,6 +3,8 @@ package rules
 import (
 	"net/netip"
 	"strconv"
+
+	"github.com/sluice/sluice/internal/plan"
 )
 
 // key is a frontend as a string of 4-bit digits: those of its address if it has
@@ -15,7 +17,7 @@ const (
 	portDigits = 4
 )
 
-func keyOf(f Frontend) key {
+func keyOf(f plan.Frontend) key {
 	var digits []byte
 	for _, b := range f.Addr.AsSlice() {
 		digits = append(digits, b>>digitBits, b&0xf)
@@ -28,10 +30,10 @@ func keyOf(f Frontend) key {
 }
 
 // leafMatch returns the matches for exactly one frontend.
-func leafMatch(f Frontend) string { return rangeMatch(f, f.Addr.BitLen()/digitBits+1+portDigits) }
+func leafMatch(f plan.Frontend) string { return rangeMatch(f, f.Addr.BitLen()/digitBits+1+portDigits) }
 
 // rangeMatch returns the matches for all keys that share their first digits with f's.
-func rangeMatch(f Frontend, digits int) string {
+func rangeMatch(f plan.Frontend, digits int) string {
 	match := ""
 	if length := min(digits*digitBits, f.Addr.BitLen()); length > 0 {
 		match = "-d " + netip.PrefixFrom(f.Addr, length).Masked().String() + " "

@@ -6,20 +6,12 @@
 package rules
 
 import (
-	"net/netip"
-
-	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/internal/plan"
 )
 
 // Options is everything besides the Services that shapes one family's rules.
 type Options struct {
-	Family        ipfamily.Family
-	MasqueradeAll bool
-	MasqueradeBit int
-	Pods          Detector
-	NodeIP        netip.Addr
-	// LocalhostNodePorts serves NodePorts on 127.0.0.0/8, and guards that range.
-	LocalhostNodePorts bool
+	plan.Policy
 	// DropInvalid drops forwarded packets that conntrack cannot place, since
 	// they would leave untranslated and reset their connection.
 	DropInvalid bool
@@ -41,15 +33,9 @@ const (
 // Lacks names the kernel features that the rules must do without.
 type Lacks struct{ Recent, Statistic, Comment, RandomFully, Mangle bool }
 
-// Detector tells traffic from pods, by its source or by the interface that it
-// came in on. The zero Detector cannot tell.
-type Detector struct {
-	Prefix    netip.Prefix
-	Interface string // a name, or a prefix followed by "+"
-}
-
-// match returns the test for "from a pod", which is empty if all traffic is.
-func (d Detector) match() (match string, ok bool) {
+// podMatch returns the test for "from a pod", which is empty if all traffic is.
+func (o Options) podMatch() (match string, ok bool) {
+	d := o.Pods
 	switch {
 	case d.Interface != "":
 		return "-i " + d.Interface + " ", true
@@ -57,10 +43,4 @@ func (d Detector) match() (match string, ok bool) {
 		return "-s " + d.Prefix.String() + " ", true
 	}
 	return "", d.Prefix.IsValid()
-}
-
-// NodePortAddresses says on which of the node's addresses NodePorts are served.
-type NodePortAddresses struct {
-	All  bool
-	Only []netip.Addr
 }

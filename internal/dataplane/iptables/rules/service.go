@@ -2,21 +2,11 @@ package rules
 
 import (
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/plan"
 )
 
 // chainSet collects nat chains by name.
 type chainSet map[string][]string
-
-// usesCluster and usesLocal report whether any of a port's frontends leads to
-// that set of endpoints. Under the Local external policy, traffic from pods and
-// from the node still goes to the Cluster set.
-func usesCluster(r *model.Resolved, p *model.Port) bool {
-	return len(p.Cluster) > 0 && (!r.Service.InternalLocal || r.External(p))
-}
-
-func usesLocal(r *model.Resolved, p *model.Port) bool {
-	return len(p.Local) > 0 && (r.Service.InternalLocal || r.Service.ExternalLocal && r.External(p))
-}
 
 // serviceChains returns the nat chains of one Service.
 func serviceChains(o Options, v Version) chainSet {
@@ -40,10 +30,10 @@ func (chains chainSet) addPort(o Options, v Version, index int) {
 	} else {
 		clusterHead = clusterIPMasquerade(o, r)
 	}
-	if usesCluster(r, p) {
+	if plan.UsesCluster(r, p) {
 		pick.render(ClusterPrefix+suffix, clusterHead, p.Cluster, now.Cluster)
 	}
-	if usesLocal(r, p) {
+	if plan.UsesLocal(r, p) {
 		pick.render(LocalPrefix+suffix, localHead, p.Local, now.Local)
 	}
 	if len(p.Cluster) > 0 && r.External(p) {
@@ -58,7 +48,7 @@ func (chains chainSet) addPort(o Options, v Version, index int) {
 // this node. External frontends share the chain, hence the destination.
 func clusterIPMasquerade(o Options, r *model.Resolved) []string {
 	destination := "-d " + host(r.ClusterIP) + " "
-	switch fromPod, _ := o.Pods.match(); {
+	switch fromPod, _ := o.podMatch(); {
 	case o.MasqueradeAll:
 		return []string{destination + "-j " + markMasq}
 	case fromPod == "":
@@ -79,7 +69,7 @@ func externalChain(o Options, r *model.Resolved, p *model.Port, suffix string) [
 	// Pods and the node are served as if they had gone out to the load
 	// balancer, which would have found a node with endpoints.
 	var rules []string
-	if fromPod, ok := o.Pods.match(); ok {
+	if fromPod, ok := o.podMatch(); ok {
 		rules = append(rules, fromPod+toCluster)
 	}
 	rules = append(rules, fromNode+"-j "+markMasq, fromNode+toCluster)
@@ -97,15 +87,8 @@ func guarded(r *model.Resolved) bool { return len(r.LoadBalancerIPs) > 0 && len(
 func firewallChain(o Options, r *model.Resolved, suffix string) []string {
 	toExternal := " -j " + externalPrefix + suffix
 	var rules []string
-	for _, allowed := range r.SourceRanges {
+	for _, allowed := range o.AllowedSources(r) {
 		rules = append(rules, "-s "+allowed.String()+toExternal)
-	}
-	// Where the address is on one of the node's interfaces, the node's own
-	// connections have it as their source.
-	if model.Covers(r.SourceRanges, o.NodeIP) {
-		for _, ip := range r.LoadBalancerIPs {
-			rules = append(rules, "-s "+host(ip)+toExternal)
-		}
 	}
 	return rules
 }

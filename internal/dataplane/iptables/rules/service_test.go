@@ -16,12 +16,13 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/iptables/trace"
 	"github.com/sluice/sluice/internal/model"
 	mt "github.com/sluice/sluice/internal/model/modeltest"
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
 var (
-	everywhere = rules.NodePortAddresses{All: true}
+	everywhere = plan.NodePortAddresses{All: true}
 	here       = model.Viewpoint{Family: ipfamily.IPv4, NodeName: "here"}
 	toWeb      = trace.Packet{Destination: netip.MustParseAddr("10.96.0.1"), Protocol: model.TCP, Port: 80}
 )
@@ -134,7 +135,7 @@ func TestWhoWinsAnAddress(t *testing.T) {
 	set := ruleset(rules.Options{}, ranked...)
 	for i, want := range []string{"[] REJECT", "[{10.0.0.2:8080 1 true}] ", "[{10.0.0.3:8080 1 true}] ", "[] REJECT"} {
 		result := follow(t, set, toWeb)
-		losers := set.Losers(rules.Frontend{Addr: toWeb.Destination, Port: 80, Protocol: model.TCP})
+		losers := set.Plan().Losers(plan.Frontend{Addr: toWeb.Destination, Port: 80, Protocol: model.TCP})
 		if got := fmt.Sprint(result.Endpoints, " ", result.Verdict); got != want || len(losers) != len(ranked)-i-1 {
 			t.Errorf("with %v first: got %s, losers %v", ranked[i].Service.Name, got, losers)
 		}

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"sort"
 	"strings"
+
+	"github.com/sluice/sluice/internal/plan"
 )
 
 const (
@@ -34,7 +36,7 @@ type tree struct {
 
 type leaf struct {
 	key      key
-	frontend Frontend
+	frontend plan.Frontend
 	rule     string
 }
 
@@ -46,7 +48,7 @@ type node struct {
 func compareLeaf(l leaf, k key) int { return cmp.Compare(l.key, k) }
 
 // set gives a frontend's rule, or "" for none. k is keyOf(f).
-func (t *tree) set(k key, f Frontend, rule string) {
+func (t *tree) set(k key, f plan.Frontend, rule string) {
 	i, found := slices.BinarySearchFunc(t.leaves, k, compareLeaf)
 	if found && t.leaves[i].rule == rule || !found && rule == "" {
 		delete(t.pending, k)
@@ -85,7 +87,7 @@ func (t *tree) merge(changed []key) {
 	t.pending = nil
 	if len(changed) <= few {
 		for _, k := range changed {
-			before, after := around(t.leaves, k)
+			before, after := splitAt(t.leaves, k)
 			t.leaves = slices.Replace(t.leaves, len(before), len(t.leaves)-len(after), pending[k].unlessDeleted()...)
 		}
 		return
@@ -93,15 +95,15 @@ func (t *tree) merge(changed []key) {
 	merged, rest := make([]leaf, 0, len(t.leaves)+len(changed)), t.leaves
 	for _, k := range changed {
 		var before []leaf
-		before, rest = around(rest, k)
+		before, rest = splitAt(rest, k)
 		merged = append(append(merged, before...), pending[k].unlessDeleted()...)
 	}
 	merged = append(merged, rest...)
 	t.leaves = merged
 }
 
-// around returns the leaves on either side of k.
-func around(leaves []leaf, k key) (before, after []leaf) {
+// splitAt returns the leaves on either side of k.
+func splitAt(leaves []leaf, k key) (before, after []leaf) {
 	i, found := slices.BinarySearchFunc(leaves, k, compareLeaf)
 	if found {
 		return leaves[:i], leaves[i+1:]

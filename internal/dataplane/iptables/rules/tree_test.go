@@ -13,12 +13,13 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/iptables/trace"
 	"github.com/sluice/sluice/internal/model"
 	mt "github.com/sluice/sluice/internal/model/modeltest"
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
 // frontendService is a Service with one frontend, which has an endpoint or not.
-func frontendService(f rules.Frontend, served bool) *model.Resolved {
+func frontendService(f plan.Frontend, served bool) *model.Resolved {
 	service := mt.Service("s"+fmt.Sprintf("%x", f.String()), f.Addr.String())
 	r := mt.Entry(service).Resolve(model.Viewpoint{Family: ipfamily.Of(f.Addr)}, nil)
 	r.Ports[0].ServicePort = model.ServicePort{Protocol: f.Protocol, Port: f.Port}
@@ -29,8 +30,8 @@ func frontendService(f rules.Frontend, served bool) *model.Resolved {
 }
 
 // frontends differ in few digits, so that trees get deep and reshape often.
-func frontends(ipv6 bool) *rapid.Generator[rules.Frontend] {
-	return rapid.Custom(func(t *rapid.T) rules.Frontend {
+func frontends(ipv6 bool) *rapid.Generator[plan.Frontend] {
+	return rapid.Custom(func(t *rapid.T) plan.Frontend {
 		addr := []byte{10, 96, 0, 2}
 		if ipv6 {
 			addr = netip.MustParseAddr("fd00::2").AsSlice()
@@ -39,7 +40,7 @@ func frontends(ipv6 bool) *rapid.Generator[rules.Frontend] {
 			addr[rapid.IntRange(1, len(addr)-1).Draw(t, "at")] = rapid.SampledFrom([]byte{1, 2, 16, 17, 240}).Draw(t, "byte")
 		}
 		ip, _ := netip.AddrFromSlice(addr)
-		return rules.Frontend{
+		return plan.Frontend{
 			Addr: ip, Port: uint16(rapid.IntRange(1, 65535).Draw(t, "port")),
 			Protocol: rapid.SampledFrom([]model.Protocol{model.TCP, model.UDP, model.SCTP}).Draw(t, "protocol"),
 		}
@@ -48,9 +49,9 @@ func frontends(ipv6 bool) *rapid.Generator[rules.Frontend] {
 
 func TestTheTreeDependsOnlyOnItsFrontendsAndFindsEach(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		o := rules.Options{Family: rapid.SampledFrom(ipfamily.All()).Draw(t, "family")}
+		o := rules.Options{Policy: plan.Policy{Family: rapid.SampledFrom(ipfamily.All()).Draw(t, "family")}}
 		all := rapid.SliceOfNDistinct(frontends(o.Family == ipfamily.IPv6), 40, 150, rapid.ID).Draw(t, "frontends")
-		set, kernel, state := rules.New(o, everywhere), map[iptrestore.Chain][]string{}, map[rules.Frontend]*model.Resolved{}
+		set, kernel, state := rules.New(o, everywhere), map[iptrestore.Chain][]string{}, map[plan.Frontend]*model.Resolved{}
 		for range 3 * len(all) {
 			f := rapid.SampledFrom(all).Draw(t, "frontend")
 			action := rapid.IntRange(0, 3).Draw(t, "action")
@@ -109,7 +110,7 @@ func scattered(n int) netip.Addr {
 func populate(services int) *rules.Ruleset {
 	set := rules.New(rules.Options{}, everywhere)
 	for n := 1; n <= services; n++ {
-		r := frontendService(rules.Frontend{Addr: scattered(n), Port: 80, Protocol: model.TCP}, true)
+		r := frontendService(plan.Frontend{Addr: scattered(n), Port: 80, Protocol: model.TCP}, true)
 		set.Set(r.Service.Name, rules.Even(r))
 	}
 	set.Flush()
@@ -120,7 +121,7 @@ func TestOneServiceTouchesOnlyItsPath(t *testing.T) {
 	const services = 10000
 	set := populate(services)
 	for n := services + 1; n < services+200; n++ {
-		r := frontendService(rules.Frontend{Addr: scattered(n), Port: 80, Protocol: model.TCP}, true)
+		r := frontendService(plan.Frontend{Addr: scattered(n), Port: 80, Protocol: model.TCP}, true)
 		set.Set(r.Service.Name, rules.Even(r))
 		if changed, _ := set.Flush(); len(changed) > 3 {
 			t.Fatalf("a new Service changed %v", changed)
@@ -138,13 +139,13 @@ func TestOneServiceTouchesOnlyItsPath(t *testing.T) {
 // The addresses fork at every digit, and the Service at the bottom has every
 // kind of chain. Follow fails on a path that is too long for nft.
 func TestTheDeepestPathFitsNFT(t *testing.T) {
-	o := rules.Options{Family: ipfamily.IPv6}
+	o := rules.Options{Policy: plan.Policy{Family: ipfamily.IPv6}}
 	set := rules.New(o, everywhere)
 	deepest := netip.MustParseAddr("2001:db8::1")
 	for digit := 8; digit < 31; digit++ {
 		addr := deepest.As16()
 		addr[digit/2] |= 0x10 >> (digit % 2 * 4)
-		r := frontendService(rules.Frontend{Addr: netip.AddrFrom16(addr), Port: 80, Protocol: model.TCP}, true)
+		r := frontendService(plan.Frontend{Addr: netip.AddrFrom16(addr), Port: 80, Protocol: model.TCP}, true)
 		set.Set(r.Service.Name, rules.Even(r))
 	}
 	var endpoints []string
@@ -167,7 +168,7 @@ func TestTheDeepestPathFitsNFT(t *testing.T) {
 func BenchmarkChange(b *testing.B) {
 	for _, services := range []int{1000, 10000, 30000} {
 		b.Run(fmt.Sprint(services), func(b *testing.B) {
-			set, f := populate(services), rules.Frontend{Addr: scattered(1), Port: 80, Protocol: model.TCP}
+			set, f := populate(services), plan.Frontend{Addr: scattered(1), Port: 80, Protocol: model.TCP}
 			versions := []*model.Resolved{frontendService(f, true), frontendService(f, true)}
 			versions[1].Ports[0].Cluster = []netip.AddrPort{netip.MustParseAddrPort("10.0.0.1:1")}
 			for i := 0; b.Loop(); i++ {

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/plan"
 )
 
 // Version is the state of one Service's rules. The zero Version has no rules.
@@ -67,10 +68,10 @@ func (o Options) Withdraw(v Version, next *model.Resolved) (Version, Withdrawal)
 	}
 	for i := range kept.Ports {
 		p, base, n := &kept.Ports[i], &v.base.Ports[i], &next.Ports[i]
-		if usesCluster(v.base, base) {
+		if plan.UsesCluster(v.base, base) {
 			narrow(&p.Cluster, base.Cluster, n.Cluster)
 		}
-		if usesLocal(v.base, base) {
+		if plan.UsesLocal(v.base, base) {
 			narrow(&p.Local, base.Local, n.Local)
 		}
 		p.Serving = model.Intersect(p.Serving, n.Serving)

@@ -1,4 +1,4 @@
-package proxier
+package iptables
 
 import (
 	"net/netip"
@@ -12,14 +12,26 @@ func sameService(a, b *model.Resolved) bool {
 	return a != nil && b != nil && a.Service.UID == b.Service.UID
 }
 
-// holdBack gives a quarantined Service the rules of good, less what wanted lacks.
-func (f *family) holdBack(name model.Name, good rules.Version, wanted *model.Resolved, untested bool) {
+// holdBack gives a suspect or quarantined Service the rules of good, less what wanted lacks.
+func (p *plane) holdBack(name model.Name, good rules.Version, wanted *model.Resolved, untested bool) {
 	if !sameService(good.Current, wanted) {
-		f.stage(name, rules.Version{}, false)
+		p.stage(name, rules.Version{}, false)
 		return
 	}
-	v, rewritten := heldBack(f.around.options, good, wanted)
-	f.stage(name, v, untested || rewritten)
+	v, rewritten := heldBack(p.options, good, wanted)
+	p.stage(name, v, untested || rewritten)
+}
+
+// revert is holdBack for a Service whose staged rules were rejected. The next
+// write does without them, and need not wait for the backoff.
+func (p *plane) revert(name model.Name, good rules.Version, rejected *model.Resolved, untested bool) {
+	if s, staged := p.staged.services[name]; staged {
+		s.rewritten = false
+		p.staged.services[name] = s
+	}
+	delete(p.search.passed, name)
+	p.holdBack(name, good, rejected, untested)
+	p.staged.open, p.staged.rejected, p.pace.retryNow = true, nil, true
 }
 
 // heldBack prefers deleting rules, which the kernel cannot reject, and reports
@@ -36,7 +48,8 @@ func heldBack(options rules.Options, good rules.Version, wanted *model.Resolved)
 			p.Serving = model.Intersect(good.Current.Ports[i].Serving, w.Serving)
 		}
 	}
-	if dropFrontends(kept, wanted) {
+	kept.SourceRanges = tightened(kept.SourceRanges, wanted.SourceRanges)
+	if dropFrontends(kept, wanted) || !slices.Equal(kept.SourceRanges, good.Current.SourceRanges) {
 		return rules.Even(kept), true
 	}
 	v, result := options.Withdraw(good, kept)
@@ -44,6 +57,30 @@ func heldBack(options rules.Options, good rules.Version, wanted *model.Resolved)
 		return rules.Even(kept), true
 	}
 	return v.WithServing(kept), false
+}
+
+// tightened returns the source ranges that let in only whom both lists let in,
+// where an empty list lets in all. If that is nobody, it returns wanted.
+func tightened(good, wanted []netip.Prefix) []netip.Prefix {
+	if len(wanted) == 0 || slices.Equal(good, wanted) {
+		return good
+	}
+	var both []netip.Prefix
+	for _, g := range good {
+		for _, w := range wanted {
+			narrower := g
+			if w.Bits() > g.Bits() {
+				narrower = w
+			}
+			if g.Overlaps(w) && !slices.Contains(both, narrower) {
+				both = append(both, narrower)
+			}
+		}
+	}
+	if len(both) == 0 {
+		return wanted
+	}
+	return both
 }
 
 // dropFrontends takes from r the addresses and node ports that wanted has given

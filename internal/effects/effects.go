@@ -1,0 +1,179 @@
+// Package effects is all that follows the rules on a node: held NodePorts,
+// health-check ports, conntrack entries and probes. It works from committed plans,
+// on goroutines of its own, so that no socket call holds up a write.
+package effects
+
+import (
+	"context"
+	"net/netip"
+	"sync"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/sluice/sluice/internal/ask/health"
+	"github.com/sluice/sluice/internal/dataplane"
+	"github.com/sluice/sluice/internal/effects/conntrack"
+	"github.com/sluice/sluice/internal/host/sysctl"
+	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/nodeport"
+)
+
+// Config configures one IP family's Effects.
+type Config struct {
+	Family ipfamily.Family
+	Holder *nodeport.Holder
+	// ProxyHealthy is what health-check ports say of the proxy itself.
+	ProxyHealthy func() bool
+	// OnListenError is told when a health-check port cannot be bound.
+	OnListenError func(service model.Name, port uint16, err error)
+	// OnConntrackPass is told of each pass over the conntrack table.
+	OnConntrackPass func(deleted int, took time.Duration, err error)
+	// OnServing is called when the effects of a commit that set no Service aside are in place.
+	OnServing func()
+}
+
+// Effects follows one IP family's rules. Its methods only leave work for Run,
+// which does it in order.
+type Effects struct {
+	mu   sync.Mutex
+	work []func(context.Context)
+	wake chan struct{}
+
+	// The rest belongs to Run.
+	config      Config
+	held        heldPorts
+	healthPorts *health.Ports
+	flows       *conntrack.Cleaner
+	last        *plan.Plan // of the last commit; nil before the first
+}
+
+// New returns Effects that do nothing until Run.
+func New(ctx context.Context, config Config) *Effects {
+	network := "tcp4"
+	if config.Family == ipfamily.IPv6 {
+		network = "tcp6"
+	}
+	return &Effects{
+		wake: make(chan struct{}, 1), config: config,
+		held:        heldPorts{holder: config.Holder, frontends: map[plan.Frontend]bool{}},
+		healthPorts: health.NewPorts(ctx, health.PortsConfig{Network: network, ProxyHealthy: config.ProxyHealthy, OnListenError: config.OnListenError}),
+		flows:       conntrack.New(ctx, conntrack.Config{Family: config.Family, OnPass: config.OnConntrackPass}),
+	}
+}
+
+// Run works until ctx ends.
+func (e *Effects) Run(ctx context.Context) {
+	// The cleaner's last pass must see the last commit.
+	cleaning, stopCleaning := context.WithCancel(context.WithoutCancel(ctx))
+	var cleaner sync.WaitGroup
+	cleaner.Go(func() { e.flows.Run(cleaning) })
+	defer cleaner.Wait()
+	defer stopCleaning()
+	defer e.healthPorts.Close()
+
+	retries := time.NewTicker(time.Second)
+	defer retries.Stop()
+	for ctx.Err() == nil {
+		select {
+		case <-ctx.Done():
+		case <-e.wake:
+		case <-retries.C:
+			e.healthPorts.Retry()
+		}
+		e.mu.Lock()
+		work := e.work
+		e.work = nil
+		e.mu.Unlock()
+		for _, do := range work {
+			do(ctx)
+		}
+	}
+}
+
+func (e *Effects) later(do func(context.Context)) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.work = append(e.work, do)
+	select {
+	case e.wake <- struct{}{}:
+	default:
+	}
+}
+
+// Leaving stops listening on the ports whose rules are about to go.
+func (e *Effects) Leaving(frontends []plan.Frontend) {
+	if len(frontends) > 0 {
+		e.later(func(context.Context) { e.held.pause(frontends) })
+	}
+}
+
+// RulesLost stops listening on all held ports until the next commit.
+func (e *Effects) RulesLost() { e.later(func(context.Context) { e.held.pauseAll() }) }
+
+// Committed follows a write.
+func (e *Effects) Committed(c *dataplane.Commit) {
+	e.later(func(ctx context.Context) { e.follow(ctx, c) })
+}
+
+func (e *Effects) follow(ctx context.Context, c *dataplane.Commit) {
+	// Not before the first commit, which has the rule that guards it.
+	if e.last == nil && c.Plan.Node.LocalhostNodePorts {
+		if err := sysctl.Host.Set(sysctl.RouteLocalnet, 1); err != nil {
+			klog.FromContext(ctx).Error(err, "NodePorts will not work on localhost")
+		}
+	}
+	e.cleanFlows(c)
+	e.serveHealthChecks(c)
+	e.held.follow(c.Plan, c.Touched)
+	if e.last = c.Plan; len(c.SetAside) == 0 {
+		e.config.OnServing()
+	}
+}
+
+func (e *Effects) cleanFlows(c *dataplane.Commit) {
+	e.flows.SetNodePortAddresses(c.Plan.Node.NodePortList())
+	for _, f := range c.Touched {
+		flow := conntrack.Frontend{Protocol: uint8(f.Protocol), Addr: f.Addr, Port: f.Port}
+		switch claim, served := c.Plan.Winner(f); {
+		case f.HealthCheck:
+		case served:
+			e.flows.Set(flow, claim.Port.Serving)
+		default:
+			e.flows.Remove(flow, c.Vanished[f])
+		}
+	}
+	if c.Rescan {
+		e.flows.Rescan()
+	}
+	e.flows.Commit()
+}
+
+func (e *Effects) serveHealthChecks(c *dataplane.Commit) {
+	addresses := c.Plan.Node.NodePorts.Only
+	if c.Plan.Node.NodePorts.All {
+		addresses = []netip.Addr{e.config.Family.Unspecified()}
+	}
+	e.healthPorts.SetAddresses(addresses)
+	var claims []plan.Claim
+	for _, f := range c.Touched {
+		if !f.HealthCheck {
+			continue
+		}
+		claim, served := c.Plan.Winner(f)
+		if served {
+			claims = append(claims, claim)
+		}
+		if e.last == nil {
+			continue
+		}
+		if old, had := e.last.Winner(f); had && (!served || old.Service.Name != claim.Service.Name) {
+			e.healthPorts.Delete(old.Service.Name)
+		}
+	}
+	for _, claim := range claims { // After all deletions: a Service may have changed its port.
+		e.healthPorts.Set(claim.Service.Name, claim.Service.HealthCheckPort, claim.LocalReady)
+	}
+}
