@@ -10,6 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/sluice/sluice/internal/ask/fleet"
 )
@@ -133,18 +135,16 @@ func (r *remoteRun) checkPlace() error {
 	return nil
 }
 
-// resolve finds the node of --from, and puts kubectl's names into sluice's terms.
+// resolve finds the node of --from, and gives sluice the namespace and the client.
 func (r *remoteRun) resolve(ctx context.Context, client *fleet.Client, args []string) ([]string, error) {
 	namespace, err := r.namespace()
 	if err != nil {
 		return nil, err
 	}
-	if r.targets {
-		for i, arg := range args {
-			if name, found := cutKind(arg, "svc", "service", "services"); found {
-				args[i] = namespace + "/" + name
-			}
-		}
+	// Without a target, a namespace narrows what top shows, so it must be meant.
+	named := r.fromClient || slices.ContainsFunc(args, func(arg string) bool { return strings.HasPrefix(arg, "svc/") })
+	if r.targets && (r.connection.Changed(clientcmd.FlagNamespace) || named && namespace != metav1.NamespaceDefault) {
+		args = append(args, "--namespace="+namespace)
 	}
 	from := r.from
 	if name, isPod := cutPod(r.from); isPod {
