@@ -9,10 +9,16 @@ PREFIX ?= /usr/local
 IMAGE  ?= sluice:dev
 ARCH   ?= amd64
 
-.PHONY: build install test demo scale chaos lint image dist e2e-kind clean help
+.PHONY: build plugin manifests install test demo scale chaos lint image dist e2e-kind clean help
 
 build: ## Build the static binary bin/sluice
 	$(GO_BUILD) -o bin/sluice ./cmd/sluice
+
+plugin: ## Build the kubectl plugin bin/kubectl-sluice, for this machine
+	CGO_ENABLED=0 go build -ldflags '$(GO_LDFLAGS)' -o bin/kubectl-sluice ./cmd/kubectl-sluice
+
+manifests: ## Render cluster/standalone from the chart
+	PATH="$$(hack/deps.sh helm):$$PATH" hack/manifests.sh
 
 # With a binary already built, "sudo make install" needs no Go on root's PATH.
 install: $(if $(shell command -v go),build) ## Install it in PREFIX/bin (default /usr/local)
@@ -37,10 +43,11 @@ image: ## Build the container image (IMAGE, ARCH, BASE)
 	GOARCH=$(ARCH) $(GO_BUILD) -o bin/linux-$(ARCH)/sluice ./cmd/sluice
 	hack/image.sh '$(IMAGE)' '$(ARCH)' '$(VERSION)' '$(BASE)'
 
-dist: ## Build release archives and checksums in dist/
-	hack/dist.sh '$(VERSION)' '$(DATE)' '$(GO_LDFLAGS)'
+dist: ## Build the archives, SBOMs, chart and checksums of a release in dist/
+	rm -rf dist
+	hack/dist.sh dist '$(VERSION)' '$(DATE)' '$(GO_LDFLAGS)'
 
-e2e-kind: build ## Swap Sluice in and out of a real kind cluster
+e2e-kind: build plugin ## Swap Sluice in and out of a real kind cluster (KEEP=1 leaves it up)
 	hack/e2e-kind.sh $(ARGS)
 
 clean: ## Remove what the targets above built

@@ -9,13 +9,15 @@
 #   linux-5.10  qemu and that kernel, unpacked; also linux-6.1 and linux-6.12
 #   arm64       an emulator for arm64 programs
 #   released    the last release of Sluice, built from git, to test upgrades
+#   helm        to render the chart
+#   actionlint  to check the workflows
 #   promtool    to check the alert rules
 #   apiserver   etcd, kube-apiserver, kubectl and upstream's kube-proxy
 #   kubernetes  those, and the rest of a cluster
 #   test        all that "make test" needs
 #
 # The first three are system packages (apt or dnf, by sudo if need be). Programs
-# of the last five are linked into one folder in the user's cache, whose name is
+# of the last seven are linked into one folder in the user's cache, whose name is
 # all that goes to standard output.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -23,6 +25,8 @@ exec 3>&1 >&2
 
 kubernetes_version=1.34.3
 etcd_version=3.6.5
+helm_version=4.2.0
+actionlint_version=1.7.12
 prometheus_version=3.5.0
 released_commit=fb7173f5432370f171be8afa8ec4e5aca3289a11
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/sluice/kubernetes-$kubernetes_version
@@ -98,6 +102,8 @@ fetch_official() {
 		unpack promtool "https://github.com/prometheus/prometheus/releases/download/v$prometheus_version" \
 			"prometheus-$prometheus_version.linux-$arch" sha256sums.txt
 		;;
+	helm) GOBIN=$cache/official go install "helm.sh/helm/v4/cmd/helm@v$helm_version" ;;
+	actionlint) GOBIN=$cache/official go install "github.com/rhysd/actionlint/cmd/actionlint@v$actionlint_version" ;;
 	*)
 		url=https://dl.k8s.io/release/v$kubernetes_version/bin/linux/$arch/$1
 		download "$url" "$url.sha256"
@@ -112,6 +118,8 @@ fetch_conda() {
 	case $1 in
 	etcd) package=etcd ;;
 	promtool) package=prometheus ;;
+	helm) package=kubernetes-helm=$helm_version ;;
+	actionlint) package=actionlint=$actionlint_version ;;
 	kubectl) package=kubernetes-client=$kubernetes_version ;;
 	kubelet | kube-proxy) package=kubernetes-node=$kubernetes_version ;;
 	*) package=kubernetes-server=$kubernetes_version ;;
@@ -160,7 +168,11 @@ fetch() {
 # A Kubernetes program that merely happens to be on PATH must be of our release.
 right_release() {
 	case ${1##*/} in
-	etcd | promtool) return ;;
+	etcd | promtool | actionlint) return ;;
+	helm)
+		[[ $("$1" version --short 2>&1) = v${helm_version%%.*}.* ]]
+		return
+		;;
 	kubectl) set -- "$1" version --client ;;
 	kubeadm) set -- "$1" version ;;
 	*) set -- "$1" --version ;;
@@ -222,14 +234,14 @@ group() {
 		programs "sluice-$released_commit"
 		ln -sfn "sluice-$released_commit" "$cache/bin/sluice-released"
 		;;
-	promtool) programs promtool ;;
+	promtool | helm | actionlint) programs "$1" ;;
 	apiserver) programs etcd kube-apiserver kube-proxy kubectl ;;
 	kubernetes)
 		group apiserver
-		programs kubeadm kubelet kube-controller-manager kube-scheduler
+		programs helm kubeadm kubelet kube-controller-manager kube-scheduler
 		;;
 	test)
-		for each in iptables tools gcc modules released debian promtool apiserver; do group "$each"; done
+		for each in iptables tools gcc modules released debian helm promtool apiserver; do group "$each"; done
 		programs kubeadm
 		;;
 	*) die "no group \"$1\"; the top of this script lists them" ;;

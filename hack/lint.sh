@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Runs go vet and golangci-lint on all code, tests included. Findings differ
-# between the linter's versions, so it fetches this one unless it is on PATH.
+# Runs go vet and golangci-lint on all code, tests included, and actionlint on
+# the workflows. Findings differ between golangci-lint's versions, so it fetches
+# this one unless it is on PATH.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 version=2.12.2
@@ -21,3 +22,4 @@ fi
 
 go vet -tags kind,chaos ./...
 golangci-lint run --allow-serial-runners ./...
+"$(hack/deps.sh actionlint)/actionlint"

@@ -1,3 +1,4 @@
+# Generated from cluster/chart by "make manifests". Do not edit.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -34,7 +35,8 @@ spec:
         - name: sysctls
           image: sluice:dev
           command: [/usr/local/bin/sluice]
-          args: [--init-only]
+          args:
+            - --init-only
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true

@@ -1,3 +1,4 @@
+# Generated from cluster/chart by "make manifests". Do not edit.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
