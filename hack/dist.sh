@@ -1,26 +1,54 @@
 #!/usr/bin/env bash
-# Builds a reproducible archive per architecture, and SHA256SUMS, in dist/.
-# Run it through "make dist"; ARCHES narrows the architectures.
-# Usage: hack/dist.sh VERSION DATE LDFLAGS
+# Builds a release in a new folder, reproducibly: an archive and an SBOM for each
+# binary, the chart, and SHA256SUMS. Run it through "make dist".
+#   ARCHES, PLUGIN_SYSTEMS  narrow the platforms
+#   CHART_IMAGE             the image repository that the chart defaults to
+# Usage: hack/dist.sh DIR VERSION DATE LDFLAGS
 set -euo pipefail
+mkdir "$1"
+out=$(realpath "$1") version=$2 date=$3 ldflags=$4
 cd "$(dirname "$0")/.."
-version=$1 date=$2 ldflags=$3
 
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
-rm -rf dist
-mkdir dist
+export CGO_ENABLED=0
+go build -o "$stage/bom" ./hack/bom
+
+# pack FOLDER FILE
+pack() {
+	tar -C "$stage" --sort=name --owner=0 --group=0 --numeric-owner --mode=u+rw,go=rX --mtime="$date" -c "$1" |
+		gzip -n >"$out/$2"
+}
+
+# archive PROGRAM SYSTEM ARCH [FOLDER...]
+archive() {
+	local program=$1 system=$2 arch=$3 name=$1-$version-$2-$3
+	local dir=$stage/$name
+	shift 3
+	mkdir "$dir"
+	GOOS=$system GOARCH=$arch go build -trimpath -ldflags "$ldflags" -o "$dir/$program" "./cmd/$program"
+	"$stage/bom" -version "$version" -date "$date" -sbom "$dir/sbom.cdx.json" -notices "$dir/THIRD_PARTY_NOTICES" "$dir/$program"
+	cp "$dir/sbom.cdx.json" "$out/$name.cdx.json"
+	sed "s|@VERSION@|$version|g; s|@PLATFORM@|$system/$arch|g" "hack/readme/$program.md" >"$dir/README.md"
+	find . -maxdepth 1 \( -name SECURITY.md -o -name 'LICENSE*' \) -exec cp {} "$dir" \;
+	if [ $# -gt 0 ]; then cp -RL "$@" "$dir"; fi
+	find "$dir" \( -name '*_test.go' -o -name '*_test.yaml' \) -delete
+	pack "$name" "$name.tar.gz"
+}
+
+cp -RL cluster "$stage/"
+sed -i "s|^version: .*|version: ${version#v}|; s|^appVersion: .*|appVersion: $version|; /make dist/d" "$stage/cluster/chart/Chart.yaml"
+sed -i "s|^  repository: .*|  repository: ${CHART_IMAGE:-sluice}|" "$stage/cluster/chart/values.yaml"
+cp -R "$stage/cluster/chart" "$stage/sluice"
+pack sluice "sluice-${version#v}.tgz"
 
 for arch in ${ARCHES:-amd64 arm64}; do
-	name=sluice-$version-linux-$arch
-	mkdir "$stage/$name"
-	CGO_ENABLED=0 GOOS=linux GOARCH=$arch \
-		go build -trimpath -ldflags "$ldflags" -o "$stage/$name/sluice" ./cmd/sluice
-	find . -maxdepth 1 \( -name README.md -o -name 'LICENSE*' -o -name cluster -o -name docs -o -name examples \) \
-		-exec cp -R {} "$stage/$name" \;
-	tar -C "$stage" --sort=name --owner=0 --group=0 --numeric-owner --mode=u+rw,go=rX --mtime="$date" -c "$name" |
-		gzip -n >"dist/$name.tar.gz"
+	archive sluice linux "$arch" "$stage/cluster" docs examples
+	for system in ${PLUGIN_SYSTEMS:-linux darwin}; do
+		archive kubectl-sluice "$system" "$arch"
+	done
 done
 
-cd dist
-sha256sum -- *.tar.gz | tee SHA256SUMS
+cd "$out"
+sums=$(sha256sum -- *)
+tee SHA256SUMS <<<"$sums"
