@@ -60,6 +60,8 @@ type Plane interface {
 	// nat table was flushed"; the next Write repairs that. suspicious says that
 	// a packet got past the rules, and asks for a closer look.
 	Check(ctx context.Context, suspicious bool) ([]string, error)
+	// Findings receives when Check has news that should not wait a second. It may be nil.
+	Findings() <-chan struct{}
 	// Close frees what Open took. The rules stay.
 	Close()
 }

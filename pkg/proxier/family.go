@@ -128,6 +128,8 @@ func (f *family) loop(ctx context.Context) {
 		case <-due.C:
 		case <-f.hit:
 			f.check(ctx, true)
+		case <-f.plane.Findings():
+			f.check(ctx, false)
 		case <-checks.C:
 			f.check(ctx, false)
 		}

@@ -40,11 +40,10 @@ func TestARejectedServiceKeepsItsLastGoodRules(t *testing.T) {
 		poison.on()
 		w.setEndpoints(bad, ready(w.a2, w.b1, w.b2)...)
 		w.setEndpoints(good, w.a1.Endpoint)
-		w.settle()
-		w.expect(w.client, clusterIP(good), servedBy(w.a1))
+		w.await(w.client, clusterIP(good), servedBy(w.a1))
 		w.expect(w.client, clusterIP(bad), servedBy(w.b1, w.b2))
 		w.awaitLog(`The kernel rejects a Service's rules.*/bad"`)
-		w.expectSeries("sluice_quarantined_service service="+w.namespace+"/bad", 2)
+		w.awaitSeries("sluice_quarantined_service service="+w.namespace+"/bad", 2)
 		w.expectSeries("sluice_quarantined_service", 2)
 		w.awaitSeriesAbove("sluice_restore_failures_total cause=rejected", 0)
 		w.awaitReport("bad in quarantine in both families", func(s reported) bool {
@@ -62,10 +61,15 @@ func TestARejectedServiceKeepsItsLastGoodRules(t *testing.T) {
 			w.must(err)
 			return info.Size()
 		}
-		before := rejections()
-		time.Sleep(5 * time.Second)
-		if got := rejections() - before; got > 4 {
-			w.Errorf("%d retries in 5 s, want at most 2 in each family", got)
+		began, before := time.Now(), rejections()
+		w.eventually(func() error {
+			if got := rejections() - before; got < 3 {
+				return fmt.Errorf("%d retries, want a second one in some family", got)
+			}
+			return nil
+		})
+		if took := time.Since(began); took < 3*time.Second { // A busy machine can only make it longer.
+			w.Errorf("the retries came within %v", took)
 		}
 		w.must(w.a.ExpectStatus(lab.HealthURL+"/healthz", http.StatusOK))
 	})
@@ -138,8 +142,8 @@ func TestARejectedServiceFailsItsHealthCheckWithoutALocalPod(t *testing.T) {
 		w.startWrapped(poison.dir)
 
 		w.setEndpoints(web, ready(w.a1, w.a2, w.b1)...)
+		w.awaitSeries("sluice_quarantined_services", 2)
 		w.settle()
-		w.expectSeries("sluice_quarantined_services", 2)
 		w.expectHealthCheck(web, http.StatusOK, 1)
 
 		w.setEndpoints(web, ready(w.a2, w.b1)...) // a2 is local too, but has no rule.

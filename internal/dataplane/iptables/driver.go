@@ -64,7 +64,7 @@ func (d *Driver) Open(ctx context.Context, config dataplane.Config) (dataplane.P
 	}
 	p.features.Accounting, p.pace.cheapDeletes = o.Accounting, o.Spare
 	p.writer, err = iptrestore.NewWriter(kernel, iptrestore.Config{
-		Owned: rules.Owned(*o), Jumps: rules.Jumps(*o), Lock: d.lock, ComparePeriod: config.SyncPeriod,
+		Owned: rules.Owned(*o), Jumps: rules.Jumps(*o), Lock: d.lock, ComparePeriod: config.SyncPeriod, Background: true,
 		Pending: func() bool { return !config.Queue.Backlog().Empty() },
 		OnBusy: func(holder iptrestore.Holder, waited, next time.Duration) {
 			config.OnLock(&report.Lock{WaitingSince: time.Now().Add(-waited), Holder: holder.String()}, next)
@@ -82,7 +82,9 @@ func (d *Driver) Open(ctx context.Context, config dataplane.Config) (dataplane.P
 }
 
 // Preview implements dataplane.Driver.
-func (d *Driver) Preview(p *plan.Plan) dataplane.Preview {
+func (d *Driver) Preview(p *plan.Plan) dataplane.Preview { return d.preview(p) }
+
+func (d *Driver) preview(p *plan.Plan) view {
 	set := rules.New(d.options(p.Node.Policy), p.Node.NodePorts)
 	for name, r := range p.Services() {
 		set.Set(name, rules.Even(r))

@@ -31,6 +31,8 @@ type plane struct {
 
 func (p *plane) Features() dataplane.Features { return p.features }
 
+func (p *plane) Findings() <-chan struct{} { return p.writer.Compared() }
+
 func (*plane) Close() {}
 
 func (p *plane) Adopt(ctx context.Context) (dataplane.Adopted, error) {

@@ -24,18 +24,22 @@ func (v view) Render(w io.Writer) error {
 	return iptrestore.Render(w, v.rules.Chains(), rules.Jumps(v.rules.Options()))
 }
 
-// Path follows a connection's first packet through the rules' text.
-func (v view) Path(conn plan.Connection) (dataplane.Path, error) {
-	options := v.rules.Options()
-	result, err := trace.Follow(v.rules.Chain, rules.Jumps(options), trace.Packet{
+// follow sends a connection's first packet through the rules' text.
+func (v view) follow(conn plan.Connection) (trace.Result, error) {
+	return trace.Follow(v.rules.Chain, rules.Jumps(v.rules.Options()), trace.Packet{
 		Source: conn.From.Addr, Destination: conn.To, Protocol: conn.Frontend.Protocol, Port: conn.Frontend.Port,
 		Interface: conn.From.Interface, FromNode: conn.From.Node, ToNode: !conn.Frontend.Addr.IsValid() || v.node.IsLocal(conn.To),
 	})
+}
+
+// stops has the targets that end a connection.
+var stops = map[string]plan.Action{"REJECT": plan.Reject, "DROP": plan.Drop}
+
+// Path implements dataplane.Rules.
+func (v view) Path(conn plan.Connection) (dataplane.Path, error) {
+	result, err := v.follow(conn)
 	// Shares are uneven after a withdrawal, and without the statistic match.
-	path := dataplane.Path{
-		Shares: map[netip.AddrPort]float64{}, NoAffinity: options.Lacks.Recent,
-		Stop: map[string]plan.Action{"REJECT": plan.Reject, "DROP": plan.Drop}[result.Verdict],
-	}
+	path := dataplane.Path{Shares: map[netip.AddrPort]float64{}, NoAffinity: v.rules.Options().Lacks.Recent, Stop: stops[result.Verdict]}
 	for _, e := range result.Endpoints {
 		path.Shares[e.Address] += e.Share
 	}

@@ -1,0 +1,67 @@
+// Package compat checks that a program written against the release still builds
+// and works, and that the packages keep to their places.
+package compat
+
+import (
+	"errors"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+)
+
+const module = "github.com/sluice/sluice"
+
+func run(t *testing.T, dir string, args ...string) []string {
+	t.Helper()
+	var stderr strings.Builder
+	command := exec.CommandContext(t.Context(), "go", args...)
+	command.Dir, command.Stderr, command.Env = dir, &stderr, append(os.Environ(), "GOPROXY=off", "CGO_ENABLED=0")
+	out, err := command.Output()
+	if err != nil {
+		t.Fatalf("go %s: %v\n%s", strings.Join(args, " "), err, stderr.String())
+	}
+	return strings.Split(strings.TrimSpace(string(out)), "\n")
+}
+
+func read(t *testing.T, path string) []byte {
+	t.Helper()
+	data, err := os.ReadFile(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return data
+}
+
+// testdata/released.txt is what the program printed when built with the release.
+func TestAProgramInAModuleOfItsOwn(t *testing.T) {
+	dir, root := t.TempDir(), run(t, ".", "list", "-m", "-f", "{{.Dir}}")[0]
+	err := errors.Join(
+		os.CopyFS(dir, os.DirFS("testdata/embedder")),
+		// The project's requirements, so that nothing has to be downloaded.
+		os.WriteFile(filepath.Join(dir, "go.mod"), read(t, filepath.Join(root, "go.mod")), 0o600),
+		os.WriteFile(filepath.Join(dir, "go.sum"), read(t, filepath.Join(root, "go.sum")), 0o600))
+	if err != nil {
+		t.Fatal(err)
+	}
+	run(t, dir, "mod", "edit", "-module=example.com/embedder", "-require="+module+"@v0.0.0", "-replace="+module+"="+root)
+	printed := run(t, dir, "run", ".")
+	for line := range strings.Lines(string(read(t, "testdata/released.txt"))) {
+		if line = strings.TrimSpace(line); !slices.Contains(printed, line) {
+			t.Errorf("it no longer prints %q", line)
+		}
+	}
+}
+
+func TestOnlyADataPlaneKnowsItsRules(t *testing.T) {
+	packages := []string{"pkg/proxier", "internal/model", "internal/plan", "internal/dataplane", "internal/effects/...", "internal/ask/explain"}
+	for _, name := range packages {
+		for _, imported := range run(t, ".", "list", "-f", `{{join .Imports "\n"}}`, module+"/"+name) {
+			if strings.Contains(imported, "/dataplane/iptables") || strings.Contains(imported, "nftables") {
+				t.Errorf("%s imports %s", name, imported)
+			}
+		}
+	}
+}
