@@ -14,35 +14,9 @@ fi
 
 result=$CACHE/debian-$(sha256sum "$0" | cut -c1-12)
 new=$WORK/debian
-keyring=/usr/share/keyrings/debian-archive-keyring.gpg
-
-apt_mirror() {
-	local codename
-	# shellcheck source=/dev/null
-	codename=$(. /etc/os-release && echo "$VERSION_CODENAME")
-	# shellcheck disable=SC2016 # apt expands these
-	apt-get indextargets --no-release-info --format '$(RELEASE) $(COMPONENT) $(REPO_URI)' |
-		awk -v codename="$codename" '($1 == codename || $1 == "stable") && $2 == "main" && !seen++ { print $3 }'
-}
-
-# unpack SUITE DIR PACKAGE... leaves the machine's own apt state alone.
-unpack() {
-	local suite=$1 dir=$2 state=$WORK/apt-$1 deb
-	shift 2
-	local apt=(apt-get -qq -o "Dir::Etc::SourceList=$state/sources.list" -o Dir::Etc::SourceParts=-
-		-o "Dir::State::Lists=$state/lists" -o "Dir::Cache=$state" -o Dir::State::status=/dev/null
-		-o APT::Sandbox::User=root -o Acquire::Retries=3 -o Acquire::Languages=none)
-	if [ ! -d "$state" ]; then
-		mkdir -p "$state/lists/partial"
-		echo "deb [signed-by=$keyring] $mirror $suite main" >"$state/sources.list"
-		"${apt[@]}" update
-	fi
-	(cd "$state" && "${apt[@]}" download "$@")
-	for deb in "$state"/*.deb; do
-		dpkg-deb -x "$deb" "$dir"
-		rm "$deb"
-	done
-}
+apt_state=$WORK
+# shellcheck source=hack/debian-apt.sh
+. hack/debian-apt.sh
 
 # bootstrap FILE PACKAGES
 bootstrap() {
@@ -57,8 +31,7 @@ if [ ! -d "$result" ]; then
 		apt-get -qq update
 		DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends mmdebstrap gpg debian-archive-keyring
 	fi
-	mirror=${DEBIAN_MIRROR:-$(apt_mirror)}
-	: "${mirror:?apt names no Debian mirror; set DEBIAN_MIRROR}"
+	mirror=$(debian_mirror)
 	mkdir "$new"
 	# Debian 12's Docker cannot start a privileged container on a host that lacks
 	# a capability. Debian 13's can, and runs on 12 with that release's runc.
@@ -66,7 +39,7 @@ if [ ! -d "$result" ]; then
 	unpack bookworm "$new/engine" runc tini
 	unpack bookworm "$new/etcd" etcd-server
 
-	common=iptables,nftables,conntrack,netbase,ca-certificates
+	common=iptables,nftables,conntrack,kmod,netbase,ca-certificates
 	bootstrap "$new/base.tar" "$common" &
 	base=$!
 	bootstrap "$new/node.tar" \

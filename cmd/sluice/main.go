@@ -14,8 +14,12 @@ import (
 )
 
 func main() {
-	if filepath.Base(os.Args[0]) == logrunner.Name {
+	switch name := filepath.Base(os.Args[0]); {
+	case name == logrunner.Name:
 		os.Exit(logrunner.Main(os.Args[1:]))
+	case plainIPTables.MatchString(name):
+		fmt.Fprintln(os.Stderr, "Error:", execIPTables(name, os.Args[1:]))
+		os.Exit(1)
 	}
 	os.Exit(run())
 }

@@ -20,7 +20,7 @@ import (
 
 // Under one of the product's names, the test binary is the product.
 func TestMain(m *testing.M) {
-	if name := filepath.Base(os.Args[0]); name == "kube-proxy" || name == logrunner.Name {
+	if name := filepath.Base(os.Args[0]); name == "kube-proxy" || name == logrunner.Name || plainIPTables.MatchString(name) {
 		main()
 	}
 	nstest.Main(m)

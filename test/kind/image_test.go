@@ -45,6 +45,7 @@ func (c *cluster) checkInvocations(t *testing.T) {
 					return contains(rules, family.want)
 				})
 			}
+			must(t, contains(run(t, "docker", "exec", id, "iptables-save", "-t", "nat"), webIP))
 			must(t, contains(run(t, "docker", "exec", id, "sluice", "status"), installer.backend))
 			if installer.logsToFile {
 				run(t, "docker", "exec", id, "sh", "-c", "test -s "+logPath)
@@ -56,7 +57,26 @@ func (c *cluster) checkInvocations(t *testing.T) {
 			}
 		})
 	}
+	t.Run("Gardener's init container", func(t *testing.T) {
+		id := c.startImage(t, files, "nft", []string{"sh", "-e", "-c", initScript})
+		if code := run(t, "docker", "wait", id); code != "0" {
+			t.Errorf("exit code %s, want 0", code)
+		}
+	})
 }
+
+// initScript cleans up as Gardener does after a change of mode, and runs the
+// other small tools that kube-proxy's image has.
+const initScript = `
+echo ipvs >/tmp/mode
+old=$(cat /tmp/mode)
+kube-proxy --v=2 --cleanup --config=/var/lib/kube-proxy-config/config --proxy-mode="$old"
+grep ipvs /tmp/mode
+wc -l /tmp/mode
+rm /tmp/mode
+sleep 0
+modprobe --version
+`
 
 // installerFiles returns a tree for /var/lib with the configuration that
 // kubeadm wrote, and a kubeconfig for kube-proxy's service account.

@@ -29,6 +29,10 @@ func (o *Options) Load() (*Settings, error) {
 	if err := s.resolveNodeName(o.flag("hostname-override")); err != nil {
 		return nil, err
 	}
+	if o.Cleanup {
+		// Installers name the mode that they leave, whatever it was, and cleaning covers all.
+		s.Config.Mode = modeIPTables
+	}
 	if err := s.validate(); err != nil {
 		return nil, fmt.Errorf("invalid configuration: %w", err)
 	}
