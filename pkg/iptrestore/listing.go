@@ -42,6 +42,7 @@ func (l *listing) parse(line []byte) {
 	if bytes.HasPrefix(line, []byte{'['}) {
 		counters, line, _ = bytes.Cut(line, []byte{' '})
 	}
+	line = bytes.TrimRight(line, " ") // iptables-nft 1.8.7 ends a rule without a target in a space.
 	command, rest, _ := bytes.Cut(line, []byte{' '})
 	name, rule, _ := bytes.Cut(rest, []byte{' '})
 	switch {

@@ -74,7 +74,7 @@ func FuzzFindFlock(f *testing.F) {
 	})
 }
 
-const sampleSave = "# Generated\n*nat\n:OUTPUT ACCEPT [0:0]\n:A - [0:0]\n:B - [0:0]\n-A OUTPUT -j A\n[1:2] -A A -j B\n-A A\n-N C\n-A C -j RETURN\nCOMMIT\n"
+const sampleSave = "# Generated\n*nat\n:OUTPUT ACCEPT [0:0]\n:A - [0:0]\n:B - [0:0]\n-A OUTPUT -j A\n[1:2] -A A -j B\n-A A\n-N C\n-A C -j RETURN\n-A C -p tcp \nCOMMIT\n"
 
 func parseListing(pieces ...string) map[string][]string {
 	l := newListing(func(chain string) bool { return chain != "OUTPUT" })
@@ -85,7 +85,7 @@ func parseListing(pieces ...string) map[string][]string {
 }
 
 func TestListing(t *testing.T) {
-	want := map[string][]string{"OUTPUT": nil, "A": {"[1:2]-j B", ""}, "B": nil, "C": {"-j RETURN"}}
+	want := map[string][]string{"OUTPUT": nil, "A": {"[1:2]-j B", ""}, "B": nil, "C": {"-j RETURN", "-p tcp"}}
 	if got := parseListing(sampleSave); !maps.EqualFunc(got, want, slices.Equal) {
 		t.Errorf("got %q", got)
 	}
