@@ -1,7 +1,7 @@
 version: "2"
 run:
   timeout: 15m
-  build-tags: [kind, chaos]
+  build-tags: [kind, chaos, kernels]
 linters:
   default: standard
   enable:

@@ -9,7 +9,7 @@ PREFIX ?= /usr/local
 IMAGE  ?= sluice:dev
 ARCH   ?= amd64
 
-.PHONY: build plugin manifests install test demo scale chaos lint image dist e2e-kind clean help
+.PHONY: build plugin manifests install test demo scale chaos lint image dist e2e-kind test-kernels clean help
 
 build: ## Build the static binary bin/sluice
 	$(GO_BUILD) -o bin/sluice ./cmd/sluice
@@ -50,8 +50,11 @@ dist: ## Build the archives, SBOMs, chart and checksums of a release in dist/
 e2e-kind: build plugin ## Swap Sluice in and out of a real kind cluster (KEEP=1 leaves it up)
 	hack/e2e-kind.sh $(ARGS)
 
+test-kernels: build ## Steer packets on Linux 5.10, 6.1 and 6.12 under qemu (KERNELS, ARGS)
+	hack/test-kernels.sh $(ARGS)
+
 clean: ## Remove what the targets above built
 	rm -rf bin dist
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
