@@ -13,11 +13,12 @@ import (
 
 	yamlv2 "go.yaml.in/yaml/v2"
 	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/kube-proxy/config/v1alpha1"
 	kjson "sigs.k8s.io/json"
 	"sigs.k8s.io/yaml"
+
+	"github.com/sluice/sluice/internal/source/textfile"
 )
 
 // maxFileSize is the most that a ConfigMap holds.
@@ -41,7 +42,7 @@ func Decode(file io.Reader) (*v1alpha1.KubeProxyConfiguration, []string, error) 
 	}
 	documents, warnings, err := splitDocuments(text)
 	if err != nil {
-		return nil, nil, withSyntaxHint(err, text)
+		return nil, nil, textfile.WithHint(err, text, 1)
 	}
 	document, err := pickDocument(documents)
 	if err != nil {
@@ -63,12 +64,12 @@ func Decode(file io.Reader) (*v1alpha1.KubeProxyConfiguration, []string, error) 
 
 // readText returns a file as UTF-8, whichever byte order mark it has.
 func readText(file io.Reader) ([]byte, error) {
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(file, unicode.BOMOverride(transform.Nop)), maxFileSize+1))
+	text, err := textfile.Read(file, unicode.UTF8, maxFileSize)
 	switch {
+	case errors.Is(err, textfile.ErrTooLarge):
+		return nil, errors.New("larger than 1 MiB, so not a configuration file")
 	case err != nil:
 		return nil, err
-	case len(text) > maxFileSize:
-		return nil, errors.New("larger than 1 MiB, so not a configuration file")
 	case bytes.IndexByte(text, 0) >= 0:
 		return nil, errors.New("holds NUL bytes: save it as UTF-8 text")
 	}
@@ -159,21 +160,8 @@ func decodeAt(path []string, value json.RawMessage) (err error) {
 }
 
 func describeType(mismatch *json.UnmarshalTypeError) string {
-	field := mismatch.Field
-	switch kind := mismatch.Type.Kind().String(); {
-	case strings.HasSuffix(field, "Period") || strings.HasSuffix(field, "Timeout"):
+	if strings.HasSuffix(mismatch.Field, "Period") || strings.HasSuffix(mismatch.Field, "Timeout") {
 		return "a duration with its unit, such as 30s"
-	case kind == "bool":
-		return "true or false, without quotes"
-	case kind == "slice":
-		return "a list"
-	case kind == "struct" || kind == "map":
-		return "a mapping"
-	case kind == "string":
-		return "a string"
-	case kind == "float32":
-		return "a number, without quotes"
-	default:
-		return "a whole number (" + kind + "), without quotes"
 	}
+	return textfile.Describe(mismatch.Type)
 }

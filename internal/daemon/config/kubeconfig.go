@@ -11,6 +11,8 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+
+	"github.com/sluice/sluice/internal/source/textfile"
 )
 
 // RESTConfig says how to reach the API server: by the kubeconfig and --master,
@@ -54,7 +56,7 @@ func ExplainKubeconfig(path string, err error) error {
 		return fmt.Errorf(`%s is no kubeconfig: that has "kind: Config" and "apiVersion: v1"`, path)
 	case loadErr != nil:
 		text, _ := readText(bytes.NewReader(data)) // Without it there is just no hint.
-		return withSyntaxHint(err, text)
+		return textfile.WithHint(err, text, 1)
 	case clientcmd.IsEmptyConfig(err):
 		return fmt.Errorf("%s names no API server: %s", path, brokenLink(config))
 	}

@@ -1,7 +1,9 @@
 package manifest
 
 import (
+	"cmp"
 	"crypto/sha256"
+	"encoding/json"
 	"fmt"
 	"strconv"
 	"strings"
@@ -19,6 +21,9 @@ import (
 
 // maxWarnings keeps a mistake that every object repeats from flooding the log.
 const maxWarnings = 20
+
+// maxNesting bounds lists of lists, as each level scans all that it holds.
+const maxNesting = 5
 
 // apiVersions has the kinds that are read.
 var apiVersions = map[string]string{
@@ -84,8 +89,9 @@ func (c *collector) add(v value) error {
 	if err != nil {
 		return err
 	}
-	if implied, isList := itemType(h.TypeMeta); isList && h.Items != nil {
-		return c.addElements(value{v.piece, v.path + ".items", h.Items, implied})
+	if implied, isList := h.itemType(); isList && h.Items != nil {
+		v.path, v.json, v.implied = v.path+".items", h.Items, implied
+		return c.addElements(v)
 	} else if h.Kind == "List" {
 		return v.errorAt("kind", "this List has no items")
 	}
@@ -106,11 +112,13 @@ func (c *collector) add(v value) error {
 }
 
 func (c *collector) addElements(v value) error {
-	elements, err := v.elements()
-	if err != nil {
-		return err
+	var items []json.RawMessage
+	if strings.Count(v.path, "[") >= maxNesting || json.Unmarshal(v.json, &items) != nil {
+		return v.errorAt("", "expected a list of objects")
 	}
-	for _, element := range elements {
+	for i, item := range items {
+		element := v
+		element.path, element.json = fmt.Sprintf("%s[%d]", v.path, i), item
 		if err := c.add(element); err != nil {
 			return err
 		}
@@ -132,7 +140,7 @@ func isOurs(v value, t metav1.TypeMeta) (bool, error) {
 		return true, nil
 	}
 	for kind := range apiVersions {
-		if levenshtein.ComputeDistance(strings.ToLower(t.Kind), strings.ToLower(kind)) <= min(2, len(kind)/3) {
+		if len(t.Kind) < 2*len(kind) && levenshtein.ComputeDistance(strings.ToLower(t.Kind), strings.ToLower(kind)) <= min(2, len(kind)/3) {
 			return false, v.errorAt("kind", fmt.Sprintf("unknown kind %q; did you mean %s?", t.Kind, kind))
 		}
 	}
@@ -147,77 +155,62 @@ type object interface {
 	metav1.Object
 }
 
-// admit does what an API server would: it decodes v into o, and then has
-// prepare apply the defaults and check the result. It reports whether o is
-// the first of its name; a later one replaces it.
-func (c *collector) admit(v value, kind string, o object, prepare func() field.ErrorList) (first bool, err error) {
+// admit does what an API server would: it decodes v into o, and then has check
+// apply the defaults and find the first fault. A later object of the same name
+// replaces the earlier one, and is not added to count.
+func admit[T object](c *collector, v value, kind string, o T, check func(*checks, T), count *int) error {
 	unknown, err := v.decode(o)
 	if err != nil {
-		return false, err
+		return err
 	}
-	problems := prepare()
+	found := &checks{seen: map[string]bool{}}
+	if check(found, o); kind != "Node" {
+		o.SetNamespace(cmp.Or(o.GetNamespace(), metav1.NamespaceDefault))
+		found.name(field.NewPath("metadata", "namespace"), o.GetNamespace(), validation.IsDNS1123Label)
+	}
 	name := kind + " " + strconv.Quote(strings.TrimPrefix(o.GetNamespace()+"/"+o.GetName(), "/"))
-	if len(problems) > 0 {
-		cause := fmt.Sprintf("%s: %v", name, problems[0])
-		if len(unknown) > 0 {
-			cause += fmt.Sprintf(" (note the unknown field %q)", unknown[0])
-		}
-		return false, v.errorAt(problems[0].Field, cause)
+	if fault := found.fault; fault != nil && len(unknown) > 0 {
+		return v.errorAt(fault.Field, fmt.Sprintf("%s: %v (note the unknown field %q)", name, fault, unknown[0]))
+	} else if fault != nil {
+		return v.errorAt(fault.Field, fmt.Sprintf("%s: %v", name, fault))
 	}
 	for _, path := range unknown {
 		c.warn(v, path, "%s: unknown field %q is ignored", name, path)
 	}
 	key := objectKey{kind, o.GetNamespace(), o.GetName()}
-	this := definition{v.piece.file, sha256.Sum256(v.json)}
-	earlier, repeated := c.seen[key]
-	if repeated && earlier.hash != this.hash {
+	this := definition{v.file, sha256.Sum256(v.json)}
+	if earlier, repeated := c.seen[key]; !repeated {
+		*count++
+	} else if earlier.hash != this.hash {
 		c.warn(v, "metadata.name", "%s replaces its earlier definition in %s", name, earlier.file)
 	}
 	c.seen[key] = this
-	return !repeated, nil
-}
-
-func (c *collector) addService(v value) error {
-	service := &corev1.Service{}
-	first, err := c.admit(v, "Service", service, func() field.ErrorList {
-		defaultService(service)
-		return validateService(service)
-	})
-	if err != nil {
-		return err
-	}
-	if first {
-		c.result.Services++
-	}
-	c.warnOfUnallocated(v, service)
-	c.result.Update.SetService(service)
 	return nil
 }
 
-// warnOfUnallocated points out what only an API server could have filled in.
-func (c *collector) warnOfUnallocated(v value, s *corev1.Service) {
+func (c *collector) addService(v value) error {
+	s := &corev1.Service{}
+	if err := admit(c, v, "Service", s, (*checks).service, &c.result.Services); err != nil {
+		return err
+	}
+	c.result.Update.SetService(s)
+	// Only an API server could have filled these in.
 	if s.Spec.ClusterIP == "" && s.Spec.Type != corev1.ServiceTypeExternalName {
 		c.warn(v, "spec", "Service \"%s/%s\" has no clusterIP, so it gets no rules", s.Namespace, s.Name)
-		return
+		return nil
 	}
 	for i, port := range s.Spec.Ports {
 		if s.Spec.Type == corev1.ServiceTypeNodePort && port.NodePort == 0 {
 			c.warn(v, fmt.Sprintf("spec.ports[%d]", i), "Service \"%s/%s\" has no nodePort for port %d, and none is allocated", s.Namespace, s.Name, port.Port)
 		}
 	}
+	return nil
 }
 
 func (c *collector) addEndpointSlice(v value) error {
 	slice := &discoveryv1.EndpointSlice{}
-	first, err := c.admit(v, "EndpointSlice", slice, func() field.ErrorList {
-		defaultEndpointSlice(slice)
-		return validateEndpointSlice(slice)
-	})
-	if err != nil {
+	if err := admit(c, v, "EndpointSlice", slice, (*checks).endpointSlice, &c.result.EndpointSlices); err != nil {
 		return err
-	}
-	if first {
-		c.result.EndpointSlices++
 	}
 	if slice.Labels[discoveryv1.LabelServiceName] == "" {
 		c.warn(v, "metadata.labels", "EndpointSlice \"%s/%s\" has no label %s, so it belongs to no Service",
@@ -233,15 +226,8 @@ func (c *collector) addNode(v value, h header) error {
 		return nil
 	}
 	node := &corev1.Node{}
-	first, err := c.admit(v, "Node", node, func() field.ErrorList {
-		defaultNode(node)
-		return validateNode(node)
-	})
-	if err != nil {
+	if err := admit(c, v, "Node", node, (*checks).node, &c.result.Nodes); err != nil {
 		return err
-	}
-	if first {
-		c.result.Nodes++
 	}
 	c.result.NodeName = node.Name
 	c.result.Update.SetNode(node)

@@ -4,12 +4,10 @@
 package manifest
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"io"
-	"runtime"
-	"slices"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/sluice/sluice/internal/model"
 )
@@ -34,17 +32,25 @@ type Result struct {
 // takes the one called nodeName or, if that is empty, the only one. An error
 // in a file starts with the file's name and the line.
 func Read(paths []string, stdin io.Reader, nodeName string) (*Result, error) {
+	return readPaths(context.Background(), paths, stdin, nodeName)
+}
+
+func readPaths(ctx context.Context, paths []string, stdin io.Reader, nodeName string) (*Result, error) {
 	c := newCollector(nodeName)
 	for _, path := range paths {
-		names, err := expand(path)
-		if err != nil {
-			return nil, err
+		names := []string{path}
+		if path != Stdin {
+			files, err := takeSnapshot(path)
+			if err != nil {
+				return nil, err
+			}
+			names = files.names()
 		}
 		if len(names) == 0 {
 			return nil, fmt.Errorf("%s: the folder has no .yaml, .yml or .json file", path)
 		}
 		for _, name := range names {
-			if err := c.addFile(name, stdin); err != nil {
+			if err := c.addFile(ctx, name, stdin); err != nil {
 				return nil, err
 			}
 		}
@@ -52,52 +58,37 @@ func Read(paths []string, stdin io.Reader, nodeName string) (*Result, error) {
 	return c.finish(), nil
 }
 
-// batchSize is how many pieces are held as JSON at a time.
-const batchSize = 256
-
-func (c *collector) addFile(path string, stdin io.Reader) error {
-	name, data, err := readFile(path, stdin)
+func (c *collector) addFile(ctx context.Context, path string, stdin io.Reader) error {
+	whole, err := readFile(path, stdin)
 	if err != nil {
 		return err
 	}
-	whole, err := normalize(name, data)
+	documents, err := whole.documents()
 	if err != nil {
 		return err
 	}
-	pieces, err := split(whole)
-	if err != nil {
-		return err
-	}
-	for batch := range slices.Chunk(pieces, batchSize) {
-		for _, converted := range convertAll(batch) {
-			if converted.err != nil {
-				return converted.err
+	var total weight
+	count := 0
+	for _, document := range documents {
+		pieces, err := document.items()
+		if err != nil {
+			return err
+		}
+		if count += len(pieces); max(count, len(documents)) > maxDocuments {
+			return fileError(whole.file, errManyDocuments)
+		}
+		for _, p := range pieces {
+			v, err := p.convert()
+			if total.add(v.weight); err == nil && !total.fits(fileLimit) {
+				return fileError(whole.file, errHeavyFile)
 			}
-			if err := c.add(converted.value); err != nil {
+			if err == nil {
+				err = c.add(v)
+			}
+			if err := cmp.Or(ctx.Err(), err); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
-}
-
-type conversion struct {
-	value value
-	err   error
-}
-
-// convertAll spreads the parsing of YAML, which is most of the work, over the
-// cores. It keeps the order, so that the first error is the one reported.
-func convertAll(pieces []piece) []conversion {
-	results := make([]conversion, len(pieces))
-	var group errgroup.Group
-	group.SetLimit(runtime.GOMAXPROCS(0))
-	for i, p := range pieces {
-		group.Go(func() error {
-			results[i].value, results[i].err = p.convert()
-			return nil
-		})
-	}
-	_ = group.Wait() // The errors are in the results.
-	return results
 }

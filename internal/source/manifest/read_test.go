@@ -2,10 +2,12 @@ package manifest
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -42,6 +44,7 @@ endpoints:
   conditions:
     ready: false
 `
+	bom  = "\uFEFF"
 	both = service + "---\n" + slice
 	// bothState has the defaults: namespace, protocols and the slice's port name.
 	bothState = `default/web [10.96.0.10] 80/tcp -> ""/tcp:8080 10.244.0.5 10.244.0.6(not ready)`
@@ -111,48 +114,53 @@ func edit(text, old, replacement string) string {
 
 // padding makes a list large enough to be read item by item, in five lines.
 func padding(indent string) string {
-	return item(indent, "apiVersion: v1\nkind: ConfigMap\ndata:\n  text: |\n    - "+strings.Repeat("x", largeDocument))
+	return item(indent, "apiVersion: v1\nkind: ConfigMap\ndata:\n  text: |\n    - "+strings.Repeat("x", largeList))
 }
 
 func TestFormsOfTheSameContent(t *testing.T) {
-	utf16 := func(order unicode.Endianness, bom unicode.BOMPolicy, text string) string {
-		return must(unicode.UTF16(order, bom).NewEncoder().String(strings.ReplaceAll(text, "\n", "\r\n")))
+	utf16 := func(order unicode.Endianness, mark unicode.BOMPolicy, text string) string {
+		return must(unicode.UTF16(order, mark).NewEncoder().String(strings.ReplaceAll(text, "\n", "\r\n")))
 	}
 	kubectl := list(item("", service), item("", slice))
 	typed := "apiVersion: v1\nkind: ServiceList\nitems:\n" + item("", untyped(service))
 	for name, text := range map[string]string{
-		"documents":            both,
-		"slice first":          slice + "---\n" + service,
-		"empty documents":      "# head\n---\n---\n" + service + "--- # note\n\n# only a comment\n---\n" + slice + "---",
-		"directive and ends":   "%YAML 1.2\n---\n" + service + "...\n" + slice + "...\n",
-		"no last line feed":    strings.TrimSpace(both),
-		"indented":             "  " + strings.ReplaceAll(service, "\n", "\n  ") + "\n---\n" + slice,
-		"BOM and CRLF":         byteOrderMark + strings.ReplaceAll(both, "\n", "\r\n"),
-		"CR":                   strings.ReplaceAll(both, "\n", "\r"),
-		"concatenated BOMs":    byteOrderMark + service + byteOrderMark + "---\n" + slice,
-		"Latin-1 comment":      "# caf\xe9\n" + both,
-		"PowerShell":           utf16(unicode.LittleEndian, unicode.UseBOM, kubectl),
-		"UTF-16BE JSON":        utf16(unicode.BigEndian, unicode.UseBOM, toJSON(kubectl)),
-		"UTF-16 without BOM":   utf16(unicode.LittleEndian, unicode.IgnoreBOM, both),
-		"List":                 kubectl,
-		"large List":           list(item("", service), "# note\n\n", padding(""), item("", slice)),
-		"large indented List":  list(item("  ", service), padding("  "), item("  ", slice)),
-		"large typed list":     typed + padding("") + "---\n" + slice,
-		"typed list":           typed + "---\n" + slice,
-		"empty lists":          list() + "---\n" + toJSON(list()) + "\n---\n{kind: List, items: []}\n---\n" + both,
-		"JSON List":            toJSON(kubectl),
-		"JSON typed list":      toJSON(typed) + toJSON(slice),
-		"JSON lines":           toJSON(service) + "\n" + toJSON(slice) + "\n",
-		"JSON array":           "[" + toJSON(service) + ",\n\t" + toJSON(slice) + "]",
-		"JSON documents":       toJSON(service) + "\n---\n" + toJSON(slice),
-		"flow style":           "{apiVersion: v1, kind: Service, metadata: {name: web}, spec: {clusterIP: 10.96.0.10, ports: [{port: 80},]}}\n---\n" + slice,
-		"YAML 1.1 boolean":     edit(both, "false", "no"),
-		"merge with override":  edit(both, "- port: 80\n", "- <<: {port: 1}\n    port: 80\n"),
-		"only clusterIPs":      edit(both, "clusterIP: 10.96.0.10", "clusterIPs: [10.96.0.10]"),
-		"leading zeros":        edit(both, "10.96.0.10", "010.096.0.10"),
-		"an identical repeat":  both + "---\n" + service,
-		"other kinds":          both + "---\napiVersion: apps/v1\nkind: Deployment\n---\napiVersion: v1\nkind: Secret\n---\napiVersion: v1\nkind: Endpoints\n---\napiVersion: v1\nkind: Pod",
-		"another Service kind": both + "---\napiVersion: serving.knative.dev/v1\nkind: Service\nmetadata: {name: web}\n",
+		"documents":             both,
+		"slice first":           slice + "---\n" + service,
+		"empty documents":       "# head\n---\n---\n" + service + "--- # note\n\n# only a comment\n---\n" + slice + "---",
+		"directive and ends":    "%YAML 1.2\n---\n" + service + "...\n" + slice + "...\n",
+		"no last line feed":     strings.TrimSpace(both),
+		"indented":              "  " + strings.ReplaceAll(service, "\n", "\n  ") + "\n---\n" + slice,
+		"BOM and CRLF":          bom + strings.ReplaceAll(both, "\n", "\r\n"),
+		"CR":                    strings.ReplaceAll(both, "\n", "\r"),
+		"concatenated BOMs":     bom + service + bom + "---\n" + slice,
+		"Latin-1 comment":       "# caf\xe9\n" + both,
+		"PowerShell":            utf16(unicode.LittleEndian, unicode.UseBOM, kubectl),
+		"UTF-16BE JSON":         utf16(unicode.BigEndian, unicode.UseBOM, toJSON(kubectl)),
+		"UTF-16 without BOM":    utf16(unicode.LittleEndian, unicode.IgnoreBOM, both),
+		"List":                  kubectl,
+		"large List":            list(item("", service), "# note\n\n", padding(""), item("", slice)),
+		"large indented List":   list(item("  ", service), padding("  "), item("  ", slice)),
+		"large typed list":      typed + padding("") + "---\n" + slice,
+		"typed list":            typed + "---\n" + slice,
+		"empty lists":           list() + "---\n" + toJSON(list()) + "\n---\n{kind: List, items: []}\n---\n" + both,
+		"JSON List":             toJSON(kubectl),
+		"JSON typed list":       toJSON(typed) + toJSON(slice),
+		"JSON lines":            toJSON(service) + "\n" + toJSON(slice) + "\n",
+		"JSON array":            "[" + toJSON(service) + ",\n\t" + toJSON(slice) + "]",
+		"JSON documents":        toJSON(service) + "\n---\n" + toJSON(slice),
+		"flow style":            "{apiVersion: v1, kind: Service, metadata: {name: web}, spec: {clusterIP: 10.96.0.10, ports: [{port: 80},]}}\n---\n" + slice,
+		"YAML 1.1 boolean":      edit(both, "false", "no"),
+		"merge with override":   edit(both, "- port: 80\n", "- <<: {port: 1}\n    port: 80\n"),
+		"anchors":               edit(edit(both, "name: web\n", "name: &n web\n  labels: {app: *n}\n"), "- addresses: [10.244.0.6]", "- <<: {addresses: [10.244.0.6]}"),
+		"UTF-16BE without BOM":  utf16(unicode.BigEndian, unicode.IgnoreBOM, both),
+		"large JSON List":       toJSON(list(item("", service), padding(""), item("", slice))),
+		"large JSON typed list": toJSON(slice) + toJSON(typed+padding("")),
+		"large JSON array":      "[" + toJSON(service) + "," + toJSON(list(padding(""))) + "," + toJSON(slice) + "]",
+		"only clusterIPs":       edit(both, "clusterIP: 10.96.0.10", "clusterIPs: [10.96.0.10]"),
+		"leading zeros":         edit(both, "10.96.0.10", "010.096.0.10"),
+		"an identical repeat":   both + "---\n" + service,
+		"other kinds":           both + "---\napiVersion: apps/v1\nkind: Deployment\n---\napiVersion: v1\nkind: Secret\n---\napiVersion: v1\nkind: Endpoints\n---\napiVersion: v1\nkind: Pod",
+		"another Service kind":  both + "---\napiVersion: serving.knative.dev/v1\nkind: Service\nmetadata: {name: web}\n",
 	} {
 		t.Run(name, func(t *testing.T) {
 			result, err := read(text, "ours")
@@ -181,7 +189,7 @@ func TestErrorsNameTheLineAndCause(t *testing.T) {
 		{spec("  nodePort: 30080"), `:9: Service "default/web": spec.ports[0].nodePort: Forbidden: needs type NodePort`},
 		{spec("- port: 81"), `:8: Service "default/web": spec.ports[0].name: Required value`},
 		{spec("  name: a\n  - {name: b, port: 80}"), `:10: Service "default/web": spec.ports[1].port: Duplicate value: "80/TCP"`},
-		{spec("- port: \"81\""), `:9: spec.ports[1].port: expected a whole number, without quotes, but found a string`},
+		{spec("- port: \"81\""), `:9: spec.ports[1].port: expected a whole number (int32), without quotes, but found a string`},
 		{spec("type: Nodeport"), `:9: Service "default/web": spec.type: Unsupported value`},
 		{spec("externalTrafficPolicy: local"), `:9: Service "default/web": spec.externalTrafficPolicy: Unsupported value`},
 		{spec("clusterIPs: [10.96.0.11]"), `must be the same as clusterIP`},
@@ -192,20 +200,27 @@ func TestErrorsNameTheLineAndCause(t *testing.T) {
 		{spec("sessionAffinity: ClientIP\n  sessionAffinityConfig: {clientIP: {timeoutSeconds: 0}}"), `:10: Service "default/web": spec.sessionAffinityConfig.clientIP.timeoutSeconds: Invalid`},
 		{spec("selector: {app.example.com/version: 1}"), `:9: spec.selector.app.example.com/version: expected a string (put it in quotes), but found a number`},
 		{edit(both, "10.244.0.6", `"fd00::6"`), `:21: EndpointSlice "default/web-1": endpoints[1].addresses[0]: Invalid value: "fd00::6": must be an IPv4 address`},
-		{edit(both, "addressType: IPv4\n", ""), `:10: EndpointSlice "default/web-1": addressType: Unsupported value`},
+		{edit(both, "addressType: IPv4\n", ""), `:10: EndpointSlice "default/web-1": addressType: Required value`},
 		{edit(both, "k8s.io/v1", "k8s.io/v1beta1"), `:10: kind EndpointSlice needs apiVersion "discovery.k8s.io/v1"`},
 		{edit(both, "kind: Service", "kind: service"), `:2: unknown kind "service"; did you mean Service?`},
 		{edit(both, "kind: EndpointSlice\n", ""), `:10: this object has no kind`},
 		{nodeNamed("ours") + "spec: {podCIDR: 10.244.0.0}", `:7: Node "ours": spec.podCIDRs[0]: Invalid value`},
+		{edit(service, "- port: 80\n", "- <<: {port: 1}\n    port: 80\n    port: 81\n"), `:10: invalid YAML: key "port" already set in map`},
+		{"# <<: in a comment\n" + service + slice, `:10: invalid YAML: key "apiVersion" already set in map`},
+		{service + "... # end\n" + slice, `invalid YAML: did not find expected <document start>`},
+		{service + "--- {kind: Secret}\n", `only a comment may follow "---"`},
+		{"---\n---\n---\n# note\n---\n" + edit(service, "80", "0"), `:13: Service "default/web": spec.ports[0].port`},
+		{"[\n" + toJSON(list(padding(""))) + ",\n\n" + toJSON(edit(service, "80", "0")) + "]", `:4: Service "default/web": spec.ports[0].port`},
+		{"kind: Secret\ndata: &a [*a]", `anchor 'a' value contains itself`},
 		{service + slice, `:9: invalid YAML: key "apiVersion" already set in map (is a "---" missing`},
-		{edit(both, "  name: web-1", "\tname: web-1"), `:13: invalid YAML: found character that cannot start any token (indent with spaces`},
+		{edit(both, "  name: web-1", "\tname: web-1"), `:13: invalid YAML: found character that cannot start any token (line 13 is indented with a tab`},
 		{edit(both, "  labels:", " labels:"), `:14: invalid YAML: did not find expected key`},
 		{"  kind: Secret\n" + service, `invalid YAML: did not find expected <document start>`},
 		{edit(both, "kind: Service", "kind: Ｓｅｒｖｉｃｅ"), `:2: "Ｓｅｒｖｉｃｅ" cannot be the name of a kind`},
-		{edit(both, "kind: Service", "kind:\u00a0Service"), `:2: a no-break space`},
-		{"```yaml\n" + both + "```\n", `:1: a Markdown fence`},
-		{"// note\n" + prettyJSON, `:1: neither YAML nor JSON has // comments`},
-		{edit(both, "port: 80", "port: 80.5"), `:8: spec.ports[0].port: expected a whole number, without quotes, but found 80.5`},
+		{edit(both, "kind: Service", "kind:\u00a0Service"), `(line 2 has a non-breaking space`},
+		{"```yaml\n" + both + "```\n", `(line 1 is a Markdown fence`},
+		{"// note\n" + prettyJSON, `(line 1 is a // comment`},
+		{edit(both, "port: 80", "port: 80.5"), `:8: spec.ports[0].port: expected a whole number (int32), without quotes, but found 80.5`},
 		{edit(both, "name: web", "name: web\n  creationTimestamp: yesterday"), `:5: metadata.creationTimestamp: expected a time such as`},
 		{both + "\x00\x00", `:24: control character '\x00'`},
 		{"NAME  TYPE\nweb  ClusterIP\n", `:1: expected a Kubernetes object, but found "NAME  TYPE web  ClusterIP"`},
@@ -218,7 +233,7 @@ func TestErrorsNameTheLineAndCause(t *testing.T) {
 		{edit(prettyJSON, `"kind":"Service",`, `"kind":"Service"`), `:8: invalid JSON: invalid character '"' after object key:value pair`},
 		{edit(prettyJSON, `"port":80}`, `"port":80,"port":81}`), `:10: duplicate field "spec.ports[0].port"`},
 		{toJSON(service) + "\n" + toJSON(slice)[:50], `:2: invalid JSON: the text ends in the middle of a value`},
-		{"kind: Secret\ndata: " + strings.Repeat("x", maxPieceSize), `:1: this object is larger than 16 MiB`},
+		{"kind: Secret\ndata: " + strings.Repeat("x", objectLimit.bytes), `:1: this object is larger than 16 MiB`},
 	} {
 		if _, err := read(c.text, "ours"); err == nil || !strings.HasPrefix(err.Error(), "<stdin>:") || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("got  %v\nwant %s", err, c.want)
@@ -300,6 +315,68 @@ func TestSizeLimit(t *testing.T) {
 		if _, err := Read([]string{path}, stdin, ""); err == nil || !strings.Contains(err.Error(), "limit of 512 MiB") {
 			t.Errorf("%s: got %v", path, err)
 		}
+	}
+}
+
+// numbered repeats a format with each number below count.
+func numbered(format string, count int) string {
+	var text strings.Builder
+	for i := range count {
+		fmt.Fprintf(&text, format, i)
+	}
+	return text.String()
+}
+
+// floods are files within the size limit that would take gigabytes or minutes
+// to parse, each with its refusal.
+func floods() map[string]struct{ text, want string } {
+	const heavy, many = "this object is larger than 16 MiB or 500000 values", "more than 250000 documents"
+	aliases := func(count int) string {
+		return "kind: Secret\na: &a " + strings.Repeat("x", 100_000) + "\nb: [" + strings.Repeat("*a,", count) + "]\n"
+	}
+	doubling := "kind: Secret\na0: &a0 [x]\n"
+	for i := range 100 {
+		doubling += fmt.Sprintf("a%d: &a%[1]d [*a%d, *a%[2]d]\n", i+1, i)
+	}
+	tiny := strings.Repeat("0,", 15<<19)
+	return map[string]struct{ text, want string }{
+		"aliases of a long string": {aliases(20_000), heavy},
+		"aliases of aliases":       {doubling, heavy},
+		"separators":               {strings.Repeat("---\n", 10<<20), many},
+		"keys":                     {service + numbered("k%d: 1\n", 500_000), heavy},
+		"JSON keys":                {`{"kind":"Secret",` + numbered(`"k%d":1,`, 500_000) + `"a":1}`, heavy},
+		"tiny YAML values":         {"kind: Secret\ndata: [" + tiny + "]", heavy},
+		"tiny YAML items":          {list(strings.Repeat("- ~\n", 15<<18)), many},
+		"tiny JSON items":          {`{"kind":"List","items":[` + tiny + "0]}", many},
+		"tiny JSON documents":      {strings.Repeat("[]", 15<<19), many},
+		"nested lists":             {strings.Repeat("[", 9000) + strings.Repeat("]", 9000), "expected a list of objects"},
+		"addresses":                {service + "  externalIPs: [" + strings.Repeat("192.0.2.1,", 20_001) + "]", "spec.externalIPs: Too many"},
+		"a long kind":              {"kind: " + strings.Repeat("x", 1<<20), "xxx"},
+	}
+}
+
+func TestFloodsAreRefused(t *testing.T) {
+	for name, c := range floods() {
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		_, err := read(c.text, "")
+		runtime.ReadMemStats(&after)
+		if err == nil || !strings.Contains(err.Error(), c.want) || len(err.Error()) > 1100 {
+			t.Errorf("%s: got %.200v, want %q in a short message", name, err, c.want)
+		}
+		if allocated := after.TotalAlloc - before.TotalAlloc; allocated > 512<<20 {
+			t.Errorf("%s: the refusal allocated %d MiB", name, allocated>>20)
+		}
+	}
+}
+
+func TestAliasesCountTowardsTheFilesLimit(t *testing.T) {
+	defer func(limit weight) { fileLimit = limit }(fileLimit)
+	fileLimit.bytes = 1 << 20
+	document := "---\nkind: Secret\na: &a " + strings.Repeat("x", 1000) + "\nb: [" + strings.Repeat("*a,", 100) + "]\n"
+	must(read(strings.Repeat(document, 9), ""))
+	if _, err := read(strings.Repeat(document, 11), ""); !errors.Is(err, errHeavyFile) {
+		t.Errorf("got %v", err)
 	}
 }
 

@@ -2,11 +2,13 @@ package manifest
 
 import (
 	"context"
+	"errors"
 	"path/filepath"
 	"sync"
 	"time"
 
 	"github.com/fsnotify/fsnotify"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/model"
@@ -58,64 +60,47 @@ func (s *Source) Status() report.Source {
 // Run follows the files until ctx ends. It fails only if the path is unusable
 // from the start. While any file is broken or missing, the sink hears nothing.
 func (s *Source) Run(ctx context.Context) error {
-	if _, err := takeSnapshot(s.path); err != nil {
+	if s.path == Stdin {
+		return errors.New("standard input cannot be followed for changes; name a file or a folder")
+	} else if _, err := s.snapshot(); err != nil {
 		return err
 	}
-	changes, stop := s.notifications(ctx)
-	defer stop()
-	for {
-		wait := settleTime
-		if s.step(ctx) {
-			wait = pollInterval
-		}
-		// The first part is not cut short, so that a busy folder costs little.
-		time.Sleep(settleTime)
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-changes:
-		case <-time.After(wait - settleTime):
-		}
-	}
-}
-
-// notifications signals when something happens in or next to the path.
-func (s *Source) notifications(ctx context.Context) (changes <-chan struct{}, stop func()) {
-	logger := klog.FromContext(ctx)
 	watcher, err := fsnotify.NewWatcher()
 	if err != nil {
-		logger.Error(err, "No inotify; polling the manifests instead", "interval", pollInterval)
-		return nil, func() {}
+		klog.FromContext(ctx).Error(err, "No inotify; polling the manifests instead", "interval", pollInterval)
+		wait.UntilWithContext(ctx, func(ctx context.Context) { s.step(ctx) }, pollInterval/2)
+		return nil
 	}
-	// A watch stays with a file that is replaced, so it is made anew after
-	// each event. Polling covers for one that fails.
-	watch := func() {
+	defer watcher.Close()
+	for {
+		// A watch stays with a file that is replaced, so it is made anew.
+		// Polling covers for one that fails.
 		_ = watcher.Add(filepath.Dir(filepath.Clean(s.path)))
 		_ = watcher.Add(s.path)
-	}
-	watch()
-	signal := make(chan struct{}, 1)
-	var wg sync.WaitGroup
-	wg.Go(func() {
-		for open := true; open; {
+		next := settleTime
+		if s.step(ctx) {
+			next = pollInterval
+		}
+		stepped := time.Now()
+		// An event only brings the next step forward, so that a busy folder costs little.
+		for due := time.NewTimer(next); time.Since(stepped) < next; {
 			select {
-			case _, open = <-watcher.Events:
-			case _, open = <-watcher.Errors:
-			}
-			select {
-			case signal <- struct{}{}:
-				watch()
-			default:
+			case <-ctx.Done():
+				return nil
+			case <-due.C:
+			case <-watcher.Errors:
+			case <-watcher.Events:
+				next = settleTime
+				due.Reset(next - time.Since(stepped))
 			}
 		}
-	})
-	return signal, func() { watcher.Close(); wg.Wait() }
+	}
 }
 
 // step reads the files if they have changed and come to rest. It reports
 // whether nothing is left to wait for.
 func (s *Source) step(ctx context.Context) (idle bool) {
-	now, err := takeSnapshot(s.path)
+	now, err := s.snapshot()
 	if s.seenAt.IsZero() || !now.equal(s.seen) {
 		s.seen, s.seenAt = now, time.Now()
 		return false
@@ -128,8 +113,9 @@ func (s *Source) step(ctx context.Context) (idle bool) {
 	}
 	var result *Result
 	if err == nil {
-		result, err = Read(now.names(), nil, s.nodeName)
-		if after, _ := takeSnapshot(s.path); !after.equal(now) {
+		reading, stop := s.untilChanged(ctx, now)
+		result, err = readPaths(reading, now.names(), nil, s.nodeName)
+		if stop(); errors.Is(err, context.Canceled) || s.changedSince(now) {
 			return false
 		}
 	}
@@ -141,6 +127,31 @@ func (s *Source) step(ctx context.Context) (idle bool) {
 		s.deliver(ctx, result)
 	}
 	return true
+}
+
+// untilChanged returns a context that ends once the files differ from a snapshot.
+func (s *Source) untilChanged(ctx context.Context, files snapshot) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(ctx)
+	go wait.UntilWithContext(ctx, func(context.Context) {
+		if s.changedSince(files) {
+			cancel()
+		}
+	}, 4*settleTime)
+	return ctx, cancel
+}
+
+// snapshot refuses a pipe or a device, which a single read may take.
+func (s *Source) snapshot() (snapshot, error) {
+	files, err := takeSnapshot(s.path)
+	if info := files[s.path]; info != nil && !info.Mode().IsRegular() {
+		return nil, fileError(s.path, errors.New("not a regular file, so it cannot be followed for changes"))
+	}
+	return files, err
+}
+
+func (s *Source) changedSince(earlier snapshot) bool {
+	now, _ := s.snapshot()
+	return !now.equal(earlier)
 }
 
 func (s *Source) fail(ctx context.Context, err error) {

@@ -1,10 +1,13 @@
 package manifest
 
 import (
+	"context"
+	"errors"
 	"os"
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"go.uber.org/goleak"
@@ -27,12 +30,17 @@ type follower struct {
 	states chan string
 }
 
-// follow starts on a path that holds both, and waits for the first update.
-func follow(t *testing.T, path string, lossSettleTime time.Duration) follower {
-	t.Parallel()
+func newFollower(t *testing.T, path string, lossSettleTime time.Duration) follower {
 	f := follower{t: t, states: make(chan string, 100)}
 	f.Source = New(path, "ours", func(u *model.Update) { f.states <- state(u) })
 	f.lossSettleTime = lossSettleTime
+	return f
+}
+
+// follow starts on a path that holds both, and waits for the first update.
+func follow(t *testing.T, path string, lossSettleTime time.Duration) follower {
+	t.Parallel()
+	f := newFollower(t, path, lossSettleTime)
 	var wg sync.WaitGroup
 	wg.Go(func() {
 		if err := f.Run(t.Context()); err != nil {
@@ -66,32 +74,29 @@ func (f follower) awaitError(want string) {
 	}
 }
 
-// dawdle gives the Source time to see a state that it must not pass on.
-func dawdle() { time.Sleep(10 * settleTime) }
-
 func TestWaysOfSaving(t *testing.T) {
-	saves := map[string]func(t *testing.T, path string){
-		"in place": func(t *testing.T, path string) { write(t, path, moved) },
-		"rename over it": func(t *testing.T, path string) {
+	saves := map[string]func(t *testing.T, path string, pause func()){
+		"in place": func(t *testing.T, path string, _ func()) { write(t, path, moved) },
+		"rename over it": func(t *testing.T, path string, pause func()) {
 			write(t, path+".tmp", moved)
-			dawdle()
+			pause()
 			check(t, os.Rename(path+".tmp", path))
 		},
-		"move it away first": func(t *testing.T, path string) {
+		"move it away first": func(t *testing.T, path string, pause func()) {
 			check(t, os.Rename(path, path+"~"))
-			dawdle()
+			pause()
 			write(t, path, moved)
 		},
-		"empty it first": func(t *testing.T, path string) {
+		"empty it first": func(t *testing.T, path string, pause func()) {
 			write(t, path, "")
-			dawdle()
+			pause()
 			write(t, path, moved)
 		},
-		"a writer that pauses at a valid half": func(_ *testing.T, path string) {
+		"a writer that pauses at a valid half": func(_ *testing.T, path string, pause func()) {
 			file := must(os.Create(path))
 			defer file.Close()
 			must(file.WriteString(moved[:len(service)]))
-			dawdle()
+			pause()
 			must(file.WriteString(moved[len(service):]))
 		},
 	}
@@ -100,8 +105,13 @@ func TestWaysOfSaving(t *testing.T) {
 			t.Run(name+", "+kind, func(t *testing.T) {
 				dir := t.TempDir()
 				write(t, dir+"/web.yaml", both)
-				f := follow(t, dir+suffix, patience)
-				save(t, dir+"/web.yaml")
+				f := newFollower(t, dir+suffix, patience)
+				// Two steps see a change and read it, so the Source meets every state.
+				pause := func() { f.step(t.Context()); f.step(t.Context()) }
+				pause()
+				f.next(bothState)
+				save(t, dir+"/web.yaml", pause)
+				pause()
 				f.next(movedState)
 			})
 		}
@@ -139,13 +149,17 @@ func TestFaultsKeepTheLastGoodState(t *testing.T) {
 
 	write(t, dir+"/web.yaml", edit(moved, "port: 80", "port: eighty"))
 	f.awaitError(dir + "/web.yaml:8: spec.ports[0].port: expected a whole number")
+	stale := f.Status().StaleSince
 	check(t, os.Rename(dir, dir+".old"))
 	f.awaitError(dir + ": no such file or directory")
+	if since := f.Status().StaleSince; since.IsZero() || !since.Equal(stale) {
+		t.Errorf("stale since %v, and after a second fault since %v", stale, since)
+	}
 
 	write(t, dir+".new/web.yaml", moved)
 	check(t, os.Rename(dir+".new", dir))
 	f.next(movedState)
-	if status := f.Status(); status.Error != "" || status.LastContact.IsZero() {
+	if status := f.Status(); status.Error != "" || status.LastContact.IsZero() || !status.StaleSince.IsZero() {
 		t.Errorf("status after recovery: %+v", status)
 	}
 }
@@ -159,6 +173,24 @@ func TestRemovalTakesEffect(t *testing.T) {
 	f.next("default/web [10.96.0.10] 80/tcp")
 	check(t, os.Remove(dir+"/service.yaml"))
 	f.next("")
+}
+
+func TestANewerSaveCancelsARead(t *testing.T) {
+	dir := t.TempDir()
+	write(t, dir+"/web.yaml", both)
+	synctest.Test(t, func(t *testing.T) {
+		s := New(dir, "", nil)
+		ctx, stop := s.untilChanged(t.Context(), must(takeSnapshot(dir)))
+		defer stop()
+		if time.Sleep(time.Second); ctx.Err() != nil {
+			t.Fatal("cancelled without a save")
+		}
+		write(t, dir+"/web.yaml", both+"# newer\n")
+		time.Sleep(time.Second)
+		if _, err := readPaths(ctx, []string{Stdin}, strings.NewReader(both+"---\n{broken"), ""); !errors.Is(err, context.Canceled) {
+			t.Errorf("the read went on, to %v", err)
+		}
+	})
 }
 
 func TestUnusablePath(t *testing.T) {

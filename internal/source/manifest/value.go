@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"reflect"
 	"strconv"
 	"strings"
 	"time"
@@ -14,16 +13,20 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	strictjson "sigs.k8s.io/json"
+
+	"github.com/sluice/sluice/internal/source/textfile"
 )
 
 // value is something in a piece, as JSON. Its lines are worked out only when
 // a message needs one.
 type value struct {
-	piece piece
+	piece
+	weight weight
+	// tree parses the piece, once.
+	tree func() (*yamlv3.Node, error)
 	// path leads from the piece's root to the value, as in ".items[3]".
-	path    string
-	json    []byte
-	implied metav1.TypeMeta
+	path string
+	json []byte
 }
 
 // header is what tells objects and lists apart.
@@ -33,6 +36,16 @@ type header struct {
 		Name json.RawMessage `json:"name"`
 	} `json:"metadata"`
 	Items json.RawMessage `json:"items"`
+}
+
+// itemType returns the type that a list implies for its items, and whether h
+// is a list at all.
+func (h header) itemType() (metav1.TypeMeta, bool) {
+	kind, isList := strings.CutSuffix(h.Kind, "List")
+	if kind == "" {
+		return metav1.TypeMeta{}, isList
+	}
+	return metav1.TypeMeta{APIVersion: h.APIVersion, Kind: kind}, isList
 }
 
 func (v value) header() (header, error) {
@@ -50,19 +63,6 @@ func (v value) header() (header, error) {
 		return h, v.errorAt("", "this object has no kind")
 	}
 	return h, nil
-}
-
-// elements returns the values in an array.
-func (v value) elements() ([]value, error) {
-	var items []json.RawMessage
-	if err := json.Unmarshal(v.json, &items); err != nil {
-		return nil, v.errorAt("", "expected a list of objects")
-	}
-	values := make([]value, len(items))
-	for i, item := range items {
-		values[i] = value{v.piece, fmt.Sprintf("%s[%d]", v.path, i), item, v.implied}
-	}
-	return values, nil
 }
 
 // decode fills object, and returns the fields that it has no place for.
@@ -100,32 +100,17 @@ func (v value) decodeError(err error) error {
 	}
 	found := strings.NewReplacer("array", "a list", "object", "a mapping", "bool", "a boolean",
 		"string", "a string", "number ", "", "number", "a number").Replace(typeErr.Value)
-	return v.errorAt(path, fmt.Sprintf("%s: expected %s, but found %s", path, describe(typeErr.Type), found))
-}
-
-func describe(t reflect.Type) string {
-	switch t.Kind() {
-	case reflect.String:
-		return "a string (put it in quotes)"
-	case reflect.Bool:
-		return "true or false, without quotes"
-	case reflect.Slice:
-		return "a list"
-	case reflect.Struct, reflect.Map:
-		return "a mapping"
-	default:
-		return "a whole number, without quotes"
-	}
+	return v.errorAt(path, fmt.Sprintf("%s: expected %s, but found %s", path, textfile.Describe(typeErr.Type), found))
 }
 
 // pathAt returns the path of the JSON value that reaches offset.
 func pathAt(text []byte, offset int64) string {
 	decoder := json.NewDecoder(bytes.NewReader(text))
-	var search func(path string) (string, bool)
-	search = func(path string) (string, bool) {
+	var search func() (string, bool)
+	search = func() (string, bool) {
 		token, err := decoder.Token()
 		if err != nil || decoder.InputOffset() >= offset {
-			return path, true
+			return "", true
 		}
 		if _, opens := token.(json.Delim); !opens {
 			return "", false
@@ -136,14 +121,14 @@ func pathAt(text []byte, offset int64) string {
 				key, _ := decoder.Token()
 				step = fmt.Sprint(".", key)
 			}
-			if found, ok := search(path + step); ok {
-				return found, true
+			if rest, ok := search(); ok {
+				return step + rest, true
 			}
 		}
 		_, err = decoder.Token()
-		return path, err != nil
+		return "", err != nil
 	}
-	path, _ := search("")
+	path, _ := search()
 	return strings.TrimPrefix(path, ".")
 }
 
@@ -151,11 +136,10 @@ func pathAt(text []byte, offset int64) string {
 // "spec.ports[0].port", or of the nearest thing around it that exists.
 func (v value) errorAt(field, cause string) error {
 	line := 1
-	var root yamlv3.Node
-	if yamlv3.Unmarshal(v.piece.text, &root) == nil && len(root.Content) > 0 {
+	if root, err := v.tree(); err == nil && len(root.Content) > 0 {
 		line = lineOf(root.Content[0], root.Content[0].Line, v.path+"."+field)
 	}
-	return v.piece.errorAtLine(line, cause)
+	return v.errorAtLine(line, cause)
 }
 
 // lineOf follows path down from node, which is introduced on the given line.
