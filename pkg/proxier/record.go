@@ -64,6 +64,7 @@ func (f *family) adopt(ctx context.Context) {
 func (f *family) check(ctx context.Context, suspicious bool) {
 	logger := klog.FromContext(ctx)
 	found, err := f.plane.Check(ctx, suspicious)
+	f.metrics.Checks.WithLabelValues(string(f.name)).Inc()
 	if err != nil && !f.checkFailed && ctx.Err() == nil {
 		logger.Error(err, "Cannot compare the rules with the kernel's")
 	}

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net/http"
 	"testing"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -85,7 +84,7 @@ func TestAFamilyWithoutServicesNeverFailsHealth(t *testing.T) {
 		w.setZone("east")
 		_, err := w.a.IPTables(w.backend, lab.IPv6, "-t", "nat", "-F")
 		w.must(err)
-		time.Sleep(4 * time.Second)
+		w.awaitChecks(4) // Health waits two seconds for a change.
 
 		w.awaitStatus(lab.HealthURL+"/livez", http.StatusOK)
 		w.expect(w.client, clusterIP(web), servedBy(w.a1))

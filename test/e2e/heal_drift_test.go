@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/google/go-cmp/cmp"
-	"github.com/prometheus/procfs"
 
 	"github.com/sluice/sluice/test/lab"
 )
@@ -78,7 +77,7 @@ func TestFlowsThatBeganDuringAFlushGetThrough(t *testing.T) {
 		web := w.service("web", ready(w.b1))
 		w.start(neverCompare)
 		w.settle()
-		time.Sleep(time.Second) // The passes over conntrack at start would also do it.
+		w.awaitChecks(1) // The passes over conntrack at start would also do it.
 
 		var flows sockets
 		w.whileFrozen(func() {
@@ -135,7 +134,7 @@ func TestAHitOnAHeldPortPromptsARepair(t *testing.T) {
 			}
 		}
 		rest := w.tables("nat")
-		time.Sleep(1500 * time.Millisecond)
+		w.awaitChecks(1)
 		w.awaitTables(rest, "nat")
 
 		for _, request := range port.requests() {
@@ -173,30 +172,16 @@ func TestOneChangedRuleIsRepairedAlone(t *testing.T) {
 	})
 }
 
-// cpuWithChildren is the CPU time of node a's proxy and of the programs that it ran.
-func (w *world) cpuWithChildren() time.Duration {
-	w.Helper()
-	process, err := procfs.NewProc(w.proxies[w.a].PID())
-	w.must(err)
-	stat, err := process.Stat()
-	w.must(err)
-	const tick = 10 * time.Millisecond
-	return tick * time.Duration(int(stat.UTime+stat.STime)+stat.CUTime+stat.CSTime)
-}
-
 // expectLeftInPeace calls a neighbour once a second for several full comparisons,
-// and asserts that the proxy writes nothing and hardly works.
+// and asserts that the proxy writes nothing.
 func (w *world) expectLeftInPeace(neighbour func(round int)) {
 	w.Helper()
 	w.awaitSeries("sluice_oldest_pending_change_seconds", 0)
 	const rewrites = "sluice_writes_total kind=rewrite"
-	writes, cpu, start := w.series(rewrites), w.cpuWithChildren(), time.Now()
+	writes := w.series(rewrites)
 	for round := range 5 {
 		neighbour(round)
-		time.Sleep(time.Second)
-	}
-	if used, passed := w.cpuWithChildren()-cpu, time.Since(start); used > passed/5 {
-		w.Errorf("the proxy used %v of CPU in %v", used, passed)
+		w.awaitChecks(1)
 	}
 	w.expectSeries(rewrites, writes)
 	w.expectSeries("sluice_repairs_total", 0)

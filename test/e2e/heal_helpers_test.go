@@ -78,3 +78,11 @@ func (w *world) awaitSeriesAbove(series string, limit float64) {
 		return nil
 	})
 }
+
+// awaitChecks waits for n whole rounds of the proxy's check for drift, which are a
+// second apart. It is how a test gives the proxy time to do what it must not.
+func (w *world) awaitChecks(n float64) {
+	w.Helper()
+	const checks = "sluice_drift_checks_total ip_family=IPv4"
+	w.awaitSeriesAbove(checks, w.series(checks)+n)
+}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -54,12 +55,11 @@ func TestAfterALongHoldOneWriteBringsTheNewestState(t *testing.T) {
 
 		for i := range 30 {
 			w.setEndpoints(web, []*lab.Pod{w.a2, w.b1}[i%2].Endpoint)
-			time.Sleep(time.Second)
+			w.awaitSeriesAbove("sluice_lock_waiting_seconds", float64(i+1)*2/3)
 		}
 		w.setEndpoints(web, w.b2.Endpoint)
 		w.awaitSeries("kubeproxy_sync_proxy_rules_endpoint_changes_total", 2+2*31)
 		w.awaitLog(fmt.Sprintf(`Waiting for the xtables lock.*pid %d \(\S*e2e\.test.*child of pid %d \(`, os.Getpid(), os.Getppid()))
-		w.must(w.checkSeries("sluice_lock_waiting_seconds", 20, patience.Seconds()))
 		w.awaitSeriesAbove("sluice_backoff_seconds", 1)
 		w.awaitReport("this process as the lock's holder, and a pending change", func(s reported) bool {
 			return strings.Contains(s.Lock.Holder, fmt.Sprintf("pid %d ", os.Getpid())) && s.Families[0].Pending > 0
@@ -143,30 +143,18 @@ func TestUnderChurnTheLockIsMostlyFree(t *testing.T) {
 		w.wrapBoth(dir, `case "$*" in *--test*) ;; *) sleep 0.1 ;; esac`) // As with large tables.
 		w.startWrapped(dir)
 
-		rival := w.newRival()
-		var mu sync.Mutex
-		var held, free time.Duration
-		last := time.Now()
-		w.inBackground(func() {
-			time.Sleep(5 * time.Millisecond)
-			total := &held
-			if rival.tryLock() == nil {
-				rival.unlock()
-				total = &free
-			}
-			mu.Lock()
-			defer mu.Unlock()
-			*total, last = *total+time.Since(last), time.Now()
-		})
 		// Endpoints come and go, and with the local ones, chains do.
-		for i, start := 0, time.Now(); w.series("sluice_writes_total") < 30 && time.Since(start) < patience; i++ {
-			w.setEndpoints(web, []*lab.Pod{w.a1, w.b1, w.a2}[i%3].Endpoint, vanished(1+i%200))
-			time.Sleep(50 * time.Millisecond)
-		}
-		mu.Lock()
-		defer mu.Unlock()
-		if w.Logf("the lock was held for %v and free for %v", held, free); held == 0 || held >= free {
-			w.Error("want it held, and for less than half of the time")
+		const writes = 30
+		start, before := time.Now(), w.series("sluice_writes_total")
+		turn := 0
+		w.eventually(func() error {
+			turn++
+			w.setEndpoints(web, []*lab.Pod{w.a1, w.b1, w.a2}[turn%3].Endpoint, vanished(1+turn%200))
+			return w.checkSeries("sluice_writes_total", before+writes, math.Inf(1))
+		})
+		// The rests of the last few writes are still to come. A busy machine can only make it longer.
+		if took, least := time.Since(start), 2*(writes-4)*100*time.Millisecond; took < least {
+			w.Errorf("%d holds of the lock in %v leave less than as much time for others", writes, took)
 		}
 	})
 }

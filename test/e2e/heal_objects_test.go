@@ -34,7 +34,7 @@ func TestServicesThatClaimOneAddressAndPort(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
 		// The names sort against the ages, which are kept in whole seconds.
 		older := w.service("z-older", ready(w.a1), withExternalIPs)
-		time.Sleep(time.Second)
+		time.Sleep(time.Until(older.CreationTimestamp.Add(time.Second)))
 		w.service("newer", ready(w.b1), withExternalIPs)
 		owner := w.service("owner", nil)
 		w.update(older, func(s *corev1.Service) { s.Spec.ExternalIPs = append(s.Spec.ExternalIPs, owner.Spec.ClusterIPs...) })

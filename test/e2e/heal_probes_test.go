@@ -104,7 +104,7 @@ func TestWithProbesOffADeadEndpointStaysIn(t *testing.T) {
 		w.failProbes("-A", w.b1)
 		w.start(w.probing("--probe-endpoints=false")...)
 
-		time.Sleep(2 * time.Second) // Ten intervals.
+		w.awaitChecks(2) // Ten intervals.
 		w.expect(w.client, web, servedBy(w.a1, w.b1))
 		w.expectSeries("sluice_probed_endpoints", 0)
 		w.expectSeries("sluice_ejections_total", 0)

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/google/go-cmp/cmp"
 	corev1 "k8s.io/api/core/v1"
@@ -205,7 +204,7 @@ func TestNothingIsWrittenBeforeTheFirstLists(t *testing.T) {
 		w.awaitStatus(lab.HealthURL+"/livez", http.StatusOK)
 		load := w.newLoad()
 		load.connect(w.outside, nodePort(w.a, web))
-		time.Sleep(2 * time.Second)
+		w.awaitChecks(2)
 		w.must(w.a.ExpectStatus(lab.HealthURL+"/readyz", http.StatusServiceUnavailable))
 		w.awaitTables(rules, "nat", "filter")
 

@@ -22,7 +22,7 @@ type Metrics struct {
 
 	// Sluice's.
 	LockWait, LockHold, RestoreDuration, BatchRules *metrics.HistogramVec
-	Writes, Failures, Repairs                       *metrics.CounterVec
+	Writes, Failures, Checks, Repairs               *metrics.CounterVec
 	Backoff, Quarantined                            *metrics.GaugeVec
 
 	registry metrics.KubeRegistry
@@ -61,6 +61,7 @@ func New(registry metrics.KubeRegistry) *Metrics {
 	m.BatchRules = m.histogram("sluice_batch_rules", "Rules added or deleted by a write.", metrics.ExponentialBuckets(1, 4, 11))
 	m.Writes = m.counter("sluice_writes_total", "Writes that changed the kernel, by kind: rewrite, withdraw or collect.", FamilyLabel, "kind")
 	m.Failures = m.counter("sluice_restore_failures_total", "Failed writes by cause. The cause lock counts warnings about a long wait.", FamilyLabel, "cause")
+	m.Checks = m.counter("sluice_drift_checks_total", "Times that the rules were checked for changes by other programs.", FamilyLabel)
 	m.Repairs = m.counter("sluice_repairs_total", "Times that another program's change to the rules was found.", FamilyLabel)
 	m.Backoff = m.gauge("sluice_backoff_seconds", "Current step of the backoff after a failed write or a busy lock.", FamilyLabel)
 	m.Quarantined = m.gauge("sluice_quarantined_service", "1 for each Service whose rules the kernel rejects.", FamilyLabel, "service")

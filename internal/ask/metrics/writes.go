@@ -27,7 +27,7 @@ func (m *Metrics) ForFamily(family ipfamily.Family) *Writes {
 	for _, cause := range []string{"lock", "rejected", "too_long", "timeout", "system"} {
 		m.Failures.WithLabelValues(label, cause)
 	}
-	for _, counter := range []*metrics.CounterVec{m.RestoreFailures, m.PartialRestoreFailures, m.ConntrackDeleted, m.Repairs} {
+	for _, counter := range []*metrics.CounterVec{m.RestoreFailures, m.PartialRestoreFailures, m.ConntrackDeleted, m.Checks, m.Repairs} {
 		counter.WithLabelValues(label)
 	}
 	for _, histogram := range []*metrics.HistogramVec{m.ConntrackDuration, m.ProgrammingDuration, m.PartialSyncDuration, m.LockWait, m.LockHold} {

@@ -1,18 +1,68 @@
 package api
 
 import (
+	"bytes"
 	"context"
+	"io"
 	"sync"
 	"testing"
+	"time"
 
+	"golang.org/x/sys/unix"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/serializer/streaming"
+	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/rest"
+	restwatch "k8s.io/client-go/rest/watch"
 
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/test/lab"
 	"github.com/sluice/sluice/test/scale/dataset"
 )
+
+// BenchmarkDecode turns the protobuf of 10,000 Services of 15 endpoints into the
+// model, without a server: as lists and as watch events, beside the library.
+func BenchmarkDecode(b *testing.B) {
+	const mediaType = runtime.ContentTypeProtobuf
+	for _, s := range samples(10000, 15) {
+		list, events := must(runtime.Encode(encoderFor(mediaType), s.list)), encodeEvents(mediaType, s.list)
+		stream := serializerFor(mediaType).StreamSerializer
+		drain := func(decoder watch.Decoder) {
+			for range 10000 {
+				_, o, err := decoder.Decode()
+				s.set(&model.Update{}, must(o, err).(object))
+			}
+		}
+		body := func() io.ReadCloser { return io.NopCloser(bytes.NewReader(events)) }
+		run := func(name string, decode func()) {
+			b.Run(s.resource+"/"+name, func(b *testing.B) {
+				b.ReportAllocs()
+				start := cpuTime()
+				for b.Loop() {
+					decode()
+				}
+				b.ReportMetric((cpuTime()-start).Seconds()*1000/float64(b.N), "cpu-ms/op")
+			})
+		}
+		run("list/sluice", func() { must(s.decodeOurselves(list)) })
+		run("list/library", func() {
+			decoded, _ := s.decodeWithLibrary(must(io.ReadAll(bytes.NewReader(list))))
+			s.contentOf(decoded)
+		})
+		run("watch/sluice", func() { drain(newEventDecoder(body(), s.newObject, func(error) {})) })
+		run("watch/library", func() {
+			drain(restwatch.NewDecoder(streaming.NewDecoder(stream.NewFrameReader(body()), stream.Serializer), serializerFor(mediaType).Serializer))
+		})
+	}
+}
+
+// cpuTime includes the garbage collector's.
+func cpuTime() time.Duration {
+	var usage unix.Rusage
+	must(0, unix.Getrusage(unix.RUSAGE_SELF, &usage))
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
 
 // BenchmarkFirstLists times a start against a real API server with 10,000
 // Services of 15 endpoints.

@@ -3,14 +3,17 @@ package api
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"slices"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	kjson "sigs.k8s.io/json"
 )
 
 // The parts of Kubernetes' protobuf encoding that frame a list: a magic
@@ -27,9 +30,12 @@ const (
 	maxField = 64 << 20
 )
 
+var errRepeatedItems = errors.New("the answer has two lists of items")
+
 // decodeList hands each item of a protobuf or JSON list to emit, holding only
 // one at a time. A list that is cut short is an error, since the missing
-// items would count as deleted.
+// items would count as deleted. An item is valid only during the call. The
+// library would hold the whole answer and every object: see BenchmarkDecode.
 func decodeList(body io.Reader, newObject func() object, emit func(object)) (metav1.ListMeta, error) {
 	r := bufio.NewReaderSize(body, 64<<10)
 	decode := decodeJSONList
@@ -44,10 +50,8 @@ func decodeList(body io.Reader, newObject func() object, emit func(object)) (met
 		err = io.ErrUnexpectedEOF
 	}
 	if err != nil {
-		return meta, fmt.Errorf("reading the list: %w", err)
+		err = fmt.Errorf("reading the list: %w", err)
 	}
-	// An unread end would cost the connection on HTTP/1.
-	_, err = io.Copy(io.Discard, r)
 	return meta, err
 }
 
@@ -57,7 +61,9 @@ func decodeProtobufList(r *bufio.Reader, newObject func() object, emit func(obje
 	if err != nil {
 		return meta, err
 	}
-	for end := fields.offset + size; fields.offset < end; {
+	var lean leanDecoder
+	end := fields.offset + size
+	for fields.offset < end {
 		number, data, err := fields.next()
 		if err != nil {
 			return meta, err
@@ -67,7 +73,7 @@ func decodeProtobufList(r *bufio.Reader, newObject func() object, emit func(obje
 			err = meta.Unmarshal(data)
 		case listItems:
 			o := newObject()
-			if err = o.Unmarshal(data); err == nil {
+			if err = lean.decode(data, o); err == nil {
 				emit(o)
 			}
 		}
@@ -75,7 +81,10 @@ func decodeProtobufList(r *bufio.Reader, newObject func() object, emit func(obje
 			return meta, err
 		}
 	}
-	return meta, nil
+	if fields.offset != end {
+		return meta, errors.New("the items do not end where the list does")
+	}
+	return meta, fields.finish()
 }
 
 // fieldReader reads length-delimited protobuf fields from a stream.
@@ -107,6 +116,20 @@ func (f *fieldReader) enterList() (uint64, error) {
 	}
 }
 
+// finish reads what follows the list. An unread end would cost the connection on HTTP/1.
+func (f *fieldReader) finish() error {
+	for {
+		if _, err := f.r.Peek(1); errors.Is(err, io.EOF) {
+			return nil
+		}
+		if number, _, err := f.next(); err != nil {
+			return err
+		} else if number == unknownRaw {
+			return errRepeatedItems
+		}
+	}
+}
+
 // next returns a field, whose data is valid until the next call.
 func (f *fieldReader) next() (number uint64, data []byte, err error) {
 	number, size, err := f.header()
@@ -122,7 +145,7 @@ func (f *fieldReader) header() (number, size uint64, err error) {
 	if err != nil {
 		return 0, 0, err
 	}
-	if tag&7 != wireBytes {
+	if tag&7 != wireBytes || tag > math.MaxInt32 {
 		return 0, 0, fmt.Errorf("protobuf field %d has the unexpected wire type %d", tag>>3, tag&7)
 	}
 	size, err = binary.ReadUvarint(f)
@@ -140,13 +163,13 @@ func (f *fieldReader) value(size uint64) ([]byte, error) {
 }
 
 func decodeJSONList(r *bufio.Reader, newObject func() object, emit func(object)) (meta metav1.ListMeta, err error) {
-	d := json.NewDecoder(r)
+	d := kjson.NewDecoderCaseSensitivePreserveInts(r)
 	if token, err := d.Token(); err != nil {
 		return meta, err
 	} else if token != json.Delim('{') {
 		return meta, errors.New("the answer is no JSON object")
 	}
-	for d.More() {
+	for hasItems := false; d.More(); {
 		key, err := d.Token()
 		if err != nil {
 			return meta, err
@@ -155,7 +178,10 @@ func decodeJSONList(r *bufio.Reader, newObject func() object, emit func(object))
 		case "metadata":
 			err = d.Decode(&meta)
 		case "items":
-			err = decodeJSONItems(d, newObject, emit)
+			if hasItems {
+				return meta, errRepeatedItems
+			}
+			hasItems, err = true, decodeJSONItems(d, newObject, emit)
 		default:
 			err = d.Decode(new(json.RawMessage))
 		}
@@ -163,11 +189,16 @@ func decodeJSONList(r *bufio.Reader, newObject func() object, emit func(object))
 			return meta, err
 		}
 	}
-	_, err = d.Token()
-	return meta, err
+	if _, err := d.Token(); err != nil {
+		return meta, err
+	}
+	if _, err := d.Token(); !errors.Is(err, io.EOF) {
+		return meta, cmp.Or(err, errors.New("something follows the list"))
+	}
+	return meta, nil
 }
 
-func decodeJSONItems(d *json.Decoder, newObject func() object, emit func(object)) error {
+func decodeJSONItems(d kjson.Decoder, newObject func() object, emit func(object)) error {
 	if token, err := d.Token(); err != nil || token == nil {
 		return err
 	} else if token != json.Delim('[') {

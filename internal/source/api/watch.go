@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 
+	"google.golang.org/protobuf/encoding/protowire"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
@@ -46,9 +47,9 @@ func (d *eventDecoder) Decode() (watch.EventType, runtime.Object, error) {
 		o = &metav1.Status{}
 	}
 	if envelope, isProtobuf := bytes.CutPrefix(event.Object.Raw, []byte(protobufMagic)); isProtobuf {
-		var unknown runtime.Unknown
-		if err = unknown.Unmarshal(envelope); err == nil {
-			err = o.Unmarshal(unknown.Raw)
+		var raw []byte
+		if raw, err = field(unknownRaw, envelope); err == nil {
+			err = new(leanDecoder).decode(raw, o) // The Reflector may still be using the last object.
 		}
 	} else {
 		err = kjson.UnmarshalCaseSensitivePreserveInts(event.Object.Raw, o)
@@ -72,16 +73,43 @@ func (d *eventDecoder) next() (event metav1.WatchEvent, err error) {
 			if err != nil {
 				return event, err
 			}
-			if err := event.Unmarshal(frame[4:]); err != nil {
-				return event, garbled{err}
-			}
-			return event, nil
+			return parseFrame(frame[4:])
 		}
 		d.json = json.NewDecoder(d.fields.r)
 	}
 	err = d.json.Decode(&event)
 	return event, err
 }
+
+// parseFrame is event.Unmarshal without a copy of the object.
+func parseFrame(frame []byte) (event metav1.WatchEvent, err error) {
+	const eventObject, extensionRaw = 2, 1
+	err = sift(frame, &event, func(number protowire.Number, value []byte) (taken bool, err error) {
+		if taken = number == eventObject; taken {
+			event.Object.Raw, err = field(extensionRaw, value)
+		}
+		return taken, err
+	})
+	if err != nil {
+		err = garbled{err}
+	}
+	return event, err
+}
+
+// field returns one length-delimited field of a message.
+func field(wanted protowire.Number, data []byte) (found []byte, err error) {
+	err = sift(data, ignored{}, func(number protowire.Number, value []byte) (bool, error) {
+		if number == wanted {
+			found = value
+		}
+		return true, nil
+	})
+	return found, err
+}
+
+type ignored struct{}
+
+func (ignored) Unmarshal([]byte) error { return nil }
 
 // Close ends a Decode that is waiting.
 func (d *eventDecoder) Close() { _ = d.body.Close() }

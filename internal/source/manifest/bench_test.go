@@ -36,7 +36,6 @@ func writeDumps(b *testing.B) (paths map[string]string) {
 	paths = map[string]string{"yaml": filepath.Join(b.TempDir(), "dump"), "json": filepath.Join(b.TempDir(), "dump")}
 	write(b, paths["yaml"], list(yamlItems...))
 	write(b, paths["json"], `{"apiVersion": "v1", "items": [`+strings.Join(jsonItems, ",\n")+`], "kind": "List"}`)
-	b.Logf("the YAML has %d values", weigh(must(os.ReadFile(paths["yaml"]))).values)
 	return paths
 }
 
@@ -44,6 +43,7 @@ func writeDumps(b *testing.B) (paths map[string]string) {
 // and beside that with the library alone.
 func BenchmarkDump(b *testing.B) {
 	for name, path := range writeDumps(b) {
+		values := weigh(must(os.ReadFile(path))).values
 		for reader, count := range map[string]func() int{
 			"sluice":  func() int { r := must(Read([]string{path}, nil, "")); return r.Services + r.EndpointSlices },
 			"library": func() int { return countWithLibrary(b, path) },
@@ -56,6 +56,7 @@ func BenchmarkDump(b *testing.B) {
 						b.Fatalf("read %d objects", got)
 					}
 				}
+				b.ReportMetric(float64(values), "values")
 			})
 		}
 	}

@@ -42,11 +42,9 @@ func (p piece) errorAtOffset(offset int, cause string) error {
 
 var (
 	// plainYAML matches YAML whose first key or entry is at the margin.
-	plainYAML = regexp.MustCompile(`\A(?:(?:---)?[ \t]*(?:#.*)?\n)*(?:\w+:|-)\s`)
-	// onlyDirectives matches what the library leaves of "%YAML 1.1" and a separator.
-	onlyDirectives = regexp.MustCompile(`\A(?:(?:---|[%#].*)?\n)*\z`)
-	meantAsJSON    = regexp.MustCompile(`\A[\s\[]*\{\s*"`)
-	yamlError      = regexp.MustCompile(`line (\d+): (.*)`)
+	plainYAML   = regexp.MustCompile(`\A(?:(?:---)?[ \t]*(?:#.*)?\n)*(?:\w+:|-)\s`)
+	meantAsJSON = regexp.MustCompile(`\A[\s\[]*\{\s*"`)
+	yamlError   = regexp.MustCompile(`line (\d+): (.*)`)
 )
 
 // headSize is how much of a piece those are tried on, as they are slow.
@@ -67,8 +65,6 @@ func (p piece) convert() (v value, err error) {
 		compact := bytes.NewBuffer(make([]byte, 0, len(p.text)))
 		err = json.Compact(compact, p.text)
 		v.json = compact.Bytes()
-	case len(p.text) < headSize && onlyDirectives.Match(p.text):
-		v.json = []byte("null")
 	case plainYAML.Match(p.head()) && !has("*") && !has("<<") && !has("\n...") && !has("\n%"):
 		v.json, err = yaml.YAMLToJSONStrict(p.text)
 	default:

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"regexp"
 	"slices"
 
 	utilyaml "k8s.io/apimachinery/pkg/util/yaml"
@@ -28,21 +29,40 @@ func (p piece) documents() (documents []piece, err error) {
 		p.isJSON = true
 		return p.cut(spans), nil
 	}
-	if !bytes.Contains(p.text, []byte("\n---")) && !bytes.Contains(p.text, []byte("\n...")) {
-		return []piece{p}, nil // The reader would only copy it.
-	}
-	// The reader knows only "---" as the end of a document.
-	reader := utilyaml.NewYAMLReader(bufio.NewReader(bytes.NewReader(bytes.ReplaceAll(p.text, []byte("\n...\n"), []byte("\n---\n")))))
-	for len(documents) <= maxDocuments {
-		if p.text, err = reader.Read(); errors.Is(err, io.EOF) {
-			break
-		} else if err != nil {
-			return nil, p.errorAtLine(1, `the document that starts here ends badly, as only a comment may follow "---": `+err.Error())
+	for _, p := range p.cut(yamlSections(p.text)) {
+		if !bytes.Contains(p.text, []byte("\n---")) {
+			documents = append(documents, p) // The reader would only copy it.
+			continue
 		}
-		documents = append(documents, p)
-		p.line += bytes.Count(p.text, newline) + 1 // The separator is not in the text.
+		for reader := utilyaml.NewYAMLReader(bufio.NewReader(bytes.NewReader(p.text))); len(documents) <= maxDocuments; {
+			if p.text, err = reader.Read(); errors.Is(err, io.EOF) {
+				break
+			} else if err != nil {
+				return nil, p.errorAtLine(1, "the document that starts here ends badly: "+err.Error())
+			}
+			documents = append(documents, p)
+			p.line += bytes.Count(p.text, newline) + 1 // The separator is not in the text.
+		}
 	}
 	return documents, nil
+}
+
+// rareBoundary matches the ends of a document that the library's reader does not
+// know: "...", a directive, and "---" with the next document on its line.
+var rareBoundary = regexp.MustCompile(`\A(?:(\.\.\.)(?:\s|\z)|(%(?:YAML|TAG) .*)|(---[ \t]+)[^#\s])`)
+
+// yamlSections returns what lies between those.
+func yamlSections(text []byte) (spans []span) {
+	start, offset := 0, 0
+	for line := range bytes.Lines(text) {
+		if len(spans) <= maxDocuments && (line[0] == '.' || line[0] == '%' || bytes.HasPrefix(line, []byte("---")) && len(line) > len("---\n")) {
+			if match := rareBoundary.FindSubmatch(line); match != nil {
+				spans, start = append(spans, span{start, offset}), offset+len(slices.Concat(match[1:]...))
+			}
+		}
+		offset += len(line)
+	}
+	return append(spans, span{start, offset})
 }
 
 // jsonValues returns where the decoder's next values are, up to the end of the
