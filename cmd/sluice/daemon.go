@@ -14,7 +14,6 @@ import (
 	"github.com/sluice/sluice/internal/daemon"
 	"github.com/sluice/sluice/internal/daemon/config"
 	"github.com/sluice/sluice/internal/host/sysctl"
-	"github.com/sluice/sluice/pkg/proxier"
 )
 
 // exitGrace bounds the shutdown. Rules outlive the process, so cutting it short loses nothing.
@@ -42,7 +41,7 @@ func runDaemon(cmd *cobra.Command, options *config.Options, version string) erro
 	case options.WriteConfigTo != "":
 		err = settings.WriteFile(options.WriteConfigTo)
 	case options.Cleanup:
-		err = proxier.Cleanup(ctx, settings.Proxier().Backend)
+		err = settings.Proxier().Cleanup(ctx)
 	case options.InitOnly:
 		d.InitOnly(ctx)
 	default:

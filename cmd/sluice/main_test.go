@@ -62,7 +62,7 @@ func TestRootCommandLine(t *testing.T) {
 		{"__complete --nodeport-hold r", 0, "reserve"},
 		{"--write-config-to=/dev/stdout --oom_score_adj=5", 0, "oomScoreAdj: 5"},
 		{"--write-config-to=/absent/file", 1, "/absent/file"},
-		{"--proxy-mode=ipvs", 1, "--proxy-mode=iptables"},
+		{"--proxy-mode=userspace", 1, "iptables, nftables, ipvs"},
 		{"--no-such-flag", 1, "unknown flag: --no-such-flag"},
 		{"statsu", 1, "did you mean status?"},
 		{"version", 1, "did you mean --version?"},

@@ -19,6 +19,8 @@ import (
 	"k8s.io/component-base/metrics/prometheus/slis"
 	zpages "k8s.io/component-base/zpages/features"
 	"k8s.io/kube-proxy/config/v1alpha1"
+
+	"github.com/sluice/sluice/internal/host/otherproxy"
 )
 
 // metricsHandler serves everything on the metrics address.
@@ -35,7 +37,10 @@ func (d *Daemon) metricsHandler(registry metrics.KubeRegistry) (http.Handler, er
 		_ = slis.ObserveHealthcheck(r.Context(), "ping", "healthz", slis.Success) // It never fails.
 		writeText(w, "ok")
 	})
-	mux.HandleFunc("/proxyMode", func(w http.ResponseWriter, _ *http.Request) { writeText(w, string(s.Config.Mode)) })
+	mux.HandleFunc("/proxyMode", func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set(otherproxy.ClaimHeader, "1")
+		writeText(w, string(s.Config.Mode))
+	})
 
 	configz.Delete(v1alpha1.GroupName)
 	published, err := configz.New(v1alpha1.GroupName)

@@ -66,6 +66,10 @@ type Plane interface {
 	Close()
 }
 
+// RewrittenByKubeProxy is a phrase of its own from Check, if the rules that it
+// found in place of the Plane's are kube-proxy's.
+const RewrittenByKubeProxy = "kube-proxy wrote its own rules"
+
 // Features is what a kernel can do for a Plane.
 type Features struct {
 	Degraded []report.Degradation

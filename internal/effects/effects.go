@@ -113,6 +113,14 @@ func (e *Effects) Leaving(frontends []plan.Frontend) {
 // RulesLost stops listening on all held ports until the next commit.
 func (e *Effects) RulesLost() { e.later(func(context.Context) { e.held.pauseAll() }) }
 
+// RescanFlows deletes the stale flows that other rules than the proxy's have made.
+func (e *Effects) RescanFlows() {
+	e.later(func(context.Context) {
+		e.flows.Rescan()
+		e.flows.Commit()
+	})
+}
+
 // Committed follows a write.
 func (e *Effects) Committed(c *dataplane.Commit) {
 	e.later(func(ctx context.Context) { e.follow(ctx, c) })

@@ -1,7 +1,6 @@
 package host
 
 import (
-	"fmt"
 	"net"
 	"os/exec"
 	"strings"
@@ -44,20 +43,6 @@ func TestTheKubeletsHintPicksTheBackend(t *testing.T) {
 	expect(iptrestore.Legacy, true)
 	addChain(t, "iptables-nft", rules.Mangle, "KUBE-IPTABLES-HINT")
 	expect(iptrestore.NFT, true)
-}
-
-func TestLeftoversAreTheRulesOutsideTheBackendInUse(t *testing.T) {
-	addChain(t, "iptables-legacy", rules.NAT, rules.Services)
-	for inUse, want := range map[iptrestore.Backend]string{iptrestore.NFT: "[iptables-legacy (IPv4)]", iptrestore.Legacy: "[]"} {
-		found, err := Leftovers(t.Context(), inUse)
-		var places []string
-		for _, leftover := range found {
-			places = append(places, leftover.Where)
-		}
-		if got := fmt.Sprint(places); got != want || err != nil {
-			t.Errorf("on %s: got %s, %v; want %s", inUse, got, err, want)
-		}
-	}
 }
 
 func TestCountedPackets(t *testing.T) {

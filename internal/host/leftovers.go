@@ -1,60 +1,39 @@
 package host
 
 import (
-	"context"
-	"errors"
 	"fmt"
-	"os/exec"
-	"slices"
-	"strings"
 
-	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
-	"github.com/sluice/sluice/pkg/iptrestore"
-	"github.com/sluice/sluice/pkg/report"
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice/sluice/internal/host/nfnetlink"
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
-// nftablesTable is where kube-proxy's nftables mode keeps its rules.
+// nftablesTable is where kube-proxy's nftables mode and the nftables data plane keep their rules.
 const nftablesTable = "kube-proxy"
 
-// Leftovers returns the Service rules outside the backend in use. The kernel
-// still obeys them, and they grow stale. It takes no lock and creates no table.
-func Leftovers(ctx context.Context, inUse iptrestore.Backend) ([]report.Leftover, error) {
-	var found []report.Leftover
-	var failures []error
-	look := func(backend iptrestore.Backend, family iptrestore.Family, table, prefix string, leftover report.Leftover) {
-		names, err := chains(ctx, backend, family, table)
-		if err != nil && !errors.Is(err, exec.ErrNotFound) {
-			failures = append(failures, err)
-		}
-		if slices.ContainsFunc(names, func(name string) bool { return strings.HasPrefix(name, prefix) }) {
-			found = append(found, leftover)
-		}
+// NftablesTable names a family's table as nft does, such as "ip kube-proxy".
+func NftablesTable(family ipfamily.Family) string {
+	if family == ipfamily.IPv6 {
+		return "ip6 " + nftablesTable
 	}
-	for _, family := range Families {
-		for _, backend := range Backends {
-			if backend != inUse {
-				look(backend, family, rules.NAT, rules.Services, report.Leftover{
-					Where:  fmt.Sprintf("iptables-%s (%s)", backend, family),
-					Remedy: fmt.Sprintf("run sluice --cleanup --iptables-backend=%s on this node, or reboot it", backend),
-				})
-			}
-		}
-		table := map[iptrestore.Family]string{iptrestore.IPv4: "ip ", iptrestore.IPv6: "ip6 "}[family] + nftablesTable
-		look(iptrestore.NFT, family, nftablesTable, "", report.Leftover{
-			Where:  "nftables table " + table,
-			Remedy: "run nft delete table " + table + " on this node, or reboot it",
-		})
-	}
-	return found, errors.Join(failures...)
+	return "ip " + nftablesTable
 }
 
-// DeleteNftablesTable removes the rules of kube-proxy's nftables mode, if any.
-func DeleteNftablesTable(ctx context.Context, family iptrestore.Family) error {
-	if names, _ := chains(ctx, iptrestore.NFT, family, nftablesTable); len(names) == 0 {
-		return nil // Also where the kernel has no nf_tables.
+// HasNftablesTable is also false where the kernel has no nf_tables.
+func HasNftablesTable(family ipfamily.Family) bool {
+	name := nfnetlink.String(unix.NFTA_TABLE_NAME, nftablesTable)
+	_, err := nfnetlink.Execute(nfnetlink.Request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETTABLE, nfnetlink.Protocol(family), 0, name))
+	return err == nil
+}
+
+// DeleteNftablesTable removes that table, if there is one.
+func DeleteNftablesTable(family ipfamily.Family) error {
+	if !HasNftablesTable(family) {
+		return nil
 	}
 	if err := deleteTable(family, nftablesTable); err != nil {
-		return fmt.Errorf("delete the %s nftables table %s: %w", family, nftablesTable, err)
+		return fmt.Errorf("delete the nftables table %s: %w", NftablesTable(family), err)
 	}
 	return nil
 }

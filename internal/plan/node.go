@@ -18,10 +18,23 @@ type Node struct {
 	NodePorts NodePortAddresses
 }
 
+// The modes of kube-proxy.
+const (
+	ModeIPTables = "iptables"
+	ModeNFTables = "nftables"
+	ModeIPVS     = "ipvs"
+)
+
+// Modes lists them.
+var Modes = []string{ModeIPTables, ModeNFTables, ModeIPVS}
+
 // Policy is the part of a Node that can shape the rules of every Service. It is
 // comparable, so that a data plane can tell when to render them all again.
 type Policy struct {
-	Family        ipfamily.Family
+	Family ipfamily.Family
+	// Mode is one of Modes. It changes no verdict, only how a data plane prepares
+	// for a rollback to kube-proxy in that mode.
+	Mode          string
 	MasqueradeAll bool
 	MasqueradeBit int
 	Pods          Detector

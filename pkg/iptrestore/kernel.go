@@ -33,8 +33,8 @@ const (
 	IPv6 = ipfamily.IPv6
 )
 
-// Kernel reads one family's rules in one backend. None of its methods changes
-// a rule or waits for the xtables lock. It is safe for concurrent use.
+// Kernel reads one family's rules in one backend. Only DeleteJumps changes a
+// rule or waits for the xtables lock. It is safe for concurrent use.
 type Kernel struct {
 	backend Backend
 	family  Family

@@ -17,8 +17,29 @@ type Config struct {
 	// BindAddress, if it is a specific address, replaces the Node's address of
 	// its family. That family must work; the default is IPv4.
 	BindAddress netip.Addr
-	// Backend is detected if empty.
+	// Backend is that of iptables. It is detected if empty.
 	Backend iptrestore.Backend
+	// Mode is the mode of kube-proxy to stand in for: iptables, nftables or ipvs.
+	// Empty is iptables, but allows nftables on a node that has nothing else. It
+	// does not change the other fields' defaults.
+	Mode string
+	// Dataplane is iptables or nftables. If empty, it follows Mode and Scheduler.
+	Dataplane string
+	// Scheduler is random (the default), round-robin or source-hash, for Services
+	// without the annotation sluice/scheduler.
+	Scheduler string
+
+	// WaitForOtherProxy makes Run write nothing while kube-proxy or another Sluice
+	// is at work on the node. MetricsAddress is where to ask for that kube-proxy,
+	// besides its default.
+	WaitForOtherProxy bool
+	MetricsAddress    string
+	// RetireLeftovers removes the Service rules of other modes, data planes and
+	// backends once this proxy's are in. IPVS keeps its open connections for up to
+	// IPVSDrainLimit, and its virtual services in IPVSExcludeCIDRs for good.
+	RetireLeftovers  bool
+	IPVSDrainLimit   time.Duration
+	IPVSExcludeCIDRs []netip.Prefix
 
 	// DetectLocalMode is ClusterCIDR (the default), NodeCIDR, BridgeInterface
 	// or InterfaceNamePrefix.
@@ -61,6 +82,7 @@ func DefaultConfig(nodeName string) Config {
 	return Config{
 		NodeName: nodeName, DetectLocalMode: "ClusterCIDR", LocalhostNodePorts: true, MasqueradeBit: 14,
 		NodePortHold: nodeport.AcceptClose, SyncPeriod: 30 * time.Second,
+		WaitForOtherProxy: true, RetireLeftovers: true, IPVSDrainLimit: DefaultIPVSDrainLimit,
 	}
 }
 

@@ -34,7 +34,8 @@ func (p *Proxier) ExplainContext(ctx context.Context, q Query) (Explanation, err
 			node.Families = append(node.Families, explain.Family{
 				Plan: s.commit.Plan, Rules: s.commit.Rules, Ejected: ejected,
 				Notes: func(name model.Name) []string {
-					return s.notes(name, p.settings.resolve(c.Entry(name), s.commit.Plan.Node.Viewpoint, ejected(name)))
+					entry := c.Entry(name)
+					return append(s.notes(name, p.settings.resolve(entry, s.commit.Plan.Node.Viewpoint, ejected(name))), p.settings.schedulerNotes(entry.Service)...)
 				},
 			})
 		}
@@ -43,7 +44,7 @@ func (p *Proxier) ExplainContext(ctx context.Context, q Query) (Explanation, err
 		return Explanation{}, errors.New("no rules have been written yet; sluice status says what the proxy waits for")
 	}
 	answer, err := node.Explain(ctx, q)
-	answer.Backend = p.driver.Backend()
+	answer.Backend, answer.Notes = p.driver.Backend(), append(answer.Notes, p.takeover.Notes()...)
 	return answer, err
 }
 

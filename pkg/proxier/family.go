@@ -12,6 +12,7 @@ import (
 
 	"github.com/sluice/sluice/internal/ask/metrics"
 	"github.com/sluice/sluice/internal/dataplane"
+	"github.com/sluice/sluice/internal/dataplane/takeover/ipvs"
 	"github.com/sluice/sluice/internal/effects"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/pkg/ipfamily"
@@ -69,7 +70,7 @@ func (f *family) open(ctx context.Context) error {
 		return err
 	}
 	f.plane, f.metrics = plane, p.metrics.ForFamily(f.name)
-	f.queue.setAddresses(addresses)
+	f.queue.setAddresses(addresses, ipvs.Present())
 	f.queue.restartClock()
 	f.publish(func(s *state) { s.unavailable, s.features = "", plane.Features() })
 	return nil
@@ -111,6 +112,8 @@ func (f *family) run(ctx context.Context, holder *nodeport.Holder) {
 	defer workers.Wait()
 	workers.Go(func() { f.effects.Run(ctx) })
 	workers.Go(func() { wait.UntilWithContext(ctx, f.readAddresses, tick) })
+	f.queue.restartClock() // A wait for another proxy made nothing late.
+	f.leaveIPVS(ctx)
 	f.adopt(ctx) // While the lists arrive.
 	f.loop(ctx)
 }
@@ -147,6 +150,6 @@ func (f *family) readAddresses(ctx context.Context) {
 	if addresses, err := host.Addresses(f.name); err != nil {
 		klog.FromContext(ctx).V(2).Info("Keeping the addresses last seen", "err", err)
 	} else {
-		f.queue.setAddresses(addresses)
+		f.queue.setAddresses(addresses, ipvs.Present())
 	}
 }

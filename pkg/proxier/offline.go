@@ -13,15 +13,15 @@ import (
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
-// Render writes the iptables-restore input that a node with these objects would
-// load into an empty kernel that has every feature. It needs no privileges. The
+// Render writes the input of iptables-restore, or of nft, that a node with these
+// objects would load into an empty kernel that has every feature. It needs no privileges. The
 // node's addresses are taken from the Node.
 func Render(w io.Writer, config Config, u *Update, family ipfamily.Family) error {
 	s, objects, err := offline(config, u)
 	if err != nil {
 		return err
 	}
-	return planes.Offline(s.Backend).Preview(s.plan(objects, family, addressesOf(objects.Node()))).Render(w)
+	return planes.Offline(s.choice()).Preview(s.plan(objects, family, addressesOf(objects.Node()))).Render(w)
 }
 
 // ExplainOffline is Proxier.Explain for the rules that Render writes.
@@ -39,7 +39,10 @@ func ExplainOffline(config Config, u *Update, q Query) (Explanation, error) {
 	}}
 	for _, family := range ipfamily.All() {
 		p := s.plan(objects, family, addressesOf(objects.Node()))
-		node.Families = append(node.Families, explain.Family{Plan: p, Rules: planes.Offline(s.Backend).Preview(p)})
+		node.Families = append(node.Families, explain.Family{
+			Plan: p, Rules: planes.Offline(s.choice()).Preview(p),
+			Notes: func(name model.Name) []string { return s.schedulerNotes(objects.Entry(name).Service) },
+		})
 	}
 	return node.Explain(context.Background(), q)
 }
@@ -48,6 +51,9 @@ func offline(config Config, u *Update) (*settings, model.Snapshot, error) {
 	store := model.NewStore()
 	store.Apply(u.model())
 	s, err := newSettings(config)
+	if err == nil {
+		s.scheduling.CanHash = planes.CanHash(planes.Offline(s.choice()))
+	}
 	return s, store.Snapshot, err
 }
 

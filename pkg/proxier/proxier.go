@@ -18,16 +18,16 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/ask/metrics"
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/planes"
+	"github.com/sluice/sluice/internal/dataplane/takeover"
 	"github.com/sluice/sluice/internal/effects"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/pkg/ipfamily"
-	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/nodeport"
-	"github.com/sluice/sluice/pkg/report"
 )
 
 // Proxier serves Services on one node. Its methods are safe for concurrent use.
@@ -35,6 +35,8 @@ type Proxier struct {
 	settings *settings
 	started  time.Time
 	driver   dataplane.Driver
+	takeover *takeover.Takeover
+	logger   klog.Logger
 	metrics  *metrics.Metrics
 	probes   *effects.Probes
 	hits     effects.Hits
@@ -44,15 +46,15 @@ type Proxier struct {
 	applying sync.Mutex // guards store
 	store    *model.Store
 
-	cluster   atomic.Pointer[cluster]
-	holder    atomic.Pointer[nodeport.Holder] // nil until Run
-	leftovers atomic.Pointer[[]report.Leftover]
+	cluster atomic.Pointer[cluster]
+	holder  atomic.Pointer[nodeport.Holder] // nil until Run
 }
 
 // cluster is the objects after one Update. It never changes.
 type cluster struct {
 	model.Snapshot
-	lastNode *model.Node // outlives the Node: its deletion should not change any rule
+	lastNode  *model.Node // outlives the Node: its deletion should not change any rule
+	fallbacks fallbacks
 }
 
 // New checks the Config and the kernel. It changes no rule.
@@ -61,32 +63,46 @@ func New(ctx context.Context, config Config) (*Proxier, error) {
 	if err != nil {
 		return nil, err
 	}
-	driver, err := planes.Choose(ctx, s.Backend)
-	if err != nil {
-		return nil, err
-	}
 	p := &Proxier{
-		settings: s, started: time.Now(), driver: driver, metrics: metrics.New(s.Registry),
+		settings: s, started: time.Now(), logger: klog.FromContext(ctx), metrics: metrics.New(s.Registry),
 		store: model.NewStore(), nodeNews: make(chan struct{}, 1),
 	}
 	p.cluster.Store(&cluster{Snapshot: p.store.Copy()})
-	p.leftovers.Store(new([]report.Leftover))
 	p.probes = effects.NewProbes(s.ProbeServices, s.ProbeInterval, s.ProbeLimit, func(family ipfamily.Family, name model.Name) {
 		p.family(family).queue.requeue(name)
 	})
 	for _, name := range ipfamily.All() {
-		f := newFamily(p, name)
-		p.families = append(p.families, f)
-		if f.primary() {
-			if err := f.open(ctx); err != nil {
-				return nil, fmt.Errorf("%s on the %s backend: %w", name, driver.Backend(), err)
-			}
-		}
+		p.families = append(p.families, newFamily(p, name))
 	}
+	if err := p.chooseDataplane(ctx); err != nil {
+		return nil, err
+	}
+	p.takeover = p.newTakeover()
 	p.metrics.EndpointChanges.WithLabelValues()
 	p.metrics.ServiceChanges.WithLabelValues()
 	p.metrics.Scrape(p.scrape)
 	return p, nil
+}
+
+// chooseDataplane takes the first that can serve the primary family.
+func (p *Proxier) chooseDataplane(ctx context.Context) error {
+	s, primary := p.settings, p.family(ipfamily.Of(p.settings.BindAddress))
+	if err := planes.Choose(ctx, s.choice(), func(driver dataplane.Driver) error {
+		p.driver = driver
+		if err := primary.open(ctx); err != nil {
+			return fmt.Errorf("%s on the %s backend: %w", primary.name, driver.Backend(), err)
+		}
+		return nil
+	}); err != nil {
+		return err
+	}
+	s.scheduling.CanHash = planes.CanHash(p.driver)
+	scheduler, _ := s.scheduling.Choose("")
+	p.logger.Info("Chose the data plane", "mode", s.mode, "dataplane", p.driver.Name(), "scheduler", scheduler.String())
+	if fallback, falls := s.defaultFallback(); falls {
+		p.logger.Error(nil, "Services cannot have the configured scheduler", "asked", fallback.Asked, "used", fallback.Used, "reason", fallback.Reason)
+	}
+	return nil
 }
 
 // Run serves until ctx ends, and leaves the rules in the kernel. It writes
@@ -106,9 +122,13 @@ func (p *Proxier) Run(ctx context.Context) error {
 	var workers sync.WaitGroup
 	workers.Go(func() { p.probes.Run(ctx) })
 	workers.Go(func() { p.survey(ctx) })
-	for _, f := range p.families {
-		workers.Go(func() { f.run(ctx, holder) })
-	}
+	p.takeover.Run(ctx, func() {
+		var loops sync.WaitGroup
+		for _, f := range p.families {
+			loops.Go(func() { f.run(ctx, holder) })
+		}
+		loops.Wait()
+	})
 	workers.Wait()
 	return nil
 }
@@ -119,7 +139,9 @@ func (p *Proxier) Apply(u *Update) {
 	p.applying.Lock()
 	defer p.applying.Unlock()
 	changes, nodeChanged := p.store.Apply(u.model())
-	c := &cluster{p.store.Copy(), cmp.Or(p.store.Node(), p.cluster.Load().lastNode)}
+	before := p.cluster.Load()
+	c := &cluster{Snapshot: p.store.Copy(), lastNode: cmp.Or(p.store.Node(), before.lastNode)}
+	c.fallbacks = before.fallbacks.after(p.logger, p.settings, c.Snapshot, changes)
 	p.cluster.Store(c)
 	if nodeChanged {
 		signal(p.nodeNews)
@@ -149,14 +171,6 @@ func (p *Proxier) healthPortFailed(service model.Name, port uint16, err error) {
 			corev1.EventTypeWarning, "FailedToStartServiceHealthcheck", "Listen",
 			"node %s failed to start the health check of %s on port %d: %v", p.settings.NodeName, service, port, err)
 	}
-}
-
-// Cleanup removes this proxy's and kube-proxy's iptables rules from a backend,
-// in both families. Without a backend it cleans both, and also removes the
-// tables of kube-proxy's nftables mode. KUBE-FIREWALL stays: it is the
-// kubelet's too, and route_localnet still needs its guard.
-func Cleanup(ctx context.Context, backend iptrestore.Backend) error {
-	return planes.Cleanup(ctx, backend)
 }
 
 // signal wakes whoever receives from a channel with room for one.

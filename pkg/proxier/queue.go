@@ -27,6 +27,7 @@ type queue struct {
 	mu        sync.Mutex
 	cluster   *cluster            // nil until the first complete lists
 	addresses []netip.Addr        // the node's own
+	ipvsLink  bool                // the kernel takes those on kube-ipvs0 for the node's too
 	names     map[model.Name]bool // true until Peek has returned it
 	unseen    int                 // how many are true
 	review    bool                // the Node or the node's addresses may have changed
@@ -100,12 +101,12 @@ func (q *queue) requeue(name model.Name) {
 	q.edit(func() { q.note(model.Change{Service: name, Endpoints: true}) })
 }
 
-func (q *queue) setAddresses(addresses []netip.Addr) {
+func (q *queue) setAddresses(addresses []netip.Addr, ipvsLink bool) {
 	q.edit(func() {
-		if q.cluster != nil && !slices.Equal(addresses, q.addresses) {
+		if q.cluster != nil && (!slices.Equal(addresses, q.addresses) || ipvsLink != q.ipvsLink) {
 			q.askForReview()
 		}
-		q.addresses = addresses
+		q.addresses, q.ipvsLink = addresses, ipvsLink
 	})
 }
 
@@ -176,12 +177,15 @@ func (q *queue) Peek() []dataplane.Service {
 
 func (q *queue) Take() dataplane.Change {
 	q.mu.Lock()
-	c, names, addresses := q.cluster, q.names, q.addresses
+	c, names, addresses, ipvsLink := q.cluster, q.names, q.addresses, q.ipvsLink
 	q.taken.merge(q.waiting)
 	q.names, q.unseen, q.review, q.waiting = map[model.Name]bool{}, 0, false, tally{}
 	q.mu.Unlock()
 
 	node := q.proxier.settings.node(q.name, c.lastNode, addresses)
+	if ipvsLink { // "Any local address" would serve NodePorts on the Services' addresses.
+		node.NodePorts = plan.NodePortAddresses{Only: node.NodePortList()}
+	}
 	full := q.node == nil || !reflect.DeepEqual(node.Viewpoint, q.node.Viewpoint)
 	if q.node = &node; full {
 		for name := range c.Names() {

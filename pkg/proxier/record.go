@@ -75,6 +75,7 @@ func (f *family) check(ctx context.Context, suspicious bool) {
 	logger.Info("Repairing rules that another program changed", "drift", repair.What)
 	f.repairSince = cmp.Or(f.repairSince, repair.Time)
 	f.effects.RulesLost()
+	f.proxier.takeover.Disturbed(slices.Contains(found, dataplane.RewrittenByKubeProxy))
 	f.queue.repairing()
 	f.metrics.Repairs.WithLabelValues(repair.Family).Inc()
 	f.publish(func(s *state) { s.repairs = latestRepairs(append(slices.Clip(s.repairs), repair)) })
@@ -114,6 +115,7 @@ func (f *family) record(ctx context.Context, r dataplane.Result, start time.Time
 // commit tells the world that the kernel has caught up with what was taken from the queue.
 func (f *family) commit(logger klog.Logger, r dataplane.Result, took time.Duration) {
 	c, before := r.Commit, f.state()
+	f.proxier.takeover.Committed(c.Plan) // First, or the proxy would be ready beside leftovers.
 	f.effects.Committed(c)
 	f.publish(func(s *state) {
 		s.commit, s.committedAt, s.rules, s.conflicts = c, time.Now(), dataplane.Total(c.Size), conflicts(logger, c.Plan, s.conflicts)

@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"slices"
 
+	"github.com/sluice/sluice/internal/dataplane/planes"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
@@ -15,6 +16,8 @@ import (
 // settings is a Config that has been checked and parsed.
 type settings struct {
 	Config
+	mode            string // never empty
+	scheduling      model.Scheduling
 	podInterface    string
 	nodePortCIDRs   []netip.Prefix
 	nodePortPrimary bool
@@ -29,6 +32,10 @@ func newSettings(c Config) (*settings, error) {
 	s := &settings{Config: c}
 	defaults := DefaultConfig(c.NodeName)
 	s.SyncPeriod, s.NodePortHold = cmp.Or(c.SyncPeriod, defaults.SyncPeriod), cmp.Or(c.NodePortHold, defaults.NodePortHold)
+	s.IPVSDrainLimit = cmp.Or(c.IPVSDrainLimit, defaults.IPVSDrainLimit)
+	if err := s.parseMode(); err != nil {
+		return nil, err
+	}
 	if c.MasqueradeBit < 0 || c.MasqueradeBit > 31 {
 		return nil, fmt.Errorf("masquerade bit %d is not from 0 to 31", c.MasqueradeBit)
 	}
@@ -62,12 +69,31 @@ func newSettings(c Config) (*settings, error) {
 	return s, nil
 }
 
+func (s *settings) parseMode() error {
+	var known bool
+	s.mode = cmp.Or(s.Mode, plan.ModeIPTables)
+	s.scheduling.Default, known = model.ParseScheduler(cmp.Or(s.Scheduler, model.Random.String()))
+	switch {
+	case !slices.Contains(plan.Modes, s.mode):
+		return fmt.Errorf("unknown mode %q", s.Mode)
+	case !slices.Contains([]string{"", planes.IPTables, planes.NFTables}, s.Dataplane):
+		return fmt.Errorf("unknown data plane %q", s.Dataplane)
+	case !known:
+		return fmt.Errorf("unknown scheduler %q", s.Scheduler)
+	}
+	return nil
+}
+
+func (s *settings) choice() planes.Choice {
+	return planes.Choice{Mode: s.Mode, Dataplane: s.Dataplane, Backend: s.Backend, Scheduler: s.scheduling.Default}
+}
+
 // policy returns the part of a family's plan.Policy that depends on the Config alone.
 func (s *settings) policy(family ipfamily.Family) plan.Policy {
 	cidrs := model.PrefixesOf(s.nodePortCIDRs, ipfamily.IPv4)
 	coversLoopback := len(cidrs) == 0 && !s.nodePortPrimary || model.Covers(cidrs, localhost)
 	return plan.Policy{
-		Family: family, MasqueradeAll: s.MasqueradeAll, MasqueradeBit: s.MasqueradeBit,
+		Family: family, Mode: s.mode, MasqueradeAll: s.MasqueradeAll, MasqueradeBit: s.MasqueradeBit,
 		LocalhostNodePorts: s.LocalhostNodePorts && family == ipfamily.IPv4 && coversLoopback,
 	}
 }
@@ -111,9 +137,13 @@ func (s *settings) nodePortAddresses(p plan.Policy, addresses []netip.Addr) plan
 // resolve applies the Config to a Service. ejected may be nil.
 func (s *settings) resolve(entry model.Entry, v model.Viewpoint, ejected model.Ejected) *model.Resolved {
 	r := entry.Resolve(v, ejected)
-	if r != nil && s.IgnoreExternalIPs {
+	if r == nil {
+		return nil
+	}
+	if s.IgnoreExternalIPs {
 		r.ExternalIPs = nil
 	}
+	r.Scheduler, _ = s.scheduling.Choose(r.Service.Scheduler)
 	return r
 }
 

@@ -25,6 +25,7 @@ type Status = report.Status
 func (p *Proxier) Health() Health {
 	c := p.cluster.Load()
 	h := Health{NodeEligible: c.Node() != nil && !c.Node().Leaving, Ready: true}
+	waiting := p.takeover.Waiting()
 	for _, f := range p.families {
 		s, idle, oldest := f.state(), c.Count(f.name) == 0, f.queue.pending.Load().since
 		if s.unavailable != "" {
@@ -36,9 +37,10 @@ func (p *Proxier) Health() Health {
 		h.Ready = h.Ready && (f.serving.Load() || idle && !f.primary())
 		h.Families = append(h.Families, report.FamilyHealth{
 			Family: string(f.name), LastUpdated: s.committedAt,
-			Healthy: idle || oldest.IsZero() || time.Since(oldest) < 2*p.settings.SyncPeriod,
+			Healthy: idle || waiting || oldest.IsZero() || time.Since(oldest) < 2*p.settings.SyncPeriod,
 		})
 	}
+	h.Ready = h.Ready && !p.takeover.Retiring()
 	return h
 }
 
@@ -54,11 +56,14 @@ func (p *Proxier) Status() Status { return p.snapshot().Status }
 
 func (p *Proxier) snapshot() (s metrics.Snapshot) {
 	c, h, probes := p.cluster.Load(), p.Health(), p.probes.Stats()
+	scheduler, _ := p.settings.scheduling.Choose("")
 	s.Status = Status{
 		Time: time.Now(), Started: p.started, Node: p.settings.NodeName, NodeMissing: c.NodeMissing(), Backend: p.driver.Backend(),
 		Healthy: h.Healthy(), Synced: h.Ready, Ports: report.Ports{Mode: string(p.settings.NodePortHold)},
-		Ejected: effects.Ejections(probes), Leftovers: slices.Clone(*p.leftovers.Load()),
+		Ejected: effects.Ejections(probes),
+		Mode:    p.settings.mode, Dataplane: p.driver.Name(), Scheduler: scheduler.String(), SchedulerFallbacks: c.fallbacks.list(p.settings),
 	}
+	p.takeover.Describe(&s.Status)
 	s.Probed, s.Ejections = probes.Probed, probes.Ejections
 	s.Ports.Hit, s.PortHits = p.hits.List()
 	for _, f := range p.families {

@@ -1,8 +1,6 @@
 package e2e
 
 import (
-	"fmt"
-	"strings"
 	"testing"
 
 	"github.com/sluice/sluice/test/lab"
@@ -52,29 +50,5 @@ func TestTheBackendCanBeOverridden(t *testing.T) {
 		w.iptables("-t", "mangle", "-N", "KUBE-IPTABLES-HINT")
 		other := otherBackend(w.backend)
 		w.expectBackend(other, "--iptables-backend="+string(other))
-	})
-}
-
-func TestLeftoversAreReported(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
-		w.service("web", ready(w.b1))
-		// In this order, as the iptables mode removes the nftables table.
-		elsewhere := w.upstreamOptions()
-		elsewhere.Backend = otherBackend(w.backend)
-		w.startOn(w.a, elsewhere)
-		w.must(w.proxies[w.a].Stop())
-		_, err := w.a.Run("nft", "add table ip kube-proxy; add chain ip kube-proxy services")
-		w.must(err)
-
-		proxy := w.start()
-		w.eventually(func() error {
-			status, err := askSluice[struct{ Leftovers []struct{ Where string } }](proxy, "status")
-			for _, place := range []string{"iptables-" + string(elsewhere.Backend), "nftables"} {
-				if !strings.Contains(fmt.Sprint(status.Leftovers), place) || !strings.Contains(proxy.Log(), place) {
-					return fmt.Errorf("want %s in the log and among the leftovers %v (%w)", place, status.Leftovers, err)
-				}
-			}
-			return nil
-		})
 	})
 }

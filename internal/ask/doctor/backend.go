@@ -9,9 +9,10 @@ import (
 	"strings"
 
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/dataplane/takeover"
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/iptrestore"
-	"github.com/sluice/sluice/pkg/report"
 )
 
 // findBackend returns the backend that the proxy writes to, or would.
@@ -84,10 +85,11 @@ func checkLeftovers(ctx context.Context, e *exam) (Outcome, error) {
 	if err != nil {
 		return Outcome{}, err
 	}
-	leftovers, err := host.Leftovers(ctx, inUse)
-	if e.mode == modeNFTables { // Then that table is the running kube-proxy's.
-		leftovers = slices.DeleteFunc(leftovers, func(l report.Leftover) bool { return strings.HasPrefix(l.Where, modeNFTables) })
+	place := takeover.InUse{Backend: string(inUse), IPVS: e.mode == plan.ModeIPVS}
+	if e.mode == modeNFTables {
+		place.Backend = modeNFTables
 	}
+	leftovers, err := takeover.Leftovers(ctx, place)
 	if len(leftovers) == 0 {
 		return pass("No Service rules are left outside the %s backend.", inUse), err
 	}

@@ -127,6 +127,9 @@ func (n Node) follow(m match, from netip.Addr) (report.Frontend, error) {
 		return out, fmt.Errorf("follow the rules of %v: %w", m.frontend, err)
 	}
 	out.Verdict, out.Reason, out.Rules = verdicts[cmp.Or(verdict.Action, path.Stop)], string(verdict.Reason), path.Rules
+	if verdict.Action == plan.Forward {
+		out.Scheduler = claim.Scheduler.String()
+	}
 	if verdict.Action == plan.Forward && !path.NoAffinity {
 		out.AffinitySeconds = int(claim.Service.AffinitySeconds)
 	}

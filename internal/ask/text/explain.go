@@ -83,9 +83,18 @@ func (s sheet) outcome(target string, f report.Frontend) {
 	} else {
 		s.line("Verdict", verdict, Plain(": %s", f.Reason))
 	}
+	if how := schedulers[f.Scheduler]; how != "" {
+		s.line("Scheduler", Plain("%s: %s", f.Scheduler, how))
+	}
 	if f.AffinitySeconds > 0 {
 		s.line("Affinity", Plain("a client keeps its endpoint until it has been idle for %s", lapse(time.Duration(f.AffinitySeconds)*time.Second)))
 	}
+}
+
+// schedulers describes those that are not the usual one, random.
+var schedulers = map[string]string{
+	"round-robin": "each endpoint in turn",
+	"source-hash": "the client's address decides, the same on every node",
 }
 
 func client(c report.Client) []Span {

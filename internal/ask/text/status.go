@@ -1,6 +1,7 @@
 package text
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 	"time"
@@ -24,7 +25,7 @@ func (p *Printer) Status(status report.Status, all bool) {
 	}
 	s.headline()
 	s.Line()
-	s.line("Backend", Plain("iptables-%s", s.Backend))
+	s.dataplane()
 	s.source()
 	if s.NodeMissing {
 		s.line("Node", Warn("there is no Node %q; check --hostname-override", s.Node))
@@ -54,6 +55,10 @@ func (s statusSheet) headline() {
 	switch {
 	case !s.Healthy:
 		state = Bad("unhealthy")
+	case s.OtherProxy != nil && s.OtherProxy.Waiting:
+		state = Warn("waiting for %s to leave", s.OtherProxy.Name)
+	case s.OtherProxy != nil:
+		state = Bad("not the only proxy")
 	case !s.Synced:
 		state = Warn("starting")
 	case !s.Source.StaleSince.IsZero():
@@ -71,7 +76,29 @@ func (s statusSheet) headline() {
 func needsAttention(s report.Status) bool {
 	failing := slices.ContainsFunc(s.Families, func(f report.Family) bool { return f.Backoff != nil })
 	return failing || s.NodeMissing || s.Source.Error != "" ||
-		len(s.Ports.Busy)+len(s.Ejected)+len(s.Quarantined)+len(s.Conflicts)+len(s.Degraded)+len(s.Leftovers) > 0
+		len(s.Ports.Busy)+len(s.Ejected)+len(s.Quarantined)+len(s.Conflicts)+len(s.Degraded)+len(s.Leftovers)+len(s.SchedulerFallbacks) > 0
+}
+
+// dataplane shows the mode and the scheduler only where they are not the obvious ones.
+func (s statusSheet) dataplane() {
+	backend := []Span{Plain("iptables-%s", s.Backend)}
+	if s.Backend == s.Dataplane {
+		backend[0] = Plain("%s", s.Backend)
+	}
+	if s.Mode != s.Dataplane {
+		backend = append(backend, Plain(", in place of kube-proxy's %s mode", s.Mode))
+	}
+	s.line("Backend", backend...)
+	if schedulers[s.Scheduler] != "" {
+		s.line("Scheduler", Plain("%s", s.Scheduler))
+	}
+	if other := s.OtherProxy; other != nil {
+		s.line("Other proxy", Bad("%s", other), s.ago(", first seen ", other.Since))
+	}
+	if d := s.Drain; d != nil {
+		s.line("IPVS", Plain("draining for %s, at most %s more: %s on %s, %s on kube-ipvs0", s.since(d.Since), lapse(max(0, d.Until.Sub(s.Time))),
+			count(d.Connections, "connection"), count(d.VirtualServices, "virtual service"), count(d.Addresses, "IP")))
+	}
 }
 
 func (s statusSheet) source() {
@@ -141,6 +168,9 @@ func (s statusSheet) faults() {
 	}))
 	s.rows("Degraded", mapRows(s.Degraded, func(d report.Degradation) []Span {
 		return []Span{Warn("no %s", d.Feature), Plain("%s", d.Family), Plain("%s", d.Consequence)}
+	}))
+	s.rows("Fall-backs", mapRows(s.SchedulerFallbacks, func(f report.SchedulerFallback) []Span {
+		return []Span{Warn("%s", cmp.Or(f.Service, "all Services")), Plain("%s", f)}
 	}))
 	s.rows("Leftovers", mapRows(s.Leftovers, func(l report.Leftover) []Span {
 		return []Span{Warn("%s", l.Where), Plain("%s", l.Remedy)}

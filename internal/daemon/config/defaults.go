@@ -11,8 +11,7 @@ import (
 )
 
 const (
-	fileKind     = "KubeProxyConfiguration"
-	modeIPTables = "iptables"
+	fileKind = "KubeProxyConfiguration"
 
 	defaultHealthzPort = 10256
 	defaultMetricsPort = 10249
@@ -28,10 +27,9 @@ const (
 
 // applyDefaults fills in what a file leaves out. Installers write zeros nearly
 // everywhere, so a zero means "default" unless the field is a pointer. The one
-// departure from kube-proxy is iptables.minSyncPeriod, which stays 0.
+// departure from kube-proxy is minSyncPeriod, which stays 0.
 func applyDefaults(c *v1alpha1.KubeProxyConfiguration) {
 	c.APIVersion, c.Kind = v1alpha1.SchemeGroupVersion.String(), fileKind
-	orDefault(&c.Mode, modeIPTables)
 	orDefault(&c.DetectLocalMode, detectClusterCIDR)
 	orDefault(&c.OOMScoreAdj, new(int32(-999)))
 	orDefault(&c.ConfigSyncPeriod.Duration, 15*time.Minute)
@@ -44,7 +42,9 @@ func applyDefaults(c *v1alpha1.KubeProxyConfiguration) {
 	c.HealthzBindAddress = withPort(cmp.Or(c.HealthzBindAddress, everywhere), defaultHealthzPort)
 	c.MetricsBindAddress = withPort(cmp.Or(c.MetricsBindAddress, loopback), defaultMetricsPort)
 
-	orDefault(&c.IPTables.SyncPeriod.Duration, 30*time.Second)
+	orDefault(&c.IPTables.SyncPeriod.Duration, defaultSyncPeriod)
+	orDefault(&c.IPVS.SyncPeriod.Duration, defaultSyncPeriod)
+	orDefault(&c.NFTables.SyncPeriod.Duration, defaultSyncPeriod)
 	orDefault(&c.IPTables.MasqueradeBit, new(int32(14)))
 	orDefault(&c.IPTables.LocalhostNodePorts, new(true))
 	orDefault(&c.NFTables.MasqueradeBit, new(int32(14)))

@@ -11,7 +11,6 @@ import (
 
 	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/util/validation"
-	"k8s.io/kube-proxy/config/v1alpha1"
 )
 
 // Load combines the parsed flags with the environment and the configuration
@@ -22,10 +21,11 @@ func (o *Options) Load() (*Settings, error) {
 	}
 	s := &Settings{Own: o.own, master: o.master}
 	if o.ConfigFile == "" {
-		s.Config = o.fromFlags()
+		o.fromFlags(s)
 	} else if err := o.fromFile(s); err != nil {
 		return nil, fmt.Errorf("configuration file %s: %w", o.ConfigFile, err)
 	}
+	s.applyMode()
 	if err := s.resolveNodeName(o.flag("hostname-override")); err != nil {
 		return nil, err
 	}
@@ -59,14 +59,18 @@ func (o *Options) readEnvironment() error {
 }
 
 // fromFlags takes zeros literally, where a file's would mean the default.
-func (o *Options) fromFlags() *v1alpha1.KubeProxyConfiguration {
+func (o *Options) fromFlags(s *Settings) {
 	c := o.config.DeepCopy()
-	orDefault(&c.Mode, modeIPTables)
+	s.Config = c
+	// The nftables mode has no flags of its own, and shares all but one of the iptables mode's.
+	c.NFTables.SyncPeriod, c.NFTables.MinSyncPeriod, c.NFTables.MasqueradeAll = c.IPTables.SyncPeriod, c.IPTables.MinSyncPeriod, c.IPTables.MasqueradeAll
+	if c.Mode == modeNFTables && *c.IPTables.MasqueradeBit != *c.NFTables.MasqueradeBit {
+		s.warnf("--iptables-masquerade-bit has no effect in the nftables mode: set nftables.masqueradeBit in a file")
+	}
 	orDefault(&c.DetectLocalMode, detectClusterCIDR)
 	orDefault(&c.BindAddress, o.flag("bind-address").DefValue)
 	c.HealthzBindAddress = listenAddress(o.flag("healthz-bind-address"), o.healthzPort)
 	c.MetricsBindAddress = listenAddress(o.flag("metrics-bind-address"), o.metricsPort)
-	return c
 }
 
 func listenAddress(address *pflag.Flag, port int32) string {

@@ -194,8 +194,7 @@ func TestLocalhostNodePorts(t *testing.T) {
 
 func TestWrongValuesNameTheField(t *testing.T) {
 	for text, want := range map[string]string{
-		"mode: ipvs":                              `set "mode: iptables"`,
-		"mode: nftables":                          `set "mode: iptables"`,
+		"mode: kernelspace":                       "must be one of iptables, nftables, ipvs",
 		"mode: IPTables":                          `mode (--proxy-mode): invalid value "IPTables"`,
 		"bindAddress: node1":                      "bindAddress (",
 		"metricsBindAddress: ':10249'":            "metricsBindAddress (",

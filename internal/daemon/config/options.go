@@ -19,6 +19,7 @@ import (
 	"github.com/sluice/sluice/internal/ask/admin"
 	"github.com/sluice/sluice/internal/effects/probe"
 	"github.com/sluice/sluice/pkg/nodeport"
+	"github.com/sluice/sluice/pkg/proxier"
 )
 
 // The groups of flags, in the order of --help.
@@ -37,12 +38,17 @@ const (
 type Own struct {
 	Manifests      string
 	AdminSocket    string
+	Dataplane      string
 	Backend        string
 	NodePortHold   string
 	ProbeEndpoints bool
 	ProbeServices  []string
 	ProbeInterval  time.Duration
 	ProbeLimit     int
+
+	WaitForOtherProxy bool
+	RetireLeftovers   bool
+	IPVSDrainLimit    time.Duration
 }
 
 // Options holds what the command line says. Load makes Settings of it.
@@ -109,7 +115,7 @@ func environmentName(flag string) string {
 }
 
 func (o *Options) defineActions(fs *pflag.FlagSet) {
-	fs.BoolVar(&o.Cleanup, "cleanup", false, "Remove the Service rules of both iptables backends, or only of the one that --iptables-backend names, then exit.")
+	fs.BoolVar(&o.Cleanup, "cleanup", false, "Remove the Service rules of every mode and data plane, or only those in the backend that --iptables-backend names, then exit.")
 	fs.BoolVar(&o.InitOnly, "init-only", false, "Set the sysctls, which needs a privileged container, then exit.")
 	fs.StringVar(&o.WriteConfigTo, "write-config-to", "", "Write the settings in force to this file as a KubeProxyConfiguration, then exit.")
 }
@@ -117,23 +123,29 @@ func (o *Options) defineActions(fs *pflag.FlagSet) {
 func (o *Options) defineRules(fs *pflag.FlagSet) {
 	c := &o.config
 	fs.StringVar(&o.ConfigFile, "config", "", "A KubeProxyConfiguration file. It replaces every flag that has a key in it, except --hostname-override and the logging flags.")
+	fs.StringVar((*string)(&c.Mode), "proxy-mode", "", "kube-proxy's mode to stand in for: iptables (if unset), nftables or ipvs.")
+	fs.StringVar(&c.IPVS.Scheduler, "ipvs-scheduler", "", "In the ipvs mode: sh and mh hash the client's address. All others, and unset, mean round-robin.")
 	fs.StringVar(&c.HostnameOverride, "hostname-override", "", "The name of this machine's Node, if that is not its host name.")
 	fs.StringVar(&c.BindAddress, "bind-address", c.BindAddress, "Use this as the node's primary IP in place of the Node's. Nothing binds to it.")
 	fs.StringVar(&c.ClusterCIDR, "cluster-cidr", "", "The pods' CIDR, or an IPv4 and an IPv6 one with a comma between. Used by the ClusterCIDR mode of --detect-local-mode.")
 	fs.StringVar((*string)(&c.DetectLocalMode), "detect-local-mode", "", "How to tell that a pod sent a packet: ClusterCIDR (if unset), NodeCIDR, BridgeInterface or InterfaceNamePrefix.")
 	fs.StringVar(&c.DetectLocal.BridgeInterface, "pod-bridge-interface", "", "The pods' bridge, for the BridgeInterface mode.")
 	fs.StringVar(&c.DetectLocal.InterfaceNamePrefix, "pod-interface-name-prefix", "", "How the names of the pods' interfaces begin, for the InterfaceNamePrefix mode.")
-	fs.StringSliceVar(&c.NodePortAddresses, "nodeport-addresses", nil, "The local addresses that serve NodePorts: CIDRs, primary (the Node's IPs), localhost or all (if unset).")
+	fs.StringSliceVar(&c.NodePortAddresses, "nodeport-addresses", nil, "The local addresses that serve NodePorts: CIDRs, primary (the Node's IPs), localhost or all. Unset means all, but primary in the nftables mode.")
 	fs.BoolVar(&c.IPTables.MasqueradeAll, "masquerade-all", false, "Masquerade all traffic to ClusterIPs.")
 	fs.Int32Var(c.IPTables.MasqueradeBit, "iptables-masquerade-bit", *c.IPTables.MasqueradeBit, "The bit of the packet mark, 0 to 31, that asks for masquerading.")
-	fs.BoolVar(c.IPTables.LocalhostNodePorts, "iptables-localhost-nodeports", *c.IPTables.LocalhostNodePorts, "Serve NodePorts on 127.0.0.0/8 too. This sets the route_localnet sysctl.")
+	fs.BoolVar(c.IPTables.LocalhostNodePorts, "iptables-localhost-nodeports", *c.IPTables.LocalhostNodePorts, "In the iptables mode, serve NodePorts on 127.0.0.0/8 too. This sets the route_localnet sysctl.")
 	fs.Var(cliflag.NewMapStringBool(&c.FeatureGates), "feature-gates", "Name=true|false pairs. Gates that mean nothing to Sluice get a warning.")
 }
 
 func (o *Options) defineOwn(fs *pflag.FlagSet) {
 	own := &o.own
 	fs.StringVar(&own.Manifests, "manifests", "", "Read Services, EndpointSlices and the Node from this file or folder, and follow it, in place of an API server.")
-	fs.StringVar(&own.Backend, "iptables-backend", backendAuto, "The iptables backend: nft, legacy, or auto for the one that the kubelet uses.")
+	fs.StringVar(&own.Dataplane, "dataplane", auto, "What carries the rules: iptables, nftables, or auto for the one that suits the mode and the node.")
+	fs.BoolVar(&own.WaitForOtherProxy, "wait-for-other-proxy", true, "At the start, write nothing while kube-proxy or another Sluice is at work on the node.")
+	fs.BoolVar(&own.RetireLeftovers, "retire-leftovers", true, "Once Sluice's rules are in, remove the Service rules of other modes, data planes and backends, and drain IPVS.")
+	fs.DurationVar(&own.IPVSDrainLimit, "ipvs-drain-limit", proxier.DefaultIPVSDrainLimit, "How long IPVS may go on carrying the connections that were open when Sluice took over.")
+	fs.StringVar(&own.Backend, "iptables-backend", auto, "The iptables backend: nft, legacy, or auto for the one that the kubelet uses.")
 	fs.StringVar(&own.NodePortHold, "nodeport-hold", string(nodeport.AcceptClose), "How to keep other programs off NodePorts: accept-close (listen, and close what arrives), reserve (only bind) or off.")
 	fs.BoolVar(&own.ProbeEndpoints, "probe-endpoints", true, "Probe the endpoints of default/kubernetes and of --probe-services over TCP, and leave out the dead ones.")
 	fs.StringSliceVar(&own.ProbeServices, "probe-services", nil, "More Services to probe, as namespace/name.")
@@ -154,9 +166,11 @@ func (o *Options) defineAPI(fs *pflag.FlagSet) {
 
 func (o *Options) defineDaemon(fs *pflag.FlagSet) {
 	c := &o.config
-	fs.StringVar((*string)(&c.Mode), "proxy-mode", "", "Only iptables, which is also what unset means.")
 	fs.DurationVar(&c.IPTables.SyncPeriod.Duration, "iptables-sync-period", c.IPTables.SyncPeriod.Duration, "The least time between two full comparisons with the kernel. Health checks fail once a change has waited for twice this long.")
 	fs.DurationVar(&c.IPTables.MinSyncPeriod.Duration, "iptables-min-sync-period", 0, "The least time between two rewrites of rules. With 0, the pause follows the cost of the last write.")
+	fs.DurationVar(&c.IPVS.SyncPeriod.Duration, "ipvs-sync-period", c.IPVS.SyncPeriod.Duration, "In the ipvs mode, takes the place of --iptables-sync-period.")
+	fs.DurationVar(&c.IPVS.MinSyncPeriod.Duration, "ipvs-min-sync-period", 0, "In the ipvs mode, takes the place of --iptables-min-sync-period.")
+	fs.StringSliceVar(&c.IPVS.ExcludeCIDRs, "ipvs-exclude-cidrs", nil, "IPVS's virtual services at these addresses are never drained or removed.")
 	fs.StringVar(&c.HealthzBindAddress, "healthz-bind-address", c.HealthzBindAddress, "The IP and port of /healthz, /livez and /readyz.")
 	fs.StringVar(&c.MetricsBindAddress, "metrics-bind-address", c.MetricsBindAddress, "The IP and port of /metrics, /configz and /proxyMode.")
 	fs.BoolVar(&c.BindAddressHardFail, "bind-address-hard-fail", false, "Exit if one of those two addresses cannot be bound, rather than keep trying.")
@@ -185,10 +199,6 @@ func (o *Options) defineNoEffect(fs *pflag.FlagSet) {
 	fs.StringVar(&c.ShowHiddenMetricsForVersion, "show-hidden-metrics-for-version", "", usage)
 	fs.String("boot-id-file", "/proc/sys/kernel/random/boot_id", usage)
 	fs.String("machine-id-file", "/etc/machine-id,/var/lib/dbus/machine-id", usage)
-	fs.Duration("ipvs-sync-period", 30*time.Second, usage)
-	fs.Duration("ipvs-min-sync-period", time.Second, usage)
-	fs.StringSliceVar(&c.IPVS.ExcludeCIDRs, "ipvs-exclude-cidrs", nil, usage)
-	fs.StringVar(&c.IPVS.Scheduler, "ipvs-scheduler", "", usage)
 	fs.BoolVar(&c.IPVS.StrictARP, "ipvs-strict-arp", false, usage)
 	fs.DurationVar(&c.IPVS.TCPTimeout.Duration, "ipvs-tcp-timeout", 0, usage)
 	fs.DurationVar(&c.IPVS.TCPFinTimeout.Duration, "ipvs-tcpfin-timeout", 0, usage)

@@ -14,7 +14,7 @@ const apiService = "default/kubernetes"
 // Proxier returns the data plane's settings. The caller adds the metrics
 // registry and the event recorder.
 func (s *Settings) Proxier() proxier.Config {
-	c := s.Config
+	c, own := s.Config, sectionOf(s.Config)
 	config := proxier.Config{
 		NodeName:               s.NodeName,
 		BindAddress:            s.bindAddress,
@@ -23,17 +23,29 @@ func (s *Settings) Proxier() proxier.Config {
 		PodBridgeInterface:     c.DetectLocal.BridgeInterface,
 		PodInterfaceNamePrefix: c.DetectLocal.InterfaceNamePrefix,
 		NodePortAddresses:      c.NodePortAddresses,
-		MasqueradeAll:          c.IPTables.MasqueradeAll,
-		MasqueradeBit:          int(*c.IPTables.MasqueradeBit),
-		LocalhostNodePorts:     *c.IPTables.LocalhostNodePorts,
+		MasqueradeAll:          *own.masqueradeAll,
+		MasqueradeBit:          int(*own.masqueradeBit),
+		LocalhostNodePorts:     s.localhostAllowed(),
 		IgnoreExternalIPs:      !s.Gates.Enabled(gateExternalIPs),
-		SyncPeriod:             c.IPTables.SyncPeriod.Duration,
-		MinSyncPeriod:          c.IPTables.MinSyncPeriod.Duration,
+		SyncPeriod:             *own.syncPeriod,
+		MinSyncPeriod:          *own.minSyncPeriod,
 		NodePortHold:           nodeport.Mode(s.NodePortHold),
 		ProbeInterval:          s.ProbeInterval,
 		ProbeLimit:             s.ProbeLimit,
+		Scheduler:              s.scheduler().String(),
+		WaitForOtherProxy:      s.WaitForOtherProxy,
+		MetricsAddress:         c.MetricsBindAddress,
+		RetireLeftovers:        s.RetireLeftovers,
+		IPVSExcludeCIDRs:       s.excludeCIDRs,
+		IPVSDrainLimit:         s.IPVSDrainLimit,
 	}
-	if s.Backend != backendAuto {
+	if s.modeGiven {
+		config.Mode = string(c.Mode)
+	}
+	if s.Dataplane != auto {
+		config.Dataplane = s.Dataplane
+	}
+	if s.Backend != auto {
 		config.Backend = iptrestore.Backend(s.Backend)
 	}
 	if s.ProbeEndpoints {

@@ -30,6 +30,7 @@ iptables: {masqueradeAll: true, minSyncPeriod: 2s}
 		MasqueradeAll:     true, MasqueradeBit: 14, LocalhostNodePorts: true, IgnoreExternalIPs: true,
 		SyncPeriod: 30 * time.Second, MinSyncPeriod: 2 * time.Second, NodePortHold: nodeport.AcceptClose,
 		ProbeServices: []string{"default/kubernetes", "a/b"}, ProbeInterval: probe.DefaultInterval, ProbeLimit: probe.DefaultLimit,
+		Scheduler: "random", WaitForOtherProxy: true, MetricsAddress: "127.0.0.1:10249", RetireLeftovers: true, IPVSDrainLimit: proxier.DefaultIPVSDrainLimit,
 	}
 	if !reflect.DeepEqual(got, want) {
 		t.Errorf("\n got %+v\nwant %+v", got, want)

@@ -26,6 +26,8 @@ type Settings struct {
 	master       string
 	bindAddress  netip.Addr
 	clusterCIDRs []netip.Prefix
+	excludeCIDRs []netip.Prefix
+	modeGiven    bool
 }
 
 func (s *Settings) warnf(format string, args ...any) {
@@ -64,5 +66,5 @@ func (s *Settings) LocalhostNodePorts() bool {
 		restricted = restricted || err != nil || prefix.Addr().Is4()
 		covered = covered || entry == "all" || entry == "localhost" || prefix.Overlaps(loopback)
 	}
-	return *s.Config.IPTables.LocalhostNodePorts && (covered || !restricted)
+	return s.localhostAllowed() && (covered || !restricted)
 }

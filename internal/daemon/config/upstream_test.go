@@ -48,7 +48,7 @@ func parseHelp(help string) map[string]flagShape {
 func TestFlagsAreUpstreams(t *testing.T) {
 	want := parseHelp(runUpstream(t, "kube-proxy", "--help"))
 	equal(t, "a sample of upstream's help", want["iptables-min-sync-period"], flagShape{TakesValue: true, Default: "1s"})
-	want["iptables-min-sync-period"] = flagShape{TakesValue: true}
+	want["iptables-min-sync-period"], want["ipvs-min-sync-period"] = flagShape{TakesValue: true}, flagShape{TakesValue: true}
 	delete(want, "help") // The command adds these two.
 	delete(want, "version")
 
@@ -72,11 +72,20 @@ func TestKubeadmsWholeFile(t *testing.T) {
 // The written file shows every default, zero-value rule and precedence at once.
 func TestWrittenConfigIsUpstreams(t *testing.T) {
 	documents := strings.Split(kubeadmFile(t), "---\n")
+	modeFlags := strings.Fields(`--masquerade-all --iptables-masquerade-bit=3 --iptables-sync-period=9s --iptables-min-sync-period=2s
+		--ipvs-sync-period=8s --ipvs-min-sync-period=3s --ipvs-scheduler=mh --nodeport-addresses=10.0.0.0/8`)
 	for name, args := range map[string][]string{
-		"defaults":      nil,
-		"kubeadm":       {configFlag(t, documents[len(documents)-1]), "--hostname-override=Node-1"},
-		"IPv6":          {configFlag(t, header+"bindAddress: '::'\nhealthzBindAddress: fd00::1\n")},
-		"dropped flags": {configFlag(t, header+"logging: {verbosity: 1}\n"), "--v=2", "--log-flush-frequency=9s", "--kubeconfig=k", "--conntrack-min=1"},
+		"defaults":       nil,
+		"kubeadm":        {configFlag(t, documents[len(documents)-1]), "--hostname-override=Node-1"},
+		"IPv6":           {configFlag(t, header+"bindAddress: '::'\nhealthzBindAddress: fd00::1\n")},
+		"dropped flags":  {configFlag(t, header+"logging: {verbosity: 1}\n"), "--v=2", "--log-flush-frequency=9s", "--kubeconfig=k", "--conntrack-min=1"},
+		"nftables":       {"--proxy-mode=nftables"},
+		"ipvs":           {"--proxy-mode=ipvs"},
+		"nftables flags": append([]string{"--proxy-mode=nftables"}, modeFlags...),
+		"ipvs flags":     append([]string{"--proxy-mode=ipvs"}, modeFlags...),
+		"nftables file":  {configFlag(t, header+"mode: nftables\n"+allSections)},
+		"ipvs file":      {configFlag(t, header+"mode: ipvs\n"+allSections)},
+		"iptables file":  {configFlag(t, header+allSections)},
 		"literal zeros": {configFlag(t, header+`oomScoreAdj: 0
 iptables: {masqueradeBit: 0, localhostNodePorts: false, syncPeriod: 0s}
 conntrack: {maxPerCore: 0, min: 0, tcpEstablishedTimeout: 0s, tcpCloseWaitTimeout: 0s}

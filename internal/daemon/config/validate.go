@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	backendAuto = "auto"
+	auto = "auto"
 	// maxInterfaceName is IFNAMSIZ without the NUL.
 	maxInterfaceName = 15
 )
@@ -29,7 +29,10 @@ var (
 )
 
 // problems collects wrong values, so that one start reports them all.
-type problems []error
+type problems struct {
+	errs     []error
+	describe func(flag string) string
+}
 
 // describe names a setting in both of the ways that it can be given.
 func describe(flag string) string {
@@ -41,7 +44,7 @@ func describe(flag string) string {
 
 func (p *problems) add(flag, value string, err error) {
 	if err != nil {
-		*p = append(*p, fmt.Errorf("%s: invalid value %q: %w", describe(flag), value, err))
+		p.errs = append(p.errs, fmt.Errorf("%s: invalid value %q: %w", p.describe(flag), value, err))
 	}
 }
 
@@ -55,7 +58,9 @@ func require[T any](p *problems, ok bool, flag string, value T, rule string) {
 func Choices() map[string][]string {
 	return map[string][]string{
 		"detect-local-mode": {detectClusterCIDR, detectNodeCIDR, detectBridge, detectInterfacePrefix},
-		"iptables-backend":  {backendAuto, "nft", "legacy"},
+		"dataplane":         {auto, "iptables", "nftables"},
+		"proxy-mode":        {modeIPTables, modeNFTables, modeIPVS},
+		"iptables-backend":  {auto, "nft", "legacy"},
 		"nodeport-hold":     {string(nodeport.AcceptClose), string(nodeport.Reserve), string(nodeport.Off)},
 	}
 }
@@ -75,7 +80,7 @@ func notNegative[T int32 | time.Duration](p *problems, flag string, value T) {
 
 // validate checks every setting, and brings addresses into canonical form.
 func (s *Settings) validate() error {
-	p := &problems{}
+	p := &problems{describe: s.describeInMode}
 	s.validateMode(p)
 	s.validateAddresses(p)
 	s.validateDetectLocal(p)
@@ -90,21 +95,12 @@ func (s *Settings) validate() error {
 	require(p, hidden == "" || minorVersion.MatchString(hidden), "show-hidden-metrics-for-version", hidden, "must be a version such as 1.33")
 
 	if err := s.resolveGates(); err != nil {
-		return errors.Join(append(*p, fmt.Errorf("%s: %w", describe("feature-gates"), err))...)
+		return errors.Join(append(p.errs, fmt.Errorf("%s: %w", describe("feature-gates"), err))...)
 	}
 	for _, err := range logsapi.Validate(&s.Config.Logging, s.Gates, field.NewPath("logging")) {
-		*p = append(*p, err)
+		p.errs = append(p.errs, err)
 	}
-	return errors.Join(*p...)
-}
-
-func (s *Settings) validateMode(p *problems) {
-	mode := s.Config.Mode
-	rule := "must be iptables"
-	if mode == "ipvs" || mode == "nftables" {
-		rule = "Sluice programs iptables only: set \"mode: iptables\" or --proxy-mode=iptables, and remove that mode's rules with --cleanup in kube-proxy's own image"
-	}
-	require(p, mode == modeIPTables, "proxy-mode", mode, rule)
+	return errors.Join(p.errs...)
 }
 
 func (s *Settings) validateAddresses(p *problems) {
@@ -148,13 +144,14 @@ func (s *Settings) validateDetectLocal(p *problems) {
 
 func (s *Settings) validateNumbers(p *problems) {
 	c := s.Config
-	period, minPeriod := c.IPTables.SyncPeriod.Duration, c.IPTables.MinSyncPeriod.Duration
+	own := sectionOf(c)
+	period, minPeriod := *own.syncPeriod, *own.minSyncPeriod
 	p.positive("iptables-sync-period", period)
 	p.positive("config-sync-period", c.ConfigSyncPeriod.Duration)
 	notNegative(p, "iptables-min-sync-period", minPeriod)
 	require(p, period <= 0 || minPeriod <= period, "iptables-min-sync-period", minPeriod, "must not exceed the sync period, "+period.String())
 
-	bit, score := *c.IPTables.MasqueradeBit, *c.OOMScoreAdj
+	bit, score := *own.masqueradeBit, *c.OOMScoreAdj
 	require(p, 0 <= bit && bit <= 31, "iptables-masquerade-bit", bit, "must be from 0 to 31")
 	require(p, -1000 <= score && score <= 1000, "oom-score-adj", score, "must be from -1000 to 1000")
 
@@ -168,7 +165,9 @@ func (s *Settings) validateNumbers(p *problems) {
 }
 
 func (s *Settings) validateOwn(p *problems) {
+	p.oneOf("dataplane", s.Dataplane)
 	p.oneOf("iptables-backend", s.Backend)
+	p.positive("ipvs-drain-limit", s.IPVSDrainLimit)
 	p.oneOf("nodeport-hold", s.NodePortHold)
 	p.positive("probe-interval", s.ProbeInterval)
 	require(p, s.ProbeLimit > 0, "probe-limit", s.ProbeLimit, "must be greater than 0; --probe-endpoints=false turns probing off")

@@ -3,6 +3,7 @@ package iptables
 import (
 	"context"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/dataplane"
@@ -104,10 +105,14 @@ func (p *plane) Check(ctx context.Context, suspicious bool) ([]string, error) {
 		return nil, err
 	}
 	p.staged.repairing = true
-	return []string{iptrestore.Summarize(found, func(chain iptrestore.Chain) string {
+	phrases := []string{iptrestore.Summarize(found, func(chain iptrestore.Chain) string {
 		if owner := p.rules.Owner(chain.Name); owner != nil {
 			return "a chain of Service " + owner.Service.String()
 		}
 		return ""
-	})}, err
+	})}
+	if dispatch, _ := p.writer.Confirmed(iptrestore.Chain{Table: rules.NAT, Name: rules.Services}); slices.ContainsFunc(dispatch, rules.IsUpstreams) {
+		phrases = append(phrases, dataplane.RewrittenByKubeProxy)
+	}
+	return phrases, err
 }

@@ -1,49 +1,94 @@
-// Package planes is the one place that knows every data plane: it chooses one,
-// and cleans up after all.
+// Package planes is the one place that knows every data plane, and chooses one.
 package planes
 
 import (
 	"context"
 	"errors"
+	"fmt"
+
+	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/iptables"
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/host"
-	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
-// Choose returns the driver for this node. It detects the backend if none is given.
-func Choose(ctx context.Context, backend iptrestore.Backend) (dataplane.Driver, error) {
-	if backend == "" {
-		var err error
+// The data planes.
+const (
+	IPTables = "iptables"
+	NFTables = "nftables"
+)
+
+// Choice is the settings that decide on a data plane. Each may be empty.
+type Choice struct {
+	Mode, Dataplane string
+	Backend         iptrestore.Backend
+	// Scheduler is that of Services that ask for none.
+	Scheduler model.Scheduler
+}
+
+// candidates returns the data planes to try, the best first. A second one is
+// only for settings that leave the choice open.
+func (c Choice) candidates() []string {
+	switch {
+	case c.Dataplane != "":
+		return []string{c.Dataplane}
+	case c.Mode == IPTables, c.Mode == NFTables:
+		return []string{c.Mode}
+	case c.Scheduler == model.SourceHash:
+		return []string{NFTables, IPTables}
+	case c.Backend != "":
+		return []string{IPTables}
+	}
+	return []string{IPTables, NFTables}
+}
+
+// Choose calls open with the driver of each candidate, until that works.
+func Choose(ctx context.Context, c Choice, open func(dataplane.Driver) error) error {
+	var failure error
+	for _, name := range c.candidates() {
+		driver, err := detect(ctx, name, c.Backend)
+		if err == nil {
+			err = open(driver)
+		}
+		if err == nil {
+			if failure != nil {
+				klog.FromContext(ctx).Error(failure, "The node cannot carry the first choice of data plane, so Sluice uses the other instead", "dataplane", name)
+			}
+			return nil
+		}
+		failure = errors.Join(failure, fmt.Errorf("the %s data plane: %w", name, err))
+		// A node that is only slow must not end up on another plane than its neighbours.
+		if cause := iptrestore.CauseOf(err); ctx.Err() != nil || cause == iptrestore.CauseTimeout || cause == iptrestore.CauseLock {
+			break
+		}
+	}
+	return failure
+}
+
+func detect(ctx context.Context, name string, backend iptrestore.Backend) (_ dataplane.Driver, err error) {
+	if name == NFTables {
+		return nil, errors.ErrUnsupported
+	}
+	if name == IPTables && backend == "" {
 		if backend, _, err = host.DetectBackend(ctx); err != nil {
 			return nil, err
 		}
 	}
-	return iptables.New(backend), nil
+	return newDriver(name, backend), nil
 }
 
-// Offline is Choose without a look at the kernel, for a driver that only previews.
-func Offline(backend iptrestore.Backend) dataplane.Driver { return iptables.New(backend) }
+// Offline returns the first choice without a look at the kernel, for a preview.
+func Offline(c Choice) dataplane.Driver { return newDriver(c.candidates()[0], c.Backend) }
 
-// Cleanup removes this proxy's and kube-proxy's iptables rules from a backend,
-// in both families. Without a backend it cleans both, and also removes the
-// tables of kube-proxy's nftables mode.
-func Cleanup(ctx context.Context, backend iptrestore.Backend) error {
-	var failures []error
-	for _, family := range ipfamily.All() {
-		for _, b := range host.Backends {
-			if backend == "" || b == backend {
-				failures = append(failures, iptables.New(b).Cleanup(ctx, family))
-			}
-		}
-		if backend == "" {
-			failures = append(failures, host.DeleteNftablesTable(ctx, family))
-		}
-	}
-	return errors.Join(failures...)
+// CanHash reports whether a driver has the scheduler model.SourceHash.
+func CanHash(driver dataplane.Driver) bool { return driver.Name() == NFTables }
+
+func newDriver(name string, backend iptrestore.Backend) dataplane.Driver {
+	return iptables.New(backend)
 }
 
 // CountedPackets reads the counters of dataplane.Features.Accounting. One that

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -80,7 +81,7 @@ func askHolder() (*report.OtherProxy, error) {
 	}
 	holder := &report.OtherProxy{Name: "another Sluice", Evidence: "it holds the socket " + claimAddress.Name}
 	// A holder that is too busy to tell its mode is there all the same.
-	if mode, _ := io.ReadAll(io.LimitReader(conn, maxAnswer)); slices.Contains(modes, string(mode)) {
+	if mode, _ := io.ReadAll(io.LimitReader(conn, maxAnswer)); slices.Contains(plan.Modes, string(mode)) {
 		holder.Mode = string(mode)
 	}
 	return holder, nil

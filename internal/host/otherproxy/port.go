@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/report"
 )
@@ -20,7 +21,6 @@ const ClaimHeader = "Sluice-Claim"
 const maxAnswer = 32
 
 var (
-	modes                 = []string{"iptables", "ipvs", "nftables"}
 	defaultMetricsAddress = netip.MustParseAddrPort("127.0.0.1:10249")
 	errSilent             = errors.New("the port is open, but does not answer")
 
@@ -38,7 +38,7 @@ func askMetricsPorts(ctx context.Context, configured string) (*report.OtherProxy
 	var failures []error
 	for _, address := range addresses {
 		mode, err := askMode(ctx, address)
-		if slices.Contains(modes, mode) && hasTrustedListener(address) {
+		if slices.Contains(plan.Modes, mode) && hasTrustedListener(address) {
 			return &report.OtherProxy{Name: kubeProxy, Mode: mode, Evidence: "it answers /proxyMode on " + address.String()}, nil
 		}
 		failures = append(failures, err)

@@ -2,6 +2,7 @@ package rules
 
 import (
 	"fmt"
+	"strings"
 
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
@@ -21,15 +22,38 @@ func Jumps(o Options) []iptrestore.Jump {
 		}
 	}
 	say := func(what string) string { return o.comment("kubernetes", what) }
-	add(Filter, onlyNew+say("externally-visible service portals"), externalServices, "INPUT", "FORWARD")
+	direct := len(refusalDispatch(o)) == 0
+	if direct {
+		add(Filter, onlyNew+say("externally-visible service portals"), externalServices, "INPUT", "FORWARD")
+	}
 	add(Filter, say("health check service ports"), NodePorts, "INPUT")
-	add(Filter, onlyNew+say("service portals"), Services, "FORWARD", "OUTPUT")
+	if direct {
+		add(Filter, onlyNew+say("service portals"), Services, "FORWARD", "OUTPUT")
+	}
 	add(Filter, say("forwarding rules"), forward, "FORWARD")
 	add(Filter, onlyNew+say("load balancer firewall"), proxyFirewall, "INPUT", "OUTPUT", "FORWARD")
 	add(NAT, say("service portals"), Services, "OUTPUT", "PREROUTING")
 	add(NAT, say("postrouting rules"), postrouting, "POSTROUTING")
 	add(Filter, "", kubeletFirewall, "INPUT", "OUTPUT")
 	return jumps
+}
+
+// refusalDispatch returns the last rules of filter KUBE-PROXY-FIREWALL. After a
+// rollback, kube-proxy's ipvs mode refills that chain, but knows nothing of the
+// two that refuse connections. With jumps of their own, these would go on refusing
+// a Service that has since got endpoints.
+func refusalDispatch(o Options) []string {
+	if o.Mode != plan.ModeIPVS {
+		return nil
+	}
+	return []string{"-j " + Services, "-j " + externalServices}
+}
+
+// IsUpstreams reports whether a rule of nat KUBE-SERVICES is one that only
+// kube-proxy writes, in its iptables or its ipvs mode.
+func IsUpstreams(rule string) bool {
+	return strings.Contains(rule, "kubernetes service nodeports") || strings.Contains(rule, ` cluster IP"`) ||
+		strings.Contains(rule, "--match-set KUBE-")
 }
 
 // baseChains returns the chains that do not depend on any Service.

@@ -144,6 +144,7 @@ func (r *Ruleset) Flush() (chains []iptrestore.Chain, frontends []plan.Frontend)
 			tops[root] = append(tops[root], r.trees[id].root...)
 		}
 		tops[nat(Services)] = append(tops[nat(Services)], nodePortDispatch(r.options, r.nodePorts)...)
+		tops[filter(proxyFirewall)] = append(tops[filter(proxyFirewall)], refusalDispatch(r.options)...)
 		for chain, rules := range tops {
 			r.put(chain, rules, nil)
 		}

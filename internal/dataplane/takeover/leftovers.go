@@ -1,0 +1,109 @@
+package takeover
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/sluice/sluice/internal/dataplane/takeover/ipvs"
+	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/iptrestore"
+	"github.com/sluice/sluice/pkg/report"
+)
+
+// nftablesBackend is the Backend of the nftables data plane.
+const nftablesBackend = "nftables"
+
+// InUse says where the running proxy keeps its rules.
+type InUse struct {
+	// Backend is "nft", "legacy" or "nftables".
+	Backend string
+	// IPVS is set if IPVS is in use too: by kube-proxy, or for a drain.
+	IPVS bool
+}
+
+// leftover is a place with Service rules that nobody maintains.
+type leftover struct {
+	report.Leftover
+	retire func(context.Context) error
+}
+
+var ipvsLeftover = report.Leftover{Where: "IPVS (" + host.IPVSLink + ")", Remedy: "run sluice --cleanup on this node and restart the proxy, or reboot it"}
+
+// Leftovers returns the Service rules that are not in use. The kernel still obeys
+// them, and they grow stale. It takes no lock and creates no table.
+func Leftovers(ctx context.Context, inUse InUse) ([]report.Leftover, error) {
+	var all []report.Leftover
+	var failures []error
+	for _, family := range ipfamily.All() {
+		found, err := findLeftovers(ctx, inUse.Backend, family)
+		failures = append(failures, err)
+		for _, l := range found {
+			all = append(all, l.Leftover)
+		}
+	}
+	if !inUse.IPVS && ipvs.Present() {
+		all = append(all, ipvsLeftover)
+	}
+	return all, errors.Join(failures...)
+}
+
+func findLeftovers(ctx context.Context, inUse string, family ipfamily.Family) (found []leftover, err error) {
+	for _, backend := range host.Backends {
+		if string(backend) == inUse {
+			continue
+		}
+		err = errors.Join(err, inBackend(ctx, backend, family, func(kernel *iptrestore.Kernel) error {
+			has, err := hasServiceChains(ctx, kernel)
+			if has {
+				found = append(found, leftover{
+					report.Leftover{
+						Where:  fmt.Sprintf("iptables-%s (%s)", backend, family),
+						Remedy: fmt.Sprintf("run sluice --cleanup --iptables-backend=%s on this node, or reboot it", backend),
+					},
+					func(ctx context.Context) error { return retireServiceChains(ctx, kernel) },
+				})
+			}
+			return err
+		}))
+	}
+	if inUse != nftablesBackend && host.HasNftablesTable(family) {
+		table := host.NftablesTable(family)
+		found = append(found, leftover{
+			report.Leftover{Where: "nftables table " + table, Remedy: "run nft delete table " + table + " on this node, or reboot it"},
+			func(context.Context) error { return host.DeleteNftablesTable(family) },
+		})
+	}
+	return found, err
+}
+
+// Cleanup removes the Service rules of Sluice and of kube-proxy, in every mode
+// and both families. Given a backend, it removes only that one's iptables rules.
+// Virtual services in exclude stay.
+func Cleanup(ctx context.Context, only iptrestore.Backend, exclude []netip.Prefix) error {
+	var failures []error
+	if only == "" {
+		failures = append(failures, ipvs.RemoveServices(exclude))
+	}
+	for _, family := range ipfamily.All() {
+		for _, backend := range host.Backends {
+			if only != "" && backend != only {
+				continue
+			}
+			if err := inBackend(ctx, backend, family, func(kernel *iptrestore.Kernel) error {
+				return errors.Join(serviceChains().remove(ctx, kernel), ipvsChains().remove(ctx, kernel))
+			}); err != nil {
+				failures = append(failures, fmt.Errorf("clean %s on the %s backend: %w", family, backend, err))
+			}
+		}
+		if only == "" {
+			failures = append(failures, host.DeleteNftablesTable(family))
+		}
+	}
+	if only == "" {
+		failures = append(failures, ipvs.RemoveRest())
+	}
+	return errors.Join(failures...)
+}

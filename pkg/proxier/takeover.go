@@ -1,0 +1,62 @@
+package proxier
+
+import (
+	"context"
+	"net/netip"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/sluice/sluice/internal/dataplane/takeover"
+	"github.com/sluice/sluice/internal/dataplane/takeover/ipvs"
+	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/iptrestore"
+)
+
+// DefaultIPVSDrainLimit is the default of Config.IPVSDrainLimit.
+const DefaultIPVSDrainLimit = 24 * time.Hour
+
+func (p *Proxier) newTakeover() *takeover.Takeover {
+	s := p.settings
+	return takeover.New(takeover.Config{
+		Backend: p.driver.Backend(), Mode: s.mode, MetricsAddress: s.MetricsAddress, Wait: s.WaitForOtherProxy, Retire: s.RetireLeftovers,
+		Drain:     ipvs.Drain{Exclude: s.IPVSExcludeCIDRs, Limit: s.IPVSDrainLimit, Listed: p.listedEndpoints},
+		OnRetired: func(family ipfamily.Family) { p.family(family).effects.RescanFlows() },
+	})
+}
+
+// listedEndpoints returns all that the slices have for a port, ready or not.
+func (p *Proxier) listedEndpoints(claim plan.Claim) (endpoints []netip.AddrPort) {
+	v := p.settings.node(ipfamily.Of(claim.ClusterIP), nil, nil).Viewpoint
+	for _, d := range p.cluster.Load().Entry(claim.Service.Name).Describe(claim.Port.ServicePort, v) {
+		if !d.Stale {
+			endpoints = append(endpoints, d.Target)
+		}
+	}
+	return endpoints
+}
+
+// leaveIPVS comes before the data plane reads the kernel, since it changes rules.
+// Like any change, it waits for the first complete lists.
+func (f *family) leaveIPVS(ctx context.Context) {
+	const period = 50 * time.Millisecond
+	p := f.proxier
+	complete := func(context.Context) (bool, error) { return p.cluster.Load().Complete(), nil }
+	if ipvs.Present() && wait.PollUntilContextCancel(ctx, period, true, complete) == nil {
+		p.takeover.Prepare(ctx, p.settings.node(f.name, p.cluster.Load().lastNode, nil).Policy)
+	}
+}
+
+// Cleanup removes this proxy's and kube-proxy's Service rules, of every mode and
+// in both families. Given a backend, it removes only that one's iptables rules.
+// KUBE-FIREWALL stays: it is the kubelet's too, and route_localnet still needs
+// its guard.
+func Cleanup(ctx context.Context, backend iptrestore.Backend) error {
+	return Config{Backend: backend}.Cleanup(ctx)
+}
+
+// Cleanup is the function Cleanup for c.Backend, which spares c.IPVSExcludeCIDRs.
+func (c Config) Cleanup(ctx context.Context) error {
+	return takeover.Cleanup(ctx, c.Backend, c.IPVSExcludeCIDRs)
+}
