@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/report"
 )
@@ -18,17 +19,21 @@ type feature struct {
 	consequence string
 }
 
-var features = []feature{
-	{name: "conntrack", rule: "-m conntrack --ctstate NEW"},
-	{name: "addrtype", rule: "-m addrtype --dst-type LOCAL"},
-	{name: "mark", rule: "-m mark --mark 0x1/0x1 -j MARK --set-xmark 0x1/0x1"},
-	{name: "DNAT", rule: "-p tcp -m tcp --dport 1 -j DNAT --to-destination :1"},
-	{name: "MASQUERADE", rule: "-j MASQUERADE"},
-	{name: "REJECT", rule: "-p tcp -j REJECT --reject-with tcp-reset"},
-	{"recent", "-m recent --set --name probe", func(l *rules.Lacks) { l.Recent = true }, "Services work without ClientIP affinity"},
-	{"statistic", "-m statistic --mode random --probability 0.5", func(l *rules.Lacks) { l.Statistic = true }, "each Service port uses only one of its endpoints"},
-	{"comment", "-m comment --comment probe", func(l *rules.Lacks) { l.Comment = true }, "rules carry no Service names"},
-	{"random-fully", "-j MASQUERADE --random-fully", func(l *rules.Lacks) { l.RandomFully = true }, "masqueraded connections that start together may collide on a source port"},
+func features(family ipfamily.Family) []feature {
+	return []feature{
+		{name: "conntrack", rule: "-m conntrack --ctstate NEW"},
+		{name: "addrtype", rule: "-m addrtype --dst-type LOCAL"},
+		{name: "mark", rule: "-m mark --mark 0x1/0x1 -j MARK --set-xmark 0x1/0x1"},
+		{name: "DNAT", rule: "-p tcp -m tcp --dport 1 -j DNAT --to-destination :1"},
+		{name: "MASQUERADE", rule: "-j MASQUERADE"},
+		{name: "REJECT", rule: "-p tcp -j REJECT --reject-with tcp-reset"},
+		{"recent", "-m recent --set --name probe", func(l *rules.Lacks) { l.Recent = true }, "Services work without ClientIP affinity"},
+		{"statistic", "-m statistic --mode random --probability 0.5", func(l *rules.Lacks) { l.Statistic = true }, "each Service port uses only one of its endpoints"},
+		{"comment", "-m comment --comment probe", func(l *rules.Lacks) { l.Comment = true }, "rules carry no Service names"},
+		{"random-fully", "-j MASQUERADE --random-fully", func(l *rules.Lacks) { l.RandomFully = true }, "masqueraded connections that start together may collide on a source port"},
+		{"bpf", rules.HairpinMatch(family), func(l *rules.Lacks) { l.BPF = true }, "each endpoint needs a chain of its own, which makes writes slower"},
+		{"multiport", "-p tcp -m multiport --dports 1:2", func(l *rules.Lacks) { l.Multiport = true }, "a new connection passes the rules of all ports of its address in turn"},
+	}
 }
 
 // Features probes the matches and targets that the rules use. It returns what
@@ -40,6 +45,7 @@ var features = []feature{
 func Features(ctx context.Context, kernel *iptrestore.Kernel) (rules.Lacks, []report.Degradation, error) {
 	var lacks rules.Lacks
 	var degraded []report.Degradation
+	features := features(kernel.Family())
 	all := make([]string, len(features))
 	for i, f := range features {
 		all[i] = f.rule

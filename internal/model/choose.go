@@ -93,9 +93,6 @@ func choose(port ServicePort, all []candidate, v Viewpoint, ejected Ejected) Por
 	if len(cluster) != len(serving) {
 		p.Cluster = targets(cluster)
 	}
-	p.Hairpin = targets(filter(serving, func(c candidate) bool {
-		return c.local || c.Node == 0 || v.NodeUnknown || Covers(v.PodCIDRs, c.Addr)
-	}))
 	return p
 }
 

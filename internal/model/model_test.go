@@ -15,7 +15,7 @@ import (
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
-var here = model.Viewpoint{Family: ipfamily.IPv4, NodeName: "here", Zone: "a", PodCIDRs: []netip.Prefix{netip.MustParsePrefix("10.0.0.128/25")}}
+var here = model.Viewpoint{Family: ipfamily.IPv4, NodeName: "here", Zone: "a"}
 
 // lastBytes writes 10.0.0.1 and 10.0.0.2 as "1 2".
 func lastBytes(set []netip.AddrPort) string {
@@ -56,11 +56,11 @@ func TestEndpointSets(t *testing.T) {
 	}
 }
 
-func TestWhoMayHairpin(t *testing.T) {
+func TestOnlyEndpointsNamedForThisNodeAreLocal(t *testing.T) {
 	slice := mt.Slice("web", "10.0.0.1 on=here", "10.0.0.2", "10.0.0.3 on=x", "10.0.0.200 on=x")
 	r := mt.Entry(mt.Service("web", "10.96.0.1"), slice).Resolve(here, nil)
-	if got := lastBytes(r.Ports[0].Hairpin); got != "1 2 200" || r.LocalReady != 1 {
-		t.Errorf("hairpin %q, %d local", got, r.LocalReady)
+	if got := lastBytes(r.Ports[0].Local); got != "1" || r.LocalReady != 1 {
+		t.Errorf("local %q, of which %d ready", got, r.LocalReady)
 	}
 }
 

@@ -12,9 +12,6 @@ type Viewpoint struct {
 	Family   ipfamily.Family
 	NodeName string
 	Zone     string
-	PodCIDRs []netip.Prefix
-	// NodeUnknown says that no Node bears NodeName, so any endpoint may be here.
-	NodeUnknown bool
 }
 
 // Resolved is a Service as one node serves it in one family.
@@ -35,7 +32,6 @@ type Port struct {
 	Cluster []netip.AddrPort // used under the Cluster policy; empty only if Local is too
 	Local   []netip.AddrPort // used under the Local policy
 	Serving []netip.AddrPort // may keep the flows that they have
-	Hairpin []netip.AddrPort // could be their own client on this node
 }
 
 // Ejected reports whether probing found a TCP endpoint dead. It may be nil.

@@ -98,7 +98,7 @@ func TestEveryChainOnAPathCanBeExplained(t *testing.T) {
 			owned++
 		}
 	}
-	if owned != 4 { // Two rules each in the Service's chain and in its hairpin chain.
+	if owned != 2 { // One for each endpoint.
 		t.Errorf("%d rules are in the Service's own chains: %+v", owned, answer.Frontends[0].Rules)
 	}
 }

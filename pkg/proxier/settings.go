@@ -101,10 +101,8 @@ func (s *settings) policy(family ipfamily.Family) plan.Policy {
 // node adds the Node object, which may be nil, and the node's addresses to the policy.
 func (s *settings) node(family ipfamily.Family, object *model.Node, addresses []netip.Addr) plan.Node {
 	n := plan.Node{Policy: s.policy(family), Addresses: addresses}
-	n.Viewpoint = model.Viewpoint{Family: family, NodeName: s.NodeName, NodeUnknown: object == nil}
 	object = cmp.Or(object, &model.Node{})
-	podCIDRs := model.PrefixesOf(object.PodCIDRs, family)
-	n.Viewpoint.Zone, n.Viewpoint.PodCIDRs = object.Zone, podCIDRs
+	n.Viewpoint = model.Viewpoint{Family: family, NodeName: s.NodeName, Zone: object.Zone}
 	n.NodeIP = first(model.AddrsOf(object.IPs, family))
 	if bind := s.BindAddress; bind.IsValid() && !bind.IsUnspecified() && ipfamily.Of(bind) == family {
 		n.NodeIP = bind
@@ -113,7 +111,7 @@ func (s *settings) node(family ipfamily.Family, object *model.Node, addresses []
 	case s.podInterface != "":
 		n.Pods.Interface = s.podInterface
 	case s.DetectLocalMode == "NodeCIDR":
-		n.Pods.Prefix = first(podCIDRs)
+		n.Pods.Prefix = first(model.PrefixesOf(object.PodCIDRs, family))
 	default:
 		n.Pods.Prefix = first(model.PrefixesOf(s.ClusterCIDRs, family)).Masked()
 	}

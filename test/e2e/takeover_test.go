@@ -105,7 +105,7 @@ func TestTakeoverAndRollback(t *testing.T) {
 		w.expect(w.outside, nodePort(w.a, local), servedBy(w.a1, w.a2))
 		w.expect(w.outside, nodePort(w.a, empty), refused)
 		expectForeignRules()
-		for prefix, table := range map[string]string{"KUBE-SVC-0": "nat", "KUBE-SVC-8": "nat", "KUBE-SEP-9": "nat", "SLUICE-0": "filter"} {
+		for prefix, table := range map[string]string{"KUBE-SVC-0": "nat", "KUBE-SVC-8": "nat", "SLUICE-0": "filter"} {
 			if len(w.rules(lab.IPv4, table).Matching("^:"+prefix)) == 0 {
 				w.Errorf("there is no %s chain to roll back", prefix)
 			}

@@ -2,6 +2,7 @@ package rules
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/sluice/sluice/internal/plan"
@@ -33,7 +34,7 @@ func Jumps(o Options) []iptrestore.Jump {
 	add(Filter, say("forwarding rules"), forward, "FORWARD")
 	add(Filter, onlyNew+say("load balancer firewall"), proxyFirewall, "INPUT", "OUTPUT", "FORWARD")
 	add(NAT, say("service portals"), Services, "OUTPUT", "PREROUTING")
-	add(NAT, say("postrouting rules"), postrouting, "POSTROUTING")
+	add(NAT, say("postrouting rules"), Postrouting, "POSTROUTING")
 	add(Filter, "", kubeletFirewall, "INPUT", "OUTPUT")
 	return jumps
 }
@@ -67,6 +68,7 @@ func baseChains(o Options) map[iptrestore.Chain][]string {
 		return "-m nfacct --nfacct-name  " + counter + " " // iptables-save prints two spaces.
 	}
 
+	markHairpin, acceptHairpin := hairpinRules(o)
 	var forwarding []string
 	if o.DropInvalid {
 		forwarding = append(forwarding, "-m conntrack --ctstate INVALID "+count(InvalidCounter)+"-j DROP")
@@ -74,8 +76,9 @@ func baseChains(o Options) map[iptrestore.Chain][]string {
 	forwarding = append(forwarding,
 		"-m mark "+marked+"-j ACCEPT",
 		"-m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT")
+	forwarding = append(forwarding, acceptHairpin...)
 
-	masquerading := []string{"-m mark ! " + marked + "-j RETURN"}
+	masquerading := slices.Concat(markHairpin, []string{"-m mark ! " + marked + "-j RETURN"})
 	if o.Accounting && o.LocalhostNodePorts {
 		masquerading = append(masquerading, "-s "+loopback+" "+count(LocalhostCounter)+"-m conntrack --ctstate DNAT")
 	}
@@ -88,7 +91,7 @@ func baseChains(o Options) map[iptrestore.Chain][]string {
 
 	chains := map[iptrestore.Chain][]string{
 		nat(markMasq):    {"-j MARK --set-xmark " + bit + "/" + bit},
-		nat(postrouting): masquerading,
+		nat(Postrouting): masquerading,
 		filter(forward):  forwarding,
 
 		nat(canary): nil, filter(canary): nil,

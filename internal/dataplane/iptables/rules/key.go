@@ -30,10 +30,12 @@ func keyOf(f plan.Frontend) key {
 }
 
 // leafMatch returns the matches for exactly one frontend.
-func leafMatch(f plan.Frontend) string { return rangeMatch(f, f.Addr.BitLen()/digitBits+1+portDigits) }
+func leafMatch(f plan.Frontend) string {
+	return Lacks{}.rangeMatch(f, f.Addr.BitLen()/digitBits+1+portDigits)
+}
 
 // rangeMatch returns the matches for all keys that share their first digits with f's.
-func rangeMatch(f plan.Frontend, digits int) string {
+func (l Lacks) rangeMatch(f plan.Frontend, digits int) string {
 	match := ""
 	if length := min(digits*digitBits, f.Addr.BitLen()); length > 0 {
 		match = "-d " + netip.PrefixFrom(f.Addr, length).Masked().String() + " "
@@ -42,15 +44,16 @@ func rangeMatch(f plan.Frontend, digits int) string {
 		return match
 	}
 	match += "-p " + f.Protocol.String() + " "
-	if digits--; digits == 0 {
+	switch free := 1<<((portDigits+1-digits)*digitBits) - 1; {
+	case free == 0:
+		return match + "-m " + f.Protocol.String() + " --dport " + strconv.Itoa(int(f.Port)) + " "
+	case digits == 1 || l.Multiport: // A wider match only costs time: the leaves are exact.
 		return match
+	default:
+		// Not --dport: nft stores that range as a native expression, for which
+		// iptables 1.8.7 refuses to list the whole table.
+		return match + "-m multiport --dports " + strconv.Itoa(int(f.Port)&^free) + ":" + strconv.Itoa(int(f.Port)|free) + " "
 	}
-	free := 1<<((portDigits-digits)*digitBits) - 1
-	ports := strconv.Itoa(int(f.Port) &^ free)
-	if free > 0 {
-		ports += ":" + strconv.Itoa(int(f.Port)|free)
-	}
-	return match + "-m " + f.Protocol.String() + " --dport " + ports + " "
 }
 
 // commonDigits returns the length of the prefix that two keys share.

@@ -25,7 +25,7 @@ const (
 	externalServices = "KUBE-EXTERNAL-SERVICES"
 	proxyFirewall    = "KUBE-PROXY-FIREWALL"
 	forward          = "KUBE-FORWARD"
-	postrouting      = "KUBE-POSTROUTING"
+	Postrouting      = "KUBE-POSTROUTING"
 	markMasq         = "KUBE-MARK-MASQ"
 	canary           = "KUBE-PROXY-CANARY"
 	kubeletFirewall  = "KUBE-FIREWALL"
@@ -52,7 +52,7 @@ func Owned(o Options) map[string][]string {
 	owned := map[string][]string{
 		Filter: {canary, Services, externalServices, NodePorts, proxyFirewall, forward, filterPrefix + "*"},
 		NAT: {
-			canary, Services, NodePorts, postrouting, markMasq,
+			canary, Services, NodePorts, Postrouting, markMasq,
 			ClusterPrefix + "*", LocalPrefix + "*", externalPrefix + "*", firewallPrefix + "*", endpointPrefix + "*",
 		},
 	}

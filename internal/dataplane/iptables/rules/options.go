@@ -31,7 +31,7 @@ const (
 )
 
 // Lacks names the kernel features that the rules must do without.
-type Lacks struct{ Recent, Statistic, Comment, RandomFully, Mangle bool }
+type Lacks struct{ Recent, Statistic, Comment, RandomFully, Mangle, BPF, Multiport bool }
 
 // podMatch returns the test for "from a pod", which is empty if all traffic is.
 func (o Options) podMatch() (match string, ok bool) {

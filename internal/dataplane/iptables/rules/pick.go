@@ -37,9 +37,10 @@ func buckets(set []netip.AddrPort) [][]netip.AddrPort {
 // picker renders the chains that choose one of a port's endpoints.
 type picker struct {
 	Options
-	service *model.Service
-	port    *model.Port
-	chains  chainSet
+	service   *model.Service
+	scheduler model.Scheduler
+	port      *model.Port
+	chains    chainSet
 }
 
 // render writes chain with an even spread over set, less the rules of the
@@ -50,12 +51,9 @@ func (p picker) render(chain string, head []string, set, current []netip.AddrPor
 	}
 	rules := slices.Grow(slices.Clone(head), len(set)+1)
 	for _, e := range set {
-		if model.Contains(p.port.Hairpin, e) {
-			p.addHairpin(chain, e, model.Contains(current, e))
-		}
 		if p.sticky() && model.Contains(current, e) {
 			// --update, not --rcheck: each connection restarts the timeout.
-			rules = p.choose(rules, chain, e, p.recent("--update --seconds "+strconv.Itoa(int(p.service.AffinitySeconds))+" --reap", e))
+			rules = append(rules, p.choose(p.recent("--update --seconds "+strconv.Itoa(int(p.service.AffinitySeconds))+" --reap", e), e))
 		}
 	}
 	split := buckets(set)
@@ -68,8 +66,11 @@ func (p picker) render(chain string, head []string, set, current []netip.AddrPor
 		if len(bucket) == 0 {
 			continue
 		}
-		name := bucketPrefix + hash(chain + "/" + strconv.Itoa(i) + "/" + strconv.Itoa(len(split)))[1:]
-		p.chains[name] = p.spread(nil, chain, bucket, current)
+		// The names outlast a change in the number of buckets, or the old ones would
+		// be in the table beside the new ones, and need a write of their own to go.
+		name := bucketPrefix + hash(chain + "/" + strconv.Itoa(i))[1:]
+		p.chains[name] = p.spread(nil, name, bucket, current)
+		// By chance under every scheduler: nth cannot take unequal shares.
 		rules = append(rules, chance(len(bucket), left)+"-j "+name)
 		left -= len(bucket)
 	}
@@ -87,10 +88,11 @@ func (p picker) spread(rules []string, chain string, set, current []netip.AddrPo
 		if p.sticky() {
 			matches += p.recent("--set", e) // After the dice, or it would record every client.
 		}
-		rules = p.choose(rules, chain, e, matches)
+		rules = append(rules, p.choose(matches, e))
 	}
+	share := p.shares(chain, len(set))
 	for i, e := range set {
-		add(e, chance(1, len(set)-i))
+		add(e, share(i))
 	}
 	if p.Spare && len(set) > 1 {
 		add(set[0], "")
@@ -98,36 +100,38 @@ func (p picker) spread(rules []string, chain string, set, current []netip.AddrPo
 	return rules
 }
 
-// choose appends the rule that sends a packet to e if it passes matches. An
-// endpoint that may be its own client gets a second one for that case, so that
-// it is masqueraded only when it is itself the choice.
-func (p picker) choose(rules []string, chain string, e netip.AddrPort, matches string) []string {
-	if !model.Contains(p.port.Hairpin, e) {
-		return append(rules, p.dnat("", matches, e))
+// shares returns, for the ith of a chain's n endpoints, the match that passes one
+// in every n-i packets.
+func (p picker) shares(chain string, n int) func(i int) string {
+	if p.scheduler != model.RoundRobin {
+		return func(i int) string { return chance(1, n-i) }
 	}
-	source := "-s " + host(e.Addr()) + " "
-	return append(rules, source+matches+"-j "+hairpinChain(chain, e), p.dnat("! "+source, matches, e))
-}
-
-// hairpinChain is shared by the endpoints that have the same port: the source
-// address then says which of them was chosen.
-func hairpinChain(chain string, e netip.AddrPort) string {
-	return hairpinPrefix + hash(chain + ":" + strconv.Itoa(int(e.Port())))[1:]
-}
-
-func (p picker) addHairpin(chain string, e netip.AddrPort, current bool) {
-	name := hairpinChain(chain, e)
-	if p.chains[name] == nil {
-		p.chains[name] = []string{"-j " + markMasq}
-	}
-	if current {
-		p.chains[name] = append(p.chains[name], p.dnat("-s "+host(e.Addr())+" ", "", e))
+	// The counters start again whenever the chain is loaded. Each node begins at
+	// another endpoint, or after a change all would send to the same one.
+	first := int(crc32.ChecksumIEEE(append(p.NodeIP.AsSlice(), chain...)) % uint32(n))
+	return func(i int) string {
+		if i == n-1 {
+			return ""
+		}
+		skipped := 0
+		if i < first {
+			skipped = n - first
+		}
+		return "-m statistic --mode nth --every " + strconv.Itoa(n-i) + " --packet " + strconv.Itoa(skipped) + " "
 	}
 }
 
-func (p picker) dnat(source, matches string, e netip.AddrPort) string {
+// choose returns the rule that sends a packet to e if it passes matches.
+func (p picker) choose(matches string, e netip.AddrPort) string {
+	if p.Lacks.BPF {
+		return matches + "-j " + p.endpointChain(e)
+	}
+	return p.dnat(matches, e)
+}
+
+func (p picker) dnat(matches string, e netip.AddrPort) string {
 	var buf [48]byte
-	return source + "-p " + p.port.Protocol.String() + " " + matches + "-j DNAT --to-destination " + string(e.AppendTo(buf[:0]))
+	return "-p " + p.port.Protocol.String() + " " + matches + "-j DNAT --to-destination " + string(e.AppendTo(buf[:0]))
 }
 
 func (p picker) recent(action string, e netip.AddrPort) string {

@@ -136,7 +136,7 @@ func (r *Ruleset) Flush() (chains []iptrestore.Chain, frontends []plan.Frontend)
 		r.dispatch(f)
 	}
 	for id := range r.trees {
-		r.rootsStale = r.trees[id].flush(tableSink{r, roots[id].Table}) || r.rootsStale
+		r.rootsStale = r.trees[id].flush(tableSink{r, roots[id].Table}, r.options.Lacks) || r.rootsStale
 	}
 	if r.rootsStale {
 		tops := map[iptrestore.Chain][]string{}

@@ -23,7 +23,7 @@ func (chains chainSet) addPort(o Options, v Version, index int) {
 	r := v.base
 	p, now := &r.Ports[index], &v.Current.Ports[index]
 	suffix := hash(portID(r.Service.Name, p.ServicePort))
-	pick := picker{Options: o, service: r.Service, port: p, chains: chains}
+	pick := picker{Options: o, service: r.Service, scheduler: r.Scheduler, port: p, chains: chains}
 	var clusterHead, localHead []string
 	if r.Service.InternalLocal {
 		localHead = clusterIPMasquerade(o, r)

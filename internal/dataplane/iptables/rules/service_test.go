@@ -45,7 +45,7 @@ func ruleset(o rules.Options, services ...*model.Resolved) *rules.Ruleset {
 	return set
 }
 
-// members returns n endpoints, of which every third could hairpin.
+// members returns n endpoints, of which every third is local.
 func members(n int) (endpoints []string) {
 	for i := range n {
 		endpoints = append(endpoints, fmt.Sprintf("10.244.%d.%d on=%s", i/250, i%250+1, []string{"here", "x", "x"}[i%3]))
@@ -65,30 +65,97 @@ func TestNamesAreKubeProxys(t *testing.T) {
 func TestTheSpreadIsEvenAndOnlyAHairpinIsMasqueraded(t *testing.T) {
 	for _, n := range []int{1, 2, 15, 128, 129, 5000} {
 		r := mt.Entry(mt.Service("web", "10.96.0.1", sticky), mt.Slice("web", members(n)...)).Resolve(here, nil)
-		set, p := ruleset(rules.Options{Spare: true}, r), toWeb
-		p.Source = netip.MustParseAddr("10.244.0.1")
-		result := follow(t, set, p)
-		if len(result.Endpoints) != n || result.Untranslated != 0 || len(set.Chains()) > 20+n/30 {
-			t.Fatalf("%d endpoints: reached %d, missed %v, in %d chains", n, len(result.Endpoints), result.Untranslated, len(set.Chains()))
+		for _, r.Scheduler = range schedulers {
+			expectEvenSpread(t, r, rules.Options{Spare: true}, 20+n/30)
+			expectEvenSpread(t, r, rules.Options{Lacks: rules.Lacks{BPF: true}}, 20+n/30+n)
 		}
-		for _, e := range result.Endpoints {
-			if math.Abs(e.Share*float64(n)-1) > 1e-4 || e.Masquerade != (e.Address.Addr() == p.Source) {
-				t.Fatalf("%d endpoints: %+v", n, e)
+	}
+}
+
+var schedulers = []model.Scheduler{model.Random, model.RoundRobin}
+
+// expectEvenSpread sends packets from the last endpoint.
+func expectEvenSpread(t *testing.T, r *model.Resolved, o rules.Options, maxChains int) {
+	t.Helper()
+	set, p, n := ruleset(o, r), toWeb, len(r.Ports[0].Cluster)
+	p.Source = r.Ports[0].Cluster[n-1].Addr()
+	result := follow(t, set, p)
+	if len(result.Endpoints) != n || result.Untranslated != 0 || len(set.Chains()) > maxChains {
+		t.Fatalf("%d endpoints: reached %d, missed %v, in %d chains", n, len(result.Endpoints), result.Untranslated, len(set.Chains()))
+	}
+	for _, e := range result.Endpoints {
+		if math.Abs(e.Share*float64(n)-1) > 1e-4 || e.Masquerade != (e.Address.Addr() == p.Source) {
+			t.Fatalf("%d endpoints, %v, %+v: %+v", n, r.Scheduler, o.Lacks, e)
+		}
+	}
+}
+
+// The kernel checks every affinity rule against every list at each write, so
+// there must never be more of them than kube-proxy has.
+func TestAGrowingServiceLeavesNoChainBehindAndHasTwoAffinityRulesAnEndpoint(t *testing.T) {
+	set := ruleset(rules.Options{})
+	for _, n := range []int{200, 1000, 5000} {
+		r := mt.Entry(mt.Service("web", "10.96.0.1", sticky), mt.Slice("web", members(n)...)).Resolve(here, nil)
+		before := set.Chains()
+		set.Set(r.Service.Name, rules.Even(r))
+		set.Flush()
+		for chain := range before {
+			if _, kept := set.Chain(chain); !kept {
+				t.Errorf("at %d endpoints %v is left behind", n, chain)
 			}
 		}
+		if got := strings.Count(fmt.Sprint(set.Chains()), "-m recent"); got != 2*n {
+			t.Errorf("%d endpoints have %d affinity rules", n, got)
+		}
+	}
+}
+
+// It plays the kernel's counters for one round on each of many nodes.
+func TestNodesStartTheirRoundsAtDifferentEndpoints(t *testing.T) {
+	const n = 5
+	r := mt.Entry(mt.Service("web", "10.96.0.1"), mt.Slice("web", members(n)...)).Resolve(here, nil)
+	r.Scheduler = model.RoundRobin
+	name, _ := rules.PortChains(r.Service.Name, r.Ports[0].ServicePort)
+	firsts := map[int]bool{}
+	for node := range byte(50) {
+		var o rules.Options
+		o.NodeIP = netip.AddrFrom4([4]byte{192, 0, 2, node})
+		texts, _ := ruleset(o, r).Chain(iptrestore.Chain{Table: rules.NAT, Name: name})
+		var seen [n]int
+		var round []int
+		for range n {
+			round = append(round, slices.IndexFunc(texts, func(text string) bool {
+				every, packet := 1, 0
+				_, _ = fmt.Sscanf(text, "-p tcp -m statistic --mode nth --every %d --packet %d", &every, &packet) // The last rule takes all.
+				seen[n-every]++
+				return (seen[n-every]-1)%every == packet
+			}))
+		}
+		for i, got := range round {
+			if got != (round[0]+i)%n {
+				t.Fatalf("%q gives the round %v", texts, round)
+			}
+		}
+		firsts[round[0]] = true
+	}
+	if len(firsts) != n {
+		t.Errorf("rounds start only at %v", firsts)
 	}
 }
 
 func TestAWithdrawalOnlyDeletesRulesAndStaysFair(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		o := rules.Options{Spare: rapid.Bool().Draw(t, "spare")}
+		o := rules.Options{Spare: rapid.Bool().Draw(t, "spare"), Lacks: rules.Lacks{BPF: rapid.Bool().Draw(t, "no bpf")}}
+		scheduler := rapid.SampledFrom(schedulers).Draw(t, "scheduler")
 		endpoints := members(rapid.SampledFrom([]int{1, 2, 3, 5, 15, 140}).Draw(t, "endpoints"))
 		service := mt.Service("web", "10.96.0.1")
 		if rapid.Bool().Draw(t, "sticky") {
 			sticky(service)
 		}
 		entry := mt.Entry(service, mt.Slice("web", endpoints...))
-		set, name := ruleset(o, entry.Resolve(here, nil)), entry.Service.Name
+		base := entry.Resolve(here, nil)
+		base.Scheduler = scheduler
+		set, name := ruleset(o, base), entry.Service.Name
 		for first := true; len(endpoints) > 0; first = false {
 			i := rapid.IntRange(0, len(endpoints)-1).Draw(t, "leaving")
 			endpoints = slices.Delete(endpoints, i, i+1)
@@ -158,7 +225,7 @@ func TestNoNameBecomesRuleText(t *testing.T) {
 func TestRulesDoWithoutWhatTheKernelLacks(t *testing.T) {
 	r := mt.Entry(mt.Service("web", "10.96.0.1", sticky), mt.Slice("web", members(3)...)).Resolve(here, nil)
 	for word, lacks := range map[string]rules.Lacks{
-		"recent": {Recent: true}, "statistic": {Statistic: true}, "comment": {Comment: true}, "random-fully": {RandomFully: true},
+		"bpf": {BPF: true}, "recent": {Recent: true}, "statistic": {Statistic: true}, "comment": {Comment: true}, "random-fully": {RandomFully: true},
 	} {
 		o := rules.Options{Lacks: lacks}
 		set := ruleset(o, r)

@@ -67,11 +67,11 @@ type chainSink interface {
 }
 
 // flush renders what changed, and reports whether anything did.
-func (t *tree) flush(sink chainSink) bool {
+func (t *tree) flush(sink chainSink, lacks Lacks) bool {
 	if len(t.pending) == 0 {
 		return false
 	}
-	pass := treePass{tree: t, sink: sink, changed: slices.Sorted(maps.Keys(t.pending)), kept: map[key]bool{}}
+	pass := treePass{tree: t, sink: sink, lacks: lacks, changed: slices.Sorted(maps.Keys(t.pending)), kept: map[key]bool{}}
 	t.merge(pass.changed)
 	t.root = pass.render("", t.leaves, 0)
 	for _, prefix := range pass.orphans {
@@ -122,6 +122,7 @@ func (l leaf) unlessDeleted() []leaf {
 type treePass struct {
 	*tree
 	sink    chainSink
+	lacks   Lacks
 	changed []key
 	kept    map[key]bool
 	orphans []key // former children of rendered nodes; they may have a new parent
@@ -147,7 +148,7 @@ func (p *treePass) render(prefix key, leaves []leaf, depth int) []string {
 		}
 		// The match is as narrow as the group, so that other traffic stays out.
 		name := p.name(child)
-		rules = append(rules, rangeMatch(group[0].frontend, shared(group))+"-j "+name)
+		rules = append(rules, p.lacks.rangeMatch(group[0].frontend, shared(group))+"-j "+name)
 		n.children, p.kept[child] = append(n.children, child), true
 		if old, ok := p.nodes[child]; !ok || old.depth != depth+1 || p.changedUnder(child) {
 			p.sink.set(name, p.render(child, group, depth+1))

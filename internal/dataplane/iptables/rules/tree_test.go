@@ -50,6 +50,7 @@ func frontends(ipv6 bool) *rapid.Generator[plan.Frontend] {
 func TestTheTreeDependsOnlyOnItsFrontendsAndFindsEach(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		o := rules.Options{Policy: plan.Policy{Family: rapid.SampledFrom(ipfamily.All()).Draw(t, "family")}}
+		o.Lacks.Multiport = rapid.Bool().Draw(t, "no multiport")
 		all := rapid.SliceOfNDistinct(frontends(o.Family == ipfamily.IPv6), 40, 150, rapid.ID).Draw(t, "frontends")
 		set, kernel, state := rules.New(o, everywhere), map[iptrestore.Chain][]string{}, map[plan.Frontend]*model.Resolved{}
 		for range 3 * len(all) {

@@ -3,6 +3,7 @@
 package trace
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -29,9 +30,10 @@ type rule struct {
 }
 
 // Options that change neither whether a rule matches nor where the packet goes.
+// The only --bytecode is beside --ctstate DNAT, which no untranslated packet has.
 var (
 	inertFlags  = []string{"--set", "--reap", "--rsource", "--random-fully"}
-	inertValues = []string{"-m", "--comment", "--mode", "--name", "--mask", "--seconds", "--reject-with", "--nfacct-name"}
+	inertValues = []string{"-m", "--bytecode", "--comment", "--mode", "--packet", "--name", "--mask", "--seconds", "--reject-with", "--nfacct-name"}
 )
 
 // parse fails on any option that it cannot model.
@@ -67,7 +69,7 @@ func (r *rule) option(option, value string, negate bool) (err error) {
 	switch option {
 	case "-s", "-d":
 		return r.address(option == "-d", value, negate)
-	case "--dport":
+	case "--dport", "--dports":
 		return r.ports(value, negate)
 	case "-p":
 		protocol := model.ParseProtocol(value)
@@ -90,6 +92,12 @@ func (r *rule) option(option, value string, negate bool) (err error) {
 		if r.probability, err = strconv.ParseFloat(value, 64); err == nil && !(r.probability >= 0 && r.probability <= 1) {
 			err = fmt.Errorf("%s is no probability", value)
 		}
+	case "--every":
+		var every uint64
+		if every, err = strconv.ParseUint(value, 10, 32); err == nil && every == 0 {
+			err = errors.New("--every 0 is no share")
+		}
+		r.probability = 1 / float64(every)
 	case "--to-destination":
 		r.endpoint, err = netip.ParseAddrPort(value)
 	case "-j", "-g":

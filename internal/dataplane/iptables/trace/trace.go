@@ -4,9 +4,11 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
@@ -67,10 +69,34 @@ func Follow(chains Chains, jumps []iptrestore.Jump, p Packet) (Result, error) {
 	}
 	left := w.hook(jumps, iptrestore.Chain{Table: rules.NAT, Name: natHook}, traffic{unmarked: 1})
 	w.result.Untranslated = left.total()
+	w.hairpin()
 	for _, hook := range filterHooks {
 		left = w.hook(jumps, iptrestore.Chain{Table: rules.Filter, Name: hook}, left)
 	}
 	return w.result, w.err
+}
+
+// hairpin applies the rule in POSTROUTING for an endpoint that is its own client.
+func (w *walker) hairpin() {
+	chain := iptrestore.Chain{Table: rules.NAT, Name: rules.Postrouting}
+	for i, e := range w.result.Endpoints {
+		if e.Address.Addr() != w.packet.Source || w.packet.FromNode || e.Masquerade {
+			continue
+		}
+		texts, _ := w.chains(chain)
+		match := rules.HairpinMatch(ipfamily.Of(w.packet.Source))
+		if at := slices.IndexFunc(texts, func(text string) bool { return strings.Contains(text, match) }); at >= 0 {
+			w.result.Endpoints[i].Masquerade = true
+			w.pass(Step{chain, at + 1, texts[at]})
+		}
+	}
+}
+
+// pass adds a rule to the path, once.
+func (w *walker) pass(step Step) {
+	if !w.seen[step] {
+		w.seen[step], w.result.Path = true, append(w.result.Path, step)
+	}
 }
 
 // traffic is the share of packets at some point, by their masquerade mark.
@@ -121,8 +147,8 @@ func (w *walker) walk(chain iptrestore.Chain, texts []string, t traffic, depth i
 		if hit.total() == 0 {
 			continue
 		}
-		if step := (Step{chain, i + 1, text}); depth > 0 && !w.seen[step] {
-			w.seen[step], w.result.Path = true, append(w.result.Path, step)
+		if depth > 0 {
+			w.pass(Step{chain, i + 1, text})
 		}
 		t = t.plus(hit.times(-1))
 		if r.target == "RETURN" {

@@ -47,7 +47,7 @@ func TestAdoptedRulesOfEitherLayout(t *testing.T) {
 
 func TestFollowRefusesWhatItCannotModel(t *testing.T) {
 	for rule, want := range map[string]string{
-		"-m multiport --dports 1,2 -j A": "cannot model --dports", "-j NOWHERE": "does not exist",
+		"-m multiport --sports 1,2 -j A": "cannot model --sports", "--every 0": "no share", "-j NOWHERE": "does not exist",
 		"-j KUBE-SERVICES": "over 15 chains", "-d": "has no value", "--probability 2": "no probability",
 	} {
 		if _, err := Follow(natChains("KUBE-SERVICES "+rule), hook, Packet{}); err == nil || !strings.Contains(err.Error(), want) {
