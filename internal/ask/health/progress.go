@@ -24,7 +24,7 @@ func WithProgress(next http.Handler, status func() report.Status) http.Handler {
 // have shaped, since the port has no authentication.
 func progress(s report.Status, uid string) report.Progress {
 	p := report.Progress{
-		Version: s.Version, Source: s.Source.Kind,
+		Version: s.Version, Dataplane: s.Dataplane, Source: s.Source.Kind,
 		Healthy: s.Healthy, Synced: s.Synced, Committed: s.Committed,
 		Quarantined: uid != "" && slices.ContainsFunc(s.Quarantined, func(q report.Quarantine) bool { return q.UID == uid }),
 	}
@@ -44,6 +44,7 @@ func progress(s report.Status, uid string) report.Progress {
 		report.TroubleWrites:      failing,
 		report.TroubleLock:        s.Lock != nil,
 		report.TroubleRepair:      repairing,
+		report.TroubleOtherProxy:  s.OtherProxy != nil,
 		report.TroubleQuarantine:  len(s.Quarantined) > 0,
 	} {
 		if present {
