@@ -58,7 +58,7 @@ func newRootCommand() *cobra.Command {
 		completeWith(root, flag, values...)
 	}
 
-	root.AddCommand(newStatusCommand(), newExplainCommand(), newDoctorCommand(), newRenderCommand())
+	root.AddCommand(newStatusCommand(), newExplainCommand(), newTopCommand(), newDoctorCommand(), newRenderCommand())
 	root.SetGlobalNormalizationFunc(cliflag.WordSepNormalizeFunc)
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w\nSee '%s --help'", err, cmd.CommandPath())

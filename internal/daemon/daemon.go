@@ -15,6 +15,7 @@ import (
 
 	"github.com/sluice/sluice/internal/ask/admin"
 	"github.com/sluice/sluice/internal/ask/health"
+	"github.com/sluice/sluice/internal/ask/top"
 	"github.com/sluice/sluice/internal/daemon/config"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/host/sysctl"
@@ -75,6 +76,10 @@ func (d *Daemon) run(ctx context.Context) error {
 	}
 	d.relay.attach(p)
 	d.startAdmin(ctx, p)
+	if s := d.Settings; len(s.ServiceMetrics) > 0 {
+		exporter := top.NewExporter(d.registry, s.ServiceMetrics, s.ServiceMetricsLimit)
+		d.spawn(ctx, func(ctx context.Context) { exporter.Run(ctx, p.Owners) })
+	}
 	d.recorder.starting()
 	d.spawn(ctx, d.trimMemory)
 	return p.Run(ctx)

@@ -62,6 +62,8 @@ type ServicePort struct {
 	NodePort uint16
 	// TargetPort is 0 unless the Service gives it as a number.
 	TargetPort uint16
+	// TargetName is empty unless the Service gives its targetPort as a name.
+	TargetName string
 }
 
 // NewService returns nil for a Service that gets no rules.
@@ -114,6 +116,8 @@ func servicePorts(spec *corev1.ServiceSpec) []ServicePort {
 		p := ServicePort{Name: intern(in.Name), Protocol: ParseProtocol(string(in.Protocol)), Port: portNumber(in.Port)}
 		if in.TargetPort.Type == intstr.Int {
 			p.TargetPort = portNumber(in.TargetPort.IntVal)
+		} else {
+			p.TargetName = intern(in.TargetPort.StrVal)
 		}
 		if hasNodePorts {
 			p.NodePort = portNumber(in.NodePort)

@@ -121,6 +121,7 @@ func (p *Proxier) Run(ctx context.Context) error {
 
 	var workers sync.WaitGroup
 	workers.Go(func() { p.probes.Run(ctx) })
+	workers.Go(func() { p.reportUnprobeable(ctx) })
 	workers.Go(func() { p.survey(ctx) })
 	p.takeover.Run(ctx, func() {
 		var loops sync.WaitGroup

@@ -65,6 +65,7 @@ func (p *Proxier) snapshot() (s metrics.Snapshot) {
 	}
 	p.takeover.Describe(&s.Status)
 	s.Probed, s.Ejections = probes.Probed, probes.Ejections
+	s.Unprobeable = p.unprobeable(c)
 	s.Ports.Hit, s.PortHits = p.hits.List()
 	for _, f := range p.families {
 		f.describe(c, &s)

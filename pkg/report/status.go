@@ -41,6 +41,9 @@ type Status struct {
 	Lock  *Lock `json:"lock,omitempty"`
 	Ports Ports `json:"ports"`
 
+	// Unprobeable has the entries of --probe-services that match no Service with a TCP port.
+	Unprobeable []string `json:"unprobeable,omitempty"`
+
 	Ejected     []Ejection   `json:"ejected,omitempty"`
 	Quarantined []Quarantine `json:"quarantined,omitempty"`
 	Conflicts   []Conflict   `json:"conflicts,omitempty"`

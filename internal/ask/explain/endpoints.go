@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/sluice/sluice/internal/dataplane"
@@ -53,13 +54,34 @@ func (s *service) describeEndpoints(out *report.Frontend, v model.Viewpoint, por
 		case model.Contains(due, d.Target):
 			out.Notes = append(out.Notes, fmt.Sprintf("%v is usable, and not in the rules yet", d.Target))
 		default:
-			ejected := s.ejected != nil && port.Protocol == model.TCP && s.ejected(d.Target)
-			out.LeftOut = append(out.LeftOut, report.LeftOut{Address: d.Target, Reason: exclusion(d, ejected, verdict.LocalOnly, byNodeHints)})
+			out.LeftOut = append(out.LeftOut, report.LeftOut{Address: d.Target, Reason: exclusion(d, s.isEjected(port, d.Target), verdict.LocalOnly, byNodeHints)})
 		}
 	}
-	for _, slice := range s.SlicesWithout(port, v) {
-		out.Notes = append(out.Notes, portMismatch(slice, port))
+	ejected := func(e netip.AddrPort) bool { return s.isEjected(port, e) }
+	if i := slices.IndexFunc(verdict.Endpoints, ejected); i >= 0 && model.Contains(due, verdict.Endpoints[i]) {
+		out.Notes = append(out.Notes, "all endpoints fail their probes, so all are used")
 	}
+	out.Notes = append(out.Notes, missingPort(s.SlicesWithout(port, v), port, len(descriptions) > 0)...)
+}
+
+func (s *service) isEjected(port model.ServicePort, e netip.AddrPort) bool {
+	return s.ejected != nil && port.Protocol == model.TCP && s.ejected(e)
+}
+
+// missingPort describes the slices that lack a port. For a named targetPort, the
+// EndpointSlice controller lists in those the pods that have no port of that name.
+func missingPort(without []*model.Slice, port model.ServicePort, othersHaveIt bool) (notes []string) {
+	protocol, pods := strings.ToUpper(port.Protocol.String()), 0
+	for _, slice := range without {
+		notes, pods = append(notes, portMismatch(slice, port)), pods+len(slice.Endpoints)
+	}
+	switch {
+	case port.TargetName == "" || pods == 0:
+		return notes
+	case othersHaveIt:
+		return []string{fmt.Sprintf("pods that have no %s port named %q, the Service's targetPort, are left out: %d", protocol, port.TargetName, pods)}
+	}
+	return []string{fmt.Sprintf("no pod has a %s port named %q, which is the Service's targetPort", protocol, port.TargetName)}
 }
 
 func portMismatch(s *model.Slice, want model.ServicePort) string {

@@ -76,7 +76,7 @@ func (s statusSheet) headline() {
 func needsAttention(s report.Status) bool {
 	failing := slices.ContainsFunc(s.Families, func(f report.Family) bool { return f.Backoff != nil })
 	return failing || s.NodeMissing || s.Source.Error != "" ||
-		len(s.Ports.Busy)+len(s.Ejected)+len(s.Quarantined)+len(s.Conflicts)+len(s.Degraded)+len(s.Leftovers)+len(s.SchedulerFallbacks) > 0
+		len(s.Ports.Busy)+len(s.Ejected)+len(s.Unprobeable)+len(s.Quarantined)+len(s.Conflicts)+len(s.Degraded)+len(s.Leftovers)+len(s.SchedulerFallbacks) > 0
 }
 
 // dataplane shows the mode and the scheduler only where they are not the obvious ones.
@@ -154,6 +154,9 @@ func (s statusSheet) ports() {
 func (s statusSheet) faults() {
 	s.rowsOrNone("Ejected", mapRows(s.Ejected, func(e report.Ejection) []Span {
 		return []Span{Warn("%s", e.Endpoint), Plain("%s", e.Service), s.ago("", e.Since), Plain("%s", e.Error)}
+	}))
+	s.rows("Not probed", mapRows(s.Unprobeable, func(service string) []Span {
+		return []Span{Warn("%s", service), Plain("no such Service has a TCP port; check --probe-services")}
 	}))
 	s.rowsOrNone("Quarantined", mapRows(s.Quarantined, func(q report.Quarantine) []Span {
 		return []Span{Bad("%s", q.Service), Plain("%s", q.Family), s.ago("", q.Since), Plain("%s", q.Error)}

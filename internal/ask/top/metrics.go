@@ -5,7 +5,6 @@ import (
 	"maps"
 	"path"
 	"slices"
-	"strings"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -19,8 +18,8 @@ const (
 	exportInterval = 5 * time.Second
 	// exportRestFactor keeps the reading of the conntrack table to 2% of the time.
 	exportRestFactor = 49
-	// overflow stands for the Services beyond the limit. No Service can have that name.
-	overflow = "_other/_other"
+	// overflow stands for the Services beyond the limit. It has no slash, and so is no Service's name.
+	overflow = "other"
 )
 
 // Exporter keeps metrics for each of a bounded number of Services.
@@ -38,7 +37,7 @@ type Exporter struct {
 // a pattern of path.Match. The first limit of them to have traffic get series of
 // their own, and the rest share one.
 func NewExporter(registry metrics.KubeRegistry, patterns []string, limit int) *Exporter {
-	labels := []string{"service_namespace", "service_name"}
+	labels := []string{"service"}
 	counter := func(name, help string) *metrics.CounterVec {
 		return metrics.NewCounterVec(&metrics.CounterOpts{Name: name, Help: help, StabilityLevel: metrics.ALPHA}, labels)
 	}
@@ -110,11 +109,10 @@ func (e *Exporter) choose(list []report.Owner) []report.Owner {
 	})
 	for service := range gone {
 		delete(e.named, service)
-		labels := strings.SplitN(service, "/", 2)
-		e.connections.DeleteLabelValues(labels...)
-		e.refusals.DeleteLabelValues(labels...)
-		e.open.DeleteLabelValues(labels...)
-		e.unanswered.DeleteLabelValues(labels...)
+		e.connections.DeleteLabelValues(service)
+		e.refusals.DeleteLabelValues(service)
+		e.open.DeleteLabelValues(service)
+		e.unanswered.DeleteLabelValues(service)
 	}
 	return list
 }
@@ -130,9 +128,9 @@ func (e *Exporter) series(service string) string {
 
 func (e *Exporter) addConnections(taken counts) {
 	for _, t := range taken {
-		labels := strings.SplitN(e.series(t.Service), "/", 2)
-		e.connections.WithLabelValues(labels...).Add(float64(t.New))
-		e.refusals.WithLabelValues(labels...).Add(float64(t.Refused))
+		service := e.series(t.Service)
+		e.connections.WithLabelValues(service).Add(float64(t.New))
+		e.refusals.WithLabelValues(service).Add(float64(t.Refused))
 	}
 }
 
@@ -147,8 +145,7 @@ func (e *Exporter) setFlows(flows counts) {
 		sum.Open, sum.Unanswered = sum.Open+t.Open, sum.Unanswered+t.Unanswered
 	}
 	for _, sum := range sums {
-		labels := strings.SplitN(sum.Service, "/", 2)
-		e.open.WithLabelValues(labels...).Set(float64(sum.Open))
-		e.unanswered.WithLabelValues(labels...).Set(float64(sum.Unanswered))
+		e.open.WithLabelValues(sum.Service).Set(float64(sum.Open))
+		e.unanswered.WithLabelValues(sum.Service).Set(float64(sum.Unanswered))
 	}
 }

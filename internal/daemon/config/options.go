@@ -49,6 +49,9 @@ type Own struct {
 	WaitForOtherProxy bool
 	RetireLeftovers   bool
 	IPVSDrainLimit    time.Duration
+
+	ServiceMetrics      []string
+	ServiceMetricsLimit int
 }
 
 // Options holds what the command line says. Load makes Settings of it.
@@ -151,6 +154,8 @@ func (o *Options) defineOwn(fs *pflag.FlagSet) {
 	fs.StringSliceVar(&own.ProbeServices, "probe-services", nil, "More Services to probe, as namespace/name.")
 	fs.DurationVar(&own.ProbeInterval, "probe-interval", probe.DefaultInterval, "The mean time between two probes of a healthy endpoint.")
 	fs.IntVar(&own.ProbeLimit, "probe-limit", probe.DefaultLimit, "The most endpoints to probe.")
+	fs.StringSliceVar(&own.ServiceMetrics, "service-metrics", nil, "Services whose connections get metrics, as namespace/name. A * stands for any part of either, so */* is all.")
+	fs.IntVar(&own.ServiceMetricsLimit, "service-metrics-limit", 100, "The most Services that get series of their own. The others share one.")
 	fs.StringVar(&own.AdminSocket, "admin-socket", admin.DefaultSocket, "The Unix socket on which the daemon answers status and explain. Empty turns it off.")
 	fs.VisitAll(func(f *pflag.Flag) { f.Usage += fmt.Sprintf(" [$%s]", environmentName(f.Name)) })
 }

@@ -24,8 +24,9 @@ const (
 )
 
 var (
-	interfaceName = regexp.MustCompile(`^\w[\w.@-]*\+?$`)
-	minorVersion  = regexp.MustCompile(`^\d+\.\d+$`)
+	interfaceName  = regexp.MustCompile(`^\w[\w.@-]*\+?$`)
+	servicePattern = regexp.MustCompile(`^[a-z0-9*-]+/[a-z0-9*-]+$`)
+	minorVersion   = regexp.MustCompile(`^\d+\.\d+$`)
 )
 
 // problems collects wrong values, so that one start reports them all.
@@ -183,4 +184,10 @@ func (s *Settings) validateOwn(p *problems) {
 		services = append(services, service)
 	}
 	s.ProbeServices = services
+
+	require(p, s.ServiceMetricsLimit > 0, "service-metrics-limit", s.ServiceMetricsLimit, "must be greater than 0")
+	s.ServiceMetrics = strings.Fields(strings.Join(s.ServiceMetrics, " "))
+	for _, pattern := range s.ServiceMetrics {
+		require(p, servicePattern.MatchString(pattern), "service-metrics", pattern, "must be namespace/name, in which * stands for any part")
+	}
 }

@@ -1,0 +1,105 @@
+package compare
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/plan"
+)
+
+// subject is one Service in one IP family.
+type subject struct {
+	*model.Resolved
+	entry  model.Entry
+	plan   *plan.Plan
+	mode   string
+	probed bool
+}
+
+func (s subject) hasPort(test func(model.Port) bool) bool { return slices.ContainsFunc(s.Ports, test) }
+
+func empty(p model.Port) bool { return len(p.Cluster) == 0 }
+
+// rows are those of docs/differences.md that touch some Services and not others.
+var rows = []struct {
+	area, change string
+	touches      func(subject) bool
+}{
+	{"Two Services with one address and port", "the winner is chosen by rule, and may be another", isContested},
+	{"Slice owned by an earlier Service of the same name", "its endpoints are set aside", func(s subject) bool {
+		return s.hasPort(func(p model.Port) bool {
+			return slices.ContainsFunc(s.entry.Describe(p.ServicePort, s.plan.Node.Viewpoint), func(d model.Description) bool { return d.Stale })
+		})
+	}},
+	{"Copies of an endpoint that disagree", "the ready one wins", hasDisagreeingCopies},
+	{"Local traffic policies in mode ipvs", "they follow the API, as in kube-proxy's other modes", func(s subject) bool {
+		return s.mode == modeIPVS && (s.Service.InternalLocal || s.Service.ExternalLocal)
+	}},
+	{"`externalIPs`", "they are turned off by a feature gate", func(s subject) bool {
+		return len(s.ExternalIPs) < len(model.AddrsOf(s.Service.ExternalIPs, s.plan.Node.Family))
+	}},
+	{"TCP to a Service without endpoints", "a reset in place of ICMP", func(s subject) bool {
+		return s.hasPort(func(p model.Port) bool { return empty(p) && p.Protocol == model.TCP })
+	}},
+	{"The node's own connects to an empty load balancer IP or externalIP", "they are rejected", func(s subject) bool {
+		return s.mode == modeIPTables && len(s.LoadBalancerIPs)+len(s.ExternalIPs) > 0 && s.hasPort(empty)
+	}},
+	{"Dead endpoints of `default/kubernetes`", "endpoints are probed, and dead ones left out", func(s subject) bool { return s.probed }},
+	{"NodePorts", "a socket holds each, so that no other program takes it", func(s subject) bool {
+		return s.hasPort(func(p model.Port) bool { return p.NodePort != 0 })
+	}},
+	{"healthCheckNodePort addresses", "they follow the node's addresses", func(s subject) bool { return s.Service.HealthCheckPort != 0 }},
+	{"Stale UDP flows", "they are cleared in more cases", func(s subject) bool {
+		return s.hasPort(func(p model.Port) bool { return p.Protocol == model.UDP })
+	}},
+}
+
+func isContested(s subject) bool {
+	for f := range plan.Claims(s.Resolved) {
+		if len(s.plan.Losers(f)) > 0 {
+			return true
+		}
+	}
+	return false
+}
+
+func hasDisagreeingCopies(s subject) bool {
+	states := map[netip.Addr][3]bool{}
+	for _, slice := range s.entry.Slices {
+		for _, e := range slice.Endpoints {
+			state := [3]bool{e.Ready, e.Serving, e.Terminating}
+			if earlier, copied := states[e.Addr]; copied && earlier != state {
+				return true
+			}
+			states[e.Addr] = state
+		}
+	}
+	return false
+}
+
+// affected returns the rows that touch any Service, and the number of Services.
+func (c *cluster) affected(mode string, probed []string) (found []Affected, services int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	all, touched := map[model.Name]bool{}, make([][]string, len(rows))
+	for p := range maps.Values(c.plans) {
+		for name, r := range p.Services() {
+			all[name] = true
+			s := subject{r, c.store.Entry(name), p.Plan, mode, slices.Contains(probed, name.String())}
+			for i, row := range rows {
+				if row.touches(s) {
+					touched[i] = append(touched[i], name.String())
+				}
+			}
+		}
+	}
+	found = []Affected{}
+	for i, names := range touched {
+		if slices.Sort(names); len(names) > 0 {
+			found = append(found, Affected{rows[i].area, rows[i].change, slices.Compact(names)})
+		}
+	}
+	return found, len(all)
+}

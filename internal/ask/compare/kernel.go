@@ -1,0 +1,89 @@
+package compare
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"k8s.io/kube-proxy/config/v1alpha1"
+
+	"github.com/sluice/sluice/internal/ask/running"
+	"github.com/sluice/sluice/internal/host/nfnetlink"
+	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/iptrestore"
+)
+
+// kube-proxy's modes.
+const (
+	modeIPTables = "iptables"
+	modeNFTables = "nftables"
+	modeIPVS     = "ipvs"
+)
+
+// kernelRules is what kube-proxy has put into the kernel for one IP family.
+type kernelRules interface {
+	// frontends returns those that the rules name, in any order and perhaps twice.
+	frontends(*plan.Plan) ([]plan.Frontend, error)
+	// follow says what becomes of a new client's connection. Its To and From.Addr are set.
+	follow(plan.Connection) (Fate, error)
+}
+
+// kernel reads the rules of one mode.
+type kernel struct {
+	mode string
+	// backend is for the iptables mode, exclude for ipvs, and the rest for nftables.
+	backend iptrestore.Backend
+	exclude []netip.Prefix
+	conn    *nfnetlink.Conn
+	tables  map[ipfamily.Family]*nftRules
+}
+
+func openKernel(ctx context.Context, config *v1alpha1.KubeProxyConfiguration) (k *kernel, err error) {
+	k = &kernel{mode: string(config.Mode)}
+	switch k.mode {
+	case modeNFTables:
+		k.tables = map[ipfamily.Family]*nftRules{}
+		k.conn, err = nfnetlink.Dial()
+	case modeIPVS:
+		for _, text := range config.IPVS.ExcludeCIDRs {
+			if cidr, ok := model.ParsePrefix(text); ok {
+				k.exclude = append(k.exclude, cidr)
+			}
+		}
+	default:
+		k.mode = modeIPTables
+		if k.backend, err = running.Backend(ctx); err != nil {
+			err = fmt.Errorf("find kube-proxy's rules: %w", err)
+		}
+	}
+	return k, err
+}
+
+func (k *kernel) close() {
+	if k.conn != nil {
+		_ = k.conn.Close()
+	}
+}
+
+func (k *kernel) where() string {
+	return map[string]string{modeIPTables: "iptables-" + string(k.backend), modeNFTables: "nftables", modeIPVS: "IPVS"}[k.mode]
+}
+
+// read returns the rules as they are now. They need serve only the wanted
+// frontends, which are sorted, unless that is nil.
+func (k *kernel) read(ctx context.Context, node *plan.Node, wanted []plan.Frontend) (_ kernelRules, err error) {
+	switch table := k.tables[node.Family]; {
+	case k.mode == modeIPTables:
+		return readIPTables(ctx, k.backend, node, wanted)
+	case k.mode == modeIPVS:
+		return readIPVS(node, k.exclude)
+	case table != nil && len(table.hooks) > 0:
+		table.forget()
+	default:
+		k.tables[node.Family], err = readNFTables(k.conn, node)
+	}
+	return k.tables[node.Family], errors.Join(err, ctx.Err())
+}
