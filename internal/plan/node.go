@@ -16,6 +16,8 @@ type Node struct {
 	Viewpoint model.Viewpoint
 	Addresses []netip.Addr // the node's own, sorted
 	NodePorts NodePortAddresses
+	// ServiceCIDRs are the ranges of ClusterIPs, where a data plane has asked for them.
+	ServiceCIDRs []netip.Prefix
 }
 
 // The modes of kube-proxy.

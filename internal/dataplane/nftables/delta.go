@@ -1,0 +1,254 @@
+package nftables
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
+	"github.com/sluice/sluice/internal/dataplane/nftables/layout"
+	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
+	"github.com/sluice/sluice/internal/plan"
+)
+
+// delta is the difference between the kernel's table and a plan.
+//
+// It is written in three steps, of which most changes need only the second:
+//
+//   - prepare adds sets and chains that nothing leads to yet;
+//   - change is what packets notice;
+//   - finish takes back the refusals of frontends that have endpoints now.
+//
+// The steps are apart because a packet can straddle a commit. It would find a
+// chain empty that came with the element leading to it, or miss both a new
+// endpoint and the old refusal.
+type delta struct {
+	mirror *mirror
+	table  kernel.Table
+	// anew says that the table is deleted first. clash says that it must be.
+	anew, clash bool
+
+	sets   map[*layout.Set]*setDelta
+	chains map[string]bool // all that were compared
+	// prepare is filled as chains are compared, and rewrites wait for their turn.
+	prepare  *kernel.Batch
+	rewrites []rewrite
+	written  map[string]mirroredChain
+	// released has the chains and sets that some frontend has stopped using.
+	released []string
+}
+
+type setDelta struct {
+	// unwanted starts as the kernel's elements, and loses each that is wanted.
+	unwanted     map[string]string
+	add, replace []ruleset.Element
+	used         bool
+}
+
+type rewrite struct {
+	ruleset.Chain
+	rules []ruleset.Rule
+}
+
+func newDelta(m *mirror, table kernel.Table, anew bool) *delta {
+	d := &delta{
+		mirror: m, table: table, anew: anew, prepare: kernel.NewBatch(table),
+		sets: map[*layout.Set]*setDelta{}, chains: map[string]bool{}, written: map[string]mirroredChain{},
+	}
+	if anew {
+		d.mirror = newMirror(m.layout, nil)
+		d.prepare.AddTable() // So that there is one to delete.
+		d.prepare.DeleteTable()
+	}
+	if !d.mirror.active {
+		d.prepare.AddTable()
+	}
+	for set, elements := range d.mirror.contents {
+		d.sets[set] = &setDelta{unwanted: elements}
+	}
+	return d
+}
+
+// compare fills the delta. The kernel has old, which is nil at the start, apart
+// from what the mirror has read. next differs from that in the affected frontends.
+func (d *delta) compare(old, next *plan.Plan, affected map[plan.Frontend]bool) {
+	l := d.mirror.layout
+	if old == nil || d.anew {
+		for _, part := range l.Parts(next) {
+			d.want(part, true, true)
+		}
+		return
+	}
+	var before []layout.Part
+	for f := range affected {
+		before = append(before, l.Part(old, f))
+		d.had(before[len(before)-1])
+	}
+	newPolicy := old.Node.Policy != next.Node.Policy
+	if newPolicy || len(d.mirror.contents)+len(d.mirror.reviewing) > 0 {
+		for f, part := range l.Parts(next) {
+			d.want(part, affected[f], affected[f] || newPolicy)
+		}
+	} else {
+		for f := range affected {
+			d.want(l.Part(next, f), true, true)
+		}
+	}
+	for _, part := range before {
+		if slices.ContainsFunc(part.Chains, func(c ruleset.Chain) bool { return !d.chains[c.Name] }) ||
+			slices.ContainsFunc(part.Sets, func(s *layout.Set) bool { return !d.of(s).used }) {
+			d.released = append(d.released, namesOf(part)...)
+		}
+	}
+}
+
+func namesOf(part layout.Part) (names []string) {
+	for _, chain := range part.Chains {
+		names = append(names, chain.Name)
+	}
+	for _, set := range part.Sets {
+		names = append(names, set.Name)
+	}
+	return names
+}
+
+func (d *delta) of(set *layout.Set) *setDelta {
+	s := d.sets[set]
+	if s == nil {
+		s = &setDelta{unwanted: map[string]string{}}
+		d.sets[set] = s
+	}
+	return s
+}
+
+func (d *delta) wasRead(set *layout.Set) bool { return d.mirror.contents[set] != nil }
+
+// had records the elements that the kernel has by the old plan.
+func (d *delta) had(part layout.Part) {
+	for _, set := range part.Sets {
+		if s := d.of(set); !d.wasRead(set) {
+			part.Elements(set, func(e ruleset.Element) { s.unwanted[e.Key] = e.Value })
+		}
+	}
+}
+
+// want compares what has been read of a part, and the rest if it may have changed.
+func (d *delta) want(part layout.Part, newElements, newRules bool) {
+	for _, set := range part.Sets {
+		if !newElements && !d.wasRead(set) {
+			continue
+		}
+		s := d.of(set)
+		if _, exists := d.mirror.sets[set.Name]; !exists && !s.used {
+			d.prepare.AddSet(&set.Set)
+		}
+		s.used = true
+		part.Elements(set, s.want)
+	}
+	for _, chain := range part.Chains {
+		if (newRules || d.mirror.reviewing[chain.Name]) && !d.chains[chain.Name] {
+			d.chains[chain.Name] = true
+			d.wantChain(chain)
+		}
+	}
+}
+
+func (s *setDelta) want(e ruleset.Element) {
+	value, exists := s.unwanted[e.Key]
+	if !exists {
+		s.add = append(s.add, e)
+		return
+	}
+	if delete(s.unwanted, e.Key); value != e.Value {
+		s.replace = append(s.replace, e)
+	}
+}
+
+func (d *delta) wantChain(chain ruleset.Chain) {
+	rules := chain.Rules()
+	wanted := mirroredChain{kernel.ListedChain{Hook: chain.Hook}, ruleset.DigestOf(rules)}
+	switch have, exists := d.mirror.chains[chain.Name]; {
+	case exists && have.Hook != chain.Hook:
+		d.clash = true
+	case exists && have.digest == wanted.digest && !have.Drops:
+		return
+	case exists || chain.Hook != ruleset.Hook{}:
+		d.rewrites = append(d.rewrites, rewrite{chain, rules})
+	default:
+		d.prepare.AddChain(chain.Name, chain.Hook)
+		d.prepare.SetRules(chain.Name, rules)
+	}
+	d.written[chain.Name] = wanted
+}
+
+// fill fills the change and the finish. In the change all that is new comes
+// before anything goes, so it is safe wherever it has to be cut.
+func (d *delta) fill(change, finish *kernel.Batch) {
+	sets := slices.SortedFunc(maps.Keys(d.sets), func(a, b *layout.Set) int {
+		return cmp.Or(cmp.Compare(a.Role, b.Role), cmp.Compare(a.Name, b.Name))
+	})
+	for _, set := range sets {
+		s := d.sets[set]
+		change.AddElements(&set.Set, s.add)
+		change.ReplaceElements(&set.Set, s.replace)
+	}
+	for _, r := range d.rewrites {
+		if r.Hook != (ruleset.Hook{}) {
+			change.AddChain(r.Name, r.Hook)
+		}
+		change.SetRules(r.Name, r.rules)
+	}
+	for _, name := range d.strayHooks() {
+		change.DeleteChain(name)
+	}
+	for _, set := range slices.Backward(sets) {
+		var unwanted []ruleset.Element
+		for key := range d.sets[set].unwanted {
+			unwanted = append(unwanted, ruleset.Element{Key: key})
+		}
+		if set.Role == layout.Refusals {
+			finish.DeleteElements(&set.Set, unwanted)
+		} else {
+			change.DeleteElements(&set.Set, unwanted)
+		}
+	}
+}
+
+// strayHooks returns the base chains that are not ours, such as kube-proxy's for
+// its firewall. Other stray chains steer nothing, and can wait.
+func (d *delta) strayHooks() (names []string) {
+	for name := range d.mirror.reviewing {
+		if d.mirror.chains[name].Hook != (ruleset.Hook{}) && !d.chains[name] {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// succeeded brings the mirror up to date.
+func (d *delta) succeeded(m *mirror) {
+	if d.anew {
+		m.chains, m.sets, m.misshapen = map[string]mirroredChain{}, map[string]int{}, false
+	}
+	for _, name := range d.strayHooks() {
+		delete(m.chains, name)
+	}
+	maps.Copy(m.chains, d.written)
+	for set, s := range d.sets {
+		if _, exists := m.sets[set.Name]; exists || s.used {
+			m.sets[set.Name] += len(s.add) - len(s.unwanted)
+		}
+	}
+	m.active = true
+	m.settled()
+}
+
+// failed has all that the delta concerns read again: any part of it may have
+// been committed, and the cause may be that the mirror was wrong.
+func (d *delta) failed(m *mirror) {
+	events := kernel.Events{Table: true, Deleted: d.anew || d.clash, Chains: d.chains, Sets: map[string]bool{}}
+	for set := range d.sets {
+		events.Sets[set.Name] = true
+	}
+	m.note(events)
+}

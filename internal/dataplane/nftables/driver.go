@@ -1,0 +1,157 @@
+// Package nftables is the data plane for nftables. It writes one table in each
+// family over netlink, and needs no other program.
+//
+// Package layout says what the table should hold. A plane keeps the last plan
+// that it wrote, so a change is the difference between two plans for the
+// frontends that changed. It reads the kernel only at the start, and then those
+// chains and sets that another program or a failed write may have changed.
+package nftables
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"sync"
+
+	"github.com/sluice/sluice/internal/dataplane"
+	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
+	"github.com/sluice/sluice/internal/dataplane/nftables/layout"
+	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/report"
+)
+
+// Name is the name of this data plane, and of its backend.
+const Name = "nftables"
+
+// session is a kernel.Session. Tests add the faults that no kernel makes on demand.
+type session interface {
+	Commit(*kernel.Batch) (int, error)
+	Try(*kernel.Batch) (bool, error)
+	Events(kernel.Table) kernel.Events
+	Close() error
+}
+
+// Driver is the dataplane.Driver for nftables.
+type Driver struct {
+	dial func() (session, error)
+
+	mu      sync.Mutex
+	session session // shared by the planes
+	planes  int
+}
+
+// New returns a Driver.
+func New() *Driver { return &Driver{dial: func() (session, error) { return kernel.Dial(0) }} }
+
+// Name returns "nftables".
+func (*Driver) Name() string { return Name }
+
+// Backend returns "nftables".
+func (*Driver) Backend() string { return Name }
+
+// Preview renders a plan.
+func (*Driver) Preview(p *plan.Plan) dataplane.Preview {
+	return layout.View{Layout: layout.New(p.Node.Family), Plan: p}
+}
+
+// Open has the kernel check a table with every kind of rule, in a transaction
+// that is then undone.
+func (d *Driver) Open(_ context.Context, config dataplane.Config) (dataplane.Plane, error) {
+	table := kernel.Table{Family: config.Policy.Family, Name: layout.Table}
+	s, err := d.acquire()
+	if err != nil {
+		return nil, cannotCarry(table.Family, err)
+	}
+	reader, err := kernel.NewReader(table)
+	if err != nil {
+		d.release()
+		return nil, cannotCarry(table.Family, err)
+	}
+	p := newPlane(config, s, table, reader, d.release)
+	if err := p.probe(); err != nil {
+		p.Close()
+		return nil, cannotCarry(table.Family, err)
+	}
+	return p, nil
+}
+
+func (d *Driver) acquire() (session, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.planes == 0 {
+		s, err := d.dial()
+		if err != nil {
+			return nil, err
+		}
+		d.session = s
+	}
+	d.planes++
+	return d.session, nil
+}
+
+func (d *Driver) release() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.planes--; d.planes == 0 {
+		_ = d.session.Close() // Nothing is left to do about it.
+	}
+}
+
+func cannotCarry(family ipfamily.Family, err error) error {
+	need := "Linux 5.10 or later with nf_tables and its modules for nat, masq, ct, fib, reject and numgen"
+	if errors.Is(err, fs.ErrPermission) {
+		need = "the capability NET_ADMIN"
+	}
+	return fmt.Errorf("the nftables data plane cannot serve %s here; it needs %s: %w", family, need, err)
+}
+
+// probe finds out what the kernel can do.
+func (p *plane) probe() error {
+	samples := sampleServices(p.Policy.Family)
+	_, err := p.try(samples...)
+	if err == nil {
+		return nil
+	}
+	p.layout.NoHash = true
+	if _, withoutHash := p.try(samples...); withoutHash != nil {
+		return err
+	}
+	p.features.Degraded = []report.Degradation{{Family: string(p.Policy.Family), Feature: "nft_hash", Consequence: "the source-hash scheduler picks at random"}}
+	return nil
+}
+
+// sampleServices need, between them, every kind of rule.
+func sampleServices(family ipfamily.Family) []*model.Resolved {
+	sample := func(addr netip.Addr, scheduler model.Scheduler, service *model.Service) *model.Resolved {
+		service.Name.Name = scheduler.String()
+		endpoints := []netip.AddrPort{netip.AddrPortFrom(addr, 2), netip.AddrPortFrom(addr, 3)}
+		port := model.Port{ServicePort: model.ServicePort{Protocol: model.TCP, Port: 1}, Cluster: endpoints, Local: endpoints, Serving: endpoints}
+		return &model.Resolved{Service: service, ClusterIP: addr, ExternalIPs: []netip.Addr{addr.Next()}, Scheduler: scheduler, Ports: []model.Port{port}}
+	}
+	addr := family.Unspecified().Next()
+	return []*model.Resolved{
+		sample(addr, model.SourceHash, &model.Service{}),
+		sample(addr.Next().Next(), model.RoundRobin, &model.Service{AffinitySeconds: 1, ExternalLocal: true}),
+	}
+}
+
+// Counters reads how many connections have come to a frontend since its verdict
+// last changed. It returns nil if the kernel has no count for it.
+func Counters(family ipfamily.Family, f plan.Frontend) (*report.Counters, error) {
+	reader, err := kernel.NewReader(kernel.Table{Family: family, Name: layout.Table})
+	if err != nil {
+		return nil, err
+	}
+	defer reader.Close()
+	sets, key := layout.New(family).Counted(f)
+	for _, set := range sets {
+		if counters, err := reader.Counters(set.Name, key); err != nil || counters != nil {
+			return counters, err
+		}
+	}
+	return nil, nil
+}

@@ -1,0 +1,264 @@
+// Package kernel writes, reads and watches nftables tables over netlink.
+//
+// github.com/google/nftables encodes the expressions of rules. Its connection is
+// not used: it asks for an acknowledgement and an echo of every message, which
+// overflow the socket of a user namespace, cannot cut a batch to that socket's
+// size or abort one, and allocates about twenty times for each element.
+package kernel
+
+import (
+	"encoding/binary"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/google/nftables/expr"
+	"github.com/google/nftables/userdata"
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
+	"github.com/sluice/sluice/internal/host/nfnetlink"
+	"github.com/sluice/sluice/pkg/ipfamily"
+)
+
+// Table names a table.
+type Table struct {
+	Family ipfamily.Family
+	Name   string
+}
+
+const (
+	// pieceSize is the size at which a Batch starts a new piece.
+	pieceSize = 48 << 10
+	// elementsPerMessage keeps a list of the largest elements within an attribute's 64 KiB.
+	elementsPerMessage = 200
+	// gcInterval is how often the kernel walks a map for expired entries. It
+	// ignores those at once, but they take up room until then.
+	gcInterval = 10 * time.Second
+	// tagType marks ruleset.Rule.Tag in a rule's user data. nft skips types that it does not know.
+	tagType userdata.Type = 0x53
+
+	create       = unix.NLM_F_CREATE
+	verdictDrop  = 0
+	policyAccept = 1
+)
+
+// Batch is a list of changes to one table, in pieces between which it may be
+// cut into several transactions.
+type Batch struct {
+	// Changes counts the rules and elements that it adds or deletes.
+	Changes int
+
+	table    Table
+	pieces   [][]byte
+	open     encoder // the last piece
+	messages uint32
+	err      error
+}
+
+// NewBatch returns an empty Batch.
+func NewBatch(table Table) *Batch { return &Batch{table: table} }
+
+// Empty reports whether the Batch has no change.
+func (b *Batch) Empty() bool { return b.messages == 0 }
+
+// mayCut marks a place where the table is in a state fit for packets.
+func (b *Batch) mayCut() {
+	if len(b.open) >= pieceSize {
+		b.pieces, b.open = append(b.pieces, slices.Clone(b.open)), b.open[:0]
+	}
+}
+
+func (b *Batch) all() [][]byte { return append(slices.Clip(b.pieces), b.open) }
+
+func (b *Batch) size() (size int) {
+	for _, piece := range b.all() {
+		size += len(piece)
+	}
+	return size
+}
+
+// message appends a message. In all kinds, the first attribute is the table.
+func (b *Batch) message(operation, flags uint16, attributes func(*encoder)) {
+	b.messages++
+	b.open.message(unix.NFNL_SUBSYS_NFTABLES<<8|operation, flags, b.messages, nfnetlink.Protocol(b.table.Family), 0, func() {
+		b.open.name(unix.NFTA_TABLE_NAME, b.table.Name)
+		attributes(&b.open)
+	})
+}
+
+// AddTable creates the table, or wakes one that is dormant.
+func (b *Batch) AddTable() {
+	b.message(unix.NFT_MSG_NEWTABLE, create, func(e *encoder) { e.uint32(unix.NFTA_TABLE_FLAGS, 0) })
+}
+
+// DeleteTable deletes the table with all that it has.
+func (b *Batch) DeleteTable() { b.message(unix.NFT_MSG_DELTABLE, 0, func(*encoder) {}) }
+
+// AddChain creates a chain, or resets the policy of a base chain.
+func (b *Batch) AddChain(name string, hook ruleset.Hook) {
+	b.message(unix.NFT_MSG_NEWCHAIN, create, func(e *encoder) {
+		if e.name(unix.NFTA_CHAIN_NAME, name); hook == (ruleset.Hook{}) {
+			return
+		}
+		e.nested(unix.NFTA_CHAIN_HOOK, func() {
+			e.uint32(unix.NFTA_HOOK_HOOKNUM, hook.Number)
+			e.uint32(unix.NFTA_HOOK_PRIORITY, uint32(hook.Priority))
+		})
+		e.uint32(unix.NFTA_CHAIN_POLICY, policyAccept)
+		e.name(unix.NFTA_CHAIN_TYPE, hook.Type)
+	})
+}
+
+// DeleteChain deletes a chain that nothing leads to.
+func (b *Batch) DeleteChain(name string) {
+	b.message(unix.NFT_MSG_DELCHAIN, 0, func(e *encoder) { e.name(unix.NFTA_CHAIN_NAME, name) })
+	b.mayCut()
+}
+
+// SetRules replaces a chain's rules.
+func (b *Batch) SetRules(chain string, rules []ruleset.Rule) {
+	b.message(unix.NFT_MSG_DELRULE, 0, func(e *encoder) { e.name(unix.NFTA_RULE_CHAIN, chain) })
+	for _, rule := range rules {
+		b.message(unix.NFT_MSG_NEWRULE, create|unix.NLM_F_APPEND, func(e *encoder) {
+			e.name(unix.NFTA_RULE_CHAIN, chain)
+			e.nested(unix.NFTA_RULE_EXPRESSIONS, func() {
+				for _, x := range rule.Exprs {
+					e.nested(unix.NFTA_LIST_ELEM, func() { b.expression(x) })
+				}
+			})
+			e.bytes(unix.NFTA_RULE_USERDATA, string(userdata.Append(nil, tagType, binary.BigEndian.AppendUint64(nil, rule.Tag()))))
+		})
+	}
+	b.Changes += len(rules)
+	b.mayCut()
+}
+
+func (b *Batch) expression(x expr.Any) {
+	e, family := &b.open, nfnetlink.Protocol(b.table.Family)
+	add := func(encoded []byte, err error) { *e, b.err = append(*e, encoded...), errors.Join(b.err, err) }
+	write, ok := x.(*expr.Payload)
+	if !ok || write.CsumFlags == 0 || write.CsumType != expr.CsumTypeNone {
+		add(expr.Marshal(family, x))
+		return
+	}
+	// The library drops the flags for the transport checksum where the header
+	// has no checksum of its own, as in IPv6.
+	e.name(unix.NFTA_EXPR_NAME, "payload")
+	e.nested(unix.NFTA_EXPR_DATA, func() {
+		add(expr.MarshalExprData(family, x))
+		e.uint32(unix.NFTA_PAYLOAD_CSUM_FLAGS, write.CsumFlags)
+	})
+}
+
+// Shape is the definition of a set, as the kernel compares it.
+type Shape struct{ flags, keyType, keySize, dataType, dataSize, capacity uint32 }
+
+// ShapeOf returns the Shape that AddSet gives a set.
+func ShapeOf(set *ruleset.Set) (s Shape) {
+	s.keyType, s.keySize = set.Key.Type()
+	if s.dataType, s.dataSize = set.Data.Type(); set.Verdicts {
+		s.dataType = unix.NFT_DATA_VERDICT
+	}
+	if set.IsMap() {
+		s.flags = unix.NFT_SET_MAP
+	}
+	if s.capacity = set.Capacity; s.capacity > 0 {
+		s.flags |= unix.NFT_SET_TIMEOUT | unix.NFT_SET_EVAL
+	}
+	return s
+}
+
+// AddSet creates a set.
+func (b *Batch) AddSet(set *ruleset.Set) {
+	shape := ShapeOf(set)
+	b.message(unix.NFT_MSG_NEWSET, create, func(e *encoder) {
+		e.name(unix.NFTA_SET_NAME, set.Name)
+		e.uint32(unix.NFTA_SET_ID, b.messages)
+		e.uint32(unix.NFTA_SET_FLAGS, shape.flags)
+		e.uint32(unix.NFTA_SET_KEY_TYPE, shape.keyType)
+		e.uint32(unix.NFTA_SET_KEY_LEN, shape.keySize)
+		if set.IsMap() {
+			e.uint32(unix.NFTA_SET_DATA_TYPE, shape.dataType)
+			e.uint32(unix.NFTA_SET_DATA_LEN, shape.dataSize)
+		}
+		if shape.capacity > 0 {
+			e.uint32(unix.NFTA_SET_GC_INTERVAL, uint32(gcInterval.Milliseconds()))
+			e.nested(unix.NFTA_SET_DESC, func() { e.uint32(unix.NFTA_SET_DESC_SIZE, shape.capacity) })
+		}
+	})
+	b.mayCut()
+}
+
+// DeleteSet deletes a set that no rule uses.
+func (b *Batch) DeleteSet(name string) {
+	b.message(unix.NFT_MSG_DELSET, 0, func(e *encoder) { e.name(unix.NFTA_SET_NAME, name) })
+	b.mayCut()
+}
+
+// FlushSet deletes all of a set's elements.
+func (b *Batch) FlushSet(name string) {
+	b.message(unix.NFT_MSG_DELSETELEM, 0, func(e *encoder) { e.name(unix.NFTA_SET_ELEM_LIST_SET, name) })
+}
+
+// AddElements adds elements. One that has a verdict also gets a counter.
+func (b *Batch) AddElements(set *ruleset.Set, elements []ruleset.Element) {
+	b.inChunks(set, elements, unix.NFT_MSG_NEWSETELEM)
+}
+
+// DeleteElements deletes elements by their keys.
+func (b *Batch) DeleteElements(set *ruleset.Set, elements []ruleset.Element) {
+	b.inChunks(set, elements, unix.NFT_MSG_DELSETELEM)
+}
+
+// ReplaceElements gives keys new values. No packet finds a key missing.
+func (b *Batch) ReplaceElements(set *ruleset.Set, elements []ruleset.Element) {
+	b.inChunks(set, elements, unix.NFT_MSG_DELSETELEM, unix.NFT_MSG_NEWSETELEM)
+}
+
+func (b *Batch) inChunks(set *ruleset.Set, elements []ruleset.Element, operations ...uint16) {
+	for chunk := range slices.Chunk(elements, elementsPerMessage) {
+		for _, operation := range operations {
+			b.elementList(operation, set, len(chunk), func(e *encoder, i int) {
+				if e.key(chunk[i].Key); operation == unix.NFT_MSG_NEWSETELEM {
+					e.value(set, chunk[i].Value)
+				}
+			})
+		}
+		b.mayCut()
+	}
+}
+
+// Entry is an element that expires.
+type Entry struct {
+	ruleset.Element
+	Left time.Duration
+}
+
+// AddEntries is AddElements for a map whose elements expire.
+func (b *Batch) AddEntries(set *ruleset.Set, entries []Entry) {
+	for chunk := range slices.Chunk(entries, elementsPerMessage) {
+		b.elementList(unix.NFT_MSG_NEWSETELEM, set, len(chunk), func(e *encoder, i int) {
+			e.key(chunk[i].Key)
+			e.value(set, chunk[i].Value)
+			e.bytes(unix.NFTA_SET_ELEM_TIMEOUT, string(binary.BigEndian.AppendUint64(nil, uint64(max(1, chunk[i].Left.Milliseconds())))))
+		})
+		b.mayCut()
+	}
+}
+
+func (b *Batch) elementList(operation uint16, set *ruleset.Set, count int, element func(e *encoder, i int)) {
+	var flags uint16
+	if operation == unix.NFT_MSG_NEWSETELEM {
+		flags = create
+	}
+	b.Changes += count
+	b.message(operation, flags, func(e *encoder) {
+		e.name(unix.NFTA_SET_ELEM_LIST_SET, set.Name)
+		e.nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, func() {
+			for i := range count {
+				e.nested(unix.NFTA_LIST_ELEM, func() { element(e, i) })
+			}
+		})
+	})
+}

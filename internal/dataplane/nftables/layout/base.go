@@ -1,0 +1,128 @@
+package layout
+
+import (
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
+	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/pkg/ipfamily"
+)
+
+// The chains that every table has, besides the base chains.
+const (
+	services        = "services"
+	masquerading    = "masquerading"
+	rejectChain     = "reject-chain"
+	serviceCheck    = "service-endpoints-check"
+	nodePortCheck   = "nodeport-endpoints-check"
+	clusterIPsCheck = "cluster-ips-check"
+	hairpin         = ownPrefix + "hairpin"
+)
+
+// base returns the Part that depends on no Service.
+func (l *Layout) base(n *plan.Node) Part {
+	chain := func(name string, rules ...ruleset.Rule) ruleset.Chain {
+		return ruleset.Chain{Name: name, Rules: func() []ruleset.Rule { return rules }}
+	}
+	hooked := func(name, kind string, hook uint32, priority int32, rules ...ruleset.Rule) ruleset.Chain {
+		c := chain(name, rules...)
+		c.Hook = ruleset.Hook{Type: kind, Number: hook, Priority: priority}
+		return c
+	}
+	check := func(name string) ruleset.Rule { return ruleset.Join(ruleset.New, ruleset.Jump(name)) }
+	input := []ruleset.Rule{check(nodePortCheck), check(serviceCheck)}
+	if n.LocalhostNodePorts && n.Family == ipfamily.IPv4 {
+		// route_localnet would let neighbours reach this node's loopback services (CVE-2020-8558).
+		input = append(input, ruleset.Join(ruleset.Within(l.ip.Destination, ruleset.Is, loopback(n.Family)),
+			ruleset.Within(l.ip.Source, ruleset.IsNot, loopback(n.Family)), ruleset.Unanswered, ruleset.Unchanged, ruleset.Drop))
+	}
+	guard := []ruleset.Rule{ruleset.Join(ruleset.In(l.clusterIPs.Key, ruleset.Is, &l.clusterIPs.Set), ruleset.Goto(rejectChain))}
+	for _, cidr := range n.ServiceCIDRs {
+		guard = append(guard, ruleset.Join(ruleset.Within(l.ip.Destination, ruleset.Is, cidr), ruleset.Drop))
+	}
+	return Part{
+		Chains: []ruleset.Chain{
+			// The kernel limits the rate of ICMP errors, so most of a burst of connects would time out.
+			chain(rejectChain, ruleset.ResetTCP, l.ip.Reject()),
+			chain(serviceCheck, ruleset.Dispatch(&l.addresses.refusals.Set)),
+			chain(nodePortCheck, ruleset.Join(l.toNodePortAddress(n), ruleset.Dispatch(&l.nodePorts.refusals.Set))),
+			chain(clusterIPsCheck, guard...),
+			chain(services, ruleset.Dispatch(&l.addresses.dispatch.Set), ruleset.Join(l.toNodePortAddress(n), ruleset.Dispatch(&l.nodePorts.dispatch.Set))),
+			{Name: hairpin, Rules: func() []ruleset.Rule { return l.hairpinRules(n) }},
+			chain(masquerading,
+				ruleset.Join(ruleset.Translated, ruleset.Leaving, ruleset.Jump(hairpin)),
+				ruleset.Join(ruleset.Unmarked(masqueradeBit(n)), ruleset.Return),
+				// The mark goes, or an encapsulated packet would be masqueraded again.
+				ruleset.FlipMark(masqueradeBit(n)), ruleset.Masquerade),
+			hooked("nat-postrouting", "nat", unix.NF_INET_POST_ROUTING, 100, ruleset.Jump(masquerading)),
+			hooked("nat-prerouting", "nat", unix.NF_INET_PRE_ROUTING, -100, ruleset.Jump(services)),
+			hooked("nat-output", "nat", unix.NF_INET_LOCAL_OUT, -100, ruleset.Jump(services)),
+			hooked("filter-input", "filter", unix.NF_INET_LOCAL_IN, 0, input...),
+			hooked("filter-forward", "filter", unix.NF_INET_FORWARD, 0, check(serviceCheck), check(clusterIPsCheck)),
+			hooked("filter-output", "filter", unix.NF_INET_LOCAL_OUT, 0, check(serviceCheck), check(clusterIPsCheck)),
+		},
+		Sets: []*Set{l.addresses.dispatch, l.addresses.refusals, l.nodePorts.dispatch, l.nodePorts.refusals, l.clusterIPs, l.nodePortIPs, l.sameDigit},
+		Elements: func(set *Set, yield func(ruleset.Element)) {
+			switch {
+			case set == l.sameDigit:
+				sameDigits(n.Family, yield)
+			case set == l.nodePortIPs && !n.NodePorts.All:
+				for _, addr := range n.NodePorts.Only {
+					yield(ruleset.Element{Key: string(ruleset.Bytes{}.Addr(addr))})
+				}
+			}
+		},
+	}
+}
+
+func masqueradeBit(n *plan.Node) uint32 { return 1 << n.MasqueradeBit }
+
+func loopback(family ipfamily.Family) netip.Prefix {
+	if family == ipfamily.IPv6 {
+		return netip.PrefixFrom(netip.IPv6Loopback(), 128)
+	}
+	return netip.MustParsePrefix("127.0.0.0/8")
+}
+
+func (l *Layout) toNodePortAddress(n *plan.Node) ruleset.Rule {
+	switch {
+	case !n.NodePorts.All:
+		return ruleset.In(l.nodePortIPs.Key, ruleset.Is, &l.nodePortIPs.Set)
+	case n.LocalhostNodePorts && n.Family == ipfamily.IPv4:
+		return ruleset.ToNode
+	}
+	return ruleset.Join(ruleset.Within(l.ip.Destination, ruleset.IsNot, loopback(n.Family)), ruleset.ToNode)
+}
+
+// hairpinRules marks a packet whose source is its new destination: an endpoint
+// that is its own client. A rule cannot compare two fields, and a set of every
+// endpoint would double the table. So the addresses are compared by their
+// hexadecimal digits, from the last, each against the 16 pairs that are equal.
+func (l *Layout) hairpinRules(n *plan.Node) (rules []ruleset.Rule) {
+	for place := range n.Family.Unspecified().BitLen() / 4 {
+		mask := digit(n.Family, place, 0xf)
+		pair := ruleset.Tuple{ruleset.Masked(l.ip.Source, mask), ruleset.Masked(l.ip.Destination, mask)}
+		rules = append(rules, ruleset.Join(ruleset.In(pair, ruleset.IsNot, &l.sameDigit.Set), ruleset.Return))
+	}
+	return append(rules, ruleset.Mark(masqueradeBit(n)))
+}
+
+func sameDigits(family ipfamily.Family, yield func(ruleset.Element)) {
+	pair := func(addr netip.Addr) { yield(ruleset.Element{Key: string(ruleset.Bytes{}.Addr(addr).Addr(addr))}) }
+	pair(family.Unspecified())
+	for place := range family.Unspecified().BitLen() / 4 {
+		for value := byte(1); value <= 0xf; value++ {
+			pair(digit(family, place, value))
+		}
+	}
+}
+
+// digit returns the address that is all zeros but for one hexadecimal digit, counted from the right.
+func digit(family ipfamily.Family, place int, value byte) netip.Addr {
+	raw := family.Unspecified().AsSlice()
+	raw[len(raw)-1-place/2] = value << (4 * (place % 2))
+	addr, _ := netip.AddrFromSlice(raw)
+	return addr
+}

@@ -1,0 +1,217 @@
+package layout
+
+import (
+	"fmt"
+	"hash/crc32"
+	"iter"
+	"net/netip"
+	"strings"
+
+	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
+	"github.com/sluice/sluice/internal/plan"
+)
+
+// route is the way of one frontend's connections, from its element in a
+// top-level map to its endpoints.
+type route struct {
+	Part
+	layout   *Layout
+	node     *plan.Node
+	frontend plan.Frontend
+	claim    plan.Claim
+
+	sets  *frontendSets
+	shard shard
+	key   string
+	// The frontend's element is in top, and has this verdict.
+	top     *Set
+	verdict string
+	// gates are the chains ahead of the pickers, in the packet's order.
+	gates   []ruleset.Chain
+	pickers []*picker
+	// guards says that this frontend, of all at its ClusterIP, has the element for that address.
+	guards bool
+}
+
+// Part returns a frontend's Part, which is empty if the plan lacks it. The zero
+// Frontend stands for the Part that depends on no Service.
+func (l *Layout) Part(p *plan.Plan, f plan.Frontend) Part {
+	if f == (plan.Frontend{}) {
+		return l.base(&p.Node)
+	}
+	if r := l.route(p, f); r != nil {
+		return r.Part
+	}
+	return Part{}
+}
+
+// Parts yields the whole table.
+func (l *Layout) Parts(p *plan.Plan) iter.Seq2[plan.Frontend, Part] {
+	return func(yield func(plan.Frontend, Part) bool) {
+		if !yield(plan.Frontend{}, l.base(&p.Node)) {
+			return
+		}
+		var guarded netip.Addr
+		for f, claim := range p.Frontends() {
+			guards := claim.Kind == plan.ClusterIP && f.Addr != guarded
+			if guards {
+				guarded = f.Addr
+			}
+			if claim.Kind != plan.HealthCheck && !yield(f, l.newRoute(&p.Node, f, claim, guards).Part) {
+				return
+			}
+		}
+	}
+}
+
+// firstAtClusterIP returns the frontend that has the element for a ClusterIP.
+func firstAtClusterIP(p *plan.Plan, addr netip.Addr) (plan.Frontend, bool) {
+	if addr.IsValid() {
+		for f, claim := range p.FrontendsAt(addr) {
+			if claim.Kind == plan.ClusterIP {
+				return f, true
+			}
+		}
+	}
+	return plan.Frontend{}, false
+}
+
+// Affected returns the frontends whose Parts may differ between two plans, given
+// those whose claims do. The element for a ClusterIP may pass to another port.
+func Affected(touched []plan.Frontend, plans ...*plan.Plan) map[plan.Frontend]bool {
+	affected := make(map[plan.Frontend]bool, len(touched))
+	for _, f := range touched {
+		affected[f] = true
+		for _, p := range plans {
+			if first, ok := firstAtClusterIP(p, f.Addr); ok {
+				affected[first] = true
+			}
+		}
+	}
+	return affected
+}
+
+func (l *Layout) route(p *plan.Plan, f plan.Frontend) *route {
+	claim, ok := p.Winner(f)
+	if !ok || claim.Kind == plan.HealthCheck {
+		return nil
+	}
+	first, _ := firstAtClusterIP(p, f.Addr)
+	return l.newRoute(&p.Node, f, claim, first == f)
+}
+
+// locate returns the sets for a frontend, and its key in them.
+func (l *Layout) locate(f plan.Frontend) (*frontendSets, ruleset.Bytes) {
+	sets, key := &l.nodePorts, make(ruleset.Bytes, 0, 24)
+	if f.Addr.IsValid() {
+		sets, key = &l.addresses, key.Addr(f.Addr)
+	}
+	return sets, key.Protocol(uint8(f.Protocol)).Port(f.Port)
+}
+
+// newRoute follows plan.Verdict.
+func (l *Layout) newRoute(n *plan.Node, f plan.Frontend, claim plan.Claim, guards bool) *route {
+	sets, key := l.locate(f)
+	r := &route{
+		layout: l, node: n, frontend: f, claim: claim, guards: guards,
+		sets: sets, shard: sets.shards[crc32.ChecksumIEEE(key)%uint32(len(sets.shards))], key: string(key), top: sets.dispatch,
+	}
+	switch port := claim.Port; {
+	case len(port.Cluster) == 0:
+		r.top, r.verdict = sets.refusals, rejectChain
+	case claim.Kind == plan.ClusterIP && !claim.LocalPolicy():
+		r.verdict = r.pick("cluster-ip", mainList, port.Cluster, r.markAllButPods)
+	case claim.Kind == plan.ClusterIP:
+		r.verdict = r.pick("cluster-ip", mainList, port.Local, r.markAllButPods)
+	case !claim.LocalPolicy():
+		r.verdict = r.pick("external", mainList, port.Cluster, r.markAll)
+	default:
+		r.splitByClient()
+	}
+	if claim.Restricted() && r.top == sets.dispatch {
+		r.restrict()
+	}
+	r.Sets, r.Elements = append(r.Sets, r.top), r.elements
+	if guards {
+		r.Sets = append(r.Sets, l.clusterIPs)
+	}
+	return r
+}
+
+// ownName names a chain that only this frontend uses. No text from the API
+// gets into a name.
+func (r *route) ownName(role string) string {
+	f, where := r.frontend, "nodeport"
+	if f.Addr.IsValid() {
+		where = strings.ReplaceAll(f.Addr.String(), ":", "_")
+	}
+	return fmt.Sprint(ownPrefix, role, "/", where, "/", strings.ToLower(f.Protocol.String()), "/", f.Port)
+}
+
+// gate puts a chain ahead of all that the route has so far.
+func (r *route) gate(role string, rules func() []ruleset.Rule) {
+	chain := ruleset.Chain{Name: r.ownName(role), Rules: rules}
+	r.Chains, r.gates, r.verdict = append(r.Chains, chain), append([]ruleset.Chain{chain}, r.gates...), chain.Name
+}
+
+func (r *route) markAll() []ruleset.Rule { return []ruleset.Rule{ruleset.Mark(masqueradeBit(r.node))} }
+
+func (r *route) markAllButPods() []ruleset.Rule {
+	switch {
+	case r.node.MasqueradeAll:
+		return r.markAll()
+	case r.node.Pods.CanTell():
+		return []ruleset.Rule{ruleset.Join(r.fromPod(ruleset.IsNot), ruleset.Mark(masqueradeBit(r.node)))}
+	}
+	return nil
+}
+
+func (r *route) fromPod(op ruleset.Op) ruleset.Rule {
+	switch pods := r.node.Pods; pods.Interface {
+	case "":
+		return ruleset.Within(r.layout.ip.Source, op, pods.Prefix)
+	case "+": // The kernel cannot compare no bytes.
+		return ruleset.Within(r.layout.ip.Source, op, netip.PrefixFrom(r.node.Family.Unspecified(), 0))
+	default:
+		return ruleset.ArrivedOn(op, pods.Interface)
+	}
+}
+
+// splitByClient is the Local external policy, which does not hold for pods and the node.
+func (r *route) splitByClient() {
+	cluster := ruleset.Goto(r.pick("cluster", mainList, r.claim.Port.Cluster, nil))
+	local := r.pick("local", localList, r.claim.Port.Local, nil)
+	r.gate("policy", func() (rules []ruleset.Rule) {
+		if r.node.Pods.CanTell() {
+			rules = append(rules, ruleset.Join(r.fromPod(ruleset.Is), cluster))
+		}
+		rules = append(rules, ruleset.Join(ruleset.FromNode, ruleset.Mark(masqueradeBit(r.node)), cluster))
+		if local == ruleset.Dropped {
+			return append(rules, ruleset.Drop)
+		}
+		return append(rules, ruleset.Goto(local))
+	})
+}
+
+func (r *route) restrict() {
+	next := r.verdict
+	r.gate("sources", func() (rules []ruleset.Rule) {
+		for _, allowed := range r.node.AllowedSources(r.claim.Resolved) {
+			rules = append(rules, ruleset.Join(ruleset.Within(r.layout.ip.Source, ruleset.Is, allowed), ruleset.Goto(next)))
+		}
+		return append(rules, ruleset.Drop)
+	})
+}
+
+func (r *route) elements(set *Set, yield func(ruleset.Element)) {
+	switch set {
+	case r.top:
+		yield(ruleset.Element{Key: r.key, Value: r.verdict})
+	case r.layout.clusterIPs:
+		yield(ruleset.Element{Key: string(ruleset.Bytes{}.Addr(r.frontend.Addr))})
+	default:
+		for _, p := range r.pickers {
+			p.elements(set, yield)
+		}
+	}
+}
