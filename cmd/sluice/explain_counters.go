@@ -3,9 +3,15 @@ package main
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
+	"github.com/sluice/sluice/internal/dataplane/nftables"
+	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/report"
 )
@@ -22,6 +28,10 @@ type ruleTable struct {
 // this itself so that the daemon never waits for a question's iptables run.
 // What goes wrong becomes a note, as the rest of the answer still holds.
 func addCounters(ctx context.Context, e *report.Explanation) {
+	if e.Backend == nftables.Name {
+		addElementCounters(e)
+		return
+	}
 	ctx, cancel := context.WithTimeout(ctx, countersTimeout)
 	defer cancel()
 	tables := map[ruleTable][]*report.Rule{}
@@ -46,6 +56,26 @@ func addCounters(ctx context.Context, e *report.Explanation) {
 	if !complete {
 		e.Notes = append(e.Notes, "rules without a counter are not in the kernel as shown: a write is pending, "+
 			"another program changed them, or this is not the daemon's network namespace")
+	}
+}
+
+// addElementCounters is for nftables, where rules are shared. What counts there is
+// the frontend's element in a map, shown as a chain with "@" and the map's name.
+func addElementCounters(e *report.Explanation) {
+	for _, f := range e.Frontends {
+		i := slices.IndexFunc(f.Rules, func(r report.Rule) bool { return strings.HasPrefix(r.Chain, "@") })
+		if i < 0 {
+			continue
+		}
+		frontend := plan.Frontend{Addr: f.Address, Port: f.Port, Protocol: model.ParseProtocol(f.Protocol)}
+		if f.Kind == report.NodePort {
+			frontend.Addr = netip.Addr{}
+		}
+		var err error
+		if f.Rules[i].Counters, err = nftables.Counters(ipfamily.Family(f.Family), frontend); err != nil {
+			e.Notes = append(e.Notes, fmt.Sprint("cannot read the packet counters: ", err))
+			return
+		}
 	}
 }
 

@@ -24,16 +24,17 @@ type rendering struct {
 func newRenderCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "render -f FILE",
-		Short: "Print the iptables-restore input for manifests",
-		Long: `Print the iptables-restore input that a node would get for the Services and
-EndpointSlices in manifests. It needs neither root nor a cluster, and changes nothing.
+		Short: "Print the rules for manifests",
+		Long: `Print the rules that a node would get for the Services and EndpointSlices in
+manifests: as input for iptables-restore, or for nft -f on the nftables data
+plane. It needs neither root nor a cluster, and changes nothing.
 
 Exit status:
   0  printed, perhaps with warnings on standard error
   2  bad command line, or a broken manifest`,
 		Example: `  kubectl get svc,endpointslices -A -o yaml | sluice render -f -
   sluice render -f dump.yaml --hostname-override=worker-1 --cluster-cidr=10.244.0.0/16
-  sluice render -f manifests/ --ip-family=ipv6`,
+  sluice render -f manifests/ --ip-family=ipv6 --dataplane=nftables`,
 		Args:              cobra.NoArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 	}

@@ -27,7 +27,7 @@ func addManifestFlags(cmd *cobra.Command) *manifestInput {
 	in := &manifestInput{options: config.NewOptions(), ruleFlags: pflag.NewFlagSet("rules", pflag.ContinueOnError)}
 	cmd.Flags().StringArrayVarP(&in.paths, "filename", "f", nil, "A file or folder of manifests, or - for standard input; may be repeated")
 	cobra.CheckErr(cmd.MarkFlagFilename("filename", "yaml", "yml", "json"))
-	in.options.AddRuleFlags(in.ruleFlags)
+	in.options.AddRuleFlags(in.ruleFlags, "dataplane")
 	cmd.Flags().AddFlagSet(in.ruleFlags)
 	return in
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/sluice/sluice/internal/daemon/config"
 )
 
-const rootDescription = `Sluice is a drop-in replacement for kube-proxy in iptables mode. With no
+const rootDescription = `Sluice is a drop-in replacement for kube-proxy, in any of its modes. With no
 command it runs the proxy, and takes kube-proxy's flags and configuration file.`
 
 const rootExamples = `  # Run as kubeadm's DaemonSet does
@@ -58,7 +58,7 @@ func newRootCommand() *cobra.Command {
 		completeWith(root, flag, values...)
 	}
 
-	root.AddCommand(newStatusCommand(), newExplainCommand(), newTopCommand(), newDoctorCommand(), newRenderCommand())
+	root.AddCommand(newStatusCommand(), newExplainCommand(), newTopCommand(), newDoctorCommand(), newCompareCommand(), newRenderCommand())
 	root.SetGlobalNormalizationFunc(cliflag.WordSepNormalizeFunc)
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w\nSee '%s --help'", err, cmd.CommandPath())

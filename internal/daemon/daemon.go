@@ -19,6 +19,7 @@ import (
 	"github.com/sluice/sluice/internal/daemon/config"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/host/sysctl"
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/internal/source/api"
 	"github.com/sluice/sluice/internal/source/manifest"
 	"github.com/sluice/sluice/pkg/proxier"
@@ -125,7 +126,7 @@ func (d *Daemon) startSource(ctx context.Context) error {
 	if d.recorder, err = newRecorder(connection, s.NodeName); err != nil {
 		return fmt.Errorf("set up the API client for events: %w", err)
 	}
-	source.Restart = host.MayHaveServiceRules()
+	source.Restart, source.ServiceCIDRs = host.MayHaveServiceRules(), s.Config.Mode == plan.ModeNFTables
 	source.Register(d.registry)
 	d.sourceStatus = source.Status
 	d.spawn(ctx, source.Run)

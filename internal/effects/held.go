@@ -90,3 +90,14 @@ func (h *heldPorts) pauseAll() {
 	h.all(h.addresses, h.holder.Pause)
 	h.paused = true
 }
+
+// SpareHostPorts leaves the ports that are needed to pods on the host's network.
+func SpareHostPorts(holder *nodeport.Holder, needed map[model.HostPort]bool) {
+	for port, isNeeded := range needed {
+		if number := (nodeport.Number{Protocol: nodeport.Protocol(port.Protocol.String()), Port: port.Port}); isNeeded {
+			holder.Spare(number, "a Service's target port, which a pod on the host's network may need")
+		} else {
+			holder.Unspare(number)
+		}
+	}
+}

@@ -51,6 +51,15 @@ func (h *HostPorts) Follow(store *Store, changes []Change) map[HostPort]bool {
 	return changed
 }
 
+// Needed returns every port that is needed now, in the form of Follow.
+func (h *HostPorts) Needed() map[HostPort]bool {
+	needed := make(map[HostPort]bool, len(h.users))
+	for port := range h.users {
+		needed[port] = true
+	}
+	return needed
+}
+
 // podPrefixes leaves out a prefix that covers the node too, as a cloud network's may.
 func (h *HostPorts) podPrefixes(node *Node) []netip.Prefix {
 	if node == nil {

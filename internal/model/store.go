@@ -23,6 +23,7 @@ type Snapshot struct {
 	services  cow.Map[Name, *Service]
 	byService cow.Map[Name, []*Slice]
 	unproxied cow.Map[Name, bool] // Services that get no rules
+	ranges    cow.Map[Name, *serviceCIDR]
 	node      *Node
 	counts    map[ipfamily.Family]int // of Services
 	versions  report.Versions
@@ -50,7 +51,7 @@ type Change struct {
 func NewStore() *Store {
 	return &Store{slices: cow.New[Name, *Slice](CompareNames), Snapshot: Snapshot{
 		services: cow.New[Name, *Service](CompareNames), byService: cow.New[Name, []*Slice](CompareNames),
-		unproxied: cow.New[Name, bool](CompareNames), counts: map[ipfamily.Family]int{},
+		unproxied: cow.New[Name, bool](CompareNames), ranges: cow.New[Name, *serviceCIDR](CompareNames), counts: map[ipfamily.Family]int{},
 	}}
 }
 
@@ -58,10 +59,12 @@ func NewStore() *Store {
 func (s *Store) Copy() Snapshot {
 	c := s.Snapshot
 	c.services, c.byService, c.unproxied, c.counts = s.services.Snapshot(), s.byService.Snapshot(), s.unproxied.Snapshot(), maps.Clone(s.counts)
+	c.ranges = s.ranges.Snapshot()
 	return c
 }
 
-// Apply takes in an Update, and returns what it really changed.
+// Apply takes in an Update, and returns what it really changed. nodeChanged is
+// for what concerns no one Service: the Node, and the ServiceCIDRs.
 func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 	apply(s.services, u.services, u.allServices, func(name Name, old, current *Service) {
 		families := append(s.count(old, -1), s.count(current, +1)...)
@@ -75,6 +78,7 @@ func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 		nodeChanged = !s.listedNode || !reflect.DeepEqual(s.node, u.node)
 		s.node = u.node
 	}
+	apply(s.ranges, u.ranges, u.allRanges, func(Name, *serviceCIDR, *serviceCIDR) { nodeChanged = true })
 	s.versions = u.versionsAfter(s.versions)
 	s.listedServices = s.listedServices || u.allServices
 	s.listedSlices = s.listedSlices || u.allSlices
@@ -95,7 +99,7 @@ func (s *Store) trackUnproxied(u *Update) {
 	}
 }
 
-func apply[T Service | Slice](objects cow.Map[Name, *T], changes []change[T], complete bool, changed func(name Name, old, current *T)) {
+func apply[T Service | Slice | serviceCIDR](objects cow.Map[Name, *T], changes []change[T], complete bool, changed func(name Name, old, current *T)) {
 	if complete && objects.Len() > 0 {
 		missing := maps.Collect(objects.All())
 		for _, c := range changes {

@@ -14,14 +14,15 @@ import (
 type Update struct {
 	services []change[Service]
 	slices   []change[Slice]
+	ranges   []change[serviceCIDR]
 	node     *Node
 	versions report.Versions
 
-	allServices, allSlices, hasNode bool
+	allServices, allSlices, allRanges, hasNode bool
 }
 
 // change sets the named object, or deletes it if value is nil.
-type change[T Service | Slice] struct {
+type change[T Service | Slice | serviceCIDR] struct {
 	name  Name
 	value *T
 	// unproxied marks a Service that exists, and has no value because it gets no rules.
@@ -86,6 +87,10 @@ func (u *Update) Merge(other *Update) {
 	if other.allSlices {
 		u.slices = nil
 	}
+	if other.allRanges {
+		u.ranges = nil
+	}
+	u.ranges, u.allRanges = append(u.ranges, other.ranges...), u.allRanges || other.allRanges
 	u.services = append(u.services, other.services...)
 	u.slices = append(u.slices, other.slices...)
 	u.allServices = u.allServices || other.allServices

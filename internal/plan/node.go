@@ -16,7 +16,7 @@ type Node struct {
 	Viewpoint model.Viewpoint
 	Addresses []netip.Addr // the node's own, sorted
 	NodePorts NodePortAddresses
-	// ServiceCIDRs are the ranges of ClusterIPs, where a data plane has asked for them.
+	// ServiceCIDRs are the ranges of ClusterIPs. They are known only with GuardsClusterIPs.
 	ServiceCIDRs []netip.Prefix
 }
 
@@ -34,8 +34,8 @@ var Modes = []string{ModeIPTables, ModeNFTables, ModeIPVS}
 // comparable, so that a data plane can tell when to render them all again.
 type Policy struct {
 	Family ipfamily.Family
-	// Mode is one of Modes. It changes no verdict, only how a data plane prepares
-	// for a rollback to kube-proxy in that mode.
+	// Mode is one of Modes. It changes no frontend's verdict, only what becomes of
+	// other traffic, and how a data plane prepares for a rollback to kube-proxy.
 	Mode          string
 	MasqueradeAll bool
 	MasqueradeBit int
@@ -44,6 +44,11 @@ type Policy struct {
 	// LocalhostNodePorts serves NodePorts on 127.0.0.0/8, and guards that range.
 	LocalhostNodePorts bool
 }
+
+// GuardsClusterIPs reports whether a ClusterIP's other ports should be refused,
+// and unused addresses in the ServiceCIDRs dropped, as in kube-proxy's nftables
+// mode. Only the nftables data plane does so.
+func (p Policy) GuardsClusterIPs() bool { return p.Mode == ModeNFTables }
 
 // Detector tells traffic from pods, by its source or by the interface that it
 // came in on. The zero Detector cannot tell.

@@ -24,6 +24,7 @@ type Plan struct {
 	services  cow.Map[model.Name, *model.Resolved]
 	claims    cow.Map[Frontend, []Claim] // the winner first
 	contested cow.Map[Frontend, struct{}]
+	leftOpen  cow.Map[model.Name, struct{}]
 	counts    Counts
 	touched   map[Frontend]bool
 }
@@ -33,14 +34,17 @@ func New(node Node) *Plan {
 	return &Plan{
 		Node: node, services: cow.New[model.Name, *model.Resolved](model.CompareNames),
 		claims: cow.New[Frontend, []Claim](Frontend.Compare), contested: cow.New[Frontend, struct{}](Frontend.Compare),
-		touched: map[Frontend]bool{},
+		leftOpen: cow.New[model.Name, struct{}](model.CompareNames), touched: map[Frontend]bool{},
 	}
 }
 
 // Snapshot returns, in constant time, a copy that any goroutine may read and
 // none may change.
 func (p *Plan) Snapshot() *Plan {
-	return &Plan{Node: p.Node, services: p.services.Snapshot(), claims: p.claims.Snapshot(), contested: p.contested.Snapshot(), counts: p.counts}
+	return &Plan{
+		Node: p.Node, services: p.services.Snapshot(), claims: p.claims.Snapshot(),
+		contested: p.contested.Snapshot(), leftOpen: p.leftOpen.Snapshot(), counts: p.counts,
+	}
 }
 
 // Set replaces one Service, or removes it if r is nil.
@@ -60,6 +64,11 @@ func (p *Plan) Set(name model.Name, r *model.Resolved) {
 		p.services.Delete(name)
 	} else {
 		p.services.Set(name, r)
+	}
+	if r != nil && r.LeftOpen() {
+		p.leftOpen.Set(name, struct{}{})
+	} else {
+		p.leftOpen.Delete(name)
 	}
 }
 
@@ -145,6 +154,14 @@ func (p *Plan) Contested() (frontends []Frontend) {
 		frontends = append(frontends, f)
 	}
 	return frontends
+}
+
+// LeftOpen returns the Services for which model.Resolved.LeftOpen holds, sorted.
+func (p *Plan) LeftOpen() (names []model.Name) {
+	for name := range p.leftOpen.All() {
+		names = append(names, name)
+	}
+	return names
 }
 
 // Counts returns the size of the plan.

@@ -53,7 +53,9 @@ type Config struct {
 	NodePortAddresses  []string
 	LocalhostNodePorts bool
 	NodePortHold       nodeport.Mode
-	MasqueradeAll      bool
+	// NeverHold lists the NodePorts that are served, but not held.
+	NeverHold     nodeport.Ranges
+	MasqueradeAll bool
 	// MasqueradeBit 0 is a bit like any other. DefaultConfig has kube-proxy's, 14.
 	MasqueradeBit     int
 	IgnoreExternalIPs bool

@@ -12,6 +12,7 @@ import (
 
 	"github.com/sluice/sluice/internal/ask/metrics"
 	"github.com/sluice/sluice/internal/dataplane"
+	"github.com/sluice/sluice/internal/dataplane/planes"
 	"github.com/sluice/sluice/internal/dataplane/takeover/ipvs"
 	"github.com/sluice/sluice/internal/effects"
 	"github.com/sluice/sluice/internal/host"
@@ -36,7 +37,6 @@ type family struct {
 	plane       dataplane.Plane // nil until open
 	effects     *effects.Effects
 	metrics     *metrics.Writes
-	repairSince time.Time // zero unless a repair is under way
 	checkFailed bool
 }
 
@@ -69,7 +69,7 @@ func (f *family) open(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	f.plane, f.metrics = plane, p.metrics.ForFamily(f.name)
+	f.plane, f.metrics = plane, p.metrics.ForFamily(f.name, p.driver.Name() == planes.NFTables)
 	f.queue.setAddresses(addresses, ipvs.Present())
 	f.queue.restartClock()
 	f.publish(func(s *state) { s.unavailable, s.features = "", plane.Features() })

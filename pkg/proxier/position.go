@@ -1,9 +1,6 @@
 package proxier
 
 import (
-	"strings"
-
-	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -37,22 +34,11 @@ func (p *position) follow(seen report.Versions, idle bool) {
 func (p *Proxier) committedVersions(c *cluster) report.Versions {
 	versions := c.Versions()
 	for _, f := range p.families {
-		queued, s := f.queue.pending.Load(), f.state()
+		queued, s := f.queue.progress.Load(), f.state()
 		unused := !f.primary() && c.Count(f.name) == 0 && (s.commit == nil || s.commit.Plan.Counts().Services == 0)
 		if s.unavailable == "" && !unused {
 			versions = versions.Min(queued.committed)
 		}
 	}
 	return versions
-}
-
-// identify adds the UIDs, by which /progress is asked about a quarantine.
-func (p *Proxier) identify(quarantined []report.Quarantine) {
-	c := p.cluster.Load()
-	for i, q := range quarantined {
-		namespace, name, _ := strings.Cut(q.Service, "/")
-		if service := c.Entry(model.Name{Namespace: namespace, Name: name}).Service; service != nil {
-			quarantined[i].UID = string(service.UID)
-		}
-	}
 }

@@ -43,8 +43,9 @@ type Proxier struct {
 	families []*family // in the order of ipfamily.All
 	nodeNews chan struct{}
 
-	applying sync.Mutex // guards store
-	store    *model.Store
+	applying  sync.Mutex // guards store and hostPorts
+	store     *model.Store
+	hostPorts *model.HostPorts
 
 	cluster atomic.Pointer[cluster]
 	holder  atomic.Pointer[nodeport.Holder] // nil until Run
@@ -65,7 +66,7 @@ func New(ctx context.Context, config Config) (*Proxier, error) {
 	}
 	p := &Proxier{
 		settings: s, started: time.Now(), logger: klog.FromContext(ctx), metrics: metrics.New(s.Registry),
-		store: model.NewStore(), nodeNews: make(chan struct{}, 1),
+		store: model.NewStore(), hostPorts: model.NewHostPorts(s.ClusterCIDRs), nodeNews: make(chan struct{}, 1),
 	}
 	p.cluster.Store(&cluster{Snapshot: p.store.Copy()})
 	p.probes = effects.NewProbes(s.ProbeServices, s.ProbeInterval, s.ProbeLimit, func(family ipfamily.Family, name model.Name) {
@@ -109,7 +110,7 @@ func (p *Proxier) chooseDataplane(ctx context.Context) error {
 // nothing until Services and EndpointSlices have each been replaced once and
 // the Node has been set. It can be called only once.
 func (p *Proxier) Run(ctx context.Context) error {
-	holder, err := nodeport.New(ctx, nodeport.Config{Mode: p.settings.NodePortHold, OnHit: func(port nodeport.Port, count int) {
+	holder, err := nodeport.New(ctx, nodeport.Config{Mode: p.settings.NodePortHold, Never: p.settings.NeverHold, OnHit: func(port nodeport.Port, count int) {
 		p.hits.Add(port, count)
 		signal(p.family(ipfamily.Of(port.Addr.Addr())).hit)
 	}})
@@ -117,7 +118,10 @@ func (p *Proxier) Run(ctx context.Context) error {
 		return err
 	}
 	defer holder.Close()
+	p.applying.Lock()
 	p.holder.Store(holder)
+	effects.SpareHostPorts(holder, p.hostPorts.Needed())
+	p.applying.Unlock()
 
 	var workers sync.WaitGroup
 	workers.Go(func() { p.probes.Run(ctx) })
@@ -140,6 +144,9 @@ func (p *Proxier) Apply(u *Update) {
 	p.applying.Lock()
 	defer p.applying.Unlock()
 	changes, nodeChanged := p.store.Apply(u.model())
+	if ports, holder := p.hostPorts.Follow(p.store, changes), p.holder.Load(); holder != nil {
+		effects.SpareHostPorts(holder, ports)
+	}
 	before := p.cluster.Load()
 	c := &cluster{Snapshot: p.store.Copy(), lastNode: cmp.Or(p.store.Node(), before.lastNode)}
 	c.fallbacks = before.fallbacks.after(p.logger, p.settings, c.Snapshot, changes)

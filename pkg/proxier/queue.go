@@ -5,7 +5,6 @@ import (
 	"iter"
 	"maps"
 	"net/netip"
-	"reflect"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -14,14 +13,15 @@ import (
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // queue is one family's work: the names of the Services that changed. Apply
 // fills it, and the data plane empties it through dataplane.Queue.
 type queue struct {
 	*family
-	wake    chan struct{}
-	pending atomic.Pointer[pending] // for readers, who never take mu
+	wake     chan struct{}
+	progress atomic.Pointer[progress] // for readers, who never take mu
 
 	// mu guards the fields below. It is never held across a system call.
 	mu        sync.Mutex
@@ -34,6 +34,7 @@ type queue struct {
 	// waiting describes the changes above. taken describes those that are
 	// rendered and not yet committed, so a failed write keeps their age.
 	waiting, taken tally
+	position       position
 
 	// The rest belongs to the loop.
 	node    *plan.Node // as of the last Take
@@ -44,6 +45,12 @@ type queue struct {
 type pending struct {
 	since            time.Time // of the oldest
 	services, slices int
+}
+
+// progress is how far a queue has got.
+type progress struct {
+	pending
+	committed report.Versions
 }
 
 type tally struct {
@@ -66,7 +73,7 @@ func (t *tally) merge(other tally) {
 
 func newQueue(f *family) *queue {
 	q := &queue{family: f, wake: make(chan struct{}, 1), names: map[model.Name]bool{}}
-	q.pending.Store(&pending{})
+	q.progress.Store(&progress{})
 	return q
 }
 
@@ -75,7 +82,11 @@ func (q *queue) edit(change func()) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	change()
-	q.pending.Store(new(q.taken.plus(q.waiting.pending)))
+	pending := q.taken.plus(q.waiting.pending)
+	if q.cluster != nil {
+		q.position.follow(q.cluster.Versions(), pending.since.IsZero())
+	}
+	q.progress.Store(&progress{pending, q.position.committed})
 }
 
 // add takes the cluster after some changes, and notes those of this family.
@@ -150,9 +161,12 @@ func (q *queue) repairing() {
 }
 
 // committed ends what Take began, and returns the triggers of those changes.
-func (q *queue) committed() (triggers []int64) {
+func (q *queue) committed(partial bool) (triggers []int64) {
 	q.adopted = dataplane.Adopted{}
-	q.edit(func() { triggers, q.taken = q.taken.triggers, tally{} })
+	q.edit(func() {
+		triggers, q.taken = q.taken.triggers, tally{}
+		q.position.commit(partial)
+	})
 	return triggers
 }
 
@@ -179,14 +193,16 @@ func (q *queue) Take() dataplane.Change {
 	q.mu.Lock()
 	c, names, addresses, ipvsLink := q.cluster, q.names, q.addresses, q.ipvsLink
 	q.taken.merge(q.waiting)
+	q.position.taken = c.Versions()
 	q.names, q.unseen, q.review, q.waiting = map[model.Name]bool{}, 0, false, tally{}
 	q.mu.Unlock()
 
 	node := q.proxier.settings.node(q.name, c.lastNode, addresses)
+	node.ServiceCIDRs = model.PrefixesOf(c.ServiceCIDRs(), q.name)
 	if ipvsLink { // "Any local address" would serve NodePorts on the Services' addresses.
 		node.NodePorts = plan.NodePortAddresses{Only: node.NodePortList()}
 	}
-	full := q.node == nil || !reflect.DeepEqual(node.Viewpoint, q.node.Viewpoint)
+	full := q.node == nil || node.Viewpoint != q.node.Viewpoint
 	if q.node = &node; full {
 		for name := range c.Names() {
 			names[name] = true

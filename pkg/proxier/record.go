@@ -3,7 +3,6 @@ package proxier
 import (
 	"cmp"
 	"context"
-	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -11,7 +10,6 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/dataplane"
-	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -25,10 +23,12 @@ type state struct {
 	commit      *dataplane.Commit // nil before the first
 	committedAt time.Time
 	conflicts   []report.Conflict
+	leftOpen    []report.LeftOpen
 	lastWrite   *report.Write
 	backoff     *report.Backoff
 	lock        *report.Lock
 	repairs     []report.Repair
+	repairSince time.Time // zero unless a repair is under way
 }
 
 func (f *family) state() *state { return f.published.Load() }
@@ -73,12 +73,13 @@ func (f *family) check(ctx context.Context, suspicious bool) {
 	}
 	repair := report.Repair{Time: time.Now(), Family: string(f.name), What: strings.Join(found, "; ")}
 	logger.Info("Repairing rules that another program changed", "drift", repair.What)
-	f.repairSince = cmp.Or(f.repairSince, repair.Time)
 	f.effects.RulesLost()
 	f.proxier.takeover.Disturbed(slices.Contains(found, dataplane.RewrittenByKubeProxy))
 	f.queue.repairing()
 	f.metrics.Repairs.WithLabelValues(repair.Family).Inc()
-	f.publish(func(s *state) { s.repairs = latestRepairs(append(slices.Clip(s.repairs), repair)) })
+	f.publish(func(s *state) {
+		s.repairs, s.repairSince = latestRepairs(append(slices.Clip(s.repairs), repair)), cmp.Or(s.repairSince, repair.Time)
+	})
 }
 
 func latestRepairs(sorted []report.Repair) []report.Repair {
@@ -119,32 +120,14 @@ func (f *family) commit(logger klog.Logger, r dataplane.Result, took time.Durati
 	f.effects.Committed(c)
 	f.publish(func(s *state) {
 		s.commit, s.committedAt, s.rules, s.conflicts = c, time.Now(), dataplane.Total(c.Size), conflicts(logger, c.Plan, s.conflicts)
+		s.leftOpen, s.repairSince = leftOpen(logger, c.Plan, s.leftOpen), time.Time{}
 	})
-	f.metrics.Commit(r, took, f.queue.committed())
+	f.metrics.Commit(r, took, f.queue.committed(len(c.SetAside) > 0))
 	if counts := c.Plan.Counts(); before.commit == nil {
 		logger.Info("Rules are in place", "services", counts.Services, "endpoints", counts.Endpoints,
 			"rules", dataplane.Total(c.Size), "rulesWritten", dataplane.Total(r.Written), "took", took.Round(time.Millisecond))
 	}
-	if !f.repairSince.IsZero() {
-		logger.Info("The rules are repaired", "took", time.Since(f.repairSince).Round(time.Millisecond))
-		f.repairSince = time.Time{}
+	if !before.repairSince.IsZero() {
+		logger.Info("The rules are repaired", "took", time.Since(before.repairSince).Round(time.Millisecond))
 	}
-}
-
-// conflicts lists a plan's contested frontends, and logs those that are not known.
-func conflicts(logger klog.Logger, p *plan.Plan, known []report.Conflict) (list []report.Conflict) {
-	byFrontend := func(a, b report.Conflict) int { return strings.Compare(a.Frontend, b.Frontend) }
-	for _, frontend := range p.Contested() {
-		winner, _ := p.Winner(frontend)
-		c := report.Conflict{Frontend: frontend.String(), Winner: winner.Service.Name.String()}
-		for _, loser := range p.Losers(frontend) {
-			c.Losers = append(c.Losers, loser.String())
-		}
-		if i, found := slices.BinarySearchFunc(known, c, byFrontend); !found || !reflect.DeepEqual(c, known[i]) {
-			logger.Error(nil, "Conflict: several Services claim one address and port", "frontend", c.Frontend, "winner", c.Winner, "losers", c.Losers)
-		}
-		list = append(list, c)
-	}
-	slices.SortFunc(list, byFrontend)
-	return list
 }

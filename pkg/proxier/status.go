@@ -27,7 +27,7 @@ func (p *Proxier) Health() Health {
 	h := Health{NodeEligible: c.Node() != nil && !c.Node().Leaving, Ready: true}
 	waiting := p.takeover.Waiting()
 	for _, f := range p.families {
-		s, idle, oldest := f.state(), c.Count(f.name) == 0, f.queue.pending.Load().since
+		s, idle, oldest := f.state(), c.Count(f.name) == 0, f.queue.progress.Load().since
 		if s.unavailable != "" {
 			if f.stranded(c) {
 				h.Ready, h.Families = false, append(h.Families, report.FamilyHealth{Family: string(f.name)})
@@ -63,6 +63,7 @@ func (p *Proxier) snapshot() (s metrics.Snapshot) {
 		Ejected: effects.Ejections(probes),
 		Mode:    p.settings.mode, Dataplane: p.driver.Name(), Scheduler: scheduler.String(), SchedulerFallbacks: c.fallbacks.list(p.settings),
 	}
+	s.Committed = p.committedVersions(c) // Before the quarantines, which qualify it.
 	p.takeover.Describe(&s.Status)
 	s.Probed, s.Ejections = probes.Probed, probes.Ejections
 	s.Unprobeable = p.unprobeable(c)
@@ -80,13 +81,14 @@ func (p *Proxier) snapshot() (s metrics.Snapshot) {
 
 func (f *family) describe(c *cluster, out *metrics.Snapshot) {
 	// In this order, a change that is no longer pending is in the state.
-	queued, s := f.queue.pending.Load(), f.state()
+	queued, s := f.queue.progress.Load(), f.state()
 	if s.unavailable != "" {
 		out.Families = append(out.Families, report.Family{Name: string(f.name), Unavailable: s.unavailable})
 		return
 	}
 	family := report.Family{
 		Name: string(f.name), Rules: s.rules, LastWrite: s.lastWrite, Backoff: s.backoff, PendingSince: queued.since, Pending: c.Count(f.name),
+		Repairing: !s.repairSince.IsZero(),
 	}
 	if s.commit != nil {
 		counts := s.commit.Plan.Counts()
@@ -99,6 +101,7 @@ func (f *family) describe(c *cluster, out *metrics.Snapshot) {
 	}
 	out.Families = append(out.Families, family)
 	out.Conflicts = append(out.Conflicts, s.conflicts...)
+	out.LeftOpen = append(out.LeftOpen, s.leftOpen...)
 	out.Degraded = append(out.Degraded, s.features.Degraded...)
 	out.Repairs = append(out.Repairs, s.repairs...)
 	out.Lock = cmp.Or(s.lock, out.Lock)
@@ -110,6 +113,11 @@ func describePorts(stats nodeport.Stats, s *metrics.Snapshot) {
 	for _, b := range stats.Busy {
 		s.Ports.Busy = append(s.Ports.Busy, report.BusyPort{
 			Port: b.Port.Addr.Port(), Protocol: strings.ToUpper(string(b.Port.Protocol)), Error: b.Err.Error(),
+		})
+	}
+	for _, spared := range stats.Spared {
+		s.Ports.Spared = append(s.Ports.Spared, report.SparedPort{
+			Port: spared.Number.Port, Protocol: strings.ToUpper(string(spared.Number.Protocol)), Reason: spared.Reason,
 		})
 	}
 }

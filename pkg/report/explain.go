@@ -13,7 +13,7 @@ type Query struct {
 // Explanation answers a Query.
 type Explanation struct {
 	Target string `json:"target"`
-	// Backend is "nft" or "legacy"; it is empty for an offline answer.
+	// Backend is as in Status; it is empty for an offline answer.
 	Backend string `json:"backend,omitempty"`
 	// Frontends has one entry for each frontend that the target names. If it
 	// names none, there is one entry with the verdict NotAService.
@@ -130,13 +130,14 @@ const (
 	EarlierService Exclusion = "slice of an earlier Service"
 )
 
-// Rule is one iptables rule.
+// Rule is one rule. On nftables it may also be the element of a map, with "@" and
+// the map's name as its Chain.
 type Rule struct {
 	Table string `json:"table"`
 	Chain string `json:"chain"`
 	// Index is the position in the chain, from 1 as in iptables --line-numbers.
 	Index int `json:"index"`
-	// Text is the rule as iptables-save prints it, without "-A CHAIN ".
+	// Text is the rule as iptables-save prints it, without "-A CHAIN ", or as nft reads it.
 	Text string `json:"text"`
 	// Counters is nil if they were not read, or the kernel lacks the rule.
 	Counters *Counters `json:"counters,omitempty"`

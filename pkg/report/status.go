@@ -47,6 +47,7 @@ type Status struct {
 	Ejected     []Ejection   `json:"ejected,omitempty"`
 	Quarantined []Quarantine `json:"quarantined,omitempty"`
 	Conflicts   []Conflict   `json:"conflicts,omitempty"`
+	LeftOpen    []LeftOpen   `json:"leftOpen,omitempty"`
 	// Repairs are the most recent ones, oldest first.
 	Repairs   []Repair      `json:"repairs,omitempty"`
 	Degraded  []Degradation `json:"degraded,omitempty"`
@@ -129,6 +130,8 @@ type Ports struct {
 	Held int        `json:"held"`
 	Busy []BusyPort `json:"busy,omitempty"`
 	Hit  []HitPort  `json:"hit,omitempty"`
+	// Spared ports are not held, on purpose.
+	Spared []SparedPort `json:"spared,omitempty"`
 }
 
 // BusyPort is a NodePort that could not be held.
@@ -136,6 +139,13 @@ type BusyPort struct {
 	Port     uint16 `json:"port"`
 	Protocol string `json:"protocol"`
 	Error    string `json:"error,omitempty"`
+}
+
+// SparedPort is a NodePort that is left to its rightful user.
+type SparedPort struct {
+	Port     uint16 `json:"port"`
+	Protocol string `json:"protocol"`
+	Reason   string `json:"reason"`
 }
 
 // HitPort is a held NodePort that traffic reached, so it passed no rule.
@@ -169,6 +179,13 @@ type Conflict struct {
 	Frontend string   `json:"frontend"`
 	Winner   string   `json:"winner"`
 	Losers   []string `json:"losers"`
+}
+
+// LeftOpen is a load balancer that is open to all in one IP family, because its
+// source ranges are all of the other.
+type LeftOpen struct {
+	Service string `json:"service"`
+	Family  string `json:"family"`
 }
 
 // Repair is a change by another program that was undone.

@@ -3,16 +3,9 @@ package e2e
 import (
 	"fmt"
 	"strings"
-	"testing"
 
 	"github.com/sluice/sluice/test/lab"
 )
-
-// backendScenario is for a fault that only one backend can have.
-func backendScenario(t *testing.T, backend lab.Backend, play func(*world)) {
-	t.Parallel()
-	variant(t, string(backend), sluiceBinary, backend, play)
-}
 
 // startWrapped is start with a folder of wrappers.
 func (w *world) startWrapped(dir string, flags ...string) *lab.Proxy {

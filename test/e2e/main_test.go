@@ -1,9 +1,9 @@
 // Package e2e runs a proxy binary against a real API server and judges it by
 // real packets.
 //
-// Every scenario has the subtests nft and legacy, which run Sluice: a build of
+// Every scenario has the subtests nft, legacy and nftables, which run Sluice: a build of
 // cmd/sluice, or the binary that SLUICE_TEST_PROXY names. Scenarios for
-// behaviour that Sluice shares with kube-proxy have a third, upstream, which
+// behaviour that Sluice shares with kube-proxy have a fourth, upstream, which
 // runs the real kube-proxy and so proves the scenario itself right. It takes any
 // other proxy from SLUICE_TEST_UPSTREAM.
 //

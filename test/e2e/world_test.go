@@ -45,7 +45,7 @@ type world struct {
 
 const otherPort int32 = 8081
 
-// scenario runs on Sluice with both backends, and on upstream's kube-proxy.
+// scenario runs on Sluice with each backend, and on upstream's kube-proxy.
 // That gets legacy: in a user namespace, nft refuses its larger writes.
 func scenario(t *testing.T, play func(*world)) {
 	sluiceScenario(t, play)
@@ -53,9 +53,20 @@ func scenario(t *testing.T, play func(*world)) {
 }
 
 // sluiceScenario is for what upstream does differently or not at all.
-func sluiceScenario(t *testing.T, play func(*world)) {
+func sluiceScenario(t *testing.T, play func(*world)) { onBackends(t, play, lab.Backends...) }
+
+// iptablesScenario is for what only the iptables data plane has, such as faults
+// of iptables-restore.
+func iptablesScenario(t *testing.T, play func(*world)) { onBackends(t, play, lab.IPTablesBackends...) }
+
+// backendScenario is for what only one backend has.
+func backendScenario(t *testing.T, backend lab.Backend, play func(*world)) {
+	onBackends(t, play, backend)
+}
+
+func onBackends(t *testing.T, play func(*world), backends ...lab.Backend) {
 	t.Parallel()
-	for _, backend := range lab.Backends {
+	for _, backend := range backends {
 		variant(t, string(backend), sluiceBinary, backend, play)
 	}
 }

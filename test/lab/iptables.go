@@ -10,20 +10,28 @@ import (
 	"strings"
 )
 
-// Backend is an iptables backend.
+// Backend is where a proxy keeps its rules: an iptables backend, or nftables.
 type Backend string
 
-// The iptables backends.
+// The backends.
 const (
-	NFT    Backend = "nft"
-	Legacy Backend = "legacy"
+	NFT      Backend = "nft"
+	Legacy   Backend = "legacy"
+	NFTables Backend = "nftables"
 )
 
-// Backends lists both iptables backends.
-var Backends = []Backend{NFT, Legacy}
+// Backends lists all three, and IPTablesBackends those of iptables.
+var (
+	Backends         = []Backend{NFT, Legacy, NFTables}
+	IPTablesBackends = []Backend{NFT, Legacy}
+)
 
-// Tool names a backend's program; suffix is "", "-save" or "-restore".
+// Tool names a backend's iptables program; suffix is "", "-save" or "-restore".
+// Beside nftables, other programs use iptables-nft.
 func (b Backend) Tool(family Family, suffix string) string {
+	if b == NFTables {
+		b = NFT
+	}
 	return toolPrefix(family) + "-" + string(b) + suffix
 }
 
@@ -84,10 +92,14 @@ type Rules []string
 
 var chainCounters = regexp.MustCompile(` \[\d+:\d+\]$`)
 
-// Rules reads one table.
-func (n *Node) Rules(backend Backend, family Family, table string) (Rules, error) {
+// Rules reads one table. On nftables, "nat" also has the proxy's own table.
+func (n *Node) Rules(backend Backend, family Family, table string) (rules Rules, err error) {
+	if backend == NFTables && table == "nat" {
+		if rules, err = n.proxyTable(family); err != nil {
+			return nil, err
+		}
+	}
 	saved, err := n.Run(backend.Tool(family, "-save"), "-t", table)
-	var rules Rules
 	for line := range strings.SplitSeq(saved, "\n") {
 		if strings.HasPrefix(line, ":") || strings.HasPrefix(line, "-A ") {
 			rules = append(rules, chainCounters.ReplaceAllString(line, ""))

@@ -23,7 +23,8 @@ const (
 type ProxyOptions struct {
 	// Binary is Sluice or upstream's kube-proxy.
 	Binary string
-	// Backend is left to detection (upstream: nft) if empty.
+	// Backend is left to detection (upstream: nft) if empty. NFTables is Sluice's
+	// data plane, in whatever mode; upstream needs --proxy-mode beside it.
 	Backend Backend
 	// Kubeconfig may be empty, for --manifests or --cleanup.
 	Kubeconfig string
@@ -64,7 +65,10 @@ func (n *Node) StartProxy(options ProxyOptions) (*Proxy, error) {
 	}
 	cmd := n.Command(args[0], args[1:]...)
 	cmd.Env = append(cmd.Env, "PATH="+strings.TrimPrefix(options.PathFirst+":"+tools+":"+os.Getenv("PATH"), ":"))
-	if options.Backend != "" {
+	switch options.Backend {
+	case NFTables:
+		cmd.Env = append(cmd.Env, "SLUICE_DATAPLANE=nftables")
+	case NFT, Legacy:
 		cmd.Env = append(cmd.Env, "SLUICE_IPTABLES_BACKEND="+string(options.Backend))
 	}
 	cmd.Env = append(cmd.Env, options.Env...)

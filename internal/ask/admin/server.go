@@ -29,8 +29,8 @@ const timeout = 10 * time.Second
 // Node answers the questions. Its methods are called concurrently.
 type Node interface {
 	Status() report.Status
-	// Explain fails only for a query that it cannot understand or answer yet.
-	Explain(report.Query) (report.Explanation, error)
+	// ExplainContext fails for a query that it cannot understand or answer yet, and when ctx ends.
+	ExplainContext(context.Context, report.Query) (report.Explanation, error)
 }
 
 // ServiceLister is a Node that can also name its Services, for shell completion.
@@ -97,7 +97,7 @@ func handler(node Node) http.Handler {
 		answer(w, node.Status(), nil)
 	})
 	mux.HandleFunc("GET /explain", func(w http.ResponseWriter, r *http.Request) {
-		explanation, err := explain(node, r.FormValue("target"), r.FormValue("from"))
+		explanation, err := explain(r.Context(), node, r.FormValue("target"), r.FormValue("from"))
 		answer(w, explanation, err)
 	})
 	if lister, ok := node.(ServiceLister); ok {
@@ -113,12 +113,12 @@ func handler(node Node) http.Handler {
 	return mux
 }
 
-func explain(node Node, target, from string) (report.Explanation, error) {
+func explain(ctx context.Context, node Node, target, from string) (report.Explanation, error) {
 	var address netip.Addr
 	if err := address.UnmarshalText([]byte(from)); err != nil {
 		return report.Explanation{}, err
 	}
-	explanation, err := node.Explain(report.Query{Target: target, From: address})
+	explanation, err := node.ExplainContext(ctx, report.Query{Target: target, From: address})
 	status := node.Status()
 	stale := status.Source.Staleness()
 	switch {

@@ -99,3 +99,9 @@ func (c *cluster) plansOf(family ipfamily.Family, f plan.Frontend) []*plan.Plan 
 	h := c.plans[family]
 	return append(append([]*plan.Plan{}, h.earlier[f]...), h.Snapshot())
 }
+
+func (c *cluster) nodeMissing() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.store.NodeMissing()
+}

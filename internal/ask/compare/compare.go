@@ -95,8 +95,8 @@ func Run(ctx context.Context, options Options) (Report, error) {
 	if err := c.run(ctx, &r); err != nil {
 		return Report{}, err
 	}
-	if c.cluster.newest(ipfamily.IPv4).Node.Viewpoint.NodeUnknown {
-		r.Warnings = append(r.Warnings, fmt.Sprintf("there is no Node %q, so no endpoint counts as local", r.Node))
+	if c.cluster.nodeMissing() {
+		r.Warnings = append(r.Warnings, fmt.Sprintf("there is no Node %q; check --hostname-override", r.Node))
 	}
 	r.Affected, r.Services = c.cluster.affected(r.Mode, config.ProbeServices)
 	return r, nil

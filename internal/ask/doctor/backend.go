@@ -8,7 +8,9 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sluice/sluice/internal/ask/running"
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/dataplane/planes"
 	"github.com/sluice/sluice/internal/dataplane/takeover"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/plan"
@@ -20,12 +22,8 @@ func (e *exam) findBackend(ctx context.Context) (iptrestore.Backend, error) {
 	if e.chosenBackend != "" {
 		return e.chosenBackend, nil
 	}
-	// A running proxy chose at its start, perhaps before the kubelet left a hint.
-	if e.mode == modeIPTables {
-		withRules := slices.DeleteFunc(slices.Clone(host.Backends), func(b iptrestore.Backend) bool { return !hasServiceRules(ctx, b) })
-		if len(withRules) == 1 {
-			return withRules[0], nil
-		}
+	if e.mode != "" {
+		return running.Backend(ctx)
 	}
 	backend, _, err := host.DetectBackend(ctx)
 	return backend, err
@@ -37,13 +35,6 @@ func listChains(ctx context.Context, backend iptrestore.Backend, family iptresto
 		return nil, err
 	}
 	return kernel.Chains(ctx, table)
-}
-
-func hasServiceRules(ctx context.Context, backend iptrestore.Backend) bool {
-	return slices.ContainsFunc(host.Families, func(family iptrestore.Family) bool {
-		chains, _ := listChains(ctx, backend, family, rules.Filter) // The check for leftover rules reports a failure.
-		return slices.Contains(chains, rules.Services)
-	})
 }
 
 // mayReadRules tells a node without the kubelet's hint from one whose rules
@@ -81,15 +72,17 @@ func checkBackend(ctx context.Context, e *exam) (Outcome, error) {
 }
 
 func checkLeftovers(ctx context.Context, e *exam) (Outcome, error) {
-	inUse, err := e.backend()
-	if err != nil {
-		return Outcome{}, err
+	inUse := planes.NFTables
+	if !e.nftables {
+		backend, err := e.backend()
+		if err != nil {
+			return Outcome{}, err
+		}
+		inUse = string(backend)
 	}
-	place := takeover.InUse{Backend: string(inUse), IPVS: e.mode == plan.ModeIPVS}
-	if e.mode == modeNFTables {
-		place.Backend = modeNFTables
-	}
-	leftovers, err := takeover.Leftovers(ctx, place)
+	// Sluice reports in its status on what it drains.
+	usesIPVS := e.mode == plan.ModeIPVS && e.status == nil || e.status != nil && e.status.Drain != nil
+	leftovers, err := takeover.Leftovers(ctx, takeover.InUse{Backend: inUse, IPVS: usesIPVS})
 	if len(leftovers) == 0 {
 		return pass("No Service rules are left outside the %s backend.", inUse), err
 	}

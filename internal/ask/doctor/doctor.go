@@ -27,11 +27,12 @@ type check struct {
 }
 
 var checks = []check{
-	{"iptables", checkVersion},
+	{"other-proxy", checkOtherProxy},
+	{"iptables", onIPTables(checkVersion)},
 	{"kernel-matches", checkMatches},
-	{"backend", checkBackend},
+	{"backend", onIPTables(checkBackend)},
 	{"leftover-rules", checkLeftovers},
-	{"xtables-lock", checkLock},
+	{"xtables-lock", onIPTables(checkLock)},
 	{"node-name", checkNodeName},
 	{"forwarding", checkForwarding},
 	{"bridge-netfilter", checkBridge},
@@ -80,7 +81,7 @@ func Run(ctx context.Context, overrides Overrides, apiTimeout time.Duration, nam
 	if err != nil {
 		return Report{}, err
 	}
-	return newExam(ctx, discoverSettings(overrides), proc, apiTimeout).run(ctx, names)
+	return newExam(ctx, discoverSettings(ctx, overrides), proc, apiTimeout).run(ctx, names)
 }
 
 func newExam(ctx context.Context, s settings, proc procfs.FS, apiTimeout time.Duration) *exam {

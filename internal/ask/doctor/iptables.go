@@ -69,6 +69,9 @@ func checkVersion(ctx context.Context, e *exam) (Outcome, error) {
 }
 
 func checkMatches(ctx context.Context, e *exam) (Outcome, error) {
+	if e.nftables {
+		return checkNFTables(ctx, e)
+	}
 	const fix = "Load the kernel module (`modprobe xt_recent` for the match recent, and so on), or install the package that has it " +
 		"or iptables' extension for it. Then restart the proxy."
 	var details []string

@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"net/netip"
 	"os"
@@ -10,8 +11,12 @@ import (
 
 	"k8s.io/client-go/rest"
 
+	"github.com/sluice/sluice/internal/ask/admin"
 	"github.com/sluice/sluice/internal/ask/running"
+	"github.com/sluice/sluice/internal/dataplane/planes"
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/iptrestore"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // Overrides are what the operator says. Each that is set wins over the running
@@ -22,12 +27,6 @@ type Overrides struct {
 }
 
 const autoBackend iptrestore.Backend = "auto"
-
-// Two of kube-proxy's modes.
-const (
-	modeIPTables = "iptables"
-	modeNFTables = "nftables"
-)
 
 func (o Overrides) validate() error {
 	if !slices.Contains([]iptrestore.Backend{"", autoBackend, iptrestore.NFT, iptrestore.Legacy}, o.Backend) {
@@ -49,6 +48,12 @@ type settings struct {
 	nodeNameErr error
 	// mode is empty if no proxy runs.
 	mode string
+	// nftables says that the proxy uses no iptables.
+	nftables bool
+	// status is that of a running Sluice, and else nil.
+	status *report.Status
+	// proxies names each that runs here.
+	proxies []string
 	// chosenBackend is empty if it is left to detection.
 	chosenBackend iptrestore.Backend
 	lockPath      string
@@ -58,14 +63,17 @@ type settings struct {
 }
 
 // discoverSettings takes the settings of the running proxy, if there is one.
-func discoverSettings(overrides Overrides) settings {
+func discoverSettings(ctx context.Context, overrides Overrides) settings {
 	s := settings{
 		origin:     "flags and environment (no running proxy is visible)",
 		lockPath:   iptrestore.LockPath(),
 		restConfig: func() (*rest.Config, error) { return running.OwnCredentials("") },
 	}
 	if proxies := running.All(); len(proxies) > 0 {
-		s.adopt(proxies[0])
+		s.adopt(ctx, proxies[0])
+		for _, proxy := range proxies {
+			s.proxies = append(s.proxies, running.Describe(proxy.Proc))
+		}
 	}
 	if overrides.Kubeconfig != "" {
 		s.restConfig = func() (*rest.Config, error) { return running.OwnCredentials(overrides.Kubeconfig) }
@@ -83,7 +91,7 @@ func discoverSettings(overrides Overrides) settings {
 	return s
 }
 
-func (s *settings) adopt(proxy running.Proxy) {
+func (s *settings) adopt(ctx context.Context, proxy running.Proxy) {
 	s.origin = running.Describe(proxy.Proc)
 	s.chosenBackend = iptrestore.Backend(proxy.Option("iptables-backend"))
 	s.lockPath = proxy.Path(cmp.Or(proxy.Getenv("XTABLES_LOCKFILE"), "/run/xtables.lock"))
@@ -93,7 +101,13 @@ func (s *settings) adopt(proxy running.Proxy) {
 	if s.nodeName == "" {
 		s.nodeNameErr = err
 	}
-	s.mode = cmp.Or(string(c.Mode), modeIPTables)
+	s.mode = cmp.Or(string(c.Mode), plan.ModeIPTables)
+	s.nftables = s.mode == plan.ModeNFTables
+	if proxy.Socket != "" {
+		if status, err := (&admin.Client{Socket: proxy.Socket}).Status(ctx); err == nil {
+			s.status, s.nftables = &status, status.Dataplane == planes.NFTables
+		}
+	}
 	s.podBridge = c.DetectLocal.BridgeInterface
 	for text := range strings.SplitSeq(c.ClusterCIDR, ",") {
 		if cidr, err := netip.ParsePrefix(strings.TrimSpace(text)); err == nil {

@@ -17,6 +17,7 @@ type Metrics struct {
 	LastSync, LastQueued                                *metrics.GaugeVec
 	EndpointChanges, ServiceChanges                     *metrics.CounterVec
 	RestoreFailures, PartialRestoreFailures             *metrics.CounterVec
+	SyncFailures, CleanupFailures                       *metrics.CounterVec // of nftables
 	ConntrackDeleted                                    *metrics.CounterVec
 	Rules, RulesWritten, NoLocalEndpoints               *metrics.GaugeVec
 
@@ -50,6 +51,8 @@ func New(registry metrics.KubeRegistry) *Metrics {
 	m.ServiceChanges = m.counter(sync+"service_changes_total", "Service changes seen.")
 	m.RestoreFailures = m.counter(sync+"iptables_restore_failures_total", "Writes that failed.", FamilyLabel)
 	m.PartialRestoreFailures = m.counter(sync+"iptables_partial_restore_failures_total", "Writes of only changed Services that failed.", FamilyLabel)
+	m.SyncFailures = m.counter(sync+"nftables_sync_failures_total", "Writes to nftables that failed.", FamilyLabel)
+	m.CleanupFailures = m.counter(sync+"nftables_cleanup_failures_total", "Deletions of unused nftables chains and sets that failed.", FamilyLabel)
 	m.ConntrackDeleted = m.counter("kubeproxy_conntrack_reconciler_deleted_entries_total", "Stale conntrack entries deleted.", FamilyLabel)
 	m.Rules = m.gauge(sync+"iptables_total", "Rules that the proxy owns.", "table", FamilyLabel)
 	m.RulesWritten = m.gauge(sync+"iptables_last", "Rules in the last write.", "table", FamilyLabel)
@@ -57,7 +60,7 @@ func New(registry metrics.KubeRegistry) *Metrics {
 
 	m.LockWait = m.histogram("sluice_lock_wait_seconds", "Time that a write waited for the xtables lock.", metrics.ExponentialBuckets(0.001, 2, 18))
 	m.LockHold = m.histogram("sluice_lock_hold_seconds", "Time that a write held the xtables lock.", seconds)
-	m.RestoreDuration = m.histogram("sluice_restore_duration_seconds", "Time that a write spent in iptables-restore.", seconds)
+	m.RestoreDuration = m.histogram("sluice_restore_duration_seconds", "Time that a write spent in iptables-restore, or in nftables.", seconds)
 	m.BatchRules = m.histogram("sluice_batch_rules", "Rules added or deleted by a write.", metrics.ExponentialBuckets(1, 4, 11))
 	m.Writes = m.counter("sluice_writes_total", "Writes that changed the kernel, by kind: rewrite, withdraw or collect.", FamilyLabel, "kind")
 	m.Failures = m.counter("sluice_restore_failures_total", "Failed writes by cause. The cause lock counts warnings about a long wait.", FamilyLabel, "cause")

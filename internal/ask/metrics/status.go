@@ -62,6 +62,11 @@ func scrapedMetrics() []scraped {
 		perFamily("sluice_services", "Services that have rules.", func(_ *Snapshot, f report.Family) float64 { return float64(f.Services) }),
 		perFamily("sluice_endpoints", "Serving endpoints of all Service ports.", func(_ *Snapshot, f report.Family) float64 { return float64(f.Endpoints) }),
 		perFamily("sluice_oldest_pending_change_seconds", "Age of the oldest change not yet written.", func(s *Snapshot, f report.Family) float64 { return s.age(f.PendingSince) }),
+		{describe("sluice_committed_resource_version", "The resource version up to which the kernel has every change.", "resource"), gauge,
+			func(s *Snapshot, emit func(float64, ...string)) {
+				emit(float64(s.Committed.Services), "services")
+				emit(float64(s.Committed.EndpointSlices), "endpointslices")
+			}},
 		single(gauge, "sluice_lock_waiting_seconds", "How long the current wait for the xtables lock has lasted, once over a second.", func(s *Snapshot) float64 {
 			if s.Lock == nil {
 				return 0

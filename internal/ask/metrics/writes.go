@@ -15,11 +15,12 @@ import (
 type Writes struct {
 	*Metrics
 	family      string
+	nftables    bool // kube-proxy has other names for some metrics in that mode
 	quarantined []report.Quarantine
 }
 
 // ForFamily makes each of a family's series exist, so that its first increase shows.
-func (m *Metrics) ForFamily(family ipfamily.Family) *Writes {
+func (m *Metrics) ForFamily(family ipfamily.Family, nftables bool) *Writes {
 	label := string(family)
 	for _, kind := range []string{dataplane.Rewrite, dataplane.Withdraw, dataplane.Collect} {
 		m.Writes.WithLabelValues(label, kind)
@@ -27,14 +28,18 @@ func (m *Metrics) ForFamily(family ipfamily.Family) *Writes {
 	for _, cause := range []string{"lock", "rejected", "too_long", "timeout", "system"} {
 		m.Failures.WithLabelValues(label, cause)
 	}
-	for _, counter := range []*metrics.CounterVec{m.RestoreFailures, m.PartialRestoreFailures, m.ConntrackDeleted, m.Checks, m.Repairs} {
+	failures := []*metrics.CounterVec{m.RestoreFailures, m.PartialRestoreFailures}
+	if nftables {
+		failures = []*metrics.CounterVec{m.SyncFailures, m.CleanupFailures}
+	}
+	for _, counter := range append(failures, m.ConntrackDeleted, m.Checks, m.Repairs) {
 		counter.WithLabelValues(label)
 	}
 	for _, histogram := range []*metrics.HistogramVec{m.ConntrackDuration, m.ProgrammingDuration, m.PartialSyncDuration, m.LockWait, m.LockHold} {
 		histogram.WithLabelValues(label)
 	}
 	m.Backoff.WithLabelValues(label)
-	return &Writes{Metrics: m, family: label}
+	return &Writes{Metrics: m, family: label, nftables: nftables}
 }
 
 // Waiting records the current step of a backoff, which a busy lock may be the cause of.
@@ -63,14 +68,24 @@ func (w *Writes) Attempt(r dataplane.Result) {
 	}
 	switch {
 	case r.Failure != nil:
-		w.Failures.WithLabelValues(w.family, r.Failure.Cause).Inc()
-		w.RestoreFailures.WithLabelValues(w.family).Inc()
-		if !r.Full {
-			w.PartialRestoreFailures.WithLabelValues(w.family).Inc()
-		}
+		w.failed(r)
 	case r.Transactions > 0:
 		w.Writes.WithLabelValues(w.family, r.Kind).Inc()
 		w.BatchRules.WithLabelValues(w.family).Observe(float64(dataplane.Total(r.Written)))
+	}
+}
+
+func (w *Writes) failed(r dataplane.Result) {
+	w.Failures.WithLabelValues(w.family, r.Failure.Cause).Inc()
+	switch {
+	case w.nftables && r.Kind == dataplane.Collect:
+		w.CleanupFailures.WithLabelValues(w.family).Inc()
+	case w.nftables:
+		w.SyncFailures.WithLabelValues(w.family).Inc()
+	default:
+		if w.RestoreFailures.WithLabelValues(w.family).Inc(); !r.Full {
+			w.PartialRestoreFailures.WithLabelValues(w.family).Inc()
+		}
 	}
 }
 

@@ -76,7 +76,7 @@ func (s statusSheet) headline() {
 func needsAttention(s report.Status) bool {
 	failing := slices.ContainsFunc(s.Families, func(f report.Family) bool { return f.Backoff != nil })
 	return failing || s.NodeMissing || s.Source.Error != "" ||
-		len(s.Ports.Busy)+len(s.Ejected)+len(s.Unprobeable)+len(s.Quarantined)+len(s.Conflicts)+len(s.Degraded)+len(s.Leftovers)+len(s.SchedulerFallbacks) > 0
+		len(s.Ports.Busy)+len(s.Ejected)+len(s.Unprobeable)+len(s.Quarantined)+len(s.Conflicts)+len(s.LeftOpen)+len(s.Degraded)+len(s.Leftovers)+len(s.SchedulerFallbacks) > 0
 }
 
 // dataplane shows the mode and the scheduler only where they are not the obvious ones.
@@ -146,6 +146,9 @@ func (s statusSheet) ports() {
 	s.rows("  busy", mapRows(s.Ports.Busy, func(p report.BusyPort) []Span {
 		return []Span{Warn("%d/%s", p.Port, p.Protocol), Plain("%s", p.Error)}
 	}))
+	s.rows("  spared", mapRows(s.Ports.Spared, func(p report.SparedPort) []Span {
+		return []Span{Plain("%d/%s", p.Port, p.Protocol), Plain("%s", p.Reason)}
+	}))
 	s.rows("  hit", mapRows(s.Ports.Hit, func(p report.HitPort) []Span {
 		return []Span{Warn("%d/%s", p.Port, p.Protocol), Plain("%s", count(p.Hits, "time")), s.ago("last ", p.Last)}
 	}))
@@ -168,6 +171,9 @@ func (s statusSheet) faults() {
 	s.rowsOrNone("Repairs", repairs)
 	s.rows("Conflicts", mapRows(s.Conflicts, func(c report.Conflict) []Span {
 		return []Span{Warn("%s", c.Frontend), Plain("goes to %s, not to %s", c.Winner, strings.Join(c.Losers, ", "))}
+	}))
+	s.rows("Left open", mapRows(s.LeftOpen, func(o report.LeftOpen) []Span {
+		return []Span{Warn("%s", o.Service), Plain("its load balancer has no %s source range, and is open to all there", o.Family)}
 	}))
 	s.rows("Degraded", mapRows(s.Degraded, func(d report.Degradation) []Span {
 		return []Span{Warn("no %s", d.Feature), Plain("%s", d.Family), Plain("%s", d.Consequence)}

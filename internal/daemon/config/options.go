@@ -41,6 +41,7 @@ type Own struct {
 	Dataplane      string
 	Backend        string
 	NodePortHold   string
+	NeverHold      string
 	ProbeEndpoints bool
 	ProbeServices  []string
 	ProbeInterval  time.Duration
@@ -150,6 +151,7 @@ func (o *Options) defineOwn(fs *pflag.FlagSet) {
 	fs.DurationVar(&own.IPVSDrainLimit, "ipvs-drain-limit", proxier.DefaultIPVSDrainLimit, "How long IPVS may go on carrying the connections that were open when Sluice took over.")
 	fs.StringVar(&own.Backend, "iptables-backend", auto, "The iptables backend: nft, legacy, or auto for the one that the kubelet uses.")
 	fs.StringVar(&own.NodePortHold, "nodeport-hold", string(nodeport.AcceptClose), "How to keep other programs off NodePorts: accept-close (listen, and close what arrives), reserve (only bind) or off.")
+	fs.StringVar(&own.NeverHold, "nodeport-never-hold", "", "NodePorts to serve without holding them, such as 30080,31000-31099.")
 	fs.BoolVar(&own.ProbeEndpoints, "probe-endpoints", true, "Probe the endpoints of default/kubernetes and of --probe-services over TCP, and leave out the dead ones.")
 	fs.StringSliceVar(&own.ProbeServices, "probe-services", nil, "More Services to probe, as namespace/name.")
 	fs.DurationVar(&own.ProbeInterval, "probe-interval", probe.DefaultInterval, "The mean time between two probes of a healthy endpoint.")

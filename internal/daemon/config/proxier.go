@@ -30,6 +30,7 @@ func (s *Settings) Proxier() proxier.Config {
 		SyncPeriod:             *own.syncPeriod,
 		MinSyncPeriod:          *own.minSyncPeriod,
 		NodePortHold:           nodeport.Mode(s.NodePortHold),
+		NeverHold:              s.neverHold,
 		ProbeInterval:          s.ProbeInterval,
 		ProbeLimit:             s.ProbeLimit,
 		Scheduler:              s.scheduler().String(),

@@ -10,6 +10,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/sluice/sluice/internal/host/sysctl"
+	"github.com/sluice/sluice/pkg/nodeport"
 )
 
 // Settings is a configuration that has passed validation.
@@ -27,6 +28,7 @@ type Settings struct {
 	bindAddress  netip.Addr
 	clusterCIDRs []netip.Prefix
 	excludeCIDRs []netip.Prefix
+	neverHold    nodeport.Ranges
 	modeGiven    bool
 }
 

@@ -170,6 +170,9 @@ func (s *Settings) validateOwn(p *problems) {
 	p.oneOf("iptables-backend", s.Backend)
 	p.positive("ipvs-drain-limit", s.IPVSDrainLimit)
 	p.oneOf("nodeport-hold", s.NodePortHold)
+	var err error
+	s.neverHold, err = nodeport.ParseRanges(s.NeverHold)
+	p.add("nodeport-never-hold", s.NeverHold, err)
 	p.positive("probe-interval", s.ProbeInterval)
 	require(p, s.ProbeLimit > 0, "probe-limit", s.ProbeLimit, "must be greater than 0; --probe-endpoints=false turns probing off")
 

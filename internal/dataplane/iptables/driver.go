@@ -12,9 +12,9 @@ import (
 
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/dataplane/quarantine"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/host/sysctl"
-	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/report"
@@ -51,7 +51,7 @@ func (d *Driver) Open(ctx context.Context, config dataplane.Config) (dataplane.P
 	}
 	p := &plane{
 		Config: config, options: d.options(config.Policy), staged: newStaged(), search: newSearch(),
-		quarantined: map[model.Name]*quarantine{},
+		quarantined: quarantine.Records{},
 	}
 	o := &p.options
 	if o.Lacks, p.features.Degraded, err = host.Features(ctx, kernel); err != nil {

@@ -2,7 +2,7 @@ package iptables
 
 import (
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
-	quarantines "github.com/sluice/sluice/internal/dataplane/quarantine"
+	"github.com/sluice/sluice/internal/dataplane/quarantine"
 	"github.com/sluice/sluice/internal/model"
 )
 
@@ -35,7 +35,7 @@ func (p *plane) revert(name model.Name, good rules.Version, rejected *model.Reso
 // heldBack prefers deleting rules, which the kernel cannot reject, and reports
 // whether that was not enough.
 func heldBack(options rules.Options, good rules.Version, wanted *model.Resolved) (v rules.Version, rewritten bool) {
-	kept, narrower := quarantines.Keep(good.Current, wanted)
+	kept, narrower := quarantine.Keep(good.Current, wanted)
 	if narrower {
 		return rules.Even(kept), true
 	}

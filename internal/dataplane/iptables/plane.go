@@ -9,7 +9,7 @@ import (
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/dataplane/iptables/trace"
-	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/dataplane/quarantine"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
@@ -27,7 +27,7 @@ type plane struct {
 	staged      staged
 	pace        pace
 	search      search
-	quarantined map[model.Name]*quarantine
+	quarantined quarantine.Records
 }
 
 func (p *plane) Features() dataplane.Features { return p.features }
@@ -64,8 +64,8 @@ func (p *plane) situation() situation {
 		searching: len(p.search.groups) > 0, blocked: len(p.search.blocking) > 0, returning: p.search.returning,
 	}
 	for _, q := range p.quarantined {
-		if s.quarantineAt.IsZero() || q.retryAt.Before(s.quarantineAt) {
-			s.quarantineAt = q.retryAt
+		if s.quarantineAt.IsZero() || q.RetryAt.Before(s.quarantineAt) {
+			s.quarantineAt = q.RetryAt
 		}
 	}
 	return s

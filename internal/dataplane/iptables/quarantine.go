@@ -2,49 +2,16 @@ package iptables
 
 import (
 	"context"
-	"maps"
-	"math"
 	"net/netip"
 	"reflect"
-	"slices"
 	"time"
 
-	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/dataplane/quarantine"
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/pkg/report"
 )
-
-const (
-	firstRetry = 2 * time.Second
-	lastRetry  = 2 * time.Minute
-)
-
-// quarantine is a Service whose rules the kernel rejects. It keeps its last
-// good rules, less the endpoints that leave, so that all others can converge.
-type quarantine struct {
-	uid                     types.UID
-	since, triedAt, retryAt time.Time
-	backoff                 wait.Backoff
-	cause                   string
-	edited                  bool // since its last trial
-}
-
-func newQuarantine(uid types.UID) *quarantine {
-	backoff := wait.Backoff{Duration: firstRetry, Factor: 2, Jitter: 0.25, Cap: lastRetry, Steps: math.MaxInt}
-	return &quarantine{uid: uid, since: time.Now(), backoff: backoff}
-}
-
-func (q *quarantine) postpone(cause error) {
-	q.triedAt, q.cause, q.edited = time.Now(), cause.Error(), false
-	q.retryAt = q.triedAt.Add(q.backoff.Step())
-}
-
-// retrySoon is for a Service that has changed, and may be fine now.
-func (q *quarantine) retrySoon() { q.retryAt, q.edited = q.triedAt.Add(firstRetry), true }
 
 // quarantine takes a Service back to its last good rules. If it has none, or those
 // are what failed, it tries simpler ones: a Service that works without affinity
@@ -62,7 +29,7 @@ func (p *plane) quarantine(ctx context.Context, name model.Name, cause error) {
 	logger, q := klog.FromContext(ctx).WithValues("service", name.String()), p.quarantined[name]
 	switch {
 	case q == nil:
-		q = newQuarantine(rejected.Service.UID)
+		q = quarantine.New(rejected.Service.UID)
 		p.quarantined[name] = q
 		logger.Error(cause, "The kernel rejects a Service's rules; it is in quarantine and keeps its last good ones")
 		if p.adopted == nil {
@@ -79,7 +46,7 @@ func (p *plane) quarantine(ctx context.Context, name model.Name, cause error) {
 	if !sameService(good.Current, rejected) {
 		good, untested = rules.Even(rejected.Simplified()), true
 	}
-	q.postpone(cause)
+	q.Postpone(cause)
 	p.revert(name, good, rejected, untested)
 }
 
@@ -87,8 +54,8 @@ func (p *plane) quarantine(ctx context.Context, name model.Name, cause error) {
 // as it was, the cause has gone, and may have been the others' too.
 func (p *plane) dueForRetry(now time.Time) (g group) {
 	for name, q := range p.quarantined {
-		if !q.retryAt.After(now) {
-			g.names, g.bellwether = append(g.names, name), g.bellwether || !q.edited
+		if !q.RetryAt.After(now) {
+			g.names, g.bellwether = append(g.names, name), g.bellwether || !q.Edited
 		}
 	}
 	return g
@@ -105,20 +72,4 @@ func (p *plane) followWithoutAffinity(ctx context.Context, name model.Name) {
 	if simple.Current != nil && !reflect.DeepEqual(simple.Current, current) && p.writer.Try(ctx, p.options.Standalone(simple)) == nil {
 		p.stage(name, simple, true)
 	}
-}
-
-// release ends a Service's quarantine, if it is in one.
-func (p *plane) release(ctx context.Context, name model.Name) {
-	if p.quarantined[name] != nil {
-		delete(p.quarantined, name)
-		klog.FromContext(ctx).Info("A Service is out of quarantine", "service", name.String())
-	}
-}
-
-func (p *plane) quarantineList() (list []report.Quarantine) {
-	for _, name := range slices.SortedFunc(maps.Keys(p.quarantined), model.CompareNames) {
-		q := p.quarantined[name]
-		list = append(list, report.Quarantine{Service: name.String(), Family: string(p.Policy.Family), Since: q.since, Error: q.cause})
-	}
-	return list
 }

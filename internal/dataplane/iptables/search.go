@@ -11,6 +11,7 @@ import (
 
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/dataplane/quarantine"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
@@ -155,7 +156,7 @@ func (p *plane) tryNext(ctx context.Context) {
 		s.push(g.names[half:])
 		s.push(g.names[:half])
 	case p.quarantined[name] != nil && !s.blocking[name]:
-		p.quarantined[name].postpone(err)
+		p.quarantined[name].Postpone(err)
 		p.followWithoutAffinity(ctx, name)
 	default:
 		s.groups = append(s.groups, group{names: g.names, failure: err})
@@ -195,7 +196,7 @@ func (p *plane) pass(g group) {
 		case !s.blocking[name]:
 			s.passed[name], s.returning = false, true
 			if q != nil {
-				q.retryAt = time.Now().Add(lastRetry) // The rewrite decides.
+				q.RetryAt = time.Now().Add(quarantine.LastRetry) // The rewrite decides.
 			}
 		case q == nil: // It is staged already.
 			s.passed[name] = true
@@ -214,7 +215,7 @@ func (p *plane) abandonSearch() {
 	p.search.groups = nil
 	clear(p.search.blocking)
 	p.pass(group{names: slices.Collect(maps.Keys(p.search.waiting))})
-	p.pace.trialAt = time.Now().Add(firstRetry)
+	p.pace.trialAt = time.Now().Add(quarantine.FirstRetry)
 }
 
 // returning gives the Services that have passed their trial to a rewrite.

@@ -143,8 +143,8 @@ func (p *plane) render(ctx context.Context) {
 	var arrivals []model.Name
 	for _, s := range append(change.Services, p.returning()...) {
 		q, current := p.quarantined[s.Name], p.rules.Get(s.Name)
-		if q != nil && (s.Resolved == nil || s.Resolved.Service.UID != q.uid) {
-			p.release(ctx, s.Name)
+		if q != nil && (s.Resolved == nil || s.Resolved.Service.UID != q.UID) {
+			p.quarantined.Release(ctx, s.Name)
 			q = nil
 		}
 		switch {
@@ -153,7 +153,7 @@ func (p *plane) render(ctx context.Context) {
 			p.stage(s.Name, rules.Even(s.Resolved), true)
 			continue
 		case q != nil:
-			q.retrySoon()
+			q.RetrySoon()
 		case p.search.waiting[s.Name]:
 		case len(p.search.waiting) > 0 && reshaped(current.Current, s.Resolved):
 			// Rejected Services come in batches, and each would cost a failed write.
@@ -215,7 +215,7 @@ func (p *plane) commit(ctx context.Context) *dataplane.Commit {
 	for name, written := range p.search.passed {
 		if written {
 			delete(p.search.passed, name)
-			p.release(ctx, name)
+			p.quarantined.Release(ctx, name)
 		}
 	}
 	if p.pace.garbageSince.IsZero() && p.writer.HasGarbage() {
@@ -226,7 +226,7 @@ func (p *plane) commit(ctx context.Context) *dataplane.Commit {
 		Plan: snapshot, Rules: view{p.rules.Snapshot(), &snapshot.Node},
 		Size:    map[string]int{rules.NAT: p.writer.RuleCount(rules.NAT), rules.Filter: p.writer.RuleCount(rules.Filter)},
 		Touched: slices.Collect(maps.Keys(p.staged.frontends)), Vanished: p.staged.vanished, Rescan: p.staged.repairing || p.staged.failed,
-		Quarantined: p.quarantineList(), SetAside: slices.AppendSeq(slices.Collect(maps.Keys(p.search.waiting)), maps.Keys(p.search.passed)),
+		Quarantined: p.quarantined.List(p.Policy.Family), SetAside: slices.AppendSeq(slices.Collect(maps.Keys(p.search.waiting)), maps.Keys(p.search.passed)),
 	}
 	p.staged, p.adopted = newStaged(), nil
 	return c

@@ -31,6 +31,7 @@ const Name = "nftables"
 type session interface {
 	Commit(*kernel.Batch) (int, error)
 	Try(*kernel.Batch) (bool, error)
+	Watch(kernel.Table) <-chan struct{}
 	Events(kernel.Table) kernel.Events
 	Close() error
 }

@@ -21,6 +21,7 @@ import (
 type plane struct {
 	dataplane.Config
 	session  session
+	findings <-chan struct{}
 	release  func()
 	table    kernel.Table
 	layout   *layout.Layout
@@ -43,15 +44,16 @@ type plane struct {
 
 func newPlane(config dataplane.Config, s session, table kernel.Table, reader *kernel.Reader, release func()) *plane {
 	l := layout.New(table.Family)
-	s.Events(table) // From here on no change is missed.
 	return &plane{
 		Config: config, session: s, release: release, table: table, layout: l, mirror: newMirror(l, reader),
 		plan: plan.New(plan.Node{Policy: config.Policy}), staged: newStaged(), backoff: newBackoff(),
-		released: map[string]time.Time{}, quarantined: quarantine.Records{},
+		findings: s.Watch(table), released: map[string]time.Time{}, quarantined: quarantine.Records{},
 	}
 }
 
 func (p *plane) Features() dataplane.Features { return p.features }
+
+func (p *plane) Findings() <-chan struct{} { return p.findings }
 
 func (p *plane) Close() {
 	_ = p.mirror.reader.Close() // Nothing is left to do about it.

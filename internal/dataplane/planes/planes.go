@@ -11,6 +11,7 @@ import (
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/iptables"
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/dataplane/nftables"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/pkg/iptrestore"
@@ -19,7 +20,7 @@ import (
 // The data planes.
 const (
 	IPTables = "iptables"
-	NFTables = "nftables"
+	NFTables = nftables.Name
 )
 
 // Choice is the settings that decide on a data plane. Each may be empty.
@@ -70,9 +71,6 @@ func Choose(ctx context.Context, c Choice, open func(dataplane.Driver) error) er
 }
 
 func detect(ctx context.Context, name string, backend iptrestore.Backend) (_ dataplane.Driver, err error) {
-	if name == NFTables {
-		return nil, errors.ErrUnsupported
-	}
 	if name == IPTables && backend == "" {
 		if backend, _, err = host.DetectBackend(ctx); err != nil {
 			return nil, err
@@ -88,6 +86,9 @@ func Offline(c Choice) dataplane.Driver { return newDriver(c.candidates()[0], c.
 func CanHash(driver dataplane.Driver) bool { return driver.Name() == NFTables }
 
 func newDriver(name string, backend iptrestore.Backend) dataplane.Driver {
+	if name == NFTables {
+		return nftables.New()
+	}
 	return iptables.New(backend)
 }
 

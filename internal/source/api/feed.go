@@ -156,7 +156,7 @@ func (f *feed) request(options metav1.ListOptions) *rest.Request {
 // fail records a failed request, and waits as long as the server asked. The
 // backoff comes on top of that.
 func (f *feed) fail(ctx context.Context, err error) {
-	if ctx.Err() != nil {
+	if ctx.Err() != nil || f.optional {
 		return
 	}
 	s, cause := f.source, cause(err)

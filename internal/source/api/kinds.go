@@ -3,6 +3,7 @@ package api
 import (
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -18,7 +19,7 @@ type message interface {
 	Unmarshal([]byte) error
 }
 
-// object is a Service, an EndpointSlice or a Node.
+// object is an API object of one of the kinds below.
 type object interface {
 	message
 	metav1.Object
@@ -34,6 +35,8 @@ type kind struct {
 	fieldSelector string
 	// fieldSelectorOptional is set if the selector only saves traffic.
 	fieldSelectorOptional bool
+	// optional is set for a kind that an older cluster lacks or forbids. Its failures are no outage.
+	optional bool
 
 	newObject func() object
 	// replace marks an update as the complete list of this kind.
@@ -81,5 +84,19 @@ func node(name string) kind {
 		setVersion: func(*model.Update, string) {},
 		set:        func(u *model.Update, o object) { u.SetNode(o.(*corev1.Node)) },
 		remove:     func(u *model.Update, _ object) { u.SetNode(nil) },
+	}
+}
+
+func serviceCIDRs() kind {
+	return kind{
+		apiPath: "/apis", groupVersion: networkingv1.SchemeGroupVersion, resource: "servicecidrs", optional: true,
+
+		newObject:  func() object { return &networkingv1.ServiceCIDR{} },
+		replace:    (*model.Update).ReplaceServiceCIDRs,
+		setVersion: func(*model.Update, string) {},
+		set: func(u *model.Update, o object) {
+			u.SetServiceCIDR(o.GetName(), o.(*networkingv1.ServiceCIDR).Spec.CIDRs)
+		},
+		remove: func(u *model.Update, o object) { u.DeleteServiceCIDR(o.GetName()) },
 	}
 }

@@ -13,6 +13,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -27,6 +28,9 @@ import (
 
 // backoffReset is how long it takes for past failures to be forgotten.
 const backoffReset = 2 * time.Minute
+
+// optionalRetry is how long to wait before asking again for a kind that the cluster lacks.
+const optionalRetry = 10 * time.Minute
 
 // timing holds the waits, so that tests can shorten them.
 type timing struct {
@@ -51,6 +55,8 @@ type Source struct {
 	// lists are then consistent reads, as a server's cache may be older than the
 	// rules. Before Kubernetes 1.31 and etcd 3.4.31, such reads go to etcd.
 	Restart bool
+	// ServiceCIDRs, if set before Run, has those followed too.
+	ServiceCIDRs bool
 
 	host     string
 	logger   klog.Logger
@@ -75,12 +81,12 @@ func newSource(config *rest.Config, nodeName string, sink func(*model.Update), t
 	s := &Source{host: config.Host, timing: t, watchdog: newWatchdog(config, t.silence)}
 	s.metrics = newMetrics(s.watchdog.contactAge)
 
-	// One HTTP client, so that all three watches share a connection.
+	// One HTTP client, so that all watches share a connection.
 	httpClient, err := rest.HTTPClientFor(config)
 	if err != nil {
 		return nil, fmt.Errorf("setting up the API client: %w", err)
 	}
-	for _, k := range []kind{services(), endpointSlices(), node(nodeName)} {
+	for _, k := range []kind{services(), endpointSlices(), node(nodeName), serviceCIDRs()} {
 		config.APIPath, config.GroupVersion = k.apiPath, &k.groupVersion
 		client, err := rest.RESTClientForConfigAndClient(config, httpClient)
 		if err != nil {
@@ -128,13 +134,20 @@ func (s *Source) Run(ctx context.Context) {
 	ctx = klog.NewContext(ctx, logger.V(2))
 	var wg sync.WaitGroup
 	for _, f := range s.feeds {
+		if f.optional && !s.ServiceCIDRs {
+			continue
+		}
 		backoff := s.timing.backoff
 		reflector := cache.NewReflectorWithOptions(f, f.newObject(), f,
 			cache.ReflectorOptions{Name: f.resource, Logger: &logger, Backoff: &backoff})
 		delay := s.timing.backoff.DelayWithReset(clock.RealClock{}, backoffReset)
 		wg.Go(func() {
 			for ; ctx.Err() == nil; sleep(ctx, delay()) {
-				_ = reflector.ListAndWatchWithContext(ctx) // The feed has recorded the error.
+				// The feed has recorded the error.
+				if err := reflector.ListAndWatchWithContext(ctx); f.optional && (apierrors.IsNotFound(err) || apierrors.IsForbidden(err)) {
+					s.logger.V(1).Info("Doing without a kind of object", "resource", f.resource, "err", err)
+					sleep(ctx, wait.Jitter(optionalRetry, 1))
+				}
 			}
 		})
 	}

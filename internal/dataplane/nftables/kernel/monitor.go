@@ -7,6 +7,7 @@ import (
 	"math"
 	"os"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -35,6 +36,7 @@ type monitor struct {
 
 	mu     sync.Mutex
 	events map[Table]*Events
+	news   map[Table]chan struct{}
 }
 
 func newMonitor(ownPort uint32) (*monitor, error) {
@@ -46,7 +48,7 @@ func newMonitor(ownPort uint32) (*monitor, error) {
 	if err != nil {
 		return nil, errors.Join(err, queries.Close())
 	}
-	m := &monitor{fd: fd, file: os.NewFile(uintptr(fd), "nftables events"), queries: queries, done: make(chan struct{}), events: map[Table]*Events{}}
+	m := &monitor{fd: fd, file: os.NewFile(uintptr(fd), "nftables events"), queries: queries, done: make(chan struct{}), events: map[Table]*Events{}, news: map[Table]chan struct{}{}}
 	grow(fd, unix.SO_RCVBUFFORCE, unix.SO_RCVBUF, 32<<20)
 	// All events of a datagram come from one transaction, and name its sender.
 	const portOffset = 12
@@ -96,10 +98,24 @@ func (m *monitor) record(datagram []byte) {
 		in := event.attributes().Get(unix.NFTA_TABLE_NAME)
 		for table, e := range m.events {
 			if len(in) == len(table.Name)+1 && string(in[:len(table.Name)]) == table.Name && event.protocol() == nfnetlink.Protocol(table.Family) {
+				if !e.Any() {
+					m.announce(table)
+				}
 				e.add(event)
 			}
 		}
 	}
+}
+
+// announce waits a moment, for the rest of a transaction's events.
+func (m *monitor) announce(table Table) {
+	news := m.news[table]
+	time.AfterFunc(50*time.Millisecond, func() {
+		select {
+		case news <- struct{}{}:
+		default:
+		}
+	})
 }
 
 func (e *Events) add(event message) {
@@ -146,15 +162,20 @@ func (m *monitor) generation() (uint32, error) {
 	return nfnetlink.Attrs(nfnetlink.Attributes(reply)).Uint32(unix.NFTA_GEN_ID), err
 }
 
-// Events returns what has happened to a table since the last call, of which the
-// first starts the record.
+// Watch starts the record of a table's Events. The channel receives when there are some.
+func (s *Session) Watch(table Table) <-chan struct{} {
+	m := s.monitor
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.events[table], m.news[table] = &Events{}, make(chan struct{}, 1)
+	return m.news[table]
+}
+
+// Events returns what has happened to a watched table since the last call.
 func (s *Session) Events(table Table) (events Events) {
 	m := s.monitor
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.events[table] == nil {
-		m.events[table] = &Events{}
-	}
 	events, *m.events[table] = *m.events[table], Events{}
 	return events
 }

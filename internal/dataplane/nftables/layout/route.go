@@ -111,6 +111,7 @@ func (l *Layout) locate(f plan.Frontend) (*frontendSets, ruleset.Bytes) {
 
 // newRoute follows plan.Verdict.
 func (l *Layout) newRoute(n *plan.Node, f plan.Frontend, claim plan.Claim, guards bool) *route {
+	guards = guards && n.GuardsClusterIPs()
 	sets, key := l.locate(f)
 	r := &route{
 		layout: l, node: n, frontend: f, claim: claim, guards: guards,

@@ -43,7 +43,7 @@ type draw struct{ modulus, offset, seed uint32 }
 
 // class is the largest number of endpoints that the same draws serve.
 func (s schedule) class() uint32 {
-	return max(smallestClass, 1<<bits.Len32(uint32(len(s.endpoints)-1)))
+	return max(smallestClass, uint32(1)<<bits.Len32(uint32(len(s.endpoints)-1)))
 }
 
 // sparseSize keeps the table at most half full. Most clients move when it

@@ -1,0 +1,33 @@
+package model
+
+import "net/netip"
+
+// serviceCIDR is a ServiceCIDR object: ranges from which ClusterIPs are given out.
+type serviceCIDR struct{ prefixes []netip.Prefix }
+
+// SetServiceCIDR adds or replaces a ServiceCIDR.
+func (u *Update) SetServiceCIDR(name string, cidrs []string) {
+	value := &serviceCIDR{}
+	for _, text := range cidrs {
+		if prefix, ok := ParsePrefix(text); ok {
+			value.prefixes = append(value.prefixes, prefix)
+		}
+	}
+	u.ranges = append(u.ranges, change[serviceCIDR]{name: Name{Name: name}, value: value})
+}
+
+// DeleteServiceCIDR removes a ServiceCIDR.
+func (u *Update) DeleteServiceCIDR(name string) {
+	u.ranges = append(u.ranges, change[serviceCIDR]{name: Name{Name: name}})
+}
+
+// ReplaceServiceCIDRs is ReplaceServices for ServiceCIDRs.
+func (u *Update) ReplaceServiceCIDRs() { u.allRanges = true }
+
+// ServiceCIDRs returns the ranges of ClusterIPs, in both families.
+func (s Snapshot) ServiceCIDRs() (prefixes []netip.Prefix) {
+	for _, object := range s.ranges.All() {
+		prefixes = append(prefixes, object.prefixes...)
+	}
+	return prefixes
+}
