@@ -102,7 +102,7 @@ func startShop(t *testing.T, backend iptrestore.Backend) {
 	failOn(t, err)
 	manifests, err := manifest.Read([]string{manifest.Stdin}, strings.NewReader(shopManifests), "n1")
 	failOn(t, err)
-	p.Apply(manifests.Update)
+	p.Apply((*proxier.Update)(manifests.Update))
 	runUntilEnd(t, func() error { return p.Run(t.Context()) })
 	serveNode(t, p)
 	failOn(t, lab.Eventually(t.Context(), time.Minute, func() error {

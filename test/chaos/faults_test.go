@@ -60,6 +60,16 @@ func (n *node) restart(ctx context.Context, random *rand.Rand, times int) error 
 }
 
 func (n *node) writeFaults() []fault {
+	if n.backend == lab.NFTables {
+		// It runs no program and takes no lock. What spoils its writes is a race with a neighbour.
+		return []fault{{"a neighbour empties a map and a chain", time.Second, func(ctx context.Context, _ *rand.Rand) error {
+			for _, family := range lab.Families {
+				// They may be gone, in a flush. Neither serves the untouched Services.
+				_, _ = n.Run("nft", "flush map "+lab.ProxyTable(family)+" no-endpoint-services; flush chain "+lab.ProxyTable(family)+" reject-chain")
+			}
+			return ctx.Err()
+		}}}
+	}
 	faults := []fault{{"another program holds the xtables lock", time.Second, n.holdLock}}
 	for _, mode := range []string{"fail", "fail-between-tables", "fail-after-commit", "slow"} {
 		faults = append(faults, fault{"restores " + mode, 2 * time.Second, func(ctx context.Context, random *rand.Rand) error {
@@ -153,6 +163,10 @@ func (n *node) flush(ctx context.Context, random *rand.Rand, families []lab.Fami
 		err := lab.Eventually(ctx, patience, func() error {
 			cmd := n.Command(n.backend.Tool(family, "-restore"), "--noflush", "--wait")
 			cmd.Stdin = strings.NewReader(input.String())
+			if n.backend == lab.NFTables && slices.Contains(tables, "nat") {
+				verb := map[bool]string{true: "flush", false: "delete"}[commands == "-F"]
+				cmd = n.Command("nft", verb+" table "+lab.ProxyTable(family))
+			}
 			_, err := n.Output(cmd)
 			return err
 		})

@@ -135,7 +135,7 @@ func (w *world) keep(pattern, content string) string {
 	return file.Name()
 }
 
-// settle returns once both proxies have written everything that the API server
+// settle returns once all proxies have written everything that the API server
 // has now. Each kind's watch is ordered, so it is enough to change one more
 // Service and one more slice, and to wait until both show in real traffic.
 func (w *world) settle() {

@@ -22,7 +22,7 @@ func (w *world) expectBackend(want lab.Backend, flags ...string) {
 	w.startOn(w.a, options)
 
 	w.expect(w.client, clusterIP(web), servedBy(w.b1))
-	for _, backend := range lab.Backends {
+	for _, backend := range lab.IPTablesBackends {
 		rules, err := w.a.Rules(backend, lab.IPv4, "nat")
 		w.must(err)
 		if used := len(rules.Matching("KUBE-")) > 0; used != (backend == want) {
@@ -32,21 +32,21 @@ func (w *world) expectBackend(want lab.Backend, flags ...string) {
 }
 
 func TestTheBackendIsKubelets(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		w.iptables("-t", "mangle", "-N", "KUBE-IPTABLES-HINT")
 		w.expectBackend(w.backend)
 	})
 }
 
 func TestTheBackendIsNFTWithoutAHint(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		w.iptables("-A", "INPUT", "-p", "tcp", "--dport", "22", "-j", "ACCEPT")
 		w.expectBackend(lab.NFT)
 	})
 }
 
 func TestTheBackendCanBeOverridden(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		w.iptables("-t", "mangle", "-N", "KUBE-IPTABLES-HINT")
 		other := otherBackend(w.backend)
 		w.expectBackend(other, "--iptables-backend="+string(other))

@@ -16,7 +16,7 @@ import (
 
 func TestCompareWithKubeProxy(t *testing.T) {
 	t.Parallel()
-	for _, backend := range lab.Backends {
+	for _, backend := range lab.IPTablesBackends {
 		variant(t, string(backend), upstreamBinary, backend, func(w *world) { w.playCompare("iptables-" + string(backend)) })
 	}
 	variant(t, "nftables", upstreamBinary, lab.NFT, func(w *world) { w.playCompare("nftables", "--proxy-mode=nftables") })

@@ -46,7 +46,7 @@ func TestHairpinUnderAnotherNodesName(t *testing.T) {
 }
 
 func TestHairpinWithoutTheBPFMatch(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1, w.a2, w.b1))
 		w.expectHairpins(w.lacking("bpf"))
 		w.awaitLog(`lacks an iptables extension.*bpf`)

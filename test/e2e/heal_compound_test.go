@@ -24,7 +24,7 @@ func (w *world) newFalseFailure() fault {
 }
 
 func TestUDPFlowsLeaveAnEndpointThatOnlyAFailedWriteAdded(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1))
 		falsely, outright := w.newFalseFailure(), w.newFault(lab.IPv4)
 		// One failure that commits, and then only failures that do not.
@@ -50,7 +50,7 @@ func TestUDPFlowsLeaveAnEndpointThatOnlyAFailedWriteAdded(t *testing.T) {
 }
 
 func TestUDPFlowsLeaveAServiceDeletedBeforeTheFirstWriteWorks(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		web, other := w.service("web", ready(w.a1)), w.service("other", ready(w.a1))
 		proxy := w.start()
 		flows := w.openSockets(w.client, clusterIP(web).over(lab.UDP).only(lab.IPv4))
@@ -76,7 +76,7 @@ func TestUDPFlowsLeaveAServiceDeletedBeforeTheFirstWriteWorks(t *testing.T) {
 }
 
 func TestAServiceWithoutItsAffinityFollowsARollout(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1), affinity(3600))
 		poison := w.newPoison("--name KUBE-SEP-")
 		poison.on()
@@ -90,7 +90,7 @@ func TestAServiceWithoutItsAffinityFollowsARollout(t *testing.T) {
 }
 
 func TestARejectedServiceLetsItsFlowsDrain(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1))
 		poison := w.newPoison(leadingTo(w.a2))
 		w.startWrapped(poison.dir)
@@ -111,7 +111,7 @@ func TestARejectedServiceLetsItsFlowsDrain(t *testing.T) {
 }
 
 func TestARejectedServiceLetsGoOfAnAddress(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		old := w.service("old", ready(w.b1), withExternalIPs)
 		poison := w.newPoison(leadingTo(w.a2))
 		w.startWrapped(poison.dir)

@@ -148,7 +148,7 @@ func TestAHitOnAHeldPortPromptsARepair(t *testing.T) {
 }
 
 func TestOneChangedRuleIsRepairedAlone(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		web := w.service("web", ready(w.b1))
 		w.service("other", ready(w.a1, w.b2), asNodePort)
 		dir, writes := w.recordWrites()

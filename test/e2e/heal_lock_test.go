@@ -160,7 +160,7 @@ func TestUnderChurnTheLockIsMostlyFree(t *testing.T) {
 }
 
 func TestAKillInTheMidstOfAWriteLeavesNoLockAndNoWriter(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1))
 		stall := fault{w, w.TempDir()}
 		pidFile := filepath.Join(stall.dir, "pid")

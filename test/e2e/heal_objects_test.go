@@ -17,7 +17,7 @@ import (
 )
 
 func TestWithoutRecentAServiceWorksWithoutAffinity(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1, w.b1), affinity(3600))
 		dir := w.TempDir()
 		w.wrapBoth(dir, `sed 's/-m recent/-m nosuchmatch/' | "$real" "$@"; exit`)

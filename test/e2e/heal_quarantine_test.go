@@ -32,7 +32,7 @@ func leadingTo(pod *lab.Pod) string {
 }
 
 func TestARejectedServiceKeepsItsLastGoodRules(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		bad, good := w.service("bad", ready(w.b1, w.b2)), w.service("good", ready(w.b1))
 		poison := w.newPoison(leadingTo(w.a2))
 		w.startWrapped(poison.dir, oftenCompare)
@@ -76,7 +76,7 @@ func TestARejectedServiceKeepsItsLastGoodRules(t *testing.T) {
 }
 
 func TestARejectedServiceIsRetriedUnprompted(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		web := w.service("web", ready(w.b1))
 		poison := w.newPoison(leadingTo(w.a2))
 		w.startWrapped(poison.dir)
@@ -91,7 +91,7 @@ func TestARejectedServiceIsRetriedUnprompted(t *testing.T) {
 }
 
 func TestRejectedServicesHoldUpNoStartAndCanBeDeleted(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		old := w.service("old", ready(w.b1), asNodePort)
 		w.start().Kill()
 		w.setEndpoints(old, ready(w.a2, w.b1)...)
@@ -117,7 +117,7 @@ func TestRejectedServicesHoldUpNoStartAndCanBeDeleted(t *testing.T) {
 }
 
 func TestAServiceWhoseAffinityIsRejectedServesWithoutIt(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1, w.b1))
 		poison := w.newPoison("--name KUBE-SEP-") // The check for the extension passes.
 		poison.on()
@@ -135,7 +135,7 @@ func TestAServiceWhoseAffinityIsRejectedServesWithoutIt(t *testing.T) {
 }
 
 func TestARejectedServiceFailsItsHealthCheckWithoutALocalPod(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1, w.b1), asLoadBalancer, externalLocal)
 		poison := w.newPoison(leadingTo(w.a2))
 		poison.on()
@@ -154,7 +154,7 @@ func TestARejectedServiceFailsItsHealthCheckWithoutALocalPod(t *testing.T) {
 }
 
 func TestRulesThatAreNoLongerAcceptedHoldUpNoRepair(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		bad, good := w.service("bad", ready(w.a2)), w.service("good", ready(w.b1))
 		poison := w.newPoison(leadingTo(w.a2))
 		w.startWrapped(poison.dir)

@@ -10,7 +10,7 @@ import (
 )
 
 func TestRejectedServicesHoldUpNobodyAndReturnTogether(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		const rejected = 8
 		good := w.service("good", ready(w.b1))
 		poison := w.newPoison(leadingTo(w.a2))
@@ -44,7 +44,7 @@ func TestRejectedServicesHoldUpNobodyAndReturnTogether(t *testing.T) {
 }
 
 func TestARejectedServiceCanTightenItsSourceRanges(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		web := w.exposed(ready(w.b1))
 		poison := w.newPoison(leadingTo(w.a2))
 		w.startWrapped(poison.dir)

@@ -151,7 +151,7 @@ func (w *ipvsWorld) converseAll(name string) (end func()) {
 
 func (w *ipvsWorld) awaitDrain() report.Drain {
 	w.Helper()
-	return *w.awaitReport("a drain with connections", func(s report.Status) bool { return s.Drain != nil && s.Drain.Connections > 0 }).Drain
+	return *w.awaitFullReport("a drain with connections", func(s report.Status) bool { return s.Drain != nil && s.Drain.Connections > 0 }).Drain
 }
 
 // traces returns a line for each thing of the ipvs mode's that node a has.
@@ -182,7 +182,7 @@ func (w *ipvsWorld) expectOnlyForeign(want ...netip.AddrPort) {
 func (w *ipvsWorld) awaitDrained() {
 	w.Helper()
 	w.awaitLog("IPVS is drained and removed")
-	w.awaitReport("no drain", func(s report.Status) bool { return s.Drain == nil && len(s.Leftovers) == 0 })
+	w.awaitFullReport("no drain", func(s report.Status) bool { return s.Drain == nil && len(s.Leftovers) == 0 })
 }
 
 // expectChangesFollowed fails if an old rule steers a connection, or refuses one.
@@ -210,7 +210,7 @@ func TestGuestIPVSDrainAndRollback(t *testing.T) {
 
 	w.startSluice()
 	first := w.awaitDrain()
-	w.awaitReport("the idle Service's two addresses gone", func(s report.Status) bool { return s.Drain.Addresses <= 4 })
+	w.awaitFullReport("the idle Service's two addresses gone", func(s report.Status) bool { return s.Drain.Addresses <= 4 })
 	closed := lab.Request{To: clusterIP(w.web).ips.Port(lab.IPv4, w.web.Spec.Ports[0].NodePort), Timeout: guestAnswer}
 	if result := w.client.Ask(closed); result.Outcome != lab.Refused {
 		t.Errorf("a NodePort on an address of kube-ipvs0 was %s", result)

@@ -29,7 +29,7 @@ func TestTheModeChoosesAddressesAndSuggestsAPlane(t *testing.T) {
 		inWorld(t, c.flags, func(w *world) {
 			web, empty := w.service("web", ready(w.b1), asNodePort), w.service("empty", nil, asNodePort)
 			w.start(strings.Fields(c.flags)...)
-			status := w.awaitReport(c.want, func(s report.Status) bool {
+			status := w.awaitFullReport(c.want, func(s report.Status) bool {
 				return fmt.Sprintf("%s on %s, %s", s.Mode, s.Dataplane, s.Scheduler) == c.want
 			})
 			w.awaitLog(fmt.Sprintf("mode=%q dataplane=%q", status.Mode, status.Dataplane))

@@ -26,7 +26,7 @@ func (w *world) launchBeside(options lab.ProxyOptions) (earlier *lab.Proxy) {
 func (w *world) awaitOtherProxy(evidence string, waiting bool) report.Status {
 	w.Helper()
 	w.awaitLog("Another proxy is at work.*" + evidence)
-	return w.awaitReport("another proxy, known by "+evidence, func(s report.Status) bool {
+	return w.awaitFullReport("another proxy, known by "+evidence, func(s report.Status) bool {
 		return s.OtherProxy != nil && strings.Contains(s.OtherProxy.Evidence, evidence) && s.OtherProxy.Waiting == waiting
 	})
 }
@@ -61,13 +61,13 @@ func TestSluiceWaitsForARunningProxy(t *testing.T) {
 			earlier := w.launchBeside(second)
 			w.awaitOtherProxy(c.evidence, true)
 			w.settle() // By the first proxy, while Sluice sees the same changes.
-			w.awaitReport("a healthy wait that outlasts two sync periods", func(s report.Status) bool {
+			w.awaitFullReport("a healthy wait that outlasts two sync periods", func(s report.Status) bool {
 				return s.Time.Sub(s.OtherProxy.Since).Seconds() > 2 && s.Healthy && !s.Synced
 			})
 			w.expectRulesIn(c.first.place)
 
 			w.must(earlier.Stop())
-			w.awaitReport("a finished takeover", func(s report.Status) bool { return s.Synced && s.OtherProxy == nil })
+			w.awaitFullReport("a finished takeover", func(s report.Status) bool { return s.Synced && s.OtherProxy == nil })
 			w.awaitStatus(lab.HealthURL+"/readyz", http.StatusOK)
 			w.expectRulesIn(string(lab.NFT))
 			load.expectOnly(lab.Served)
@@ -97,7 +97,7 @@ func TestABusyPortIsNoProxy(t *testing.T) {
 			}
 			w.service("web", ready(w.b1))
 			w.launch(w.a, w.options())
-			w.awaitReport("rules, and no other proxy", func(s report.Status) bool { return s.Synced && s.OtherProxy == nil })
+			w.awaitFullReport("rules, and no other proxy", func(s report.Status) bool { return s.Synced && s.OtherProxy == nil })
 		})
 	}
 }
@@ -111,12 +111,12 @@ func TestTheWaitCanBeOverridden(t *testing.T) {
 		options.Env = []string{"SLUICE_WAIT_FOR_OTHER_PROXY=false"}
 		upstream := w.launchBeside(options)
 		w.awaitOtherProxy("/proxyMode", false)
-		w.awaitReport("rules", func(s report.Status) bool { return s.Synced })
+		w.awaitFullReport("rules", func(s report.Status) bool { return s.Synced })
 		w.settle()
 		w.expectRulesIn(string(lab.NFT), string(lab.Legacy)) // A running proxy keeps its own.
 
 		w.must(upstream.Stop())
-		w.awaitReport("nothing left of it", func(s report.Status) bool { return s.OtherProxy == nil && len(s.Leftovers) == 0 })
+		w.awaitFullReport("nothing left of it", func(s report.Status) bool { return s.OtherProxy == nil && len(s.Leftovers) == 0 })
 		w.expectRulesIn(string(lab.NFT))
 	})
 }

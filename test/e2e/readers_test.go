@@ -20,7 +20,7 @@ import (
 func TestEveryIPTablesReadsWhatEveryOtherWrote(t *testing.T) {
 	t.Parallel()
 	for _, writer := range debian.Suites {
-		for _, backend := range lab.Backends {
+		for _, backend := range lab.IPTablesBackends {
 			variant(t, string(backend)+"-"+writer.IPTables, sluiceBinary, backend, func(w *world) {
 				web, last := w.everyKindOfService()
 				w.startWrapped(w.toolsOf(writer).Bin())

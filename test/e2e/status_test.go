@@ -112,7 +112,7 @@ func TestExplainFindsAServiceByEachOfItsNames(t *testing.T) {
 }
 
 func TestStatusAndExplainSayThatWritesFail(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1))
 		crash := fault{w, w.TempDir()}
 		w.wrap(crash.dir, lab.IPv4, fmt.Sprintf(`if [ -e '%s/on' ]; then kill -KILL $$; fi`, crash.dir))

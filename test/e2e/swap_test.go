@@ -67,8 +67,8 @@ func (w *world) expectRulesIn(places ...string) {
 	}
 }
 
-// awaitReport waits for a status of node a's proxy that passes a test.
-func (w *world) awaitReport(what string, test func(report.Status) bool) (status report.Status) {
+// awaitFullReport waits for a status of node a's proxy that passes a test.
+func (w *world) awaitFullReport(what string, test func(report.Status) bool) (status report.Status) {
 	w.Helper()
 	w.eventually(func() (err error) {
 		if status, err = askSluice[report.Status](w.proxies[w.a], "status"); err == nil && !test(status) {
@@ -146,7 +146,7 @@ func TestRetiringCanBeTurnedOff(t *testing.T) {
 			w.service("web", ready(w.b1))
 			w.startOn(w.a, w.optionsFor(setup{false, place}, lab.NFT))
 			proxy := w.start("--retire-leftovers=false")
-			w.awaitReport("the leftovers of both families", func(s report.Status) bool { return len(s.Leftovers) == 2 })
+			w.awaitFullReport("the leftovers of both families", func(s report.Status) bool { return len(s.Leftovers) == 2 })
 			w.awaitLog("Found leftover Service rules.*" + place)
 			w.expectRulesIn(string(lab.NFT), place)
 			answer, err := askSluice[report.Explanation](proxy, "explain", w.namespace+"/web")

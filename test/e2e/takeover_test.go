@@ -146,7 +146,7 @@ func (w *world) awaitUpstreamNAT(want map[string]lab.Rules) {
 }
 
 func TestARestartRewritesNothing(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		web := w.exposed(ready(w.a1, w.b1), externalLocal, sourceRanges("192.0.2.0/24"))
 		w.service("sticky", ready(w.a1, w.b1, w.b2), affinity(3600))
 		w.service("empty", nil, asNodePort)

@@ -43,8 +43,8 @@ func (w *world) startTop(args ...string) (finish func() report.Top) {
 	}
 }
 
-// send makes requests, and wants one outcome of them all.
-func (w *world) send(from *lab.Namespace, to target, count int, outcome lab.Outcome) {
+// connectTimes makes requests, and wants one outcome of them all.
+func (w *world) connectTimes(from *lab.Namespace, to target, count int, outcome lab.Outcome) {
 	w.Helper()
 	w.must(tally(burst(from, to, count)).Only(outcome))
 }
@@ -68,14 +68,14 @@ func TestTopCountsConnections(t *testing.T) {
 			request.Timeout = 10 * time.Millisecond
 			w.client.Ask(request)
 		}
-		w.send(w.client, clusterIP(web).over(lab.TCP), 40, lab.Served)
-		w.send(w.outside, nodePort(w.a, web).over(lab.TCP), 20, lab.Served)
+		w.connectTimes(w.client, clusterIP(web).over(lab.TCP), 40, lab.Served)
+		w.connectTimes(w.outside, nodePort(w.a, web).over(lab.TCP), 20, lab.Served)
 		for _, from := range []*lab.Namespace{w.client, w.a.Namespace} {
-			w.send(from, clusterIP(empty).over(lab.TCP), 80, lab.Refused)
-			w.send(from, clusterIP(closed).over(lab.TCP), 10, lab.Refused)
+			w.connectTimes(from, clusterIP(empty).over(lab.TCP), 80, lab.Refused)
+			w.connectTimes(from, clusterIP(closed).over(lab.TCP), 10, lab.Refused)
 		}
-		w.send(w.outside, nodePort(w.a, empty), 40, lab.Refused)
-		w.send(w.client, clusterIP(closed).over(lab.UDP), 4, lab.Refused)
+		w.connectTimes(w.outside, nodePort(w.a, empty), 40, lab.Refused)
+		w.connectTimes(w.client, clusterIP(closed).over(lab.UDP), 4, lab.Refused)
 		// These rewrite the chains in which the refusals were counted.
 		w.service("also-empty", nil, asNodePort)
 		w.settle()
@@ -135,9 +135,9 @@ func TestMetricsOfServicesAreBounded(t *testing.T) {
 		await("open_flows", w.namespace+"/web-1", 2)
 		before := w.metrics().Sum("sluice_service_connections_total")
 
-		w.send(w.client, clusterIP(unlisted), 8, lab.Served)
-		w.send(w.client, clusterIP(first), 12, lab.Served)
-		w.send(w.client, clusterIP(second).over(lab.TCP), 6, lab.Refused)
+		w.connectTimes(w.client, clusterIP(unlisted), 8, lab.Served)
+		w.connectTimes(w.client, clusterIP(first), 12, lab.Served)
+		w.connectTimes(w.client, clusterIP(second).over(lab.TCP), 6, lab.Refused)
 		await("refusals_total", "other", 6)
 		metrics := w.metrics()
 		if got := metrics.Sum("sluice_service_connections_total") - before; got < 12 || got > 14 || metrics.Sum("sluice_service_connections_total", "service=other") != 0 {
@@ -146,7 +146,7 @@ func TestMetricsOfServicesAreBounded(t *testing.T) {
 
 		w.remove(first)
 		await("connections_total", w.namespace+"/web-1", 0)
-		w.send(w.client, clusterIP(second).over(lab.TCP), 4, lab.Refused)
+		w.connectTimes(w.client, clusterIP(second).over(lab.TCP), 4, lab.Refused)
 		await("refusals_total", w.namespace+"/web-2", 4)
 	})
 }

@@ -37,7 +37,7 @@ func (w *world) expectSomeRule(table, pattern string) {
 }
 
 func TestUpgradeFromTheReleaseAndBack(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		wide := w.service("wide", ready(w.a1, w.b1), asNodePort, portsFrom1000(lab.TCP, lab.UDP))
 		empty := w.service("empty", nil, portsFrom1000(lab.TCP))
 		self := w.service("self", ready(w.a2))
@@ -78,7 +78,7 @@ func TestUpgradeFromTheReleaseAndBack(t *testing.T) {
 }
 
 func TestRangesOfPortsWithAndWithoutMultiport(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		wide := w.service("wide", ready(w.b1), portsFrom1000(lab.TCP, lab.UDP, corev1.ProtocolSCTP))
 		ips := clusterIP(wide).ips
 		expectEachPort := func(ports ...int32) {

@@ -35,7 +35,7 @@ func (n echoNode) Status() report.Status {
 
 func (echoNode) ServiceNames() []string { return []string{"default/web"} }
 
-func (n echoNode) Explain(q report.Query) (report.Explanation, error) {
+func (n echoNode) ExplainContext(_ context.Context, q report.Query) (report.Explanation, error) {
 	switch q.Target {
 	case "slow":
 		<-n.release

@@ -89,7 +89,7 @@ func examineWith(t *testing.T, overrides Overrides, name string, adjustments ...
 	t.Helper()
 	proc, err := procfs.NewDefaultFS()
 	must(t, err)
-	e := newExam(t.Context(), discoverSettings(overrides), proc, time.Minute)
+	e := newExam(t.Context(), discoverSettings(t.Context(), overrides), proc, time.Minute)
 	for _, adjust := range adjustments {
 		adjust(e)
 	}

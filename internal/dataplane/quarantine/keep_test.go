@@ -1,4 +1,4 @@
-package iptables
+package quarantine
 
 import (
 	"net/netip"
