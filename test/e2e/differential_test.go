@@ -28,6 +28,7 @@ type pairing struct {
 var pairings = []pairing{
 	{lab.NFT, lab.Legacy},
 	{lab.Legacy, lab.Legacy},
+	{lab.NFTables, lab.NFTables},
 }
 
 // An allowance is a deliberate difference that probes can see. It counts only while
@@ -109,6 +110,9 @@ func (w *world) detourThroughA() {
 // startBoth starts or restarts both proxies. Settling then waits for both.
 func (t *twins) startBoth(flags ...string) {
 	t.Helper()
+	if t.upstream.backend == lab.NFTables {
+		flags = append(slices.Clip(flags), "--proxy-mode=nftables")
+	}
 	options := t.upstream.options(append(slices.Clone(flags), "--hostname-override="+t.a.Name)...)
 	options.Kubeconfig = t.view.Kubeconfig
 	upstream := t.launch(t.upstream.a, options)
@@ -116,7 +120,9 @@ func (t *twins) startBoth(flags ...string) {
 	t.must(upstream.WaitReady(t.Context(), patience))
 }
 
-func (t *twins) documented(a allowance) bool { return strings.Contains(t.differences, "\n| "+a.row+" |") }
+func (t *twins) documented(a allowance) bool {
+	return strings.Contains(t.differences, "\n| "+a.row+" |")
+}
 
 func (t *twins) allows(f finding) bool {
 	return slices.ContainsFunc(allowances, func(a allowance) bool { return a.covers(f) && t.documented(a) })

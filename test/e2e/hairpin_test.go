@@ -25,13 +25,16 @@ func (w *world) expectHairpins(options lab.ProxyOptions) {
 	for family, ip := range clusterIP(remote).ips {
 		w.must(w.b.Route(netip.PrefixFrom(ip, ip.BitLen()), w.a.IPs[family]))
 	}
-	w.iptables("-P", "FORWARD", "DROP")
+	policy := w.backend != lab.NFTables // No table of nftables can undo another's drop.
+	if policy {
+		w.iptables("-P", "FORWARD", "DROP")
+	}
 	w.startOn(w.a, options)
 
 	w.expect(w.a1.Namespace, clusterIP(local), masqueradedTo(w.a1))
 	w.expect(w.b1.Namespace, clusterIP(remote), masqueradedTo(w.b1))
 	for _, request := range clusterIP(local).over(lab.UDP).requests() {
-		if request.Timeout = loadPause * 20; w.client.Ask(request).Outcome != lab.Lost {
+		if request.Timeout = loadPause * 20; policy && w.client.Ask(request).Outcome != lab.Lost {
 			w.Errorf("%s is no hairpin, but passed the policy", request)
 		}
 	}

@@ -38,6 +38,7 @@ type plane struct {
 var planes = []plane{
 	{"nft", "iptables", lab.NFT},
 	{"legacy", "iptables", lab.Legacy},
+	{"nftables", "nftables", lab.NFTables},
 }
 
 // A world is a cluster with Sluice on node a.

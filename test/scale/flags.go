@@ -27,8 +27,8 @@ func (f *flags) register(cmd *cobra.Command) {
 	set.SortFlags = false
 	set.StringSliceVar(&f.profiles, "profiles", []string{"10000x15"}, "cluster sizes: SERVICESxENDPOINTS_EACH or SERVICES:ENDPOINTS_IN_ALL")
 	set.StringSliceVar(&f.proxies, "proxies",
-		[]string{results.SluiceNFT, results.SluiceLegacy, results.UpstreamLegacy, results.UpstreamNFTables, results.UpstreamNFT},
-		"proxies, also as NAME={nft,legacy,nftables}:BINARY; with none, only fill the cache and rewrite the report")
+		[]string{results.SluiceNFT, results.SluiceLegacy, results.SluiceNFTables, results.UpstreamLegacy, results.UpstreamNFTables, results.UpstreamNFT},
+		"proxies, also as sluice-nft+rr or NAME={nft,legacy,nftables}:BINARY; with none, only fill the cache and rewrite the report")
 	set.StringSliceVar(&o.Measurements, "measure", bench.Measurements(), "measurements")
 	set.StringVar(&f.out, "out", "scale-results", "output folder; new figures replace their like in it, and others stay")
 	set.StringVar(&f.sluice, "sluice", "bin/sluice", "Sluice's binary")

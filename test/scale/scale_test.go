@@ -66,7 +66,7 @@ func plausible(f results.Figure) bool {
 		return f.Value > 0.95 && f.Value < 1.05
 	case results.APIStartRequests, results.APIRestartRequests:
 		return f.Value >= 2 // Services and slices.
-	case results.Remove, results.ChurnRemove, results.ConntrackRemove, results.LockShare,
+	case results.KernelMemory, results.Remove, results.ChurnRemove, results.ConntrackRemove, results.LockShare,
 		results.IdleCPU, results.APIRestRequests, results.APIRestBytes:
 		return f.Value >= 0 // These can be over before anything is seen.
 	default:

@@ -41,6 +41,7 @@ var checks = []check{
 	{"nodeport-conflicts", checkPortConflicts},
 	{"nodeport-close-wait", checkCloseWait},
 	{"service-endpoints", checkEmptyServices},
+	{"service-target-ports", checkTargetPorts},
 	{"service-finalizers", checkFinalizers},
 	{"orphaned-slices", checkOrphanedSlices},
 	{"apiserver-reachable", checkAPIServersAnswer},

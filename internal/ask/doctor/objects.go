@@ -7,6 +7,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/intstr"
 	netutils "k8s.io/utils/net"
 	"k8s.io/utils/ptr"
 )
@@ -21,8 +22,10 @@ type service struct {
 	exposed    bool
 	ipv4, ipv6 bool
 	nodePorts  []port
-	deleted    time.Time
-	finalizers []string
+	// namedTargets are the ports whose targetPort is a name, if the Service selects pods.
+	namedTargets []corev1.ServicePort
+	deleted      time.Time
+	finalizers   []string
 }
 
 func newService(s *corev1.Service) service {
@@ -39,6 +42,11 @@ func newService(s *corev1.Service) service {
 	}
 	for _, ip := range s.Spec.ClusterIPs {
 		result.ipv4, result.ipv6 = result.ipv4 || netutils.IsIPv4String(ip), result.ipv6 || netutils.IsIPv6String(ip)
+	}
+	for _, p := range s.Spec.Ports {
+		if p.TargetPort.Type == intstr.String && len(s.Spec.Selector) > 0 {
+			result.namedTargets = append(result.namedTargets, p)
+		}
 	}
 	if !result.exposed {
 		return result
@@ -61,6 +69,7 @@ type endpointSlice struct {
 	owner             types.UID
 	endpoints, usable int
 	ports             []port
+	portNames         []string
 }
 
 func newEndpointSlice(s *discoveryv1.EndpointSlice) endpointSlice {
@@ -75,6 +84,7 @@ func newEndpointSlice(s *discoveryv1.EndpointSlice) endpointSlice {
 		}
 	}
 	for _, p := range s.Ports {
+		result.portNames = append(result.portNames, ptr.Deref(p.Name, ""))
 		result.ports = append(result.ports, port{int(ptr.Deref(p.Port, 0)), ptr.Deref(p.Protocol, corev1.ProtocolTCP)})
 	}
 	for _, endpoint := range s.Endpoints {

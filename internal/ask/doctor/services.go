@@ -3,6 +3,7 @@ package doctor
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 )
@@ -10,18 +11,24 @@ import (
 // finalizerPatience is longer than a cloud takes to remove a load balancer.
 const finalizerPatience = 5 * time.Minute
 
-func checkEmptyServices(_ context.Context, e *exam) (Outcome, error) {
+// servicesWithSlices returns the Services, and the slices under each one's name.
+func (e *exam) servicesWithSlices() ([]service, map[string][]endpointSlice, error) {
 	services, err := e.services()
 	if err != nil {
-		return Outcome{}, err
+		return nil, nil, err
 	}
 	endpointSlices, err := e.slices()
-	if err != nil {
-		return Outcome{}, err
-	}
 	byService := map[string][]endpointSlice{}
 	for _, s := range endpointSlices {
 		byService[s.service] = append(byService[s.service], s)
+	}
+	return services, byService, err
+}
+
+func checkEmptyServices(_ context.Context, e *exam) (Outcome, error) {
+	services, byService, err := e.servicesWithSlices()
+	if err != nil {
+		return Outcome{}, err
 	}
 	var details []string
 	for _, s := range services {
@@ -50,6 +57,39 @@ func checkEmptyServices(_ context.Context, e *exam) (Outcome, error) {
 		Details:     details,
 		Consequence: "Connections to them are refused, and their load balancers mark every node as down.",
 		Fix:         "Compare the selector in `kubectl -n NAMESPACE describe service NAME` with the pods' labels and readiness, or delete the Service if it is unused.",
+	}, nil
+}
+
+// checkTargetPorts relies on the EndpointSlice controller, which lists a pod that
+// lacks the named port in a slice without that port.
+func checkTargetPorts(_ context.Context, e *exam) (Outcome, error) {
+	services, byService, err := e.servicesWithSlices()
+	if err != nil {
+		return Outcome{}, err
+	}
+	var details []string
+	for _, s := range services {
+		for _, p := range s.namedTargets {
+			var selected, found bool
+			for _, slice := range byService[s.name] {
+				if slice.endpoints > 0 && !slice.predates(s) {
+					selected, found = true, found || slices.Contains(slice.portNames, p.Name)
+				}
+			}
+			if selected && !found {
+				details = append(details, fmt.Sprintf("%s: no pod has a %s port named %q", s.name, p.Protocol, p.TargetPort.StrVal))
+			}
+		}
+	}
+	if len(details) == 0 {
+		return pass("Some pod has each named targetPort."), nil
+	}
+	return Outcome{
+		Result:      Warn,
+		Finding:     fmt.Sprintf("No pod has the targetPort of %s.", count(len(details), "Service port")),
+		Details:     details,
+		Consequence: "Connections to them are refused, though the pods are ready.",
+		Fix:         "Give a container's port that name, or change the Service's targetPort to a name or number that the pods have.",
 	}, nil
 }
 

@@ -46,7 +46,7 @@ var steps = []step{
 
 // ownNodeSteps need no started proxy: each begins on a node of its own.
 var ownNodeSteps = []step{
-	{"takeover", (*session).measureTakeover, func(s *session) bool { return s.proxy.Mode != modeNFTables }},
+	{"takeover", (*session).measureTakeover, nil},
 	{"stalls", (*session).measureStalls, func(s *session) bool { return lab.IsSluice(s.proxy.Binary) }},
 	{"affinity", (*session).measureAffinity, nil},
 }

@@ -3,6 +3,7 @@ package bench
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -40,6 +41,9 @@ func (s *session) measureChurn(ctx context.Context) error {
 		return err
 	}
 	updates := float64(s.updatesIn(s.Churn))
+	if lags := slices.Sorted(slices.Values(s.samples[results.ChurnLag])); len(lags) > 0 {
+		s.add(results.ChurnLagTail, lags[len(lags)*99/100])
+	}
 	s.add(results.ChurnCPU, c.cores(c.cpu))
 	s.add(results.ChurnOwnCPU, c.ownCPU.Seconds()/updates)
 	s.add(results.ChurnRate, updates/c.wall.Seconds())

@@ -10,6 +10,7 @@ import (
 
 	"github.com/sluice/sluice/test/scale/probe"
 	"github.com/sluice/sluice/test/scale/results"
+	"github.com/sluice/sluice/test/scale/usage"
 )
 
 // measureStarts leaves the proxy running and at rest.
@@ -18,7 +19,7 @@ func (s *session) measureStarts(ctx context.Context) error {
 		return s.coldStart(ctx, s.proxy, startMetrics{})
 	}
 	for range s.Starts {
-		if err := s.coldStart(ctx, s.proxy, startMetrics{results.Start, results.StartSwept, results.StartMemory}); err != nil {
+		if err := s.coldStart(ctx, s.proxy, startMetrics{results.Start, results.StartSwept, results.StartMemory, results.KernelMemory}); err != nil {
 			return err
 		}
 	}
@@ -26,13 +27,17 @@ func (s *session) measureStarts(ctx context.Context) error {
 }
 
 // startMetrics names the figures of a cold start. Empty ones are not wanted.
-type startMetrics struct{ live, swept, memory results.Metric }
+type startMetrics struct{ live, swept, memory, kernel results.Metric }
 
 func (s *session) coldStart(ctx context.Context, proxy Proxy, m startMetrics) error {
 	if err := s.freshNode(ctx); err != nil {
 		return err
 	}
 	s.logf("cold start of %s", proxy.Name)
+	kernelBefore, err := usage.KernelMemory()
+	if err != nil {
+		return err
+	}
 	measured := s.meter()
 	launched, err := s.launch(proxy)
 	if err != nil {
@@ -46,6 +51,11 @@ func (s *session) coldStart(ctx context.Context, proxy Proxy, m startMetrics) er
 	if err := s.addMemoryAtRest(ctx, m.memory); err != nil {
 		return err
 	}
+	kernel, err := usage.KernelMemory()
+	if err != nil {
+		return err
+	}
+	s.add(m.kernel, float64(max(0, kernel-kernelBefore)))
 	s.startCost, err = measured()
 	return err
 }
@@ -83,10 +93,10 @@ func (s *session) replaceProcess(ctx context.Context, metric results.Metric) err
 	return s.awaitQuiet(ctx)
 }
 
-// measureTakeover replaces upstream's iptables mode, on the same backend, under traffic.
+// measureTakeover replaces upstream, in the same mode and on the same backend, under traffic.
 func (s *session) measureTakeover(ctx context.Context) error {
 	const trafficRate = 500
-	if err := s.coldStart(ctx, Proxy{"upstream", s.Upstream, s.proxy.Mode}, startMetrics{}); err != nil {
+	if err := s.coldStart(ctx, Proxy{Name: "upstream", Binary: s.Upstream, Mode: s.proxy.Mode}, startMetrics{}); err != nil {
 		return fmt.Errorf("start upstream: %w", err)
 	}
 	addresses := s.servedAddresses()

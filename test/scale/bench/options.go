@@ -64,13 +64,13 @@ func (o Options) wants(measurement string) bool { return slices.Contains(o.Measu
 
 func (o Options) updatesIn(d time.Duration) int { return int(d.Seconds() * float64(o.ChurnRate)) }
 
-// Mode is an iptables backend, or upstream's nftables mode.
+// Mode is an iptables backend, or the nftables mode.
 type Mode string
 
 const (
 	modeNFT      = Mode(lab.NFT)
 	modeLegacy   = Mode(lab.Legacy)
-	modeNFTables = Mode("nftables")
+	modeNFTables = Mode(lab.NFTables)
 )
 
 // Proxy is a binary that takes kube-proxy's flags, in one mode.
@@ -78,30 +78,35 @@ type Proxy struct {
 	Name   string
 	Binary string
 	Mode   Mode
+	// Scheduler, if set, makes Sluice stand in for the ipvs mode with that scheduler.
+	Scheduler string
 }
 
 var customProxy = regexp.MustCompile(`^([\w.-]+)=(nft|legacy|nftables):(.+)$`)
 
-// ParseProxy reads one of the standard names, or NAME=MODE:BINARY.
+// ParseProxy reads one of the standard names, or NAME=MODE:BINARY. Sluice's may end in "+" and a scheduler of IPVS.
 func ParseProxy(spec, sluice, upstream string) (Proxy, error) {
-	switch spec {
-	case results.SluiceNFT, results.SluiceLegacy:
-		return Proxy{spec, sluice, Mode(strings.TrimPrefix(spec, "sluice-"))}, nil
+	switch name, scheduler, _ := strings.Cut(spec, "+"); name {
+	case results.SluiceNFT, results.SluiceLegacy, results.SluiceNFTables:
+		return Proxy{spec, sluice, Mode(strings.TrimPrefix(name, "sluice-")), scheduler}, nil
 	case results.UpstreamNFT, results.UpstreamLegacy, results.UpstreamNFTables:
-		return Proxy{spec, upstream, Mode(strings.TrimPrefix(spec, "upstream-"))}, nil
+		return Proxy{Name: name, Binary: upstream, Mode: Mode(strings.TrimPrefix(name, "upstream-"))}, nil
 	}
 	if m := customProxy.FindStringSubmatch(spec); m != nil {
-		return Proxy{m[1], m[3], Mode(m[2])}, nil
+		return Proxy{Name: m[1], Binary: m[3], Mode: Mode(m[2])}, nil
 	}
-	return Proxy{}, fmt.Errorf("proxy %q: want sluice-{nft,legacy}, upstream-{nft,legacy,nftables} or NAME={nft,legacy,nftables}:BINARY", spec)
+	return Proxy{}, fmt.Errorf("proxy %q: want sluice-{nft,legacy,nftables}[+SCHEDULER], upstream-{nft,legacy,nftables} or NAME={nft,legacy,nftables}:BINARY", spec)
 }
 
 func (p Proxy) options(kubeconfig string) lab.ProxyOptions {
 	// The range covers the endpoints and the client, so that no probe is masqueraded.
 	o := lab.ProxyOptions{Binary: p.Binary, Kubeconfig: kubeconfig, Flags: []string{"--cluster-cidr=10.128.0.0/9"}}
-	if p.Mode == modeNFTables {
+	switch {
+	case p.Scheduler != "":
+		o.Flags, o.Backend = append(o.Flags, "--proxy-mode=ipvs", "--ipvs-scheduler="+p.Scheduler), lab.Backend(p.Mode)
+	case p.Mode == modeNFTables:
 		o.Flags = append(o.Flags, "--proxy-mode=nftables")
-	} else {
+	default:
 		o.Flags, o.Backend = append(o.Flags, "--proxy-mode=iptables"), lab.Backend(p.Mode)
 	}
 	return o

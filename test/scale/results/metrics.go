@@ -14,6 +14,8 @@ const (
 	Remove       Metric = "remove"
 	NewService   Metric = "new-service"
 	ChurnLag     Metric = "churn-lag"
+	ChurnLagTail Metric = "churn-lag-p99"
+	KernelMemory Metric = "kernel-memory"
 	ChurnRemove  Metric = "churn-remove"
 	ChurnCPU     Metric = "churn-cpu"
 	StartMemory  Metric = "start-memory"
@@ -86,11 +88,13 @@ var descriptions = []description{
 	{Remove, seconds, "Endpoint removed", true},
 	{NewService, seconds, "New Service", true},
 	{ChurnLag, seconds, "Lag of a change in churn", true},
+	{ChurnLagTail, seconds, "Lag of a change in churn, 99th percentile", true},
 	{ChurnRemove, seconds, "Endpoint removed in churn", true},
 	{ChurnCPU, cores, "CPU in churn", true},
 	{Memory, bytes, "Resident memory", true},
 	{PeakMemory, bytes, "Peak memory with children", true},
 	{StartMemory, bytes, "Resident memory after the cold start", true},
+	{KernelMemory, bytes, "The kernel's memory after the cold start", true},
 	{StartSwept, seconds, "Cold start and the sweep that confirms it", true},
 	{Connect, seconds, "Connect time", true},
 	{IdleCPU, cores, "Idle CPU", true},

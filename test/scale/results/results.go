@@ -19,6 +19,7 @@ import (
 const (
 	SluiceNFT        = "sluice-nft"
 	SluiceLegacy     = "sluice-legacy"
+	SluiceNFTables   = "sluice-nftables"
 	UpstreamLegacy   = "upstream-legacy"
 	UpstreamNFT      = "upstream-nft"
 	UpstreamNFTables = "upstream-nftables"

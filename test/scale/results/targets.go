@@ -11,10 +11,10 @@ const headlineProfile = "10000x15"
 
 // A target bounds one of Sluice's figures, on each backend.
 type target struct {
-	profile     string // Empty for every profile.
-	metric      Metric
-	nft, legacy float64 // The limit, as a multiple of the reference if there is one.
-	reference   *reference
+	profile               string // Empty for every profile.
+	metric                Metric
+	nft, legacy, nftables float64 // The limit, as a multiple of the reference if there is one.
+	reference             *reference
 }
 
 // A reference is the figure that a target is relative to. Empty fields are the judged figure's own.
@@ -35,50 +35,50 @@ var ownSmall = &reference{Key: Key{Profile: "1000x15"}}
 var atRest = &reference{Key: Key{Metric: StallRest}}
 
 var targets = []target{
-	{headlineProfile, Start, 1 / 2.5, 1 / 5.0, upstream(Start)},
-	{headlineProfile, Restart, 1 / 6.0, 1 / 8.0, upstream(Restart)},
-	{headlineProfile, Add, 1 / 12.0, 1 / 4.0, upstream(Add)},
-	{headlineProfile, Remove, 1 / 100.0, 1 / 3.5, upstream(Remove)},
-	{headlineProfile, NewService, 1 / 15.0, 1 / 5.0, upstream(NewService)},
-	{headlineProfile, ChurnLag, 1 / 8.0, 1 / 2.0, upstream(ChurnLag)},
-	{headlineProfile, ChurnCPU, 0.6, 0.7, upstream(ChurnCPU)},
-	{headlineProfile, Memory, 1 / 5.0, 1 / 5.0, upstream(Memory)},
-	{headlineProfile, PeakMemory, 1 / 4.0, 1 / 3.0, upstream(PeakMemory)},
+	{headlineProfile, Start, 1 / 2.5, 1 / 5.0, 1 / 6.0, upstream(Start)},
+	{headlineProfile, Restart, 1 / 6.0, 1 / 8.0, 1 / 8.0, upstream(Restart)},
+	{headlineProfile, Add, 1 / 12.0, 1 / 4.0, 1 / 150.0, upstream(Add)},
+	{headlineProfile, Remove, 1 / 100.0, 1 / 3.5, 1 / 150.0, upstream(Remove)},
+	{headlineProfile, NewService, 1 / 15.0, 1 / 5.0, 1 / 200.0, upstream(NewService)},
+	{headlineProfile, ChurnLag, 1 / 8.0, 1 / 2.0, 1 / 150.0, upstream(ChurnLag)},
+	{headlineProfile, ChurnCPU, 0.6, 0.7, 0.25, upstream(ChurnCPU)},
+	{headlineProfile, Memory, 1 / 5.0, 1 / 5.0, 1 / 6.0, upstream(Memory)},
+	{headlineProfile, PeakMemory, 1 / 4.0, 1 / 3.0, 1 / 6.0, upstream(PeakMemory)},
 
 	// A full conntrack table is held to the same limits, against upstream with an empty one.
-	{headlineProfile, ConntrackAdd, 1 / 12.0, 1 / 4.0, upstream(Add)},
-	{headlineProfile, ConntrackRemove, 1 / 100.0, 1 / 3.5, upstream(Remove)},
-	{headlineProfile, ConntrackLag, 1 / 8.0, 1 / 2.0, upstream(ChurnLag)},
-	{headlineProfile, ConntrackCPU, 0.6, 0.7, upstream(ChurnCPU)},
-	{headlineProfile, ConntrackPeak, 1 / 4.0, 1 / 3.0, upstream(PeakMemory)},
+	{headlineProfile, ConntrackAdd, 1 / 12.0, 1 / 4.0, 1 / 150.0, upstream(Add)},
+	{headlineProfile, ConntrackRemove, 1 / 100.0, 1 / 3.5, 1 / 150.0, upstream(Remove)},
+	{headlineProfile, ConntrackLag, 1 / 8.0, 1 / 2.0, 1 / 150.0, upstream(ChurnLag)},
+	{headlineProfile, ConntrackCPU, 0.6, 0.7, 0.25, upstream(ChurnCPU)},
+	{headlineProfile, ConntrackPeak, 1 / 4.0, 1 / 3.0, 1 / 6.0, upstream(PeakMemory)},
 
-	{"10000x2", Connect, 1.4, 1.4, &reference{Key: Key{Proxy: UpstreamNFTables}}},
-	{"30000x2", Connect, 1.4, 1.4, ownSmall},
-	{headlineProfile, Start, 10, 10, ownSmall},
-	{headlineProfile, StartMemory, 10, 10, ownSmall},
-	{headlineProfile, ChangeOwnCPU, 1.25, 1.25, ownSmall}, // No growth, with a quarter for noise.
-	{"", IdleCPU, 0.01, 0.01, nil},
+	{"10000x2", Connect, 1.4, 1.4, 1.1, &reference{Key: Key{Proxy: UpstreamNFTables}}},
+	{"30000x2", Connect, 1.4, 1.4, 1.4, ownSmall},
+	{headlineProfile, Start, 10, 10, 10, ownSmall},
+	{headlineProfile, StartMemory, 10, 10, 10, ownSmall},
+	{headlineProfile, ChangeOwnCPU, 1.25, 1.25, 1.25, ownSmall}, // No growth, with a quarter for noise.
+	{"", IdleCPU, 0.01, 0.01, 0.005, nil},
 
-	{"1x5000", RollSpread, 1.25, 1.25, nil},
-	{"1x5000", RollSpreadAfter, 1.05, 1.05, nil},
-	{"1x5000", RollLag, 1, 1, upstream(RollLag)},
-	{"", RollStale, 0, 0, nil},
-	{"", TakeoverFailed, 0, 0, nil},
-	{"", FailedProbes, 0, 0, nil},
+	{"1x5000", RollSpread, 1.25, 1.25, 1.25, nil},
+	{"1x5000", RollSpreadAfter, 1.05, 1.05, 1.05, nil},
+	{"1x5000", RollLag, 1, 1, 1, upstream(RollLag)},
+	{"", RollStale, 0, 0, 0, nil},
+	{"", TakeoverFailed, 0, 0, 0, nil},
+	{"", FailedProbes, 0, 0, 0, nil},
 
-	{"", LockShare, 0.5, 0.5, nil},
+	{"", LockShare, 0.5, 0.5, 0.5, nil},
 	// An added endpoint takes one restore; a second one would make it twice that.
-	{headlineProfile, LockRelease, 1.5, 1.5, &reference{Key: Key{Metric: Add}}},
-	{"", LockRival, anyValue, anyValue, nil},
+	{headlineProfile, LockRelease, 1.5, 1.5, 1.5, &reference{Key: Key{Metric: Add}}},
+	{"", LockRival, anyValue, anyValue, anyValue, nil},
 
-	{"", StallRejected, 3, 3, atRest},
-	{"", StallExplain, 3, 3, atRest},
-	{"", StallHits, 3, 3, atRest},
-	{"", StallIdleClients, 3, 3, atRest},
-	{"", ExplainWide, 1, 1, nil},
+	{"", StallRejected, 3, 3, 3, atRest},
+	{"", StallExplain, 3, 3, 3, atRest},
+	{"", StallHits, 3, 3, 3, atRest},
+	{"", StallIdleClients, 3, 3, 3, atRest},
+	{"", ExplainWide, 1, 1, 1, nil},
 
-	{headlineProfile, Explain, 0.1, 0.1, nil},
-	{headlineProfile, ExplainNoCounters, 0.1, 0.1, nil},
+	{headlineProfile, Explain, 0.1, 0.1, 0.1, nil},
+	{headlineProfile, ExplainNoCounters, 0.1, 0.1, 0.1, nil},
 }
 
 // The outcomes of a verdict.
@@ -102,11 +102,11 @@ func (s *Set) verdicts() []verdict {
 			if t.profile != "" && t.profile != profile {
 				continue
 			}
-			if f, ok := s.Get(Key{profile, SluiceNFT, t.metric}); ok {
-				all = append(all, s.judge(f, t.nft, t.reference))
-			}
-			if f, ok := s.Get(Key{profile, SluiceLegacy, t.metric}); ok {
-				all = append(all, s.judge(f, t.legacy, t.reference))
+			limits := []float64{t.nft, t.legacy, t.nftables}
+			for i, proxy := range []string{SluiceNFT, SluiceLegacy, SluiceNFTables} {
+				if f, ok := s.Get(Key{profile, proxy, t.metric}); ok {
+					all = append(all, s.judge(f, limits[i], t.reference))
+				}
 			}
 		}
 	}

@@ -163,3 +163,18 @@ func machineBusy() (seconds float64, err error) {
 	t := s.CPUTotal
 	return t.User + t.Nice + t.System + t.IRQ + t.SoftIRQ + t.Steal, err
 }
+
+// KernelMemory is what the whole machine's kernel has allocated and cannot reclaim.
+func KernelMemory() (bytes int64, err error) {
+	fs, err := procfs.NewDefaultFS()
+	if err != nil {
+		return 0, err
+	}
+	info, err := fs.Meminfo()
+	for _, part := range []*uint64{info.SUnreclaimBytes, info.VmallocUsedBytes, info.PercpuBytes} {
+		if part != nil {
+			bytes += int64(*part)
+		}
+	}
+	return bytes, err
+}
