@@ -56,12 +56,13 @@ func (w *world) playCompare(where string, flags ...string) {
 	stale := decode[compare.Report](w, w.runSluice(1, "compare", "-o", "json", "--settle=1s"))
 	endpoint := func(pod *lab.Pod) string { return pod.IPs.Port(lab.IPv4, lab.TargetPort).String() }
 	old, current := fmt.Sprintf("{forwarded [%s %s]}", endpoint(w.a1), endpoint(w.b1)), fmt.Sprintf("{forwarded [%s %s]}", endpoint(w.a1), endpoint(w.b2))
+	unknown := map[bool]string{false: "not-a-service", true: "dropped"}[where == "nftables"]
 	for frontend, want := range map[string][]string{
 		frontendOf(clusterIP(web)):                     {"web: " + old + " " + current},
 		frontendOf(external):                           {"web: " + old + " " + current},
 		frontendOf(balancer):                           {"web: " + old + " " + current, "web: {dropped []} " + current},
 		frontendOf(clusterIP(doomed)):                  {fmt.Sprintf(": {forwarded [%s]} {not-a-service []}", endpoint(w.b1))},
-		frontendOf(clusterIP(added)):                   {fmt.Sprintf("added: {not-a-service []} {forwarded [%s]}", endpoint(w.a2))},
+		frontendOf(clusterIP(added)):                   {fmt.Sprintf("added: {%s []} {forwarded [%s]}", unknown, endpoint(w.a2))},
 		frontendOf(clusterIP(empty)):                   nil,
 		fmt.Sprint(web.Spec.Ports[0].NodePort, "/TCP"): {"web: " + old + " " + current},
 	} {

@@ -76,7 +76,7 @@ func TestAWrongValueTouchesNoRule(t *testing.T) {
 		for field, replacement := range map[string][]string{
 			"masqueradeBit": {"masqueradeBit: null", "masqueradeBit: 32"},
 			"clusterCIDR":   {lab.ClusterCIDR, "10.244.0.0/33"},
-			"mode":          {`mode: ""`, "mode: ipvs"},
+			"mode":          {`mode: ""`, "mode: userspace"},
 		} {
 			proxy := w.launch(w.a, w.withConfig(replacement...))
 			code, err := proxy.Wait(patience)

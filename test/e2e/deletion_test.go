@@ -32,7 +32,7 @@ func dropFinalizer(s *corev1.Service) { s.Finalizers = nil }
 func expectRelease(w *world, getRidOf func(*corev1.Service), edits ...edit) {
 	w.start()
 	w.settle()
-	baseline := w.tables("nat", "filter")
+	baseline := w.restingTables("nat", "filter")
 	onPort := onFixedPort()
 	web := w.service("web", ready(w.a1, w.b1), append(edits, onPort)...)
 	port := nodePort(w.a, web)
@@ -169,7 +169,7 @@ func TestRoundsOfDeletionLeakNothing(t *testing.T) {
 		}
 		w.start()
 		w.settle()
-		rules := w.tables("nat", "filter")
+		rules := w.restingTables("nat", "filter")
 		round() // Some goroutines start with their first use.
 		w.settle()
 		baseline := w.usage()

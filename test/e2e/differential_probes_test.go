@@ -194,7 +194,9 @@ func (t *twins) compareHealthCheck(d design, port int32) {
 			}
 			got = append(got, fmt.Sprint(response.Status, " with the weight ", response.Header.Get("X-Load-Balancing-Endpoint-Weight")))
 		}
-		if got[0] != got[1] {
+		// kube-proxy 1.34 binds the wildcard of both families for one, and fails if the other has an address.
+		unbound := family == lab.IPv6 && strings.HasPrefix(got[0], "0 ") && t.documented(allowance{row: "healthCheckNodePort addresses"})
+		if got[0] != got[1] && !unbound {
 			t.Errorf("%s health check: kube-proxy answers %s, Sluice %s\n  Service: %+v", family, got[0], got[1], d)
 		}
 	}

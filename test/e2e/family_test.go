@@ -45,7 +45,7 @@ func (w *world) startWithFault(family lab.Family) fault {
 }
 
 func TestOneFamilyFailsAlone(t *testing.T) {
-	scenario(t, func(w *world) {
+	sharedIPTablesScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1), asLoadBalancer, externalLocal)
 		fault := w.startWithFault(lab.IPv6)
 

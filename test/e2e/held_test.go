@@ -115,7 +115,7 @@ func TestAConnectionThatReachesAHeldPortIsClosed(t *testing.T) {
 	})
 }
 
-func TestABusyPortIsServedAndHeldOnceItIsFree(t *testing.T) {
+func TestABusyPortIsServedAndLeftToItsProgram(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
 		web := w.service("web", ready(w.b1), asNodePort)
 		port := nodePort(w.a, web)
@@ -123,14 +123,16 @@ func TestABusyPortIsServedAndHeldOnceItIsFree(t *testing.T) {
 		w.must(err)
 		w.start()
 		w.expect(w.outside, port, masqueradedTo(w.b1))
-		w.awaitLog("Cannot hold a port")
+		w.awaitLog("Leaving a port")
 		w.awaitReport("the TCP NodePort as busy", func(s reported) bool {
 			return len(s.Ports.Busy) == 1 && s.Ports.Busy[0].Port == port.port && s.Ports.Busy[0].Protocol == "TCP"
 		})
 
+		w.must(other.Close()) // It restarts.
+		w.awaitChecks(3)
+		other, err = w.bind("tcp4", port.port)
+		w.must(err)
 		w.must(other.Close())
-		w.awaitLog("Holding a port that was busy")
-		w.must(w.checkHeld(port.port, true))
 	})
 }
 

@@ -114,7 +114,9 @@ func TestHealthCheckNodePort(t *testing.T) {
 	scenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1, w.a2, w.b1), asLoadBalancer, externalLocal)
 		w.updateNode(taintForRemoval)
-		w.iptables("-A", "INPUT", "-p", "tcp", "--dport", fmt.Sprint(web.Spec.HealthCheckNodePort), "-j", "DROP")
+		if w.backend != lab.NFTables { // No table of nftables can undo another's drop.
+			w.iptables("-A", "INPUT", "-p", "tcp", "--dport", fmt.Sprint(web.Spec.HealthCheckNodePort), "-j", "DROP")
+		}
 		w.start()
 		w.settle()
 		w.expectHealthCheck(web, http.StatusOK, 2)

@@ -47,8 +47,8 @@ func (w *world) changeEndpoints(service *corev1.Service, members ...member) {
 func TestEveryUpstreamMetricIsThere(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1), asNodePort, externalLocal)
-		w.start()
-		upstream := w.startOn(w.b, w.upstreamOptions())
+		w.startOn(w.a, w.optionsFor(setup{true, string(w.backend)}, w.backend))
+		upstream := w.startOn(w.b, w.optionsFor(setup{false, string(w.backend)}, w.backend))
 		w.changeEndpoints(web, w.b1.Endpoint)
 		w.settle()
 		for _, node := range []*lab.Node{w.a, w.b} {
@@ -59,7 +59,7 @@ func TestEveryUpstreamMetricIsThere(t *testing.T) {
 		theirs, err := upstream.Metrics()
 		w.must(err)
 		maps.DeleteFunc(theirs, func(name string, _ *dto.MetricFamily) bool { return !strings.HasPrefix(name, "kubeproxy_") })
-		if len(theirs) < 15 {
+		if len(theirs) < 12 {
 			w.Fatalf("upstream has only %v", slices.Sorted(maps.Keys(theirs)))
 		}
 		ours := w.metrics()

@@ -65,7 +65,7 @@ func TestWithoutIPTablesAutoTakesNFTables(t *testing.T) {
 		}
 		options.Flags = nil
 		w.startOn(w.a, options)
-		w.awaitLog("no such module.*instead")
+		w.awaitLog("instead.*no such module")
 		w.expectRulesIn(inNFTables)
 		w.expect(w.client, clusterIP(web), servedBy(w.b1))
 	})

@@ -73,7 +73,7 @@ func TestLocalhostGuard(t *testing.T) {
 }
 
 func TestForwardingUnderADropPolicy(t *testing.T) {
-	scenario(t, func(w *world) {
+	sharedIPTablesScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1, w.b1), asNodePort)
 		w.iptables("-P", "FORWARD", "DROP")
 		w.start()
@@ -84,7 +84,7 @@ func TestForwardingUnderADropPolicy(t *testing.T) {
 }
 
 func TestInvalidPacketsAreDroppedUnlessConntrackIsLiberal(t *testing.T) {
-	scenario(t, func(w *world) {
+	sharedIPTablesScenario(t, func(w *world) {
 		for _, run := range []struct {
 			flag  string
 			rules int

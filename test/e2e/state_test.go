@@ -33,6 +33,24 @@ func (w *world) awaitTables(want map[string]lab.Rules, names ...string) {
 	})
 }
 
+// restingTables is tables once the unused chains and sets of nftables are gone,
+// which stay for a while.
+func (w *world) restingTables(names ...string) (tables map[string]lab.Rules) {
+	w.Helper()
+	w.eventually(func() error {
+		tables = w.tables(names...)
+		for _, rules := range tables {
+			for _, line := range rules.Matching(`^:(service-sluice/|@.*-\d+ )`) {
+				if name := strings.Fields(line)[0][1:]; len(rules.Matching(`^-A \S+ .*`+name+`( |$)`)) == 0 {
+					return fmt.Errorf("nothing uses %s", name)
+				}
+			}
+		}
+		return nil
+	})
+	return tables
+}
+
 // awaitNoRules waits until no nat or filter line on node a matches.
 func (w *world) awaitNoRules(pattern string) {
 	w.Helper()

@@ -76,7 +76,7 @@ func TestStatusCountsWhatIsInTheKernel(t *testing.T) {
 		for _, family := range got.Families {
 			rules := 0
 			for _, table := range []string{"mangle", "nat", "filter"} {
-				rules += len(w.rules(family.Name, table).Matching("^-A (KUBE|SLUICE)-"))
+				rules += len(w.rules(family.Name, table).Matching("^-A (KUBE-|SLUICE-|[a-z@])")) - len(w.rules(family.Name, table).Matching(" type .* hook "))
 			}
 			// Each of web's two ports has two endpoints.
 			if family.Services != 2 || family.Endpoints != 4 || family.Rules != rules || family.Pending != 0 {
@@ -92,11 +92,11 @@ func TestExplainFindsAServiceByEachOfItsNames(t *testing.T) {
 		proxy := w.start()
 		result := w.outside.Ask(nodePort(w.a, web).only(lab.IPv4).requests()[0])
 		w.must(result.Err)
-		var chain string
-		_, err := fmt.Sscanf(w.rules(lab.IPv4, "nat").Matching("-p tcp .*DNAT").String(), "-A %s", &chain)
-		w.must(err)
-
-		for _, name := range []string{w.namespace + "/web", fmt.Sprint(nodePort(w.a, web).port), chain} {
+		names := []string{w.namespace + "/web", fmt.Sprint(nodePort(w.a, web).port)}
+		if w.backend != lab.NFTables { // There, Services share their chains.
+			names = append(names, w.chainsWith(lab.IPv4, "-p tcp .*DNAT --to")[0])
+		}
+		for _, name := range names {
 			answer, err := askSluice[struct{ Frontends []explained }](proxy, "explain", name, "--from", result.Client.Addr().String())
 			w.must(err)
 			if len(answer.Frontends) == 0 {

@@ -75,7 +75,7 @@ func (w *world) addTreesAndBuckets() {
 }
 
 func TestTakeoverAndRollback(t *testing.T) {
-	sluiceScenario(t, func(w *world) {
+	iptablesScenario(t, func(w *world) {
 		web := w.exposed(ready(w.a1, w.b1, w.b2), sourceRanges("192.0.2.0/24", "2001:db8::/64"))
 		local := w.service("local", ready(w.a1, w.a2, w.b1), asNodePort, externalLocal)
 		sticky := w.service("sticky", ready(w.a1, w.b1, w.b2), affinity(3600))
@@ -231,11 +231,12 @@ func TestCleanup(t *testing.T) {
 		}
 		for name, rules := range w.tables("mangle", "nat", "filter") {
 			// Kubelet shares KUBE-FIREWALL.
-			if left := rules.Matching("KUBE-|SLUICE"); len(left) != len(rules.Matching("KUBE-FIREWALL")) {
+			if left := rules.Matching("KUBE-|SLUICE|^:services"); len(left) != len(rules.Matching("KUBE-FIREWALL")) {
 				w.Errorf("%s still has:\n%s", name, left)
 			}
 		}
-		if len(w.rules(lab.IPv4, "filter").Matching("--dport 22|block incoming localnet")) != 2 {
+		guards := map[bool]int{true: 0, false: 1}[w.backend == lab.NFTables] // There it goes with the table.
+		if len(w.rules(lab.IPv4, "filter").Matching("--dport 22|block incoming localnet")) != 1+guards {
 			w.Errorf("want a foreign rule and the localhost guard to stay, got:\n%s", w.rules(lab.IPv4, "filter"))
 		}
 	})

@@ -59,6 +59,12 @@ func sluiceScenario(t *testing.T, play func(*world)) { onBackends(t, play, lab.B
 // of iptables-restore.
 func iptablesScenario(t *testing.T, play func(*world)) { onBackends(t, play, lab.IPTablesBackends...) }
 
+// sharedIPTablesScenario is iptablesScenario for what upstream does too.
+func sharedIPTablesScenario(t *testing.T, play func(*world)) {
+	iptablesScenario(t, play)
+	variant(t, "upstream", upstreamBinary, lab.Legacy, play)
+}
+
 // backendScenario is for what only one backend has.
 func backendScenario(t *testing.T, backend lab.Backend, play func(*world)) {
 	onBackends(t, play, backend)

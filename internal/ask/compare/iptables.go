@@ -131,7 +131,7 @@ func (r *iptablesRules) readBelow(ctx context.Context, kernel *iptrestore.Kernel
 		names = nil
 		for _, name := range level {
 			for _, rule := range r.chains[iptrestore.Chain{Table: table, Name: name}] {
-				names = append(names, rule[strings.LastIndexByte(rule, ' ')+1:]) // A jump ends with its chain.
+				names = append(names, summarize(rule).target)
 			}
 		}
 	}

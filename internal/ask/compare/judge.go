@@ -124,7 +124,8 @@ func deliberate(p *plan.Plan, mode string, t trial, verdict plan.Verdict) bool {
 	claim, _ := p.Winner(t.Frontend)
 	switch {
 	case verdict.Reason == plan.NoSuchFrontend:
-		return false
+		// That mode stops what goes to unused addresses and ports of the ServiceCIDRs, and so does Sluice in it.
+		return mode == modeNFTables && t.Frontend.Addr.IsValid() && t.kernel.Verdict != report.Forwarded
 	case verdict.Reason == plan.NotOnThisAddress:
 		// kube-proxy's rules for an empty NodePort cover every address. The port is closed either way.
 		return t.kernel.Verdict != report.Forwarded

@@ -11,6 +11,8 @@ import (
 
 	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/sluice/sluice/internal/plan"
 )
 
 // Load combines the parsed flags with the environment and the configuration
@@ -25,13 +27,12 @@ func (o *Options) Load() (*Settings, error) {
 	} else if err := o.fromFile(s); err != nil {
 		return nil, fmt.Errorf("configuration file %s: %w", o.ConfigFile, err)
 	}
+	if o.Cleanup && !slices.Contains(plan.Modes, string(s.Config.Mode)) {
+		s.Config.Mode = "" // Installers name the mode that they leave, whatever it was, and cleaning covers all.
+	}
 	s.applyMode()
 	if err := s.resolveNodeName(o.flag("hostname-override")); err != nil {
 		return nil, err
-	}
-	if o.Cleanup {
-		// Installers name the mode that they leave, whatever it was, and cleaning covers all.
-		s.Config.Mode = modeIPTables
 	}
 	if err := s.validate(); err != nil {
 		return nil, fmt.Errorf("invalid configuration: %w", err)

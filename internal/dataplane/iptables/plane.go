@@ -105,6 +105,7 @@ func (p *plane) Check(ctx context.Context, suspicious bool) ([]string, error) {
 		return nil, err
 	}
 	p.staged.repairing = true
+	p.writer.RequestCompare() // Whoever changed one table may have changed another.
 	phrases := []string{iptrestore.Summarize(found, func(chain iptrestore.Chain) string {
 		if owner := p.rules.Owner(chain.Name); owner != nil {
 			return "a chain of Service " + owner.Service.String()

@@ -115,6 +115,9 @@ func (p *plane) Check(_ context.Context, suspicious bool) ([]string, error) {
 	return drift, nil
 }
 
+// kubeProxysChain is one that kube-proxy always has, and this plane never.
+const kubeProxysChain = "firewall-check"
+
 // listen takes in the changes of other programs.
 func (p *plane) listen() {
 	events := p.session.Events(p.table)
@@ -125,8 +128,12 @@ func (p *plane) listen() {
 	})
 	p.mirror.note(events)
 	p.pace.auditWanted = p.pace.auditWanted || events.Lost
-	if events.Any() && p.written != nil {
-		p.drift, p.staged.repairing = append(p.drift, describe(events)), true
+	if !events.Any() || p.written == nil {
+		return
+	}
+	p.drift, p.staged.repairing = append(p.drift, describe(events)), true
+	if _, known := p.mirror.chains[kubeProxysChain]; events.Chains[kubeProxysChain] && !known {
+		p.drift = append(p.drift, dataplane.RewrittenByKubeProxy)
 	}
 }
 

@@ -137,18 +137,24 @@ func (b *Batch) SetRules(chain string, rules []ruleset.Rule) {
 func (b *Batch) expression(x expr.Any) {
 	e, family := &b.open, nfnetlink.Protocol(b.table.Family)
 	add := func(encoded []byte, err error) { *e, b.err = append(*e, encoded...), errors.Join(b.err, err) }
-	write, ok := x.(*expr.Payload)
-	if !ok || write.CsumFlags == 0 || write.CsumType != expr.CsumTypeNone {
-		add(expr.Marshal(family, x))
-		return
+	// complete adds an attribute that the library leaves out.
+	complete := func(name string, attribute func()) {
+		e.name(unix.NFTA_EXPR_NAME, name)
+		e.nested(unix.NFTA_EXPR_DATA, func() {
+			add(expr.MarshalExprData(family, x))
+			attribute()
+		})
 	}
-	// The library drops the flags for the transport checksum where the header
-	// has no checksum of its own, as in IPv6.
-	e.name(unix.NFTA_EXPR_NAME, "payload")
-	e.nested(unix.NFTA_EXPR_DATA, func() {
-		add(expr.MarshalExprData(family, x))
-		e.uint32(unix.NFTA_PAYLOAD_CSUM_FLAGS, write.CsumFlags)
-	})
+	write, _ := x.(*expr.Payload)
+	switch ct, _ := x.(*expr.Ct); {
+	case write != nil && write.CsumFlags != 0 && write.CsumType == expr.CsumTypeNone:
+		// The transport's checksum, where the header has none of its own, as in IPv6.
+		complete("payload", func() { e.uint32(unix.NFTA_PAYLOAD_CSUM_FLAGS, write.CsumFlags) })
+	case ct != nil && (ct.Key == unix.NFT_CT_DST_IP || ct.Key == unix.NFT_CT_DST_IP6):
+		complete("ct", func() { e.bytes(unix.NFTA_CT_DIRECTION, string([]byte{byte(ct.Direction)})) })
+	default:
+		add(expr.Marshal(family, x))
+	}
 }
 
 // Shape is the definition of a set, as the kernel compares it.

@@ -99,14 +99,16 @@ type IP struct {
 // For returns a family's IP.
 func For(family ipfamily.Family) IP {
 	ip := IP{Word: "ip", protocol: unix.NFPROTO_IPV4, destinationOffset: 16, checksum: expr.CsumTypeInet, checksumOffset: 10, portUnreachable: 3}
-	kind := nftables.TypeIPAddr
+	kind, original := nftables.TypeIPAddr, expr.CtKey(unix.NFT_CT_DST_IP)
 	if family == ipfamily.IPv6 {
-		ip, kind = IP{Word: "ip6", protocol: unix.NFPROTO_IPV6, destinationOffset: 24, portUnreachable: 4}, nftables.TypeIP6Addr
+		ip = IP{Word: "ip6", protocol: unix.NFPROTO_IPV6, destinationOffset: 24, portUnreachable: 4}
+		kind, original = nftables.TypeIP6Addr, unix.NFT_CT_DST_IP6
 	}
 	ip.Source = payload(ip.Word+" saddr", kind, expr.PayloadBaseNetworkHeader, ip.destinationOffset-kind.Bytes)
 	ip.Destination = payload(ip.Word+" daddr", kind, expr.PayloadBaseNetworkHeader, ip.destinationOffset)
 	ip.OriginalDestination = Value{"ct original " + ip.Word + " daddr", kind, func(register uint32) []expr.Any {
-		return []expr.Any{&expr.Ct{Key: expr.CtKeyDST, Register: register}}
+		// Not the key that serves both families: nft crashes on that in a concatenation.
+		return []expr.Any{&expr.Ct{Key: original, Register: register}}
 	}}
 	return ip
 }
