@@ -6,6 +6,7 @@
 # or with KIND_OFFLINE=1, it builds an engine and all images from Debian's
 # packages and runs them in namespaces with no link out, which needs root on
 # Debian 12 or later. Downloads are kept in ~/.cache/sluice/kind.
+#   KEEP=1  leaves the cluster up, and says how to reach it
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -20,7 +21,7 @@ echo "--- Building the tools"
 kubernetes=$(hack/deps.sh kubernetes)
 [ -x "$CACHE/kind-$kind_version/kind" ] ||
 	GOBIN=$CACHE/kind-$kind_version go install "sigs.k8s.io/kind@$kind_version"
-export PATH=$CACHE/kind-$kind_version:$kubernetes:$PATH:/usr/sbin:/sbin
+export PATH=$PWD/bin:$CACHE/kind-$kind_version:$kubernetes:$PATH:/usr/sbin:/sbin
 CGO_ENABLED=0 go build -o "$WORK/traffic/traffic" ./test/kind/traffic
 CGO_ENABLED=0 go test -c -tags kind -o "$WORK/kind.test" ./test/kind
 

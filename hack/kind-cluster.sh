@@ -8,8 +8,21 @@ export SLUICE_IMAGE=sluice:$KIND_CLUSTER_NAME TRAFFIC_IMAGE=sluice-traffic:$KIND
 
 step() { echo "--- $1 (at ${SECONDS}s)"; }
 
+# keep says how to reach the cluster. The offline one ends with this script, which therefore waits.
+keep() {
+	if [ -z "${KIND_OFFLINE:-}" ]; then
+		echo "The cluster stays. Reach it after: kind export kubeconfig --name $KIND_CLUSTER_NAME"
+		echo "Delete it with: kind delete cluster --name $KIND_CLUSTER_NAME"
+		return
+	fi
+	echo "The cluster stays until Ctrl-C, or for 8 hours. In another terminal, as root:"
+	echo "  nsenter --net --target \$(pgrep -f 'dockerd.*$WORK') env KUBECONFIG=$KUBECONFIG PATH='$PATH' bash --norc"
+	sleep 8h
+}
+
 clean_up() {
 	docker ps --all --quiet --filter "label=$KIND_CLUSTER_NAME" | xargs -r docker rm --force >/dev/null
+	[ -z "${KEEP:-}" ] || { keep; return; }
 	kind delete cluster
 	docker rmi --force "$SLUICE_IMAGE" "$TRAFFIC_IMAGE" >/dev/null 2>&1
 }

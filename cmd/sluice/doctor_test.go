@@ -36,7 +36,7 @@ func TestDoctorExitStatus(t *testing.T) {
 		{forwardOn + "$0 doctor forwarding backend", 0, "2 passed, 0 warned, 0 failed, 0 could not check"},
 		{forwardOff + "$0 doctor", 1, "sysctl -w net.ipv4.ip_forward=1"},
 		{forwardOn + "$0 doctor", 3, "no API server is known"},
-		{"$0 doctor forwardnig", 2, `no check "forwardnig"; the checks are iptables, `},
+		{"$0 doctor forwardnig", 2, `no check "forwardnig"; the checks are other-proxy, iptables, `},
 		{"$0 doctor --kubeconfig /absent", 2, "/absent"},
 		{"$0 doctor --kubeconfig /dev/null", 2, "/dev/null names no API server: it has no clusters"},
 		{"$0 doctor --iptables-backend ipvs", 2, "nft, legacy or auto"},

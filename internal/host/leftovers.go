@@ -1,7 +1,9 @@
 package host
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
 
 	"golang.org/x/sys/unix"
 
@@ -20,17 +22,20 @@ func NftablesTable(family ipfamily.Family) string {
 	return "ip " + nftablesTable
 }
 
-// HasNftablesTable is also false where the kernel has no nf_tables.
-func HasNftablesTable(family ipfamily.Family) bool {
+// HasNftablesTable is also false where the kernel has no nf_tables. It fails only for lack of permission.
+func HasNftablesTable(family ipfamily.Family) (bool, error) {
 	name := nfnetlink.String(unix.NFTA_TABLE_NAME, nftablesTable)
 	_, err := nfnetlink.Execute(nfnetlink.Request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETTABLE, nfnetlink.Protocol(family), 0, name))
-	return err == nil
+	if errors.Is(err, fs.ErrPermission) {
+		return false, fmt.Errorf("look for the nftables table %s: %w", NftablesTable(family), err)
+	}
+	return err == nil, nil
 }
 
 // DeleteNftablesTable removes that table, if there is one.
 func DeleteNftablesTable(family ipfamily.Family) error {
-	if !HasNftablesTable(family) {
-		return nil
+	if has, err := HasNftablesTable(family); !has {
+		return err
 	}
 	if err := deleteTable(family, nftablesTable); err != nil {
 		return fmt.Errorf("delete the nftables table %s: %w", NftablesTable(family), err)

@@ -26,7 +26,7 @@ func sampleCluster() *Update {
 			s.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{{IP: "198.51.100.1"}}
 		}),
 	},
-		mt.Slice("web", "10.244.1.1 on=here zone=a", "10.244.2.1 on=x zone=a", "10.244.2.2 zone=b", "10.244.2.3 unready", "10.244.2.4 draining"), stale,
+		mt.OwnedBy("web", mt.Slice("web", "10.244.1.1 on=here zone=a", "10.244.2.1 on=x zone=a", "10.244.2.2 zone=b", "10.244.2.3 unready", "10.244.2.4 draining")), stale,
 		mt.Slice("far", "10.244.2.1 on=x"), mt.Slice("edge", "10.244.1.1 on=here", "10.244.2.1 on=x")))
 }
 

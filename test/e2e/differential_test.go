@@ -46,6 +46,9 @@ var allowances = []allowance{
 		return f.design.empty() && f.client.name == "node" && (f.kind == "load balancer" || f.kind == "externalIP") &&
 			f.upstream.String() == lostAnswer && f.sluice.String() == refusedAnswer
 	}},
+	{"A source outside the ranges of an empty load balancer, in mode nftables", func(f finding) bool {
+		return f.design.empty() && len(f.design.SourceRanges) > 0 && f.kind != "ClusterIP" && f.upstream.String() == lostAnswer && f.sluice.String() == refusedAnswer
+	}},
 }
 
 // twins are two worlds with the same addresses, whose proxies read the same

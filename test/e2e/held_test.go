@@ -123,7 +123,7 @@ func TestABusyPortIsServedAndLeftToItsProgram(t *testing.T) {
 		w.must(err)
 		w.start()
 		w.expect(w.outside, port, masqueradedTo(w.b1))
-		w.awaitLog("Leaving a port")
+		w.awaitLog("leaving it to the program that has it")
 		w.awaitReport("the TCP NodePort as busy", func(s reported) bool {
 			return len(s.Ports.Busy) == 1 && s.Ports.Busy[0].Port == port.port && s.Ports.Busy[0].Protocol == "TCP"
 		})

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -41,7 +42,7 @@ func TestTheNFTablesModeGuardsClusterIPs(t *testing.T) {
 		}
 		w.await(w.client, at(unused, 80).over(lab.UDP), unserved)
 		for _, request := range at(clusterIP(web).ips, 81).requests() {
-			if result := w.client.Ask(request); result.Outcome != lab.Refused {
+			if result := w.client.Ask(request); result.Outcome != lab.Refused && (w.isSluice(w.a) || !errors.Is(result.Err, lab.ErrSlowRefusal)) {
 				w.Errorf("%s was %s, want a ClusterIP's other ports refused", request, result)
 			}
 		}
@@ -131,7 +132,7 @@ func TestTakeoverFromTheNFTablesModeAndRollback(t *testing.T) {
 		w.settle()
 		w.expect(w.outside, balancer, masqueradedTo(w.a2))
 		w.expect(w.client, clusterIP(sticky), servedBy(w.a2))
-		w.awaitNoRules(`^:service-sluice/`)
+		w.awaitNoRules(`^-A service-sluice/|goto service-sluice/`)
 
 		w.start(nftablesMode)
 		w.expect(w.outside, balancer, masqueradedTo(w.a2))

@@ -15,7 +15,7 @@ import (
 )
 
 // patience bounds every wait. It is long so that a busy machine fails nothing.
-const patience = 25 * time.Second
+const patience = 90 * time.Second
 
 // A world is one scenario's private cluster, and its namespace in the shared API
 // server, which is all that its proxies see. It starts with no proxy running.

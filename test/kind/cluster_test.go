@@ -23,6 +23,7 @@ type cluster struct {
 	sluiceImage, trafficImage string
 	controlPlane, worker      *node
 	outside                   client // on the nodes' network, but no part of the cluster
+	nftables                  bool   // kube-proxy's mode
 }
 
 // node is a kind node. Its name is also that of its Docker container.
@@ -100,7 +101,7 @@ func (c *cluster) logState(t *testing.T) {
 // rules returns the node's IPv4 rules.
 func (n *node) rules(t *testing.T) string {
 	t.Helper()
-	return run(t, "docker", "exec", n.name, "iptables-save")
+	return run(t, "docker", "exec", n.name, "sh", "-c", "iptables-save && if nft list tables | grep -q 'ip kube-proxy'; then nft list table ip kube-proxy; fi")
 }
 
 // podOn returns the name of the node's pod that has a label.

@@ -17,9 +17,9 @@ const (
 
 var (
 	// Upstream's chain names end in base32, which has no 0, 1, 8 or 9.
-	upstreamChain = regexp.MustCompile(`(?m)^:KUBE-SEP-[A-Z2-7]{16} `)
-	sluiceChain   = regexp.MustCompile(`(?m)^:KUBE-(SVC|SVL|EXT|FW|SEP)-\w*[0189]\w* `)
-	serviceRule   = regexp.MustCompile(`KUBE-(SERVICES|SVC-|SEP-|NODEPORTS)|SLUICE-`)
+	upstreamChain = regexp.MustCompile(`(?m)^:KUBE-SEP-[A-Z2-7]{16} |chain endpoint-`)
+	sluiceChain   = regexp.MustCompile(`(?m)^:KUBE-(SVC|SVL|EXT|FW|SEP)-\w*[0189]\w* |goto service-sluice/`)
+	serviceRule   = regexp.MustCompile(`KUBE-(SERVICES|SVC-|SEP-|NODEPORTS)|SLUICE-|table ip kube-proxy`)
 )
 
 // TestDropIn follows one cluster through an operator's steps, in order.
@@ -31,6 +31,7 @@ func TestDropIn(t *testing.T) {
 	}{
 		{"wait for stock kube-proxy", c.awaitServices},
 		{"Services under stock kube-proxy", c.checkServices},
+		{"compare", c.compare},
 		{"swap the image", c.swap},
 		{"Services under Sluice", c.checkServices},
 		{"status, explain and doctor", func(t *testing.T) { c.askTheNode(t, kubeProxyPods) }},
@@ -40,6 +41,17 @@ func TestDropIn(t *testing.T) {
 		{"roll back", c.rollBack},
 		{"Services after the rollback", c.checkServices},
 		{"kustomize patch", c.patch},
+		{"stock kube-proxy in the nftables mode", c.switchToNFTables},
+		{"compare in that mode", c.compare},
+		{"swap the image in that mode", c.swap},
+		{"Services under Sluice on nftables", c.checkServices},
+		{"status, explain and doctor on nftables", func(t *testing.T) { c.askTheNode(t, kubeProxyPods) }},
+		{"roll back to that mode", c.rollBack},
+		{"canary from the chart", c.startCanary},
+		{"nodes and wait beside kube-proxy", c.askMixedFleet},
+		{"canary back", c.canaryBack},
+		{"canary forward", c.canaryForward},
+		{"nodes, wait and one node's commands", c.askFleet},
 		{"clean the nodes", c.cleanNodes},
 		{"stand-alone DaemonSet", c.startStandalone},
 		{"Services under the stand-alone DaemonSet", c.checkServices},
@@ -67,7 +79,7 @@ func (c *cluster) rollBack(t *testing.T) {
 			t.Fatalf("%s has none of Sluice's own chains to collect:\n%s", n.name, rules)
 		}
 	}
-	c.seamlessly(t, func() {
+	c.back(t, func() {
 		kubectl(t, "-n", "kube-system", "rollout", "undo", "ds/kube-proxy")
 		awaitRollout(t, "kube-system", "ds/kube-proxy")
 		c.awaitNoRule(t, sluiceChain)
@@ -84,15 +96,26 @@ func (c *cluster) patch(t *testing.T) {
 	must(t, contains(kubectl(t, "-n", "kube-system", "describe", "pods", "-l", kubeProxyPods), ":10256/readyz"))
 }
 
+// switchToNFTables undoes the patch too. kube-proxy changes its mode with a gap.
+func (c *cluster) switchToNFTables(t *testing.T) {
+	config := kubectl(t, "-n", "kube-system", "get", "configmap/kube-proxy", "-o", "yaml")
+	config = regexp.MustCompile(`(?m)^( +mode:) (iptables|"")$`).ReplaceAllString(config, "$1 nftables")
+	kubectl(t, "replace", "-f", writeFile(t, t.TempDir(), "config.yaml", config))
+	kubectl(t, "-n", "kube-system", "rollout", "undo", "ds/kube-proxy")
+	awaitRollout(t, "kube-system", "ds/kube-proxy")
+	for _, n := range c.nodes() {
+		eventually(t, func() error { return contains(n.rules(t), "chain endpoint-") })
+	}
+	c.nftables = true
+	c.awaitServices(t)
+}
+
 // cleanNodes leaves the nodes as if no proxy had ever run.
 func (c *cluster) cleanNodes(t *testing.T) {
-	kubectl(t, "-n", "kube-system", "delete", "ds/kube-proxy", "--cascade=foreground")
+	run(t, "helm", "uninstall", "sluice", "-n", "kube-system", "--cascade=foreground", "--wait")
 	for _, n := range c.nodes() {
 		// The command that docs/install.md gives.
-		created := kubectl(t, "-n", "kube-system", "debug", "node/"+n.name, "--profile=netadmin", "--image", c.sluiceImage,
-			"--env", "XTABLES_LOCKFILE=/host/run/xtables.lock", "--", "sluice", "--cleanup")
-		kubectl(t, "-n", "kube-system", "wait", "--for=jsonpath={.status.phase}=Succeeded", "--timeout", patience.String(),
-			"pod", regexp.MustCompile(`node-debugger-\S+`).FindString(created))
+		c.debugNode(t, n, "--profile=netadmin", "--env", "XTABLES_LOCKFILE=/host/run/xtables.lock", "--", "sluice", "--cleanup")
 	}
 	c.awaitNoRule(t, serviceRule)
 	for _, n := range c.nodes() {
@@ -150,6 +173,17 @@ func (c *cluster) seamlessly(t *testing.T, change func()) {
 		if len(result.servers) != 1 {
 			t.Errorf("%s: affinity broke: %v", result.what, result.servers)
 		}
+	}
+}
+
+// back is seamlessly for a return to kube-proxy. In the nftables mode that does
+// not know Sluice's record of clients, who may move once.
+func (c *cluster) back(t *testing.T, change func()) {
+	t.Helper()
+	if c.nftables {
+		underTraffic(t, c.flows("tcp", "udp", "stream"), change)
+	} else {
+		c.seamlessly(t, change)
 	}
 }
 

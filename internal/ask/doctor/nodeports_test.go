@@ -11,6 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/test/lab"
 )
 
@@ -92,7 +93,7 @@ func TestAnUnseenListenerMayBeAnUnseenProxy(t *testing.T) {
 		e.sockets = func() (socketTable, error) { return table, err }
 	}
 	expect(t, examine(t, "nodeport-conflicts", hideOwner), CouldNotCheck, "30999/TCP", "hostPID")
-	seeProxy := func(e *exam) { e.mode = modeIPTables }
+	seeProxy := func(e *exam) { e.mode = plan.ModeIPTables }
 	expect(t, examine(t, "nodeport-conflicts", hideOwner, seeProxy), Fail, "a process outside this PID namespace")
 
 	listen(t, "tcp4", ":30080")

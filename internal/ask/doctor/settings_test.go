@@ -100,7 +100,7 @@ func TestSettingsOfUpstreamKubeProxy(t *testing.T) {
 
 	want := fmt.Sprintf("kube-proxy (pid %d)", proxy.Process.Pid)
 	must(t, lab.Eventually(t.Context(), time.Minute, func() error {
-		if origin := discoverSettings(Overrides{}).origin; origin != want {
+		if origin := discoverSettings(t.Context(), Overrides{}).origin; origin != want {
 			return fmt.Errorf("the settings are from %s, want %s", origin, want)
 		}
 		return nil
@@ -115,7 +115,7 @@ func TestSettingsOfAProxyInAContainer(t *testing.T) {
 	proxy := contained(t, podFiles(t, tokenUser), "--config=/run/config.conf", "--kubeconfig=/ignored", "--flag-of-a-later-release=1")
 	start(t, proxy)
 	expect(t, examineWith(t, Overrides{}, "node-name"), Pass, "Node from-file")
-	s := discoverSettings(Overrides{})
+	s := discoverSettings(t.Context(), Overrides{})
 	if want := []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16"), netip.MustParsePrefix("fd00:10:244::/56")}; !slices.Equal(s.clusterCIDRs, want) {
 		t.Errorf("got the cluster CIDRs %v, want %v", s.clusterCIDRs, want)
 	}
@@ -134,7 +134,7 @@ func TestSettingsOfAProxyWithAServiceAccount(t *testing.T) {
 	start(t, proxy)
 	expect(t, examineWith(t, Overrides{}, "node-name"), Pass, "Node from-flag")
 	for override, want := range map[iptrestore.Backend]iptrestore.Backend{"": iptrestore.Legacy, iptrestore.NFT: iptrestore.NFT, "auto": ""} {
-		if got := discoverSettings(Overrides{Backend: override}).chosenBackend; got != want {
+		if got := discoverSettings(t.Context(), Overrides{Backend: override}).chosenBackend; got != want {
 			t.Errorf("with the override %q the backend is %q, want %q", override, got, want)
 		}
 	}
@@ -166,7 +166,7 @@ func TestOtherProcessesAreNoProxy(t *testing.T) {
 
 	host, err := os.Hostname()
 	must(t, err)
-	if s := discoverSettings(Overrides{}); s.nodeName != strings.ToLower(host) {
+	if s := discoverSettings(t.Context(), Overrides{}); s.nodeName != strings.ToLower(host) {
 		t.Errorf("got the node %s from %s, want the host name %s", s.nodeName, s.origin, host)
 	}
 	t.Setenv("KUBECONFIG", controlPlane.ProxyKubeconfig)

@@ -58,6 +58,9 @@ func (n Node) service(f *Family, name model.Name) *service {
 	if f.Notes != nil {
 		s.notes = f.Notes(name)
 	}
+	for _, slice := range s.InheritedSlices(f.Plan.Node.Family) {
+		s.notes = append(s.notes, fmt.Sprintf("slice %s is an earlier Service's, and counts until this one has a slice of its own", slice))
+	}
 	if r := s.Resolve(f.Plan.Node.Viewpoint, s.ejected); r != nil {
 		for i := range r.Ports {
 			s.wanted[r.Ports[i].ServicePort] = &r.Ports[i]

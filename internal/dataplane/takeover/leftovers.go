@@ -69,14 +69,15 @@ func findLeftovers(ctx context.Context, inUse string, family ipfamily.Family) (f
 			return err
 		}))
 	}
-	if inUse != nftablesBackend && host.HasNftablesTable(family) {
+	has, lookErr := host.HasNftablesTable(family)
+	if has && inUse != nftablesBackend {
 		table := host.NftablesTable(family)
 		found = append(found, leftover{
 			report.Leftover{Where: "nftables table " + table, Remedy: "run nft delete table " + table + " on this node, or reboot it"},
 			func(context.Context) error { return host.DeleteNftablesTable(family) },
 		})
 	}
-	return found, err
+	return found, errors.Join(err, lookErr)
 }
 
 // Cleanup removes the Service rules of Sluice and of kube-proxy, in every mode

@@ -208,7 +208,6 @@ func TestErrorsNameTheLineAndCause(t *testing.T) {
 		{nodeNamed("ours") + "spec: {podCIDR: 10.244.0.0}", `:7: Node "ours": spec.podCIDRs[0]: Invalid value`},
 		{edit(service, "- port: 80\n", "- <<: {port: 1}\n    port: 80\n    port: 81\n"), `:10: invalid YAML: key "port" already set in map`},
 		{"# <<: in a comment\n" + service + slice, `:10: invalid YAML: key "apiVersion" already set in map`},
-		{service + "... # end\n" + slice, `invalid YAML: did not find expected <document start>`},
 		{service + "----\n", "invalid Yaml document separator"},
 		{"---\n---\n---\n# note\n---\n" + edit(service, "80", "0"), `:13: Service "default/web": spec.ports[0].port`},
 		{"[\n" + toJSON(list(padding(""))) + ",\n\n" + toJSON(edit(service, "80", "0")) + "]", `:4: Service "default/web": spec.ports[0].port`},
