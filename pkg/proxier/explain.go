@@ -35,7 +35,7 @@ func (p *Proxier) ExplainContext(ctx context.Context, q Query) (Explanation, err
 				Plan: s.commit.Plan, Rules: s.commit.Rules, Ejected: ejected,
 				Notes: func(name model.Name) []string {
 					entry := c.Entry(name)
-					return append(s.notes(name, p.settings.resolve(entry, s.commit.Plan.Node.Viewpoint, ejected(name))), p.settings.schedulerNotes(entry.Service)...)
+					return append(s.notes(name, p.settings.planner.Resolve(entry, s.commit.Plan.Node.Viewpoint, ejected(name))), p.settings.schedulerNotes(entry.Service)...)
 				},
 			})
 		}

@@ -63,7 +63,7 @@ func (f *family) open(ctx context.Context) error {
 		return err
 	}
 	plane, err := p.driver.Open(f.logging(ctx), dataplane.Config{
-		Policy: p.settings.policy(f.name), SyncPeriod: p.settings.SyncPeriod, MinSyncPeriod: p.settings.MinSyncPeriod,
+		Policy: p.settings.planner.Policy(f.name), SyncPeriod: p.settings.SyncPeriod, MinSyncPeriod: p.settings.MinSyncPeriod,
 		Queue: f.queue, OnLock: f.lockChanged,
 	})
 	if err != nil {

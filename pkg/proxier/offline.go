@@ -9,7 +9,6 @@ import (
 	"github.com/sluice/sluice/internal/ask/explain"
 	"github.com/sluice/sluice/internal/dataplane/planes"
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
@@ -21,7 +20,7 @@ func Render(w io.Writer, config Config, u *Update, family ipfamily.Family) error
 	if err != nil {
 		return err
 	}
-	return planes.Offline(s.choice()).Preview(s.plan(objects, family, addressesOf(objects.Node()))).Render(w)
+	return planes.Offline(s.choice()).Preview(s.planner.Plan(objects, family, addressesOf(objects.Node()))).Render(w)
 }
 
 // ExplainOffline is Proxier.Explain for the rules that Render writes.
@@ -33,12 +32,12 @@ func ExplainOffline(config Config, u *Update, q Query) (Explanation, error) {
 	node := explain.Node{Objects: objects, InterfaceTo: func(addr netip.Addr) string {
 		// No routes to ask: take the Node's pod CIDRs to be behind the pods' interface.
 		if n := objects.Node(); n != nil && model.Covers(n.PodCIDRs, addr) {
-			return s.podInterface
+			return s.planner.PodInterface
 		}
 		return ""
 	}}
 	for _, family := range ipfamily.All() {
-		p := s.plan(objects, family, addressesOf(objects.Node()))
+		p := s.planner.Plan(objects, family, addressesOf(objects.Node()))
 		node.Families = append(node.Families, explain.Family{
 			Plan: p, Rules: planes.Offline(s.choice()).Preview(p),
 			Notes: func(name model.Name) []string { return s.schedulerNotes(objects.Entry(name).Service) },
@@ -52,26 +51,17 @@ func offline(config Config, u *Update) (*settings, model.Snapshot, error) {
 	store.Apply(u.model())
 	s, err := newSettings(config)
 	if err == nil {
-		s.scheduling.CanHash = planes.CanHash(planes.Offline(s.choice()))
+		s.planner.Scheduling.CanHash = planes.CanHash(planes.Offline(s.choice()))
 	}
 	return s, store.Snapshot, err
 }
 
 // addressesOf returns the addresses that a Node, which may be nil, must have.
 func addressesOf(node *model.Node) []netip.Addr {
-	addresses := []netip.Addr{localhost, netip.IPv6Loopback()}
+	addresses := []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
 	if node != nil {
 		addresses = append(addresses, node.IPs...)
 	}
 	slices.SortFunc(addresses, netip.Addr.Compare)
 	return addresses
-}
-
-// plan returns one family's plan for a node with these addresses, without probes.
-func (s *settings) plan(objects model.Snapshot, family ipfamily.Family, addresses []netip.Addr) *plan.Plan {
-	p := plan.New(s.node(family, objects.Node(), model.AddrsOf(addresses, family)))
-	for name := range objects.Names() {
-		p.Set(name, s.resolve(objects.Entry(name), p.Node.Viewpoint, nil))
-	}
-	return p
 }

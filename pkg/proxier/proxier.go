@@ -97,9 +97,9 @@ func (p *Proxier) chooseDataplane(ctx context.Context) error {
 	}); err != nil {
 		return err
 	}
-	s.scheduling.CanHash = planes.CanHash(p.driver)
-	scheduler, _ := s.scheduling.Choose("")
-	p.logger.Info("Chose the data plane", "mode", s.mode, "dataplane", p.driver.Name(), "scheduler", scheduler.String())
+	s.planner.Scheduling.CanHash = planes.CanHash(p.driver)
+	scheduler, _ := s.planner.Scheduling.Choose("")
+	p.logger.Info("Chose the data plane", "mode", s.planner.Mode, "dataplane", p.driver.Name(), "scheduler", scheduler.String())
 	if fallback, falls := s.defaultFallback(); falls {
 		p.logger.Error(nil, "Services cannot have the configured scheduler", "asked", fallback.Asked, "used", fallback.Used, "reason", fallback.Reason)
 	}

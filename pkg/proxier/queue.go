@@ -197,7 +197,7 @@ func (q *queue) Take() dataplane.Change {
 	q.names, q.unseen, q.review, q.waiting = map[model.Name]bool{}, 0, false, tally{}
 	q.mu.Unlock()
 
-	node := q.proxier.settings.node(q.name, c.lastNode, addresses)
+	node := q.proxier.settings.planner.Node(q.name, c.lastNode, addresses)
 	node.ServiceCIDRs = model.PrefixesOf(c.ServiceCIDRs(), q.name)
 	if ipvsLink { // "Any local address" would serve NodePorts on the Services' addresses.
 		node.NodePorts = plan.NodePortAddresses{Only: node.NodePortList()}
@@ -231,5 +231,5 @@ func (q *queue) resolveAll(c *cluster, names iter.Seq[model.Name]) (services []d
 func (q *queue) resolve(c *cluster, name model.Name) *model.Resolved {
 	p, entry := q.proxier, c.Entry(name)
 	p.probes.Follow(name, entry, q.node.Viewpoint, q.adopted)
-	return p.settings.resolve(entry, q.node.Viewpoint, p.probes.EjectedFrom(q.name, name))
+	return p.settings.planner.Resolve(entry, q.node.Viewpoint, p.probes.EjectedFrom(q.name, name))
 }

@@ -19,7 +19,7 @@ func (s *settings) fallback(service *model.Service) (report.SchedulerFallback, b
 	if service == nil || service.Scheduler == "" {
 		return report.SchedulerFallback{}, false
 	}
-	used, reason := s.scheduling.Choose(service.Scheduler)
+	used, reason := s.planner.Scheduling.Choose(service.Scheduler)
 	if reason == "" {
 		return report.SchedulerFallback{}, false
 	}
@@ -28,8 +28,8 @@ func (s *settings) fallback(service *model.Service) (report.SchedulerFallback, b
 
 // defaultFallback is fallback for the node's default.
 func (s *settings) defaultFallback() (report.SchedulerFallback, bool) {
-	asked := s.scheduling.Default.String()
-	used, reason := s.scheduling.Choose(asked)
+	asked := s.planner.Scheduling.Default.String()
+	used, reason := s.planner.Scheduling.Choose(asked)
 	return report.SchedulerFallback{Asked: asked, Used: used.String(), Reason: reason}, reason != ""
 }
 

@@ -20,7 +20,7 @@ const DefaultIPVSDrainLimit = 24 * time.Hour
 func (p *Proxier) newTakeover() *takeover.Takeover {
 	s := p.settings
 	return takeover.New(takeover.Config{
-		Backend: p.driver.Backend(), Mode: s.mode, MetricsAddress: s.MetricsAddress, Wait: s.WaitForOtherProxy, Retire: s.RetireLeftovers,
+		Backend: p.driver.Backend(), Mode: s.planner.Mode, MetricsAddress: s.MetricsAddress, Wait: s.WaitForOtherProxy, Retire: s.RetireLeftovers,
 		Drain:     ipvs.Drain{Exclude: s.IPVSExcludeCIDRs, Limit: s.IPVSDrainLimit, Listed: p.listedEndpoints},
 		OnRetired: func(family ipfamily.Family) { p.family(family).effects.RescanFlows() },
 	})
@@ -28,7 +28,7 @@ func (p *Proxier) newTakeover() *takeover.Takeover {
 
 // listedEndpoints returns all that the slices have for a port, ready or not.
 func (p *Proxier) listedEndpoints(claim plan.Claim) (endpoints []netip.AddrPort) {
-	v := p.settings.node(ipfamily.Of(claim.ClusterIP), nil, nil).Viewpoint
+	v := p.settings.planner.Node(ipfamily.Of(claim.ClusterIP), nil, nil).Viewpoint
 	for _, d := range p.cluster.Load().Entry(claim.Service.Name).Describe(claim.Port.ServicePort, v) {
 		if !d.Stale {
 			endpoints = append(endpoints, d.Target)
@@ -44,7 +44,7 @@ func (f *family) leaveIPVS(ctx context.Context) {
 	p := f.proxier
 	complete := func(context.Context) (bool, error) { return p.cluster.Load().Complete(), nil }
 	if ipvs.Present() && wait.PollUntilContextCancel(ctx, period, true, complete) == nil {
-		p.takeover.Prepare(ctx, p.settings.node(f.name, p.cluster.Load().lastNode, nil).Policy)
+		p.takeover.Prepare(ctx, p.settings.planner.Node(f.name, p.cluster.Load().lastNode, nil).Policy)
 	}
 }
 

@@ -14,7 +14,6 @@ import (
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/internal/source/api"
 	"github.com/sluice/sluice/pkg/ipfamily"
-	"github.com/sluice/sluice/pkg/proxier"
 )
 
 // maxHistory bounds the plans that are kept for a frontend that keeps changing.
@@ -22,7 +21,7 @@ const maxHistory = 256
 
 // cluster follows the API server, and keeps the plans that Sluice would have.
 type cluster struct {
-	planner proxier.Planner
+	planner *plan.Planner
 
 	mu    sync.Mutex
 	store *model.Store
@@ -42,7 +41,7 @@ func (c *cluster) apply(u *model.Update) {
 	for _, h := range c.plans {
 		before := h.Snapshot()
 		for _, change := range changes {
-			h.Set(change.Service, c.planner.Resolve(c.store.Entry(change.Service), h.Node.Viewpoint))
+			h.Set(change.Service, c.planner.Resolve(c.store.Entry(change.Service), h.Node.Viewpoint, nil))
 		}
 		for _, f := range h.Touched() {
 			earlier := h.earlier[f]

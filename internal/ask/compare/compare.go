@@ -20,7 +20,6 @@ import (
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/internal/source/api"
 	"github.com/sluice/sluice/pkg/ipfamily"
-	"github.com/sluice/sluice/pkg/proxier"
 )
 
 // recheckPause is the least time between two looks at the frontends that differ.
@@ -65,9 +64,9 @@ func Run(ctx context.Context, options Options) (Report, error) {
 	if err != nil {
 		return Report{}, fmt.Errorf("%w: %w", ErrRefused, err)
 	}
-	config := settings.Proxier()
+	config := settings.Plan()
 	config.NodeName = cmp.Or(options.NodeName, config.NodeName)
-	planner, err := proxier.NewPlanner(config)
+	planner, err := plan.NewPlanner(config)
 	if err != nil {
 		return Report{}, fmt.Errorf("%w: %w", ErrRefused, err)
 	}
@@ -98,7 +97,7 @@ func Run(ctx context.Context, options Options) (Report, error) {
 	if c.cluster.nodeMissing() {
 		r.Warnings = append(r.Warnings, fmt.Sprintf("there is no Node %q; check --hostname-override", r.Node))
 	}
-	r.Affected, r.Services = c.cluster.affected(r.Mode, config.ProbeServices)
+	r.Affected, r.Services = c.cluster.affected(r.Mode, settings.Proxier().ProbeServices)
 	return r, nil
 }
 

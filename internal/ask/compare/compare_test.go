@@ -10,7 +10,6 @@ import (
 	mt "github.com/sluice/sluice/internal/model/modeltest"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
-	"github.com/sluice/sluice/pkg/proxier"
 )
 
 func TestEveryRowIsInTheManual(t *testing.T) {
@@ -27,7 +26,7 @@ func TestEveryRowIsInTheManual(t *testing.T) {
 
 // A Service that never rests is always a few changes ahead of kube-proxy.
 func TestAnyStateOfTheRunAgrees(t *testing.T) {
-	planner, err := proxier.NewPlanner(proxier.Config{NodeName: "here"})
+	planner, err := plan.NewPlanner(plan.Options{NodeName: "here"})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -3,6 +3,7 @@ package config
 import (
 	"slices"
 
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/nodeport"
 	"github.com/sluice/sluice/pkg/proxier"
@@ -58,4 +59,15 @@ func (s *Settings) Proxier() proxier.Config {
 		}
 	}
 	return config
+}
+
+// Plan returns the part of Proxier that shapes a plan.
+func (s *Settings) Plan() plan.Options {
+	c := s.Proxier()
+	return plan.Options{
+		NodeName: c.NodeName, BindAddress: c.BindAddress, Mode: c.Mode, Scheduler: c.Scheduler, DetectLocalMode: c.DetectLocalMode,
+		ClusterCIDRs: c.ClusterCIDRs, PodBridgeInterface: c.PodBridgeInterface, PodInterfaceNamePrefix: c.PodInterfaceNamePrefix,
+		NodePortAddresses: c.NodePortAddresses, LocalhostNodePorts: c.LocalhostNodePorts, MasqueradeAll: c.MasqueradeAll,
+		MasqueradeBit: c.MasqueradeBit, IgnoreExternalIPs: c.IgnoreExternalIPs,
+	}
 }
