@@ -86,12 +86,6 @@ func portID(service model.Name, port model.ServicePort) string {
 	return portName(service, port) + port.Protocol.String()
 }
 
-// PortChains returns the chains that hold a port's Cluster and Local endpoints.
-func PortChains(service model.Name, port model.ServicePort) (cluster, local string) {
-	suffix := hash(portID(service, port))
-	return ClusterPrefix + suffix, LocalPrefix + suffix
-}
-
 // AffinityList returns the name of an endpoint's list of recent clients. It is
 // the name of kube-proxy's chain for that endpoint, so affinity survives a swap.
 func AffinityList(service model.Name, port model.ServicePort, endpoint netip.AddrPort) string {
