@@ -46,12 +46,18 @@ func (w *Writer) Apply(ctx context.Context, prepare func()) (Result, error) {
 		return s.run(ctx, w.plan())
 	})
 	if w.retry.record(ctx, err); err == nil {
+		w.filterLast = false
 		w.learnSpellings(ctx)
 	} else {
 		result.RetryAt = w.NotBefore()
 	}
 	return result, err
 }
+
+// FilterLast makes Apply, until it next succeeds, change the filter table only
+// after all others. That is for taking over from something that serves packets
+// untranslated: new rules in filter would stop those that nat does not take yet.
+func (w *Writer) FilterLast() { w.filterLast = true }
 
 func (w *Writer) inSession(ctx context.Context, work func(*session) error) (Result, error) {
 	s := &session{Writer: w, result: Result{Rules: map[string]int{}}}

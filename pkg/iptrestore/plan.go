@@ -24,6 +24,9 @@ const (
 func (w *Writer) plan() []step {
 	var phases [phaseUnguard + 1][]step
 	add := func(phase uint8, s step) {
+		if w.filterLast && phase == phaseGuard {
+			phase = phaseUnguard
+		}
 		s.phase = phase
 		phases[phase] = append(phases[phase], s)
 	}
@@ -34,7 +37,7 @@ func (w *Writer) plan() []step {
 		switch {
 		case chain.Table != filterTable:
 			add(phaseMain, s)
-		case filterOnly || len(without(have, want)) == 0:
+		case filterOnly || w.filterLast || len(without(have, want)) == 0:
 			add(phaseGuard, s)
 		default:
 			if added := without(want, have); len(added) > 0 {

@@ -58,6 +58,7 @@ type Writer struct {
 	timeouts    int            // in a row
 	baseTimeout time.Duration  // for a restore on empty tables
 	gaveWay     bool           // the last Collect or Try did
+	filterLast  bool           // see FilterLast
 	restUntil   time.Time
 	retry       retry
 	tryChains   map[string]Chain // by table, the helper chain of Try

@@ -107,3 +107,15 @@ func TestAWrongSchedulerFallsBack(t *testing.T) {
 		}
 	})
 }
+
+func TestSourceRangesHoldInTheIPVSMode(t *testing.T) {
+	iptablesScenario(t, func(w *world) {
+		w.exposed(ready(w.b1), sourceRanges("192.0.2.0/24", "2001:db8::100/128"))
+		w.start("--proxy-mode=ipvs")
+		w.expect(w.outside, balancer, masqueradedTo(w.b1))
+		w.expect(w.client, balancer, dropped)
+
+		w.start("--proxy-mode=ipvs")
+		w.expectSeries("sluice_writes_total kind=rewrite", 0)
+	})
+}

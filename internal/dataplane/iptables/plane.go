@@ -55,6 +55,12 @@ func (p *plane) inKernel() dataplane.Adopted {
 	return found
 }
 
+// dispatchInKernel returns nat KUBE-SERVICES, whose rules tell which proxy wrote last.
+func (p *plane) dispatchInKernel() []string {
+	texts, _ := p.writer.Confirmed(iptrestore.Chain{Table: rules.NAT, Name: rules.Services})
+	return texts
+}
+
 // situation gathers what the schedule needs to know.
 func (p *plane) situation() situation {
 	s := situation{
@@ -112,7 +118,7 @@ func (p *plane) Check(ctx context.Context, suspicious bool) ([]string, error) {
 		}
 		return ""
 	})}
-	if dispatch, _ := p.writer.Confirmed(iptrestore.Chain{Table: rules.NAT, Name: rules.Services}); slices.ContainsFunc(dispatch, rules.IsUpstreams) {
+	if slices.ContainsFunc(p.dispatchInKernel(), rules.IsUpstreams) {
 		phrases = append(phrases, dataplane.RewrittenByKubeProxy)
 	}
 	return phrases, err

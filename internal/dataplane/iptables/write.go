@@ -136,6 +136,9 @@ func (p *plane) render(ctx context.Context) {
 	p.options.Policy, p.staged.full = change.Node.Policy, p.staged.full || change.Full
 	if p.rules == nil {
 		p.rules, p.adopted = rules.New(p.options, change.Node.NodePorts), new(p.inKernel())
+		if slices.ContainsFunc(p.dispatchInKernel(), rules.IsIPVSModes) {
+			p.writer.FilterLast()
+		}
 	} else {
 		p.rules.Configure(p.options, change.Node.NodePorts)
 	}

@@ -53,9 +53,11 @@ func refusalDispatch(o Options) []string {
 // IsUpstreams reports whether a rule of nat KUBE-SERVICES is one that only
 // kube-proxy writes, in its iptables or its ipvs mode.
 func IsUpstreams(rule string) bool {
-	return strings.Contains(rule, "kubernetes service nodeports") || strings.Contains(rule, ` cluster IP"`) ||
-		strings.Contains(rule, "--match-set KUBE-")
+	return strings.Contains(rule, "kubernetes service nodeports") || strings.Contains(rule, ` cluster IP"`) || IsIPVSModes(rule)
 }
+
+// IsIPVSModes is IsUpstreams for the ipvs mode alone.
+func IsIPVSModes(rule string) bool { return strings.Contains(rule, "--match-set KUBE-") }
 
 // baseChains returns the chains that do not depend on any Service.
 func baseChains(o Options) map[iptrestore.Chain][]string {

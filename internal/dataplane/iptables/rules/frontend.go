@@ -54,10 +54,27 @@ func frontendRules(o Options, f plan.Frontend, c plan.Claim) (rules [treeCount]s
 	}
 	if c.Restricted() {
 		target = firewallPrefix + suffix
-		rules[filterFirewall] = match + o.comment(name, "source not allowed") + "-j DROP"
+		rules[filterFirewall] = match + notAllowed(o, c.Resolved) + o.comment(name, "source not allowed") + "-j DROP"
 	}
 	rules[natTree] = match + o.comment(name, c.Kind.String()) + "-j " + target
 	return rules
+}
+
+// notAllowed spares the allowed sources in a rollback to the ipvs mode. That
+// takes the DNAT away a moment before it replaces the rules in filter, and serves
+// packets untranslated. One rule holds only so many matches.
+func notAllowed(o Options, r *model.Resolved) (matches string) {
+	const most = 20
+	if allowed := o.AllowedSources(r); o.Mode == plan.ModeIPVS && len(allowed) <= most {
+		for _, source := range allowed {
+			text := source.String()
+			if source.IsSingleIP() {
+				text = source.Addr().String() // As iptables-save prints it.
+			}
+			matches += "-m conntrack ! --ctorigsrc " + text + " "
+		}
+	}
+	return matches
 }
 
 // reject answers TCP with a reset, because the kernel rate-limits ICMP and most

@@ -69,6 +69,11 @@ func (r *rule) option(option, value string, negate bool) (err error) {
 	switch option {
 	case "-s", "-d":
 		return r.address(option == "-d", value, negate)
+	case "--ctorigsrc":
+		if addr, err := netip.ParseAddr(value); err == nil {
+			value = netip.PrefixFrom(addr, addr.BitLen()).String()
+		}
+		return r.address(false, value, negate)
 	case "--dport", "--dports":
 		return r.ports(value, negate)
 	case "-p":
