@@ -66,6 +66,12 @@ func TestFilterGainsRulesBeforeNATAndLosesThemAfter(t *testing.T) {
 			"*filter\n-A T-GATE "+reject(1)+"\nCOMMIT\n",
 			"*nat\n:T-TOP - [0:0]\n-A T-TOP "+dnat(2)+"\nCOMMIT\n",
 			"*filter\n:T-GATE - [0:0]\n-A T-GATE "+reject(1)+"\nCOMMIT\n")
+
+		b.w.FilterLast()
+		b.set(top, dnat(1))
+		b.set(gate, reject(2))
+		b.apply()
+		b.expectWrites("*nat\n:T-TOP - [0:0]\n-A T-TOP "+dnat(1)+"\nCOMMIT\n", "*filter\n:T-GATE - [0:0]\n-A T-GATE "+reject(2)+"\nCOMMIT\n")
 	})
 }
 
