@@ -95,6 +95,16 @@ func (a Adopted) Of(r *model.Resolved) map[model.ServicePort][]netip.AddrPort {
 	return ports
 }
 
+// Served returns a Service with only the endpoints that the rules sent it to, or
+// nil if they did not serve it.
+func (a Adopted) Served(r *model.Resolved) *model.Resolved {
+	ports := a.Of(r)
+	if len(ports) == 0 {
+		return nil
+	}
+	return r.Restrict(func(port model.ServicePort, e netip.AddrPort) bool { return model.Contains(ports[port], e) })
+}
+
 // Queue has the changes that wait for a Plane.
 type Queue interface {
 	// Backlog says what waits.

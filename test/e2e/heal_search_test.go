@@ -62,3 +62,33 @@ func TestARejectedServiceCanTightenItsSourceRanges(t *testing.T) {
 		w.expectSeries("sluice_quarantined_services", 2)
 	})
 }
+
+func TestAChangeThatCameWithRejectedOnesGoesFirst(t *testing.T) {
+	iptablesScenario(t, func(w *world) {
+		const rejected = 12
+		var bad []*corev1.Service
+		for i := range rejected {
+			bad = append(bad, w.service(fmt.Sprint("bad", i), ready(w.b1)))
+		}
+		innocent := w.service("innocent", ready(w.b1)) // Last by name.
+		poison := w.newPoison(leadingTo(w.a2))
+		w.startWrapped(poison.dir)
+
+		w.view.Cut() // So that one write has them all.
+		poison.on()
+		for _, service := range bad {
+			w.setEndpoints(service, ready(w.a2, w.b1)...)
+		}
+		w.setEndpoints(innocent, w.b2.Endpoint)
+		w.view.Resume()
+		w.await(w.client, clusterIP(innocent), servedBy(w.b2))
+		w.awaitSeries("sluice_quarantined_services", 2*rejected)
+
+		// A restart sets them aside again, with the endpoints that they have.
+		load := w.newLoad()
+		load.connect(w.client, clusterIP(bad[0]))
+		w.startWrapped(poison.dir)
+		w.expectSeries("sluice_quarantined_services", 2*rejected)
+		load.expectOnly(lab.Served)
+	})
+}

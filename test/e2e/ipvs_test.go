@@ -280,6 +280,10 @@ func TestGuestIPVSToNFTables(t *testing.T) {
 	w.startUpstream()
 	endNew()
 	w.connects.expectOnly(lab.Served)
+
+	t.Log("straight back from nftables")
+	w.startSluice()
+	w.startUpstream()
 	w.expectChangesFollowed()
 }
 

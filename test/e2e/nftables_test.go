@@ -46,10 +46,9 @@ func TestTheNFTablesModeGuardsClusterIPs(t *testing.T) {
 				w.Errorf("%s was %s, want a ClusterIP's other ports refused", request, result)
 			}
 		}
-		for _, name := range []string{"sync", "cleanup"} {
-			if name = "kubeproxy_sync_proxy_rules_nftables_" + name + "_failures_total"; w.isSluice(w.a) {
-				w.expectSeries(name, 0)
-			}
+		if w.isSluice(w.a) {
+			w.awaitCommand(4, "the connection is rejected", "explain", web.Spec.ClusterIP+":81")
+			w.awaitCommand(4, "the connection is dropped", "explain", "10.96.0.3:80")
 		}
 	}
 	variant(t, "nftables", sluiceBinary, lab.NFTables, play)
@@ -73,6 +72,8 @@ func TestEveryChangeToTheNFTablesTableIsRepaired(t *testing.T) {
 			"add chain TABLE filter-forward { policy drop; }",
 			"add chain TABLE stray { type filter hook prerouting priority 0; policy drop; }",
 			"rename chain TABLE masquerading renamed",
+			"delete chain TABLE filter-output; add chain TABLE filter-output { type filter hook output priority -110; }",
+			"delete table TABLE; add table TABLE; add set TABLE cluster-ips { type inet_service; }",
 			"flush map TABLE service-ips",
 			fmt.Sprintf("delete element ip kube-proxy %s { %s }; add element ip kube-proxy %[1]s { %[2]s : 10.244.9.9 . 9 }", endpoints, key),
 		} {

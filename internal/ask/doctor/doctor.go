@@ -32,6 +32,7 @@ var checks = []check{
 	{"kernel-matches", checkMatches},
 	{"backend", onIPTables(checkBackend)},
 	{"leftover-rules", checkLeftovers},
+	{"ipvs-rollback", checkIPVSRollback},
 	{"xtables-lock", onIPTables(checkLock)},
 	{"node-name", checkNodeName},
 	{"forwarding", checkForwarding},

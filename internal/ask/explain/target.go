@@ -27,7 +27,7 @@ var (
 	portTarget    = regexp.MustCompile(`^(?:(\[[^\]]*\]|[0-9.]*):)?([0-9]+)(?:/((?i)tcp|udp|sctp))?$`)
 	serviceTarget = regexp.MustCompile(`^(?:([\w.-]+)/)?([\w.-]+)(?::([\w-]+))?$`)
 	dnsTarget     = regexp.MustCompile(`^([a-z][\w-]*)\.([\w-]+)(?:\.svc(?:\.[\w.-]*)?)?(:[\w-]+)?$`)
-	chainTarget   = regexp.MustCompile(`^(KUBE|SLUICE)-[A-Za-z0-9-]+$`)
+	chainTarget   = regexp.MustCompile(`^((KUBE|SLUICE)-[A-Za-z0-9-]+|service-sluice/(hairpin|\S+/\S+))$`)
 )
 
 const targetForms = "want namespace/name, address:port[/protocol], a NodePort or a chain name"
@@ -106,6 +106,7 @@ func (f *Family) lookUp(frontend plan.Frontend, miss *report.Frontend) []match {
 		return []match{m}
 	}
 	if m.address.IsValid() && !f.Plan.Node.IsLocal(m.address) {
+		f.noteGuard(frontend, miss)
 		return nil
 	}
 	m.frontend.Addr = netip.Addr{}
@@ -117,6 +118,15 @@ func (f *Family) lookUp(frontend plan.Frontend, miss *report.Frontend) []match {
 		miss.Reason = fmt.Sprintf("this is the healthCheckNodePort of %v, which the proxy answers itself", claim.Service.Name)
 	}
 	return nil
+}
+
+func (f *Family) noteGuard(frontend plan.Frontend, miss *report.Frontend) {
+	if !f.Plan.Node.GuardsClusterIPs() {
+		return
+	}
+	if path, err := f.Rules.Path(plan.Connection{Frontend: frontend, To: frontend.Addr}); err == nil && path.Stop != plan.Ignore {
+		miss.Notes = []string{fmt.Sprintf("the connection is %s, as are all to unused ports and addresses of the ServiceCIDRs", verdicts[path.Stop])}
+	}
 }
 
 // findService takes a port's name or number, or "" for all ports.

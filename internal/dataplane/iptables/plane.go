@@ -67,7 +67,7 @@ func (p *plane) situation() situation {
 		Backlog: p.Queue.Backlog(), started: p.rules != nil, garbage: p.writer.HasGarbage(),
 		unfinished: p.rules == nil || p.writer.Dirty() || !p.staged.empty(),
 		notBefore:  p.writer.NotBefore(), failing: p.writer.Backoff() > 0,
-		searching: len(p.search.groups) > 0, blocked: len(p.search.blocking) > 0, returning: p.search.returning,
+		searching: p.search.underWay(), blocked: len(p.search.blocking) > 0, returning: p.search.returning,
 	}
 	for _, q := range p.quarantined {
 		if s.quarantineAt.IsZero() || q.RetryAt.Before(s.quarantineAt) {

@@ -2,7 +2,6 @@ package iptables
 
 import (
 	"context"
-	"net/netip"
 	"reflect"
 	"time"
 
@@ -32,12 +31,8 @@ func (p *plane) quarantine(ctx context.Context, name model.Name, cause error) {
 		q = quarantine.New(rejected.Service.UID)
 		p.quarantined[name] = q
 		logger.Error(cause, "The kernel rejects a Service's rules; it is in quarantine and keeps its last good ones")
-		if p.adopted == nil {
-			break
-		}
-		if adopted := p.adopted.Of(rejected); len(adopted) > 0 {
-			good = rules.Even(rejected.Restrict(func(port model.ServicePort, e netip.AddrPort) bool { return model.Contains(adopted[port], e) }))
-			untested = true
+		if inKernel, adopted := p.lastGood(name, rejected); adopted {
+			good, untested = inKernel, true
 		}
 	case !p.search.passed[name]:
 		good = rules.Version{}
@@ -48,6 +43,17 @@ func (p *plane) quarantine(ctx context.Context, name model.Name, cause error) {
 	}
 	q.Postpone(cause)
 	p.revert(name, good, rejected, untested)
+}
+
+// lastGood returns what was last committed of a Service. Before the first commit
+// that is the adopted endpoints, in rules that the kernel may not have seen.
+func (p *plane) lastGood(name model.Name, rejected *model.Resolved) (good rules.Version, adopted bool) {
+	if p.adopted != nil {
+		if served := p.adopted.Served(rejected); served != nil {
+			return rules.Even(served), true
+		}
+	}
+	return p.staged.services[name].good, false
 }
 
 // dueForRetry returns the quarantined Services whose time has come. If one passes

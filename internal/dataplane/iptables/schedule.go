@@ -15,10 +15,10 @@ const (
 	// rebalanceDelay lets the removals of one scale-down arrive before the
 	// rewrite that evens the spread, behind which they would have to wait.
 	rebalanceDelay = 250 * time.Millisecond
-	// collectDelay is how long changes may keep unused chains waiting on legacy,
-	// and trialDelay how long they may keep a trial waiting.
+	// collectDelay is how long changes may keep unused chains waiting on legacy.
 	collectDelay = time.Minute
-	trialDelay   = 3 * time.Second
+	// Changes may keep a trial waiting for a multiple of the last one's time.
+	trialDelayFactor = 3
 )
 
 // step is something that the plane can do next.
@@ -55,6 +55,7 @@ type pace struct {
 
 	// The earliest times of steps. rewriteAt is for MinSyncPeriod.
 	withdrawAt, urgentAt, rewriteAt, rebalanceAt, trialAt time.Time
+	trialTook                                             time.Duration
 	// garbageSince is when unused chains were first left.
 	garbageSince time.Time
 
@@ -68,7 +69,7 @@ func (p pace) next(s situation, now time.Time) (step, time.Time) {
 	switch {
 	case !s.started && s.Empty():
 		return rest, time.Time{}
-	case s.blocked:
+	case s.blocked: // No write can pass, so a rest would only prolong that.
 		return trial, time.Time{}
 	case s.unfinished && p.retryNow:
 		return rewrite, time.Time{}
@@ -87,7 +88,7 @@ func (p pace) next(s situation, now time.Time) (step, time.Time) {
 		trialAt = later(trialAt, s.quarantineAt)
 	}
 	offer(s.Unseen, examine, p.withdrawAt)
-	offer(trying && !p.urgent, trial, later(trialAt.Add(trialDelay), s.notBefore))
+	offer(trying && !p.urgent, trial, later(trialAt.Add(trialDelayFactor*p.trialTook), s.notBefore))
 	offer(!s.Empty() || s.returning, rewrite, p.rewriteTime(s))
 	offer(trying, trial, later(trialAt, s.notBefore))
 	offer(s.garbage && !s.searching, collect, p.collectTime(s, now))

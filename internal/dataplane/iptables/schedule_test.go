@@ -42,8 +42,8 @@ func TestWhenToWrite(t *testing.T) {
 		"unless its cause was set aside":  {pace{retryNow: true}, situation{unfinished: true, notBefore: in(4)}, rewrite, 0},
 		"a blocking suspect is tried now": {in: situation{unfinished: true, blocked: true, notBefore: in(4)}, want: trial},
 
-		"changes go before a trial":    {pace{trialAt: now}, situation{Backlog: seen, searching: true}, rewrite, 0},
-		"until it has waited too long": {pace{trialAt: in(-4)}, situation{Backlog: seen, searching: true}, trial, 0},
+		"changes go before a trial":    {pace{trialAt: now, trialTook: time.Second}, situation{Backlog: seen, searching: true}, rewrite, 0},
+		"until it has waited too long": {pace{trialAt: in(-4), trialTook: time.Second}, situation{Backlog: seen, searching: true}, trial, 0},
 		"removals always do":           {pace{trialAt: in(-4), urgent: true}, situation{Backlog: seen, searching: true}, rewrite, 0},
 		"a trial leaves the lock free": {pace{trialAt: in(1)}, situation{searching: true, garbage: true, notBefore: in(2)}, trial, 2},
 		"a quarantine is retried":      {in: situation{quarantineAt: in(8)}, want: trial, after: 8},

@@ -7,12 +7,14 @@ import (
 	"slices"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/dataplane/quarantine"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
@@ -22,6 +24,10 @@ import (
 // that no packet enters.
 type search struct {
 	groups []group // a stack
+	// express has the suspects that lose most by waiting, and are most likely
+	// innocent. It takes turns with the stack, so that neither starves the other.
+	express     []model.Name
+	expressWent bool // last
 
 	// A suspect that has good rules in the kernel, or none, is waiting: it keeps
 	// those. Any other is blocking: its new rules stay staged, and so no write
@@ -52,6 +58,30 @@ func (s *search) push(names []model.Name) {
 		s.groups = append(s.groups, group{names: names})
 	}
 }
+
+// hurry moves a suspect to the express group.
+func (s *search) hurry(name model.Name) {
+	if slices.Contains(s.express, name) || slices.ContainsFunc(s.groups, func(g group) bool { return len(g.names) == 1 && g.names[0] == name }) {
+		return
+	}
+	s.express = append(s.express, name)
+}
+
+// pop takes the next group. Those that went ahead of it in the express group are left out.
+func (s *search) pop() (g group) {
+	if s.expressWent = len(s.express) > 0 && (!s.expressWent || len(s.groups) == 0); !s.expressWent {
+		g, s.groups = s.groups[len(s.groups)-1], s.groups[:len(s.groups)-1]
+		return g
+	}
+	g.names, s.express = s.express, nil
+	ahead := sets.New(g.names...)
+	for i := range s.groups {
+		s.groups[i].names = slices.DeleteFunc(s.groups[i].names, ahead.Has)
+	}
+	return g
+}
+
+func (s *search) underWay() bool { return len(s.groups)+len(s.express) > 0 }
 
 // reshaped reports whether more than a Service's endpoints has changed.
 func reshaped(old, next *model.Resolved) bool { return old == nil || old.Service != next.Service }
@@ -90,7 +120,12 @@ func (p *plane) suspect(ctx context.Context, rejection *iptrestore.Error) {
 		if p.quarantined[name] == nil {
 			p.search.waiting[name] = true
 		}
-		p.revert(name, p.staged.services[name].good, p.rules.Get(name).Current, false)
+		rejected := p.rules.Get(name).Current
+		good, adopted := p.lastGood(name, rejected)
+		if plan.LosesEndpoints(good.Current, rejected) {
+			p.search.hurry(name)
+		}
+		p.revert(name, good, rejected, adopted)
 	}
 	p.search.push(likely)
 	p.search.push(blocking)
@@ -117,10 +152,10 @@ func (p *plane) suspects(repairs bool) []model.Name {
 // canWait reports whether a suspect loses nothing by going back to its last commit.
 func (p *plane) canWait(name model.Name) bool {
 	switch {
-	case p.staged.repairing, p.quarantined[name] != nil && !p.search.passed[name]:
+	case p.staged.repairing, p.search.waiting[name], p.quarantined[name] != nil && !p.search.passed[name]:
 		return false
 	case p.adopted != nil: // On an empty kernel nobody would be left to go on.
-		return len(p.adopted.Endpoints) > 0 && len(p.adopted.Of(p.rules.Get(name).Current)) == 0
+		return len(p.adopted.Endpoints) > 0
 	}
 	return true
 }
@@ -128,11 +163,10 @@ func (p *plane) canWait(name model.Name) bool {
 // tryNext makes one trial.
 func (p *plane) tryNext(ctx context.Context) {
 	s, start := &p.search, time.Now()
-	if len(s.groups) == 0 {
+	if !s.underWay() {
 		s.groups = append(s.groups, p.dueForRetry(start))
 	}
-	g := s.groups[len(s.groups)-1]
-	s.groups = s.groups[:len(s.groups)-1]
+	g := s.pop()
 	g.names = slices.DeleteFunc(g.names, func(name model.Name) bool {
 		return !s.waiting[name] && !s.blocking[name] && p.quarantined[name] == nil
 	})
@@ -140,7 +174,8 @@ func (p *plane) tryNext(ctx context.Context) {
 		return
 	}
 	err := p.try(ctx, g)
-	p.pace.trialAt = time.Now().Add(time.Since(start))
+	p.pace.trialTook = time.Since(start)
+	p.pace.trialAt = time.Now().Add(p.pace.trialTook)
 	switch name := g.names[0]; {
 	case errors.Is(err, iptrestore.ErrGaveWay):
 		s.groups = append(s.groups, g)
@@ -192,13 +227,18 @@ func (p *plane) tryHarmless(ctx context.Context) error {
 func (p *plane) pass(g group) {
 	s := &p.search
 	for _, name := range g.names {
+		_, passedBefore := s.passed[name]
 		switch q := p.quarantined[name]; {
+		case s.blocking[name] && s.waiting[name]: // What passed is its last good rules, and not its change.
+			delete(s.blocking, name)
+			s.hurry(name)
+			continue
 		case !s.blocking[name]:
 			s.passed[name], s.returning = false, true
 			if q != nil {
 				q.RetryAt = time.Now().Add(quarantine.LastRetry) // The rewrite decides.
 			}
-		case q == nil: // It is staged already.
+		case q == nil && !passedBefore: // It is staged already.
 			s.passed[name] = true
 		}
 		delete(s.waiting, name)
@@ -212,7 +252,7 @@ func (p *plane) pass(g group) {
 // abandonSearch is for a fault that is no Service's. The suspects go back to the
 // real writes, whose failures show in the status and the health checks.
 func (p *plane) abandonSearch() {
-	p.search.groups = nil
+	p.search.groups, p.search.express = nil, nil
 	clear(p.search.blocking)
 	p.pass(group{names: slices.Collect(maps.Keys(p.search.waiting))})
 	p.pace.trialAt = time.Now().Add(quarantine.FirstRetry)

@@ -143,7 +143,6 @@ func (p *plane) render(ctx context.Context) {
 		p.rules.Configure(p.options, change.Node.NodePorts)
 	}
 	p.rules.Plan().Node = change.Node
-	var arrivals []model.Name
 	for _, s := range append(change.Services, p.returning()...) {
 		q, current := p.quarantined[s.Name], p.rules.Get(s.Name)
 		if q != nil && (s.Resolved == nil || s.Resolved.Service.UID != q.UID) {
@@ -157,17 +156,16 @@ func (p *plane) render(ctx context.Context) {
 			continue
 		case q != nil:
 			q.RetrySoon()
-		case p.search.waiting[s.Name]:
-		case len(p.search.waiting) > 0 && reshaped(current.Current, s.Resolved):
+		case p.search.waiting[s.Name], len(p.search.waiting) > 0 && reshaped(current.Current, s.Resolved):
 			// Rejected Services come in batches, and each would cost a failed write.
-			p.search.waiting[s.Name], arrivals = true, append(arrivals, s.Name)
+			p.search.waiting[s.Name] = true
+			p.search.hurry(s.Name)
 		default:
 			p.stage(s.Name, rules.Even(s.Resolved), true)
 			continue
 		}
 		p.holdBack(s.Name, current, s.Resolved, false)
 	}
-	p.search.push(arrivals)
 }
 
 // noteVanished finds the frontends that were deleted while no proxy ran or writes

@@ -48,6 +48,8 @@ type setDelta struct {
 type rewrite struct {
 	ruleset.Chain
 	rules []ruleset.Rule
+	// rehook is for a base chain at another priority, as in other releases of kube-proxy.
+	rehook bool
 }
 
 func newDelta(m *mirror, table kernel.Table, anew bool) *delta {
@@ -168,12 +170,14 @@ func (d *delta) wantChain(chain ruleset.Chain) {
 	rules := chain.Rules()
 	wanted := mirroredChain{kernel.ListedChain{Hook: chain.Hook}, ruleset.DigestOf(rules)}
 	switch have, exists := d.mirror.chains[chain.Name]; {
-	case exists && have.Hook != chain.Hook:
+	case exists && (have.Hook == ruleset.Hook{}) != (chain.Hook == ruleset.Hook{}):
 		d.clash = true
+	case exists && have.Hook != chain.Hook:
+		d.rewrites = append(d.rewrites, rewrite{chain, rules, true})
 	case exists && have.digest == wanted.digest && !have.Drops:
 		return
 	case exists || chain.Hook != ruleset.Hook{}:
-		d.rewrites = append(d.rewrites, rewrite{chain, rules})
+		d.rewrites = append(d.rewrites, rewrite{chain, rules, false})
 	default:
 		d.prepare.AddChain(chain.Name, chain.Hook)
 		d.prepare.SetRules(chain.Name, rules)
@@ -193,7 +197,9 @@ func (d *delta) fill(change, finish *kernel.Batch) {
 		change.ReplaceElements(&set.Set, s.replace)
 	}
 	for _, r := range d.rewrites {
-		if r.Hook != (ruleset.Hook{}) {
+		if r.rehook {
+			change.ReplaceChain(r.Name, r.Hook)
+		} else if r.Hook != (ruleset.Hook{}) {
 			change.AddChain(r.Name, r.Hook)
 		}
 		change.SetRules(r.Name, r.rules)

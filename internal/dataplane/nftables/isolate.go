@@ -3,7 +3,6 @@ package nftables
 import (
 	"context"
 	"maps"
-	"net/netip"
 	"slices"
 	"time"
 
@@ -98,11 +97,7 @@ func (p *plane) lastGood(wanted *model.Resolved) *model.Resolved {
 	if p.adopted == nil {
 		return nil
 	}
-	adopted := p.adopted.Of(wanted)
-	if len(adopted) == 0 {
-		return nil
-	}
-	return wanted.Restrict(func(port model.ServicePort, e netip.AddrPort) bool { return model.Contains(adopted[port], e) })
+	return p.adopted.Served(wanted)
 }
 
 func heldBack(good, wanted *model.Resolved) *model.Resolved {

@@ -72,6 +72,16 @@ func (m *mirror) startAudit() {
 	m.relist, m.auditChains, m.auditSets = true, slices.Collect(maps.Keys(m.chains)), slices.Sorted(maps.Keys(m.sets))
 }
 
+// startGlance is startAudit for what a flush would not spare.
+func (m *mirror) startGlance() {
+	m.relist = true
+	for name, chain := range m.chains {
+		if chain.Hook != (ruleset.Hook{}) {
+			m.auditChains = append(m.auditChains, name)
+		}
+	}
+}
+
 func (m *mirror) auditing() bool { return len(m.auditChains)+len(m.auditSets) > 0 }
 
 // audit reads on for about that long.

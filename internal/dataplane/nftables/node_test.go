@@ -89,7 +89,7 @@ func (f *faulty) Try(b *kernel.Batch) (bool, error) {
 func (f *faulty) Events(table kernel.Table) kernel.Events {
 	events := f.Session.Events(table)
 	if f.deaf {
-		return kernel.Events{}
+		return kernel.Events{Lost: events.Any()}
 	}
 	return events
 }
@@ -151,7 +151,7 @@ func (n *node) until(done func(dataplane.Result) bool) dataplane.Result {
 	n.Helper()
 	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); {
 		at, ok := n.plane.Due(time.Now())
-		if !ok {
+		if !ok || at.After(deadline) {
 			break
 		}
 		time.Sleep(time.Until(at))

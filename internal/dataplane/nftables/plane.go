@@ -14,6 +14,7 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
 	"github.com/sluice/sluice/internal/dataplane/nftables/layout"
 	"github.com/sluice/sluice/internal/dataplane/quarantine"
+	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/internal/plan"
 )
 
@@ -44,6 +45,8 @@ type plane struct {
 
 func newPlane(config dataplane.Config, s session, table kernel.Table, reader *kernel.Reader, release func()) *plane {
 	l := layout.New(table.Family)
+	localnet, _ := sysctl.Host.Get(sysctl.RouteLocalnet) // One that cannot be read was not set by a proxy.
+	l.RouteLocalnet = localnet != 0
 	return &plane{
 		Config: config, session: s, release: release, table: table, layout: l, mirror: newMirror(l, reader),
 		plan: plan.New(plan.Node{Policy: config.Policy}), staged: newStaged(), backoff: newBackoff(),
@@ -108,6 +111,10 @@ func (p *plane) examine() bool {
 // Check reads nothing: the kernel reports each change to the table.
 func (p *plane) Check(_ context.Context, suspicious bool) ([]string, error) {
 	p.listen()
+	if p.pace.eventsLost && !p.mirror.auditing() {
+		p.pace.eventsLost, p.pace.glancing = false, true
+		p.mirror.startGlance()
+	}
 	drift := p.drift
 	p.drift, p.pace.auditWanted = nil, p.pace.auditWanted || suspicious
 	// A write may have made the repair already, but the caller now waits for a Commit.
@@ -127,7 +134,9 @@ func (p *plane) listen() {
 		return set != nil && set.Role == layout.Affinity && len(events.Chains) == 0
 	})
 	p.mirror.note(events)
-	p.pace.auditWanted = p.pace.auditWanted || events.Lost
+	if events.Lost {
+		p.pace.auditWanted, p.pace.eventsLost = true, true
+	}
 	if !events.Any() || p.written == nil {
 		return
 	}
@@ -162,14 +171,16 @@ func describe(events kernel.Events) string {
 func (p *plane) audit(ctx context.Context) dataplane.Result {
 	start := time.Now()
 	if !p.mirror.auditing() {
-		p.pace.auditWanted, p.pace.auditCost = false, 0
+		p.pace.auditWanted, p.pace.glancing, p.pace.auditCost = false, false, 0
 		p.mirror.startAudit()
 	}
 	if p.mirror.audit(auditSlice) != nil {
 		p.pace.auditWanted, p.mirror.relist = true, true // The write will meet the cause, if it lasts.
 	}
 	result := p.write(ctx)
-	p.pace.auditCost += time.Since(start)
-	p.pace.auditAt = time.Now().Add(max(time.Second, auditRestFactor*p.pace.auditCost))
+	if !p.pace.glancing {
+		p.pace.auditCost += time.Since(start)
+		p.pace.auditAt = time.Now().Add(max(time.Second, auditRestFactor*p.pace.auditCost))
+	}
 	return result
 }

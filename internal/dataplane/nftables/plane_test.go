@@ -5,6 +5,7 @@ import (
 	"math"
 	"net/netip"
 	"testing"
+	"time"
 
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
@@ -90,9 +91,11 @@ func TestAnAuditFindsWhatNoEventTold(t *testing.T) {
 	n.write(service(0, 1))
 
 	n.session.deaf = true
-	_, err := n.Run("nft", "flush map ip kube-proxy service-ips; flush chain ip kube-proxy services")
+	n.plane.(*plane).pace.auditAt = time.Now().Add(time.Hour) // As after a costly one.
+	_, err := n.Run("nft", "flush table ip kube-proxy; flush map ip kube-proxy service-ips")
 	n.must(err)
-	_, err = n.plane.Check(t.Context(), true)
+	<-n.plane.Findings()
+	_, err = n.plane.Check(t.Context(), false)
 	n.must(err)
 	n.until(func(dataplane.Result) bool {
 		return !n.plane.(*plane).pace.auditWanted && !n.plane.(*plane).mirror.auditing()

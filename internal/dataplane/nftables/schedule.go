@@ -50,7 +50,10 @@ type pace struct {
 	collectAt, collectNotBefore time.Time
 
 	auditWanted bool
-	auditCost   time.Duration // of the current or last audit
+	// eventsLost asks for a glance at the chains that all packets pass, ahead of the
+	// audit. glancing says that the audit under way is only that.
+	eventsLost, glancing bool
+	auditCost            time.Duration // of the current or last audit
 }
 
 // next returns the step to take, and from when on. It is pure.

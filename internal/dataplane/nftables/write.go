@@ -81,6 +81,7 @@ func (p *plane) write(ctx context.Context) dataplane.Result {
 			return dataplane.Result{}
 		}
 		p.drift, p.staged.repairing = append(p.drift, "the nftables table "+layout.Table+" had changed unnoticed"), true
+		p.pace.auditAt = now // There may be more.
 	}
 	for _, name := range d.released {
 		p.released[name] = now
@@ -135,11 +136,14 @@ func (p *plane) send(ctx context.Context, d *delta, result *dataplane.Result) er
 		return err
 	}
 	change, finish := kernel.NewBatch(p.table), kernel.NewBatch(p.table)
+	if d.anew { // The old table must not go before the new one is whole.
+		change, d.prepare = d.prepare, change
+	}
 	d.fill(change, finish)
 	if err := commit(d.prepare); err != nil {
 		return err
 	}
-	if p.adopted != nil && p.adopted.fromKubeProxy {
+	if p.adopted != nil && p.adopted.fromKubeProxy && !d.anew {
 		p.inheritAffinity(ctx)
 	}
 	if err := commit(change); err != nil {

@@ -33,9 +33,9 @@ func (t *Takeover) retireLoop(ctx context.Context) {
 	retry := newBackoff()
 	for {
 		start := time.Now()
-		t.survey(ctx)
+		complete := t.survey(ctx)
 		rest, period := restFactor*time.Since(start), surveyPeriod
-		if err := t.retireDue(ctx); err == nil {
+		if err := t.retireDue(ctx, complete); err == nil {
 			retry = newBackoff()
 		} else if ctx.Err() == nil {
 			period = retry.Step()
@@ -51,7 +51,8 @@ func (t *Takeover) retireLoop(ctx context.Context) {
 	}
 }
 
-func (t *Takeover) survey(ctx context.Context) {
+// survey reports whether it could look everywhere.
+func (t *Takeover) survey(ctx context.Context) (complete bool) {
 	logger := klog.FromContext(ctx)
 	t.mu.Lock()
 	inUse := InUse{Backend: t.config.Backend, IPVS: t.drainDue}
@@ -74,13 +75,14 @@ func (t *Takeover) survey(ctx context.Context) {
 			logger.Error(nil, "Found leftover Service rules, which still steer traffic and are not kept up to date", "where", l.Where, "remedy", l.Remedy)
 		}
 	}
+	return err == nil
 }
 
-func (t *Takeover) retireDue(ctx context.Context) error {
+func (t *Takeover) retireDue(ctx context.Context, surveyed bool) error {
 	var failures []error
 	for _, family := range ipfamily.All() {
 		t.mu.Lock()
-		due, some := t.due[family] && t.other == nil, len(t.leftovers) > 0
+		due, some := t.due[family] && t.other == nil, len(t.leftovers) > 0 || !surveyed
 		t.mu.Unlock()
 		// The last look may be seconds old, and a running proxy's rules must stay.
 		if !due || some && t.look(ctx, false) {
@@ -98,8 +100,8 @@ func (t *Takeover) retireDue(ctx context.Context) error {
 	return errors.Join(failures...)
 }
 
-func (t *Takeover) retire(ctx context.Context, family ipfamily.Family) (failure error) {
-	found, _ := findLeftovers(ctx, t.config.Backend, family) // The survey has logged what cannot be read.
+func (t *Takeover) retire(ctx context.Context, family ipfamily.Family) error {
+	found, failure := findLeftovers(ctx, t.config.Backend, family)
 	for _, l := range found {
 		if err := l.retire(ctx); err != nil {
 			failure = errors.Join(failure, fmt.Errorf("%s: %w", l.Where, err))

@@ -141,8 +141,10 @@ func (t *Takeover) Prepare(ctx context.Context, node plan.Policy) {
 		return
 	}
 	logger := klog.FromContext(ctx)
-	if err := ipvs.FixSources(node.Family, node.NodeIP); err != nil {
-		logger.Error(err, "The node's own connections to Services may fail until IPVS is drained")
+	if t.config.Retire { // Only the drain removes those routes again.
+		if err := ipvs.FixSources(node.Family, node.NodeIP); err != nil {
+			logger.Error(err, "The node's own connections to Services may fail until IPVS is drained")
+		}
 	}
 	if t.config.Backend == nftablesBackend {
 		return

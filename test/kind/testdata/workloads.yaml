@@ -82,6 +82,19 @@ spec:
     - {name: tcp, protocol: TCP, port: 80, targetPort: 8080, nodePort: 30010}
     - {name: udp, protocol: UDP, port: 80, targetPort: 8080, nodePort: 30010}
 ---
+# Enough frontends for chains that only Sluice has, which a rollback must collect.
+apiVersion: v1
+kind: Service
+metadata: {name: wide}
+spec:
+  selector: {app: single}
+  ports: [
+    {name: p1, port: 1}, {name: p2, port: 2}, {name: p3, port: 3}, {name: p4, port: 4},
+    {name: p5, port: 5}, {name: p6, port: 6}, {name: p7, port: 7}, {name: p8, port: 8},
+    {name: p9, port: 9}, {name: p10, port: 10}, {name: p11, port: 11}, {name: p12, port: 12},
+    {name: p13, port: 13}, {name: p14, port: 14}, {name: p15, port: 15}, {name: p16, port: 16},
+  ]
+---
 apiVersion: v1
 kind: Service
 metadata: {name: sticky}

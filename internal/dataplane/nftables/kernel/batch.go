@@ -110,6 +110,12 @@ func (b *Batch) AddChain(name string, hook ruleset.Hook) {
 	})
 }
 
+// ReplaceChain gives a base chain another hook, and empties it.
+func (b *Batch) ReplaceChain(name string, hook ruleset.Hook) {
+	b.message(unix.NFT_MSG_DELCHAIN, 0, func(e *encoder) { e.name(unix.NFTA_CHAIN_NAME, name) })
+	b.AddChain(name, hook)
+}
+
 // DeleteChain deletes a chain that nothing leads to.
 func (b *Batch) DeleteChain(name string) {
 	b.message(unix.NFT_MSG_DELCHAIN, 0, func(e *encoder) { e.name(unix.NFTA_CHAIN_NAME, name) })

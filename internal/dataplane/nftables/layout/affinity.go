@@ -32,22 +32,13 @@ func (l *Layout) pinOf(claim plan.Claim) *pin {
 	return &pin{l.clients[sum%clientShards], uint32(sum >> 32), time.Duration(claim.Service.AffinitySeconds) * time.Second}
 }
 
-// portGroup is empty for all ports that can share one pod. Ports that are served
-// by different pods are remembered apart, or each would undo the other's choice.
+// portGroup names the first port that shares a pod with this one. Ports that are
+// served by different pods are remembered apart, or each would undo the other's choice.
 func portGroup(claim plan.Claim) string {
-	first := true
 	for i := range claim.Ports {
-		other := &claim.Ports[i]
-		if len(other.Serving) == 0 {
-			continue
-		}
-		if other == claim.Port || shareAddress(other.Serving, claim.Port.Serving) {
-			if first {
-				break
-			}
+		if other := &claim.Ports[i]; other == claim.Port || shareAddress(other.Serving, claim.Port.Serving) {
 			return other.Name + "/" + other.Protocol.String()
 		}
-		first = false
 	}
 	return ""
 }

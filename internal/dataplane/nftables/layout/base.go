@@ -33,7 +33,7 @@ func (l *Layout) base(n *plan.Node) Part {
 	}
 	check := func(name string) ruleset.Rule { return ruleset.Join(ruleset.New, ruleset.Jump(name)) }
 	input := []ruleset.Rule{check(nodePortCheck), check(serviceCheck)}
-	if n.LocalhostNodePorts && n.Family == ipfamily.IPv4 {
+	if (n.LocalhostNodePorts || l.RouteLocalnet) && n.Family == ipfamily.IPv4 {
 		// route_localnet would let neighbours reach this node's loopback services (CVE-2020-8558).
 		input = append(input, ruleset.Join(ruleset.Within(l.ip.Destination, ruleset.Is, loopback(n.Family)),
 			ruleset.Within(l.ip.Source, ruleset.IsNot, loopback(n.Family)), ruleset.Unanswered, ruleset.Unchanged, ruleset.Drop))

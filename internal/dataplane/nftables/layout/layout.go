@@ -63,6 +63,8 @@ type Layout struct {
 	sets map[string]*Set
 	// NoHash makes source-hash Services random, for a kernel without jhash.
 	NoHash bool
+	// RouteLocalnet says that the sysctl of that name is on, whoever set it.
+	RouteLocalnet bool
 
 	addresses, nodePorts               frontendSets
 	clusterIPs, nodePortIPs, sameDigit *Set

@@ -4,6 +4,7 @@ import (
 	"iter"
 	"math/bits"
 	"net/netip"
+	"slices"
 
 	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
 	"github.com/sluice/sluice/internal/model"
@@ -104,15 +105,17 @@ func (s schedule) slots() iter.Seq2[uint32, netip.AddrPort] {
 		if s.scheduler != model.SourceHash {
 			return
 		}
-		taken := make([]bool, s.sparseSize())
-		for _, e := range s.endpoints {
-			// The port is left out, so that a client gets one pod on all of a Service's ports.
-			for seed, left := uint32(1<<31), slotsPerEndpoint; left > 0; seed++ {
-				slot := ruleset.HashOf(e.Addr(), seed, uint32(len(taken)), 0)
-				if taken[slot] {
+		// A slot that is taken is not drawn again: the replacement would go when its
+		// taker leaves, and move more clients. Only an endpoint without any draws on.
+		taken, has := make([]bool, s.sparseSize()), make([]bool, len(s.endpoints))
+		for round := uint32(0); round < slotsPerEndpoint || slices.Contains(has, false); round++ {
+			for i, e := range s.endpoints {
+				// The port is left out, so that a client gets one pod on all of a Service's ports.
+				slot := ruleset.HashOf(e.Addr(), 1<<31+round, uint32(len(taken)), 0)
+				if taken[slot] || round >= slotsPerEndpoint && has[i] {
 					continue
 				}
-				if taken[slot], left = true, left-1; !yield(s.list+sparseStart+slot, e) {
+				if taken[slot], has[i] = true, true; !yield(s.list+sparseStart+slot, e) {
 					return
 				}
 			}

@@ -180,12 +180,12 @@ func RemoveServices(exclude []netip.Prefix) error {
 // RemoveRest removes the ipsets and kube-ipvs0. It comes after the virtual
 // services, which are known by these, and after the rules that use the sets.
 func RemoveRest() error {
-	failure := errors.Join(destroySets(), removeRoutes())
+	failure := destroySets()
 	l, err := findLink()
 	if l != nil {
 		if err = unlessGone(netlink.LinkDel(l.Link)); err != nil {
 			err = fmt.Errorf("delete %s: %w", host.IPVSLink, err)
 		}
 	}
-	return errors.Join(failure, err)
+	return errors.Join(failure, err, removeStrayRoutes())
 }

@@ -124,14 +124,31 @@ func (l *link) removeAddress(addr netip.Addr) error {
 	return nil
 }
 
-// removeRoutes also finds those whose address kube-proxy removed after a rollback.
-func removeRoutes() error {
+// StrayRoutes returns the addresses that have a route of FixSources, and are no
+// longer on kube-ipvs0: kube-proxy has removed them, after a rollback during a
+// drain. The node still takes them for its own.
+func StrayRoutes() (addrs []netip.Addr, err error) {
 	filter := &netlink.Route{Table: unix.RT_TABLE_LOCAL, Type: unix.RTN_LOCAL, Protocol: routeProtocol}
 	routes, err := netlink.RouteListFiltered(netlink.FAMILY_ALL, filter, netlink.RT_FILTER_TABLE|netlink.RT_FILTER_TYPE|netlink.RT_FILTER_PROTOCOL)
 	for _, route := range routes {
 		if addr, ok := netip.AddrFromSlice(route.Dst.IP); ok {
-			err = errors.Join(err, unlessGone(netlink.RouteDel(localRoute(addr.Unmap()))))
+			addrs = append(addrs, addr.Unmap())
 		}
+	}
+	l, linkErr := findLink()
+	for _, family := range ipfamily.All() {
+		if l != nil && len(addrs) > 0 {
+			bound, boundErr := l.addresses(family)
+			addrs, err = slices.DeleteFunc(addrs, func(addr netip.Addr) bool { return bound[addr] }), errors.Join(err, boundErr)
+		}
+	}
+	return addrs, errors.Join(err, linkErr)
+}
+
+func removeStrayRoutes() error {
+	addrs, err := StrayRoutes()
+	for _, addr := range addrs {
+		err = errors.Join(err, unlessGone(netlink.RouteDel(localRoute(addr))))
 	}
 	return err
 }
