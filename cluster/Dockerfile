@@ -11,7 +11,7 @@ RUN sh /rootfs.sh "${TARGETARCH}" /rootfs
 
 FROM scratch
 LABEL org.opencontainers.image.title="Sluice" \
-      org.opencontainers.image.description="A drop-in replacement for kube-proxy in iptables mode"
+      org.opencontainers.image.description="A drop-in replacement for kube-proxy"
 COPY --from=packages /rootfs /
 COPY sluice /usr/local/bin/sluice
 ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin

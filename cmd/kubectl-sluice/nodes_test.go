@@ -46,10 +46,10 @@ func TestNodesPutsTroubleFirst(t *testing.T) {
 @-slow sluice v1\x1b[2J - unhealthy 1 object, 90s writes failing; a change has waited 90s
 @-sick kube-proxy v1.34.3 - unhealthy -
 @-deaf sluice v1.2.3 - warning 2 objects has not heard of the latest changes
+@-surge sluice v1.2.3 - warning 0 objects also has pod @/surge
 @-a-good sluice v1.2.3 - healthy 0 objects
 @-b-kube kube-proxy v1.34.3 - healthy -
-@-surge sluice v1.2.3 - healthy 0 objects also has pod @/surge
-`, "7 in trouble")
+`, "8 in trouble")
 
 	var fleet report.Fleet
 	w.must(json.Unmarshal([]byte(w.run("nodes -l world=@ --node-timeout=100ms -o json").text), &fleet))

@@ -10,7 +10,6 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/sluice/sluice/internal/ask/fleet"
@@ -142,8 +141,7 @@ func (r *remoteRun) resolve(ctx context.Context, client *fleet.Client, args []st
 		return nil, err
 	}
 	// Without a target, a namespace narrows what top shows, so it must be meant.
-	named := r.fromClient || slices.ContainsFunc(args, func(arg string) bool { return strings.HasPrefix(arg, "svc/") })
-	if r.targets && (r.connection.Changed(clientcmd.FlagNamespace) || named && namespace != metav1.NamespaceDefault) {
+	if r.targets && (r.connection.Changed(clientcmd.FlagNamespace) || r.fromClient || hasTarget(args)) {
 		args = append(args, "--namespace="+namespace)
 	}
 	from := r.from
@@ -160,6 +158,20 @@ func (r *remoteRun) resolve(ctx context.Context, client *fleet.Client, args []st
 		args = append(args, "--from="+from)
 	}
 	return args, nil
+}
+
+// hasTarget reports whether an argument is neither a flag nor a flag's value.
+// The plugin does not know which of the node's flags take one.
+func hasTarget(args []string) bool {
+	mayBeValue := false
+	for _, arg := range args {
+		isFlag := strings.HasPrefix(arg, "-")
+		if !isFlag && (!mayBeValue || strings.Contains(arg, "/")) {
+			return true
+		}
+		mayBeValue = isFlag && !strings.Contains(arg, "=")
+	}
+	return false
 }
 
 // clientAddress returns the pod's address in the family of a target that is an

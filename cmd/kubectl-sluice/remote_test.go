@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -54,6 +55,17 @@ func TestCommandsRunInTheRightPod(t *testing.T) {
 	} {
 		if err := w.run(line).is(want.code, want.text); err != nil {
 			t.Errorf("%s: %v", line, err)
+		}
+	}
+}
+
+func TestTopGetsTheContextsNamespaceOnlyWithATarget(t *testing.T) {
+	for line, want := range map[string]bool{
+		"": false, "--once": false, "--sort refused -o json": false,
+		"web": true, "--sort=refused web": true, "-o json web": true, "--once service/web": true,
+	} {
+		if got := hasTarget(strings.Fields(line)); got != want {
+			t.Errorf("%q: got %t, want %t", line, got, want)
 		}
 	}
 }

@@ -78,7 +78,12 @@ func (c *cluster) checkNodePort(t *testing.T) {
 		for _, scheme := range []string{"tcp", "udp"} {
 			must(t, c.outside.send(t, many, n.port(scheme, webNodePort)).servedBy(web...))
 		}
-		must(t, n.host.send(t, many, fmt.Sprint("tcp://127.0.0.1:", webNodePort)).servedBy(web...))
+		loopback := n.host.send(t, many, fmt.Sprint("tcp://127.0.0.1:", webNodePort))
+		if c.nftables { // That mode has no NodePorts on 127.0.0.1.
+			must(t, loopback.allFailed("refused"))
+		} else {
+			must(t, loopback.servedBy(web...))
+		}
 	}
 	// Passed on to the other node, a request takes the first node's address.
 	must(t, c.outside.send(t, c.controlPlane.port("tcp", singleNodePort)).seenFrom(c.controlPlane.ip))

@@ -34,6 +34,13 @@ var rows = []struct {
 		})
 	}},
 	{"Copies of an endpoint that disagree", "the ready one wins", hasDisagreeingCopies},
+	{"Choosing an endpoint", "their annotation chooses a scheduler", func(s subject) bool { return s.Service.Scheduler != "" }},
+	{"A source outside the ranges of an empty load balancer, in mode nftables", "it is refused, not dropped", func(s subject) bool {
+		return s.mode == modeNFTables && len(s.LoadBalancerIPs) > 0 && len(s.Service.SourceRanges) > 0 && s.hasPort(empty)
+	}},
+	{"ClientIP affinity in mode nftables", "a client gets one pod for all ports", func(s subject) bool {
+		return s.mode == modeNFTables && s.Service.AffinitySeconds > 0 && len(s.Ports) > 1
+	}},
 	{"Local traffic policies in mode ipvs", "they follow the API, as in kube-proxy's other modes", func(s subject) bool {
 		return s.mode == modeIPVS && (s.Service.InternalLocal || s.Service.ExternalLocal)
 	}},

@@ -145,7 +145,7 @@ func (c *Client) newTarget(ctx context.Context, name types.NamespacedName) (*tar
 
 	t.slices = &goal{read: func(ctx context.Context, options metav1.ListOptions) (state, uint64, error) {
 		present, found := options.ResourceVersion == "", state{}
-		options.LabelSelector = watched.Labels + "," + discoveryv1.LabelServiceName + "=" + name.Name
+		options.LabelSelector = watched.SliceLabels + "," + discoveryv1.LabelServiceName + "=" + name.Name
 		version, err := list(ctx, c, query{client: c.discovery, resource: "endpointslices", namespace: name.Namespace, options: options},
 			func(page *discoveryv1.EndpointSliceList) {
 				for i := range page.Items {
@@ -172,7 +172,7 @@ func countReady(slice *discoveryv1.EndpointSlice) (n int) {
 
 // whyNoRules is empty for a Service that the nodes write rules for.
 func whyNoRules(service *corev1.Service) string {
-	ours, _ := labels.Parse(watched.Labels) // A constant, which every list relies on.
+	ours, _ := labels.Parse(watched.ServiceLabels) // A constant, which every list relies on.
 	switch {
 	case service.Spec.Type == corev1.ServiceTypeExternalName:
 		return "is of type ExternalName"

@@ -106,7 +106,7 @@ func (c *Client) describe(ctx context.Context, n *node, cluster *census) (report
 		row.Health = report.NodeUnhealthy
 	case !a.Synced:
 		row.Health = report.NodeStarting
-	case len(faults) > 0:
+	case len(faults) > 0, len(n.pods) > 1: // Only one of two proxies answers, and the other may wait for ever.
 		row.Health = report.NodeWarning
 	default:
 		row.Health = report.NodeHealthy
@@ -135,7 +135,7 @@ type census struct {
 
 func (c *Client) census(ctx context.Context) (*census, error) {
 	q := query{client: c.core, resource: "services", accept: metadataOnly}
-	q.options = metav1.ListOptions{LabelSelector: watched.Labels, FieldSelector: watched.ServiceFields}
+	q.options = metav1.ListOptions{LabelSelector: watched.ServiceLabels, FieldSelector: watched.ServiceFields}
 	services, err := c.versions(ctx, q)
 	q.options.FieldSelector = ""
 	if apierrors.IsBadRequest(err) {
@@ -144,7 +144,7 @@ func (c *Client) census(ctx context.Context) (*census, error) {
 	if err != nil {
 		return nil, err
 	}
-	q.client, q.resource = c.discovery, "endpointslices"
+	q.client, q.resource, q.options.LabelSelector = c.discovery, "endpointslices", watched.SliceLabels
 	endpointSlices, err := c.versions(ctx, q)
 	return &census{services, endpointSlices, time.Now()}, err
 }

@@ -80,7 +80,7 @@ func visitor(nodeName, image string) *corev1.Pod {
 			TerminationGracePeriodSeconds: ptr.To[int64](1),
 			AutomountServiceAccountToken:  ptr.To(false),
 			Containers: []corev1.Container{{
-				// The image has no sleep, so the shell waits for a line that never comes.
+				// The shell waits for a line that never comes.
 				Name: "sluice", Image: image, Command: []string{"sh", "-c", "read -r line"}, Stdin: true,
 				Env:             []corev1.EnvVar{{Name: "XTABLES_LOCKFILE", Value: "/host/run/xtables.lock"}},
 				SecurityContext: &corev1.SecurityContext{Privileged: ptr.To(true)},

@@ -48,7 +48,7 @@ type kind struct {
 func services() kind {
 	return kind{
 		apiPath: "/api", groupVersion: corev1.SchemeGroupVersion, resource: "services",
-		labelSelector:         "!" + model.LabelProxyName,
+		labelSelector:         watched.ServiceLabels,
 		fieldSelector:         watched.ServiceFields,
 		fieldSelectorOptional: true,
 
@@ -63,8 +63,7 @@ func services() kind {
 func endpointSlices() kind {
 	return kind{
 		apiPath: "/apis", groupVersion: discoveryv1.SchemeGroupVersion, resource: "endpointslices",
-		// Not by the proxy's name too: a slice's copy of that label can outlast the Service's.
-		labelSelector: "!" + corev1.IsHeadlessService,
+		labelSelector: watched.SliceLabels,
 
 		newObject:  func() object { return &discoveryv1.EndpointSlice{} },
 		replace:    (*model.Update).ReplaceEndpointSlices,
