@@ -7,6 +7,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/sluice/sluice/pkg/report"
 	"github.com/sluice/sluice/test/lab"
@@ -58,6 +59,18 @@ func TestWaitSeesADeletedSlice(t *testing.T) {
 	w.addNode("before", newProxy(before))
 	w.addNode("after", newProxy(after))
 	w.untilTimeUp(waitForWeb+"--timeout=%s", 1, "1 of 2 nodes", "Lagging @-before it lacks the last change to the endpoints\n")
+}
+
+// The nodes use such a slice, whose label has outlasted its Service's.
+func TestWaitSeesASliceLabelledForAnotherProxy(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	_, before := w.service(nil, "a")
+	_, err := api.Client.DiscoveryV1().EndpointSlices(w.name).Patch(t.Context(), "a", types.MergePatchType,
+		[]byte(`{"metadata": {"labels": {"service.kubernetes.io/service-proxy-name": "other"}}}`), metav1.PatchOptions{})
+	w.must(err)
+	w.addNode("before", newProxy(before))
+	w.untilTimeUp(waitForWeb+"--timeout=%s", 1, "with 1 ready endpoint", "it lacks the last change to the endpoints")
 }
 
 func TestWaitForADeletedService(t *testing.T) {

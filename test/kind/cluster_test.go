@@ -23,7 +23,7 @@ type cluster struct {
 	sluiceImage, trafficImage string
 	controlPlane, worker      *node
 	outside                   client // on the nodes' network, but no part of the cluster
-	nftables                  bool   // kube-proxy's mode
+	nftables                  bool   // the proxies' mode
 }
 
 // node is a kind node. Its name is also that of its Docker container.

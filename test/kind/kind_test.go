@@ -126,6 +126,7 @@ func (c *cluster) cleanNodes(t *testing.T) {
 }
 
 func (c *cluster) startStandalone(t *testing.T) {
+	c.nftables = false
 	kubectl(t, "-n", "kube-system", "create", "configmap", "sluice", "--from-literal=apiHost="+c.controlPlane.ip,
 		"--from-literal=apiPort=6443", "--from-literal=clusterCIDR="+podCIDR)
 	kubectl(t, "taint", "node", c.worker.name, "example.com/any=1:NoSchedule")

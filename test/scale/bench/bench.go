@@ -37,7 +37,7 @@ var steps = []step{
 	{"restart", (*session).measureRestarts, nil},
 	{"memory", (*session).measurePeak, nil},
 	{"idle", (*session).measureIdle, nil},
-	{"explain", (*session).measureExplain, func(s *session) bool { return lab.IsSluice(s.proxy.Binary) }},
+	{"explain", (*session).measureExplain, (*session).isSluice},
 	{"roll", (*session).measureRoll, func(s *session) bool { return len(s.data.Services[0].Slices) > 1 }},
 	{"lock", (*session).measureLock, func(s *session) bool { return s.proxy.Mode == modeLegacy }},
 	{"conntrack", (*session).measureConntrack, nil},
@@ -47,9 +47,12 @@ var steps = []step{
 // ownNodeSteps need no started proxy: each begins on a node of its own.
 var ownNodeSteps = []step{
 	{"takeover", (*session).measureTakeover, nil},
-	{"stalls", (*session).measureStalls, func(s *session) bool { return lab.IsSluice(s.proxy.Binary) }},
+	{"compare", (*session).measureCompare, (*session).isSluice},
+	{"stalls", (*session).measureStalls, (*session).isSluice},
 	{"affinity", (*session).measureAffinity, nil},
 }
+
+func (s *session) isSluice() bool { return lab.IsSluice(s.proxy.Binary) }
 
 // Measurements lists the names that Options.Measurements takes.
 func Measurements() []string {

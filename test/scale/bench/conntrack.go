@@ -49,7 +49,22 @@ func (s *session) measureConntrack(ctx context.Context) (err error) {
 	}
 	s.add(results.ConntrackCPU, c.cores(c.cpu))
 	s.add(results.ConntrackPeak, float64(s.peak.Bytes()))
-	return nil
+	if !s.isSluice() {
+		return nil
+	}
+	return s.measureTop(ctx)
+}
+
+// measureTop times changes while one run of "sluice top" follows another.
+func (s *session) measureTop(ctx context.Context) error {
+	// The flows time out soon, so each figure gets new ones.
+	if err := errors.Join(s.awaitQuiet(ctx), s.fillConntrack(), s.worstLag(ctx, results.ConntrackRest, nil), s.fillConntrack()); err != nil {
+		return err
+	}
+	return s.worstLag(ctx, results.ConntrackTop, func(context.Context) error {
+		_, err := s.node.Run(s.proxy.Binary, "top", "--interval=1s")
+		return err
+	})
 }
 
 // fillConntrack sends real datagrams: some through Services, the rest straight to pods.

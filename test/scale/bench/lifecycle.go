@@ -96,8 +96,8 @@ func (s *session) replaceProcess(ctx context.Context, metric results.Metric) err
 // measureTakeover replaces upstream, in the same mode and on the same backend, under traffic.
 func (s *session) measureTakeover(ctx context.Context) error {
 	const trafficRate = 500
-	if err := s.coldStart(ctx, Proxy{Name: "upstream", Binary: s.Upstream, Mode: s.proxy.Mode}, startMetrics{}); err != nil {
-		return fmt.Errorf("start upstream: %w", err)
+	if err := s.startUpstream(ctx); err != nil {
+		return err
 	}
 	addresses := s.servedAddresses()
 	held, err := s.holdConnections(addresses)
@@ -125,6 +125,32 @@ func (s *session) measureTakeover(ctx context.Context) error {
 	}
 	s.logf("takeover under %d new and %d open connections", len(seen), len(held))
 	s.add(results.TakeoverFailed, float64(failed))
+	return nil
+}
+
+// measureCompare times the whole command beside upstream. A difference is an error.
+func (s *session) measureCompare(ctx context.Context) error {
+	if err := s.startUpstream(ctx); err != nil {
+		return err
+	}
+	if err := s.awaitQuiet(ctx); err != nil {
+		return err
+	}
+	for range s.Starts {
+		start := time.Now()
+		if _, err := s.node.Run(s.proxy.Binary, "compare"); err != nil {
+			return err
+		}
+		s.add(results.Compare, time.Since(start).Seconds())
+	}
+	return nil
+}
+
+// startUpstream starts it on a fresh node, in the mode of the session's proxy.
+func (s *session) startUpstream(ctx context.Context) error {
+	if err := s.coldStart(ctx, Proxy{Name: "upstream", Binary: s.Upstream, Mode: s.proxy.Mode}, startMetrics{}); err != nil {
+		return fmt.Errorf("start upstream: %w", err)
+	}
 	return nil
 }
 

@@ -43,6 +43,8 @@ const (
 	ConntrackLag    Metric = "conntrack-lag"
 	ConntrackCPU    Metric = "conntrack-cpu"
 	ConntrackPeak   Metric = "conntrack-peak-memory"
+	ConntrackRest   Metric = "conntrack-rest"
+	ConntrackTop    Metric = "conntrack-top"
 
 	APIStartRequests   Metric = "api-start-requests"
 	APIStartBytes      Metric = "api-start-bytes"
@@ -54,6 +56,7 @@ const (
 
 	Explain           Metric = "explain"
 	ExplainNoCounters Metric = "explain-no-counters"
+	Compare           Metric = "compare"
 
 	StallRest        Metric = "stall-rest"
 	StallRejected    Metric = "stall-rejected"
@@ -114,6 +117,8 @@ var descriptions = []description{
 	{ConntrackLag, seconds, "Full conntrack table: lag in churn", true},
 	{ConntrackCPU, cores, "Full conntrack table: CPU in churn", true},
 	{ConntrackPeak, bytes, "Full conntrack table: peak memory with children", true},
+	{ConntrackRest, seconds, "Full conntrack table: worst lag at rest", false},
+	{ConntrackTop, seconds, "Full conntrack table: worst lag beside `sluice top`", false},
 	{APIStartRequests, count, "API requests at start", false},
 	{APIStartBytes, bytes, "API traffic at start", true},
 	{APIRestRequests, count, "API requests a minute at rest", false},
@@ -123,6 +128,7 @@ var descriptions = []description{
 	{APIRestartLag, seconds, "Lag of the first change after an API server restart", true},
 	{Explain, seconds, "`sluice explain`", false},
 	{ExplainNoCounters, seconds, "`sluice explain --counters=false`", false},
+	{Compare, seconds, "`sluice compare` beside upstream in the same mode", false},
 	{StallRest, seconds, "Stalls: worst lag at rest", false},
 	{StallRejected, seconds, "Stalls: worst lag beside rejected Services", false},
 	{RejectedReturn, seconds, "Stalls: until rejected Services are all back", false},

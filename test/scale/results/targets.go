@@ -76,6 +76,8 @@ var targets = []target{
 	{"", StallHits, 3, 3, 3, atRest},
 	{"", StallIdleClients, 3, 3, 3, atRest},
 	{"", ExplainWide, 1, 1, 1, nil},
+	{"", ConntrackTop, 3, 3, 3, &reference{Key: Key{Metric: ConntrackRest}}},
+	{headlineProfile, Compare, 30, 30, 30, nil},
 
 	{headlineProfile, Explain, 0.1, 0.1, 0.1, nil},
 	{headlineProfile, ExplainNoCounters, 0.1, 0.1, 0.1, nil},
