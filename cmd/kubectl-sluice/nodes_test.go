@@ -38,7 +38,7 @@ func TestNodesPutsTroubleFirst(t *testing.T) {
 	w.addNode("surge", silent, func(p *corev1.Pod) { p.Status.ContainerStatuses[0].Ready = false })
 	w.must(w.createPod("surge-ready", "surge", newProxy(now)))
 
-	w.untilTimeUp("nodes -l world=@ --node-timeout=%s", 1, `NODE PROXY VERSION DATAPLANE HEALTH BEHIND NOTES
+	w.untilTimeUp("nodes -l world=@ --node-timeout=%s", `NODE PROXY VERSION DATAPLANE HEALTH BEHIND NOTES
 @-silent - v1.34.3 - unreachable - no answer in `, `
 @-stranger - v1.34.3 - unreachable - port `, ` answers with HTTP 200, and not as a proxy does
 @-crashed - v1.34.3 - no proxy - pod @/crashed is not running (CrashLoopBackOff)

@@ -36,7 +36,7 @@ func TestWaitNamesEachNodeThatLags(t *testing.T) {
 	w.must(w.createNode("bare", corev1.ConditionUnknown))
 
 	// The silent node is asked early, and keeps one of the two slots to the end.
-	w.untilTimeUp(waitForWeb+"--timeout=%s --parallel=2 --node-timeout=1h", 1,
+	w.untilTimeUp(waitForWeb+"--timeout=%s --parallel=2 --node-timeout=1h",
 		"@/web with 2 ready endpoints is in the kernel of 2 of 10 nodes", `
 Lagging @-a-silent no answer before the timeout
 @-bare the Node is not Ready; it has no proxy pod
@@ -58,7 +58,7 @@ func TestWaitSeesADeletedSlice(t *testing.T) {
 	after := w.now()
 	w.addNode("before", newProxy(before))
 	w.addNode("after", newProxy(after))
-	w.untilTimeUp(waitForWeb+"--timeout=%s", 1, "1 of 2 nodes", "Lagging @-before it lacks the last change to the endpoints\n")
+	w.untilTimeUp(waitForWeb+"--timeout=%s", "1 of 2 nodes", "Lagging @-before it lacks the last change to the endpoints\n")
 }
 
 // The nodes use such a slice, whose label has outlasted its Service's.
@@ -70,7 +70,7 @@ func TestWaitSeesASliceLabelledForAnotherProxy(t *testing.T) {
 		[]byte(`{"metadata": {"labels": {"service.kubernetes.io/service-proxy-name": "other"}}}`), metav1.PatchOptions{})
 	w.must(err)
 	w.addNode("before", newProxy(before))
-	w.untilTimeUp(waitForWeb+"--timeout=%s", 1, "with 1 ready endpoint", "it lacks the last change to the endpoints")
+	w.untilTimeUp(waitForWeb+"--timeout=%s", "with 1 ready endpoint", "it lacks the last change to the endpoints")
 }
 
 func TestWaitForADeletedService(t *testing.T) {
@@ -79,13 +79,13 @@ func TestWaitForADeletedService(t *testing.T) {
 	_, before := w.service(nil, "a")
 	node := newProxy(before)
 	w.addNode("node", node)
-	w.untilTimeUp(waitForWeb+"--for=delete --timeout=%s", 1, "the API server still has Service @/web")
+	w.untilTimeUp(waitForWeb+"--for=delete --timeout=%s", "the API server still has Service @/web")
 
 	w.must(api.Client.CoreV1().Services(w.name).Delete(t.Context(), "web", metav1.DeleteOptions{}))
 	after := w.now()
 	w.slice("later", "other")
 	w.must(w.run(waitForWeb).is(4, "there is no Service @/web", "--for=delete"))
-	w.untilTimeUp(waitForWeb+"--for=delete --timeout=%s", 1, "it lacks the last change to the Service")
+	w.untilTimeUp(waitForWeb+"--for=delete --timeout=%s", "it lacks the last change to the Service")
 
 	node.with(func(s *report.Status) { s.Committed.Services = after.Services })
 	w.must(w.run(waitForWeb+"--for=delete").is(0, "@/web is gone from the kernel of 1 of 1 node,"))

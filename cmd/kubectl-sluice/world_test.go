@@ -233,11 +233,11 @@ func (r result) is(code int, phrases ...string) error {
 
 // untilTimeUp is for a command that runs into a timeout, which "%s" stands for.
 // A busy machine may need a longer one to get every answer. Success is a failure.
-func (w *world) untilTimeUp(line string, code int, phrases ...string) {
+func (w *world) untilTimeUp(line string, phrases ...string) {
 	w.Helper()
 	for timeout := time.Second; ; timeout *= 2 {
 		got := w.run(fmt.Sprintf(line, timeout))
-		if err := got.is(code, phrases...); err == nil || got.code == 0 || timeout > patience/4 {
+		if err := got.is(1, phrases...); err == nil || got.code == 0 || timeout > patience/4 {
 			w.must(err)
 			return
 		}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/sluice/sluice/internal/ask/cli"
 	"github.com/sluice/sluice/internal/ask/compare"
 	"github.com/sluice/sluice/internal/ask/running"
 	"github.com/sluice/sluice/internal/ask/text"
@@ -28,7 +29,7 @@ Exit status:
 
 type compareCommand struct {
 	compare.Options
-	output     *outputFormat
+	output     *cli.Format
 	kubeconfig string
 	all        bool
 }
@@ -46,7 +47,7 @@ func newCompareCommand() *cobra.Command {
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE:              c.run,
 	}
-	c.output = addOutputFlag(cmd)
+	c.output = cli.AddOutputFlag(cmd)
 	flags := cmd.Flags()
 	flags.StringVar(&c.kubeconfig, "kubeconfig", "", "A kubeconfig file, in place of kube-proxy's credentials")
 	flags.StringVar(&c.NodeName, "hostname-override", "", "The name of this machine's Node, in place of kube-proxy's")
@@ -72,15 +73,15 @@ func (c *compareCommand) run(cmd *cobra.Command, _ []string) (err error) {
 	report, err := compare.Run(cmd.Context(), c.Options)
 	switch {
 	case errors.Is(err, compare.ErrRefused):
-		return exitError{exitBadAnswer, err}
+		return cli.ExitError{Code: cli.ExitBadAnswer, Err: err}
 	case err != nil:
-		return exitError{exitUnreachable, err}
+		return cli.ExitError{Code: cli.ExitUnreachable, Err: err}
 	}
-	if err := c.output.print(cmd, report, func(p *text.Printer) { report.Print(p, c.all) }); err != nil {
+	if err := c.output.Print(cmd, report, func(p *text.Printer) { report.Print(p, c.all) }); err != nil {
 		return err
 	}
 	if len(report.Differences) > 0 {
-		return exitError{code: exitBadAnswer}
+		return cli.ExitError{Code: cli.ExitBadAnswer}
 	}
 	return nil
 }

@@ -11,6 +11,7 @@ import (
 	logsapi "k8s.io/component-base/logs/api/v1"
 	"k8s.io/klog/v2"
 
+	"github.com/sluice/sluice/internal/ask/cli"
 	"github.com/sluice/sluice/internal/daemon"
 	"github.com/sluice/sluice/internal/daemon/config"
 	"github.com/sluice/sluice/internal/host/sysctl"
@@ -50,7 +51,7 @@ func runDaemon(cmd *cobra.Command, options *config.Options, version string) erro
 	if err != nil {
 		// Through the logger, so that a JSON log stays JSON to its last line.
 		logger.Error(err, "Exiting")
-		return exitError{code: 1}
+		return cli.ExitError{Code: 1}
 	}
 	return nil
 }

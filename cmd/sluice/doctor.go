@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/sluice/sluice/internal/ask/cli"
 	"github.com/sluice/sluice/internal/ask/doctor"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
@@ -44,8 +45,8 @@ Exit status:
 	flags.StringVar(&overrides.NodeName, "hostname-override", "", "The name of this machine's Node, in place of the proxy's or the host name")
 	flags.StringVar((*string)(&overrides.Backend), "iptables-backend", "", "The backend to judge by, in place of the proxy's: nft, legacy or auto")
 	flags.DurationVar(&timeout, "timeout", 15*time.Second, "How long to wait for each answer of the API server")
-	completeWith(cmd, "iptables-backend", string(iptrestore.NFT), string(iptrestore.Legacy), "auto")
-	output := addOutputFlag(cmd)
+	cli.CompleteWith(cmd, "iptables-backend", string(iptrestore.NFT), string(iptrestore.Legacy), "auto")
+	output := cli.AddOutputFlag(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, checks []string) error {
 		if timeout <= 0 {
@@ -55,14 +56,14 @@ Exit status:
 		if err != nil {
 			return err
 		}
-		if err := output.print(cmd, report, report.Print); err != nil {
+		if err := output.Print(cmd, report, report.Print); err != nil {
 			return err
 		}
 		switch {
 		case report.Count(doctor.Fail) > 0:
-			return exitError{code: exitBadAnswer}
+			return cli.ExitError{Code: cli.ExitBadAnswer}
 		case report.Count(doctor.CouldNotCheck) > 0:
-			return exitError{code: exitUnreachable}
+			return cli.ExitError{Code: cli.ExitUnreachable}
 		}
 		return nil
 	}

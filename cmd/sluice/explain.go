@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sluice/sluice/internal/ask/admin"
+	"github.com/sluice/sluice/internal/ask/cli"
 	"github.com/sluice/sluice/internal/ask/explain"
 	"github.com/sluice/sluice/internal/ask/text"
 	"github.com/sluice/sluice/internal/model"
@@ -41,7 +42,7 @@ Exit status:
   4  not a Service`
 
 type explainCommand struct {
-	output *outputFormat
+	output *cli.Format
 	client *admin.Client
 	input  *manifestInput
 
@@ -70,14 +71,14 @@ func newExplainCommand() *cobra.Command {
 		ValidArgsFunction: c.complete,
 		RunE:              c.run,
 	}
-	c.output, c.client, c.input = addOutputFlag(cmd), addSocketFlag(cmd), addManifestFlags(cmd)
+	c.output, c.client, c.input = cli.AddOutputFlag(cmd), addSocketFlag(cmd), addManifestFlags(cmd)
 	cmd.Flags().StringVar(&c.from, "from", "", "The client's IP address; without it, a typical client is assumed")
 	cmd.Flags().BoolVarP(&c.all, "all", "a", false, "Show every endpoint and every rule")
 	cmd.Flags().BoolVar(&c.counters, "counters", true, "Read the rules' packet counters from the kernel")
 	cmd.Flags().StringVarP(&c.namespace, "namespace", "n", "", "The namespace of a Service that TARGET names without one")
 	cmd.Flags().BoolVar(&c.probe, "probe", false, "Dial each TCP endpoint now, and exit with 1 if any fails")
 	cmd.Flags().DurationVar(&c.probeTimeout, "probe-timeout", 2*time.Second, "How long --probe waits before it calls an endpoint silent")
-	completeWith(cmd, "from")
+	cli.CompleteWith(cmd, "from")
 	return withExitCodes(cmd)
 }
 
@@ -100,11 +101,11 @@ func (c *explainCommand) run(cmd *cobra.Command, args []string) error {
 		return err
 	}
 	answered := !c.probe || explain.Probe(cmd.Context(), &explanation, c.probeTimeout)
-	if err := c.output.print(cmd, explanation, func(p *text.Printer) { p.Explanation(explanation, c.all) }); err != nil {
+	if err := c.output.Print(cmd, explanation, func(p *text.Printer) { p.Explanation(explanation, c.all) }); err != nil {
 		return err
 	}
 	if !answered {
-		return exitError{code: exitBadAnswer}
+		return cli.ExitError{Code: cli.ExitBadAnswer}
 	}
 	return verdictExit(explanation)
 }
@@ -125,7 +126,7 @@ func (c *explainCommand) ask(cmd *cobra.Command, query report.Query) (report.Exp
 		return report.Explanation{}, err
 	}
 	explanation, err := c.client.Explain(cmd.Context(), query)
-	if err == nil && c.counters && (*c.output == outputJSON || text.ShowsRules(explanation, c.all)) {
+	if err == nil && c.counters && (*c.output == cli.JSON || text.ShowsRules(explanation, c.all)) {
 		addCounters(cmd.Context(), &explanation)
 	}
 	return explanation, err
@@ -137,11 +138,11 @@ func verdictExit(e report.Explanation) error {
 	}
 	switch {
 	case only(report.NotAService):
-		return exitError{code: exitNotAService}
+		return cli.ExitError{Code: cli.ExitNotAService}
 	case only(report.Forwarded):
 		return nil
 	default:
-		return exitError{code: exitBadAnswer}
+		return cli.ExitError{Code: cli.ExitBadAnswer}
 	}
 }
 

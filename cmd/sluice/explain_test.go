@@ -16,6 +16,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/sluice/sluice/internal/ask/admin"
+	"github.com/sluice/sluice/internal/ask/cli"
 	"github.com/sluice/sluice/internal/source/manifest"
 	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/nodeport"
@@ -30,12 +31,12 @@ func TestExplainOffline(t *testing.T) {
 		{"10.96.0.10:80/tcp", 0, "10.244.0.6:8080  not ready"},
 		{"10.96.0.10:80 --cluster-cidr=10.244.0.0/16 --from=10.244.3.3", 0, "source kept"},
 		{"10.96.0.10:80 --cluster-cidr=10.244.0.0/16 --from=203.0.113.9", 0, "masqueraded"},
-		{"30080", exitBadAnswer, "rejected"},
-		{"30080 -o json", exitBadAnswer, `"verdict": "rejected"`},
-		{"default/wbe", exitNotAService, "Did you mean default/web"},
-		{"10.96.0.10:81", exitNotAService, "not a Service"},
-		{"default/web --from=pod", exitBadInput, "--from must be an IP address"},
-		{"default/web default/empty", exitBadInput, "name one TARGET"},
+		{"30080", cli.ExitBadAnswer, "rejected"},
+		{"30080 -o json", cli.ExitBadAnswer, `"verdict": "rejected"`},
+		{"default/wbe", cli.ExitNotAService, "Did you mean default/web"},
+		{"10.96.0.10:81", cli.ExitNotAService, "not a Service"},
+		{"default/web --from=pod", cli.ExitBadInput, "--from must be an IP address"},
+		{"default/web default/empty", cli.ExitBadInput, "name one TARGET"},
 	} {
 		c.args += " -f -"
 		c.check(t, newExplainCommand(), shopManifests)
@@ -72,8 +73,8 @@ func TestAnAssumedNodeIsNamedWhereItMatters(t *testing.T) {
 
 func TestExplainNeedsADaemonOrAFile(t *testing.T) {
 	t.Setenv("SLUICE_ADMIN_SOCKET", filepath.Join(t.TempDir(), "none"))
-	commandCase{"default/web", exitUnreachable, "no such socket"}.check(t, newExplainCommand(), "")
-	commandCase{"default/web --masquerade-all", exitBadInput, "--masquerade-all needs -f"}.check(t, newExplainCommand(), "")
+	commandCase{"default/web", cli.ExitUnreachable, "no such socket"}.check(t, newExplainCommand(), "")
+	commandCase{"default/web --masquerade-all", cli.ExitBadInput, "--masquerade-all needs -f"}.check(t, newExplainCommand(), "")
 }
 
 // serveNode answers for node on the socket that the commands will use.

@@ -1,15 +1,15 @@
-// Sluice is a drop-in replacement for kube-proxy in iptables mode.
+// Sluice is a drop-in replacement for kube-proxy.
 package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 
 	"k8s.io/component-base/logs"
 
+	"github.com/sluice/sluice/internal/ask/cli"
 	"github.com/sluice/sluice/internal/daemon/logrunner"
 )
 
@@ -27,16 +27,5 @@ func main() {
 // run executes the command line and returns the exit status.
 func run() int {
 	defer logs.FlushLogs()
-	err := newRootCommand().ExecuteContext(context.Background())
-	if err == nil {
-		return 0
-	}
-	exit, ok := errors.AsType[exitError](err)
-	if !ok {
-		exit = exitError{code: 1, err: err}
-	}
-	if exit.err != nil {
-		fmt.Fprintln(os.Stderr, "Error:", err)
-	}
-	return exit.code
+	return cli.Execute(context.Background(), newRootCommand())
 }

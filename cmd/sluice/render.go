@@ -7,6 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/sluice/sluice/internal/ask/cli"
 	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/proxier"
 )
@@ -38,9 +39,9 @@ Exit status:
 		Args:              cobra.NoArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 	}
-	output, input := addOutputFlag(cmd), addManifestFlags(cmd)
+	output, input := cli.AddOutputFlag(cmd), addManifestFlags(cmd)
 	familyName := cmd.Flags().String("ip-family", "ipv4", "The family whose rules to print: ipv4 or ipv6")
-	completeWith(cmd, "ip-family", "ipv4", "ipv6")
+	cli.CompleteWith(cmd, "ip-family", "ipv4", "ipv6")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		family, err := parseFamily(*familyName)
 		if err != nil {
@@ -56,14 +57,14 @@ Exit status:
 		if manifests.NodeName == "" {
 			warnOfAssumedNode(cmd, settings, manifests)
 		}
-		if *output == outputText {
+		if *output == cli.Text {
 			return proxier.Render(cmd.OutOrStdout(), settings, (*proxier.Update)(manifests.Update), family)
 		}
 		var restore strings.Builder
 		if err := proxier.Render(&restore, settings, (*proxier.Update)(manifests.Update), family); err != nil {
 			return err
 		}
-		return output.print(cmd, rendering{
+		return output.Print(cmd, rendering{
 			family, settings.NodeName, manifests.Services, manifests.EndpointSlices, manifests.Warnings, restore.String(),
 		}, nil)
 	}

@@ -6,6 +6,8 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/sluice/sluice/internal/ask/cli"
 )
 
 func TestRender(t *testing.T) {
@@ -26,12 +28,12 @@ func TestRender(t *testing.T) {
 		{twoNodes, commandCase{"-f -", 0, "Warning: the manifests hold 2 Nodes"}},
 		{twoNodes, commandCase{"-f - --hostname-override=n3", 0, `Warning: no Node in the manifests is called "n3"`}},
 		{node("n1", "10.244.1.0/24"), commandCase{"-f -", 0, "Warning: the manifests hold no Service"}},
-		{"", commandCase{"-f -", exitBadInput, "hold no Service, EndpointSlice or Node"}},
-		{"", commandCase{"", exitBadInput, "-f FILE"}},
-		{"", commandCase{"-f /nowhere/\x1b[2J", exitBadInput, `/nowhere/\x1b[2J: no such file`}},
-		{shopManifests + "  oops", commandCase{"-f -", exitBadInput, "<stdin>:19: invalid YAML"}},
-		{shopManifests, commandCase{"-f - --ip-family=5", exitBadInput, "must be ipv4 or ipv6"}},
-		{shopManifests, commandCase{"-f - --cluster-cidr=pods", exitBadInput, "cluster-cidr"}},
+		{"", commandCase{"-f -", cli.ExitBadInput, "hold no Service, EndpointSlice or Node"}},
+		{"", commandCase{"", cli.ExitBadInput, "-f FILE"}},
+		{"", commandCase{"-f /nowhere/\x1b[2J", cli.ExitBadInput, `/nowhere/\x1b[2J: no such file`}},
+		{shopManifests + "  oops", commandCase{"-f -", cli.ExitBadInput, "<stdin>:19: invalid YAML"}},
+		{shopManifests, commandCase{"-f - --ip-family=5", cli.ExitBadInput, "must be ipv4 or ipv6"}},
+		{shopManifests, commandCase{"-f - --cluster-cidr=pods", cli.ExitBadInput, "cluster-cidr"}},
 	} {
 		c.check(t, newRenderCommand(), c.stdin)
 	}

@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 	cliflag "k8s.io/component-base/cli/flag"
 
+	"github.com/sluice/sluice/internal/ask/cli"
 	"github.com/sluice/sluice/internal/daemon/config"
 )
 
@@ -55,7 +56,7 @@ func newRootCommand() *cobra.Command {
 	actions.BoolP("help", "h", false, "Print this help, then exit.")
 	options.AddFlags(root.Flags())
 	for flag, values := range config.Choices() {
-		completeWith(root, flag, values...)
+		cli.CompleteWith(root, flag, values...)
 	}
 
 	root.AddCommand(newStatusCommand(), newExplainCommand(), newTopCommand(), newDoctorCommand(), newCompareCommand(), newRenderCommand())

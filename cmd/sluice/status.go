@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sluice/sluice/internal/ask/admin"
+	"github.com/sluice/sluice/internal/ask/cli"
 	"github.com/sluice/sluice/internal/ask/text"
 )
 
@@ -28,18 +29,18 @@ Exit status:
 		Args:              cobra.NoArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 	}
-	output, client := addOutputFlag(cmd), addSocketFlag(cmd)
+	output, client := cli.AddOutputFlag(cmd), addSocketFlag(cmd)
 	all := cmd.Flags().BoolP("all", "a", false, "Show every entry of long lists")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		status, err := client.Status(cmd.Context())
 		if err != nil {
 			return err
 		}
-		if err := output.print(cmd, status, func(p *text.Printer) { p.Status(status, *all) }); err != nil {
+		if err := output.Print(cmd, status, func(p *text.Printer) { p.Status(status, *all) }); err != nil {
 			return err
 		}
 		if !status.Healthy || !status.Synced {
-			return exitError{code: exitBadAnswer}
+			return cli.ExitError{Code: cli.ExitBadAnswer}
 		}
 		return nil
 	}

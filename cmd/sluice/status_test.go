@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"github.com/sluice/sluice/internal/ask/admin"
+	"github.com/sluice/sluice/internal/ask/cli"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -22,11 +23,11 @@ func TestStatusExitCodes(t *testing.T) {
 	}{
 		{true, true, commandCase{"", 0, "on n1: healthy"}},
 		{true, true, commandCase{"-o json", 0, `"node": "n1"`}},
-		{true, false, commandCase{"", exitBadAnswer, "on n1: starting"}},
-		{false, true, commandCase{"-o json", exitBadAnswer, `"healthy": false`}},
-		{true, true, commandCase{"-o yaml", exitBadInput, "must be text or json"}},
-		{true, true, commandCase{"now", exitBadInput, `"now"`}},
-		{true, true, commandCase{"--admin-socket=/nowhere/s", exitUnreachable, "cannot reach the daemon at /nowhere/s"}},
+		{true, false, commandCase{"", cli.ExitBadAnswer, "on n1: starting"}},
+		{false, true, commandCase{"-o json", cli.ExitBadAnswer, `"healthy": false`}},
+		{true, true, commandCase{"-o yaml", cli.ExitBadInput, "must be text or json"}},
+		{true, true, commandCase{"now", cli.ExitBadInput, `"now"`}},
+		{true, true, commandCase{"--admin-socket=/nowhere/s", cli.ExitUnreachable, "cannot reach the daemon at /nowhere/s"}},
 	} {
 		serveNode(t, fixedNode{status: report.Status{Node: "n1", Healthy: c.healthy, Synced: c.synced}})
 		c.check(t, newStatusCommand(), "")

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/sluice/sluice/internal/ask/admin"
+	"github.com/sluice/sluice/internal/ask/cli"
 	"github.com/sluice/sluice/internal/ask/text"
 	"github.com/sluice/sluice/internal/ask/top"
 	"github.com/sluice/sluice/pkg/report"
@@ -42,7 +43,7 @@ Exit status:
 
 type topCommand struct {
 	top.Options
-	output *outputFormat
+	output *cli.Format
 	client *admin.Client
 	limit  int
 	once   bool
@@ -61,7 +62,7 @@ func newTopCommand() *cobra.Command {
 		Args: cobra.MaximumNArgs(1),
 		RunE: c.run,
 	}
-	c.output, c.client = addOutputFlag(cmd), addSocketFlag(cmd)
+	c.output, c.client = cli.AddOutputFlag(cmd), addSocketFlag(cmd)
 	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, prefix string) ([]cobra.Completion, cobra.ShellCompDirective) {
 		return completeService(cmd, c.client, c.Namespace, args, prefix)
 	}
@@ -71,7 +72,7 @@ func newTopCommand() *cobra.Command {
 	flags.DurationVar(&c.Interval, "interval", 3*time.Second, "The length of a sample")
 	flags.IntVar(&c.limit, "limit", 20, "The most rows of text; 0 shows all")
 	flags.BoolVar(&c.once, "once", false, "Print one sample, even on a terminal")
-	completeWith(cmd, "sort", top.Orders...)
+	cli.CompleteWith(cmd, "sort", top.Orders...)
 	return withExitCodes(cmd)
 }
 
@@ -99,7 +100,7 @@ func (c *topCommand) run(cmd *cobra.Command, args []string) error {
 		err = fmt.Errorf("%w; run this as root", err)
 	}
 	if err != nil {
-		return exitError{exitUnreachable, err}
+		return cli.ExitError{Code: cli.ExitUnreachable, Err: err}
 	}
 	return nil
 }
@@ -116,7 +117,7 @@ func (c *topCommand) findService(ctx context.Context, target string) error {
 			if len(explanation.Suggestions) > 0 {
 				message += "; did you mean " + strings.Join(explanation.Suggestions, " or ") + "?"
 			}
-			return exitError{exitNotAService, errors.New(text.Escape(message))}
+			return cli.ExitError{Code: cli.ExitNotAService, Err: errors.New(text.Escape(message))}
 		}
 		if c.Service != "" && c.Service != f.Service {
 			return fmt.Errorf("%s belongs to both %s and %s: name one", target, c.Service, f.Service)
@@ -138,7 +139,7 @@ func (c *topCommand) sample(cmd *cobra.Command) error {
 	}
 	defer session.Close()
 	screen, isFile := cmd.OutOrStdout().(*os.File)
-	live := isFile && term.IsTerminal(int(screen.Fd())) && os.Getenv("TERM") != "dumb" && *c.output == outputText && !c.once
+	live := isFile && term.IsTerminal(int(screen.Fd())) && os.Getenv("TERM") != "dumb" && *c.output == cli.Text && !c.once
 	if live {
 		fmt.Fprintf(screen, "Counting for %v...\n", c.Interval)
 	}
@@ -151,7 +152,7 @@ func (c *topCommand) sample(cmd *cobra.Command) error {
 		if live {
 			limit = c.clear(cmd, screen, len(sample.Notes))
 		}
-		if err := c.output.print(cmd, sample, func(p *text.Printer) { p.Top(sample, limit) }); err != nil || !live || interrupted.Err() != nil {
+		if err := c.output.Print(cmd, sample, func(p *text.Printer) { p.Top(sample, limit) }); err != nil || !live || interrupted.Err() != nil {
 			return err
 		}
 	}

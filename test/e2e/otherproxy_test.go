@@ -23,10 +23,10 @@ func (w *world) launchBeside(options lab.ProxyOptions) (earlier *lab.Proxy) {
 	return earlier
 }
 
-func (w *world) awaitOtherProxy(evidence string, waiting bool) report.Status {
+func (w *world) awaitOtherProxy(evidence string, waiting bool) {
 	w.Helper()
 	w.awaitLog("Another proxy is at work.*" + evidence)
-	return w.awaitFullReport("another proxy, known by "+evidence, func(s report.Status) bool {
+	w.awaitFullReport("another proxy, known by "+evidence, func(s report.Status) bool {
 		return s.OtherProxy != nil && strings.Contains(s.OtherProxy.Evidence, evidence) && s.OtherProxy.Waiting == waiting
 	})
 }

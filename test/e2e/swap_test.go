@@ -29,7 +29,7 @@ func (s setup) String() string {
 
 // optionsFor gives the nftables mode the iptables of a backend, which upstream
 // uses to clean up.
-func (w *world) optionsFor(s setup, backend lab.Backend, flags ...string) lab.ProxyOptions {
+func (w *world) optionsFor(s setup, backend lab.Backend) lab.ProxyOptions {
 	options := w.options()
 	if !s.sluice {
 		options = w.upstreamOptions()
@@ -37,7 +37,6 @@ func (w *world) optionsFor(s setup, backend lab.Backend, flags ...string) lab.Pr
 	if options.Backend = lab.Backend(s.place); s.place == inNFTables {
 		options.Backend, options.Flags = backend, append(options.Flags, "--proxy-mode=nftables")
 	}
-	options.Flags = append(options.Flags, flags...)
 	return options
 }
 

@@ -150,13 +150,13 @@ func (w *waiter) follow(ctx context.Context, n *node) (verdict, error) {
 			return v, err
 		}
 		if ctx.Err() != nil {
-			return last, nil // v would only say that the time is up.
+			return last, nil //nolint:nilerr // v would only say that the time is up.
 		}
 		last = v
 		pause(ctx, pace.Step())
 		if w.retries.Wait(ctx) != nil {
-			<-ctx.Done() // The limiter gives up early if its next turn would be too late.
-			return last, nil
+			<-ctx.Done()     // The limiter gives up early if its next turn would be too late.
+			return last, nil //nolint:nilerr // A node that lags to the end is a result.
 		}
 		if !answered && time.Since(found) > refindPeriod {
 			if n = w.refind(ctx, n); n == nil {

@@ -39,7 +39,7 @@ type request struct {
 
 func play(t *testing.T, timing timing, handlers ...http.HandlerFunc) (*script, *follower) {
 	s, config := stage(t, handlers...)
-	return s, follow(t, config, "ours", timing)
+	return s, follow(t, config, timing)
 }
 
 func stage(t *testing.T, handlers ...http.HandlerFunc) (*script, *rest.Config) {
@@ -224,6 +224,7 @@ func TestSlowListOutlastsSilentWatches(t *testing.T) {
 		})}}
 		watch, list := must(client.Get("http://api/nodes?watch=true")), must(client.Get("http://api/services"))
 		defer watch.Body.Close()
+		defer list.Body.Close()
 		for range 10 {
 			time.Sleep(50 * time.Second)
 			must(list.Body.Read(make([]byte, 1)))
@@ -249,7 +250,7 @@ func TestAGarbledEventMakesItListAgain(t *testing.T) {
 func TestARestartAsksForTheLatestState(t *testing.T) {
 	s, config := stage(t, refuse(apierrors.NewServiceUnavailable("etcd is down")), list("5", "a"),
 		event("ERROR", statusJSON(apierrors.NewResourceExpired("too old"))))
-	follow(t, config, "ours", quickTiming, func(s *Source) { s.Restart = true })
+	follow(t, config, quickTiming, func(s *Source) { s.Restart = true })
 	for _, r := range s.expect(t, "list", "list", "watch 5", "list 5") {
 		if r.FormValue("limit") != "" {
 			t.Errorf("%s has a limit, so it might not come from the cache", r.URL)
@@ -268,7 +269,7 @@ func TestAnOutageIsSeenAndLoggedOnce(t *testing.T) {
 			}
 			return new(net.Dialer).DialContext(ctx, network, address)
 		}
-		f := follow(t, config, "ours", quickTiming)
+		f := follow(t, config, quickTiming)
 		f.await(t, "a b")
 
 		down.Store(true)
@@ -314,7 +315,7 @@ func TestRefusalsAreNoContact(t *testing.T) {
 		http.Error(w, "no", http.StatusForbidden)
 	}))
 	t.Cleanup(server.Close)
-	f := follow(t, &rest.Config{Host: server.URL}, "ours", quickTiming)
+	f := follow(t, &rest.Config{Host: server.URL}, quickTiming)
 	started := time.Now()
 	eventually(t, func() error {
 		if f.metric(t, "sluice_api_errors_total", "denied", "nodes") < 3 {

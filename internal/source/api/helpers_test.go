@@ -54,11 +54,11 @@ func (f *follower) Write(line []byte) (int, error) {
 	return len(line), nil
 }
 
-func follow(t *testing.T, config *rest.Config, nodeName string, timing timing, edits ...func(*Source)) *follower {
+func follow(t *testing.T, config *rest.Config, timing timing, edits ...func(*Source)) *follower {
 	t.Helper()
 	f := &follower{store: model.NewStore(), registry: metrics.NewKubeRegistry()}
 	var err error
-	f.Source, err = newSource(config, nodeName, func(u *model.Update) {
+	f.Source, err = newSource(config, "ours", func(u *model.Update) {
 		f.mu.Lock()
 		defer f.mu.Unlock()
 		f.store.Apply(u)

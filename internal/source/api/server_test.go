@@ -96,7 +96,7 @@ func TestRealServer(t *testing.T) {
 	for _, contentType := range []string{runtime.ContentTypeProtobuf, runtime.ContentTypeJSON} {
 		var config *rest.Config
 		config, taps[contentType] = tapped(cp, contentType)
-		followers[contentType] = follow(t, config, "ours", quickTiming)
+		followers[contentType] = follow(t, config, quickTiming)
 	}
 	step := func(name, want string) {
 		t.Log(name)

@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	"github.com/spf13/cobra"
+
+	"github.com/sluice/sluice/internal/ask/cli"
 )
 
 // shopManifests has a Service with one ready endpoint, and an empty dual-stack NodePort.
@@ -50,9 +52,9 @@ type commandCase struct {
 func (c commandCase) check(t *testing.T, cmd *cobra.Command, stdin string) {
 	t.Helper()
 	stdout, stderr, err := execute(cmd, c.args, stdin)
-	exit, classified := errors.AsType[exitError](err)
-	if exit.code != c.code || classified != (err != nil) || !strings.Contains(stdout+stderr, c.want) {
-		t.Errorf("%s %s: exit status %d, want %d and %q in:\n%s%s", cmd.Name(), c.args, exit.code, c.code, c.want, stdout, stderr)
+	exit, classified := errors.AsType[cli.ExitError](err)
+	if exit.Code != c.code || classified != (err != nil) || !strings.Contains(stdout+stderr, c.want) {
+		t.Errorf("%s %s: exit status %d, want %d and %q in:\n%s%s", cmd.Name(), c.args, exit.Code, c.code, c.want, stdout, stderr)
 	}
 }
 

@@ -5,21 +5,14 @@ import (
 	"io"
 	"runtime"
 	"runtime/debug"
+
+	"github.com/sluice/sluice/internal/ask/cli"
 )
 
 // version and commit are set by the linker: -X main.version=v1.2.3.
 var version, commit string
 
-// buildVersion falls back on what the Go tool recorded, as after go install.
-func buildVersion() string {
-	if version != "" {
-		return version
-	}
-	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" && info.Main.Version != "(devel)" {
-		return info.Main.Version
-	}
-	return "v0.0.0-dev"
-}
+func buildVersion() string { return cli.Version(version) }
 
 func buildCommit() string {
 	if info, ok := debug.ReadBuildInfo(); ok && commit == "" {
