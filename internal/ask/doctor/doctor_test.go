@@ -18,7 +18,7 @@ import (
 
 // needAPI are the checks that cannot do without the API server.
 var needAPI = []string{
-	"node-name", "nodeport-ephemeral", "nodeport-conflicts", "nodeport-close-wait", "service-endpoints",
+	"node-name", "nodeport-ephemeral", "nodeport-conflicts", "nodeport-close-wait", "service-endpoints", "service-target-ports",
 	"service-finalizers", "orphaned-slices", "apiserver-reachable", "apiserver-count",
 }
 

@@ -123,5 +123,5 @@ func TestLeftovers(t *testing.T) {
 	expectDetails(t, outcome, "nftables table ip kube-proxy", "iptables-legacy (IPv6)")
 
 	start(t, standIn(t, "kube-proxy", "--proxy-mode=nftables"))
-	expectDetails(t, examine(t, "leftover-rules"), "iptables-legacy (IPv6)")
+	expectDetails(t, examine(t, "leftover-rules"), "iptables-nft (IPv4)", "iptables-legacy (IPv6)")
 }
