@@ -83,8 +83,13 @@ func (s *search) pop() (g group) {
 
 func (s *search) underWay() bool { return len(s.groups)+len(s.express) > 0 }
 
-// reshaped reports whether more than a Service's endpoints has changed.
-func reshaped(old, next *model.Resolved) bool { return old == nil || old.Service != next.Service }
+// reshaped reports whether a Service gets kinds of rules that the kernel has not
+// yet taken from it: it has changed itself, or gets its first endpoints.
+func reshaped(old, next *model.Resolved) bool {
+	hasEndpoints := func(p model.Port) bool { return len(p.Cluster) > 0 }
+	return old == nil || old.Service != next.Service ||
+		!slices.ContainsFunc(old.Ports, hasEndpoints) && slices.ContainsFunc(next.Ports, hasEndpoints)
+}
 
 // suspect follows a rejected write.
 func (p *plane) suspect(ctx context.Context, rejection *iptrestore.Error) {
