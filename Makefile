@@ -45,7 +45,7 @@ image: ## Build the container image (IMAGE, ARCH, BASE)
 
 dist: ## Build the archives, SBOMs, chart and checksums of a release in dist/
 	rm -rf dist
-	hack/dist.sh dist '$(VERSION)' '$(DATE)' '$(GO_LDFLAGS)'
+	hack/dist.sh dist '$(VERSION)' '$(DATE)' -trimpath -ldflags '$(GO_LDFLAGS)'
 
 e2e-kind: build plugin ## Swap Sluice in and out of a real kind cluster (KEEP=1 leaves it up)
 	hack/e2e-kind.sh $(ARGS)

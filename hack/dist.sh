@@ -3,10 +3,10 @@
 # binary, the chart, and SHA256SUMS. Run it through "make dist".
 #   ARCHES, PLUGIN_SYSTEMS  narrow the platforms
 #   CHART_IMAGE             the image repository that the chart defaults to
-# Usage: hack/dist.sh DIR VERSION DATE LDFLAGS
+# Usage: hack/dist.sh DIR VERSION DATE GO-BUILD-FLAG...
 set -euo pipefail
 mkdir "$1"
-out=$(realpath "$1") version=$2 date=$3 ldflags=$4
+out=$(realpath "$1") version=$2 date=$3 build_flags=("${@:4}")
 cd "$(dirname "$0")/.."
 
 stage=$(mktemp -d)
@@ -26,7 +26,7 @@ archive() {
 	local dir=$stage/$name
 	shift 3
 	mkdir "$dir"
-	GOOS=$system GOARCH=$arch go build -trimpath -ldflags "$ldflags" -o "$dir/$program" "./cmd/$program"
+	GOOS=$system GOARCH=$arch go build "${build_flags[@]}" -o "$dir/$program" "./cmd/$program"
 	"$stage/bom" -version "$version" -date "$date" -sbom "$dir/sbom.cdx.json" -notices "$dir/THIRD_PARTY_NOTICES" "$dir/$program"
 	cp "$dir/sbom.cdx.json" "$out/$name.cdx.json"
 	sed "s|@VERSION@|$version|g; s|@PLATFORM@|$system/$arch|g" "hack/readme/$program.md" >"$dir/README.md"

@@ -14,10 +14,11 @@ import (
 
 const version = "v1.2.3-rc.1+build"
 
-// TestDist builds only for this machine, which takes no more than linking.
+// TestDist builds only for this machine, and without -trimpath, so that it reuses
+// the packages that the other tests have compiled.
 func TestDist(t *testing.T) {
 	dist := filepath.Join(t.TempDir(), "dist")
-	build := exec.Command(root+"/hack/dist.sh", dist, version, "2026-01-02T03:04:05Z", "-s -w -X main.version="+version)
+	build := exec.Command(root+"/hack/dist.sh", dist, version, "2026-01-02T03:04:05Z", "-ldflags=-s -w -X main.version="+version)
 	build.Env = append(os.Environ(), "ARCHES="+runtime.GOARCH, "PLUGIN_SYSTEMS=linux", "CHART_IMAGE=registry.example/sluice")
 	_, err := try(build)
 	must(t, err)
