@@ -1,6 +1,7 @@
 package conntrack
 
 import (
+	"math"
 	"net/netip"
 	"testing"
 
@@ -54,14 +55,15 @@ func withLibrary(data []byte) (flow, bool) {
 	}, true
 }
 
-// ambiguous reports whether an entry has two values for one thing, which no kernel
-// sends. Sluice then takes the first, and the library the last.
+// ambiguous reports whether an entry has what no kernel sends, and what the two read
+// differently: two values for one thing, of which Sluice takes the first and the library
+// the last, or an attribute type above 255, of which the library reads the low byte.
 func ambiguous(data []byte, depth int) bool {
 	decoder, err := netlink.NewAttributeDecoder(data)
 	seen := map[uint16]bool{}
 	for err == nil && decoder.Next() {
 		kind := decoder.Type()
-		if seen[kind] || depth < 2 && (kind == 1 || kind == 2) && ambiguous(decoder.Bytes(), depth+1) { // The tuples, and their two parts.
+		if seen[kind] || kind > math.MaxUint8 || depth < 2 && (kind == 1 || kind == 2) && ambiguous(decoder.Bytes(), depth+1) { // The tuples, and their two parts.
 			return true
 		}
 		seen[kind] = true
