@@ -40,13 +40,17 @@ func (w *world) checkSeries(series string, least, most float64) error {
 	return nil
 }
 
+// series waits for the metric to exist: the ports answer before the proxier is made.
 func (w *world) series(series string) float64 {
 	w.Helper()
 	fields := strings.Fields(series)
-	metrics := w.metrics()
-	if metrics[fields[0]] == nil {
-		w.Fatalf("there is no metric %s", fields[0])
-	}
+	var metrics lab.Metrics
+	w.eventually(func() error {
+		if metrics = w.metrics(); metrics[fields[0]] == nil {
+			return fmt.Errorf("there is no metric %s", fields[0])
+		}
+		return nil
+	})
 	return metrics.Sum(fields[0], fields[1:]...)
 }
 

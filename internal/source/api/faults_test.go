@@ -222,8 +222,11 @@ func TestSlowListOutlastsSilentWatches(t *testing.T) {
 		client := http.Client{Transport: guardedTransport{w, roundTripper(func(*http.Request) (*http.Response, error) {
 			return &http.Response{StatusCode: http.StatusOK, Body: io.NopCloser(strings.NewReader("0123456789"))}, nil
 		})}}
-		watch, list := must(client.Get("http://api/nodes?watch=true")), must(client.Get("http://api/services"))
+		watch, err := client.Get("http://api/nodes?watch=true")
+		check(t, err)
 		defer watch.Body.Close()
+		list, err := client.Get("http://api/services")
+		check(t, err)
 		defer list.Body.Close()
 		for range 10 {
 			time.Sleep(50 * time.Second)
