@@ -41,6 +41,7 @@ func TestDropIn(t *testing.T) {
 		{"roll back", c.rollBack},
 		{"Services after the rollback", c.checkServices},
 		{"kustomize patch", c.patch},
+		{"installers' invocations", c.checkInvocations}, // While kubeadm's file still has the iptables mode.
 		{"stock kube-proxy in the nftables mode", c.switchToNFTables},
 		{"compare in that mode", c.compare},
 		{"swap the image in that mode", c.swap},
@@ -57,7 +58,6 @@ func TestDropIn(t *testing.T) {
 		{"Services under the stand-alone DaemonSet", c.checkServices},
 		{"status, explain and doctor, unprivileged", func(t *testing.T) { c.askTheNode(t, standalonePods) }},
 		{"upgrade the stand-alone DaemonSet", c.upgradeStandalone},
-		{"installers' invocations", c.checkInvocations},
 	} {
 		if !t.Run(step.name, step.run) {
 			c.logState(t)
