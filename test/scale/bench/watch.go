@@ -80,13 +80,17 @@ func (s *session) firstHit(service *dataset.Service, endpoint netip.Addr) watch 
 	}
 }
 
-// lastHit waits for the last connection to a removed endpoint.
+// lastHit waits for the last connection to a removed endpoint, and returns the time
+// of the probe after it. The time for which the prober loses its core thus counts against the proxy.
 func (s *session) lastHit(service *dataset.Service, endpoint netip.Addr) watch {
 	return func(ctx context.Context, sw stopwatch) (took time.Duration, err error) {
 		misses := 0
 		err = s.poll(ctx, sw, service.IP, answerTimeout, func(r probe.Result) bool {
+			if misses == 0 {
+				took = r.At.Sub(sw.start)
+			}
 			if r.Endpoint == endpoint {
-				took, misses = r.At.Sub(sw.start), 0
+				misses = 0
 			}
 			if s.forwarded(r) && r.Endpoint != endpoint {
 				misses++
