@@ -132,17 +132,23 @@ func (a *apiServer) ensureNode(ctx context.Context, address netip.Addr) error {
 }
 
 func (a *apiServer) setEndpoints(ctx context.Context, slice *dataset.Slice, endpoints []netip.Addr) error {
+	return a.stageEndpoints(slice, endpoints)(ctx)
+}
+
+// stageEndpoints changes the dataset now, and returns the write, which any goroutine may send.
+func (a *apiServer) stageEndpoints(slice *dataset.Slice, endpoints []netip.Addr) (write func(context.Context) error) {
 	if _, changed := a.original[slice]; !changed {
 		a.original[slice] = slice.Endpoints
 	}
 	slice.Endpoints = endpoints
 	object := slice.Object()
 	object.UID = "" // The API server gives its own to a slice that it creates.
-	_, err := a.client.DiscoveryV1().EndpointSlices(slice.Service.Namespace).Update(ctx, object, metav1.UpdateOptions{})
-	if err != nil {
-		return fmt.Errorf("update slice %s: %w", slice.Name, err)
+	return func(ctx context.Context) error {
+		if _, err := a.client.DiscoveryV1().EndpointSlices(object.Namespace).Update(ctx, object, metav1.UpdateOptions{}); err != nil {
+			return fmt.Errorf("update slice %s: %w", object.Name, err)
+		}
+		return nil
 	}
-	return nil
 }
 
 // create writes a Service and then its slices, in the order of a real cluster.

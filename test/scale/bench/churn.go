@@ -16,6 +16,9 @@ import (
 // not each other, so they meet the proxy at every point of its cycle.
 const markerEvery = 9
 
+// churnWriters is the most untimed updates that are on their way at once.
+const churnWriters = 8
+
 // churn is a stream of slice updates at Options.ChurnRate.
 type churn struct {
 	duration time.Duration
@@ -31,13 +34,35 @@ func (s *session) randomUpdate(ctx context.Context) error {
 	return s.api.setEndpoints(ctx, slice, endpoints)
 }
 
+// overlappingUpdates is randomUpdate without the wait for the API server's answer,
+// which would cap the rate at a few hundred a second. Each slice's writes stay in order.
+func (s *session) overlappingUpdates(ctx context.Context) (update func(context.Context) error, wait func() error) {
+	writes, ctx := errgroup.WithContext(ctx)
+	writes.SetLimit(churnWriters)
+	latest := map[*dataset.Slice]chan struct{}{}
+	return func(context.Context) error {
+		slice, endpoints := s.data.Churn()
+		if earlier := latest[slice]; earlier != nil {
+			<-earlier
+		}
+		write, done := s.api.stageEndpoints(slice, endpoints), make(chan struct{})
+		latest[slice] = done
+		writes.Go(func() error {
+			defer close(done)
+			return write(ctx)
+		})
+		return ctx.Err()
+	}, writes.Wait
+}
+
 func (s *session) measureChurn(ctx context.Context) error {
 	if err := s.awaitQuiet(ctx); err != nil {
 		return err
 	}
 	stopSampling := s.sampleLock()
-	c, err := s.runChurn(ctx, churn{s.Churn, s.randomUpdate, s.data.Gauges, results.ChurnLag, results.ChurnRemove})
-	if err := errors.Join(err, stopSampling()); err != nil {
+	update, awaitWrites := s.overlappingUpdates(ctx)
+	c, err := s.runChurn(ctx, churn{s.Churn, update, s.data.Gauges, results.ChurnLag, results.ChurnRemove})
+	if err := errors.Join(err, awaitWrites(), stopSampling()); err != nil {
 		return err
 	}
 	updates := float64(s.updatesIn(s.Churn))
