@@ -10,7 +10,7 @@ import (
 
 const (
 	maxServices  = 50_000
-	maxEndpoints = 500_000
+	maxEndpoints = 750_000
 )
 
 // Profile is the size of a cluster.
