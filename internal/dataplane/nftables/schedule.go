@@ -12,7 +12,7 @@ const (
 	// It gathers a storm of changes into batches, and lets other programs commit.
 	maxRest = 20 * time.Millisecond
 	// auditSlice is how long an audit may read before changes get their turn.
-	auditSlice = 20 * time.Millisecond
+	auditSlice = 2 * time.Millisecond
 	// Audits and searches for garbage rest for a multiple of the time that they took.
 	auditRestFactor   = 50
 	collectRestFactor = 200
