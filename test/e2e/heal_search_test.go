@@ -12,11 +12,13 @@ import (
 func TestRejectedServicesHoldUpNobodyAndReturnTogether(t *testing.T) {
 	iptablesScenario(t, func(w *world) {
 		const rejected = 8
-		good := w.service("good", ready(w.b1))
+		good, steady := w.service("good", ready(w.b1)), w.service("steady", ready(w.b1))
 		poison := w.newPoison(leadingTo(w.a2))
 		w.startWrapped(poison.dir)
 		load := w.newLoad()
-		load.connect(w.client, clusterIP(good))
+		load.connect(w.client, clusterIP(steady))
+		// Not UDP: b1 will leave, and a reply on its way is lost with the flows to it.
+		load.connect(w.client, clusterIP(good).over(lab.TCP))
 
 		poison.on()
 		var last *corev1.Service
