@@ -56,12 +56,12 @@ func (p *plane) lastGood(name model.Name, rejected *model.Resolved) (good rules.
 	return p.staged.services[name].good, false
 }
 
-// dueForRetry returns the quarantined Services whose time has come. If one passes
-// as it was, the cause has gone, and may have been the others' too.
-func (p *plane) dueForRetry(now time.Time) (g group) {
+// dueForRetry returns the quarantined Services whose time has come.
+func (p *plane) dueForRetry(now time.Time) group {
+	g := group{retry: true}
 	for name, q := range p.quarantined {
 		if !q.RetryAt.After(now) {
-			g.names, g.bellwether = append(g.names, name), g.bellwether || !q.Edited
+			g.names = append(g.names, name)
 		}
 	}
 	return g

@@ -45,8 +45,8 @@ type group struct {
 	// failure is set once its one Service has failed alone. The next trial is then
 	// of harmless rules, so that a fault of the whole kernel blames nobody.
 	failure error
-	// bellwether says that if these pass, others in quarantine may pass too.
-	bellwether bool
+	// retry says that these are in quarantine, and that their time has come.
+	retry bool
 }
 
 func newSearch() search {
@@ -193,8 +193,7 @@ func (p *plane) tryNext(ctx context.Context) {
 		p.abandonSearch()
 	case len(g.names) > 1:
 		half := len(g.names) / 2
-		s.push(g.names[half:])
-		s.push(g.names[:half])
+		s.groups = append(s.groups, group{names: g.names[half:], retry: g.retry}, group{names: g.names[:half], retry: g.retry})
 	case p.quarantined[name] != nil && !s.blocking[name]:
 		p.quarantined[name].Postpone(err)
 		p.followWithoutAffinity(ctx, name)
@@ -249,7 +248,11 @@ func (p *plane) pass(g group) {
 		delete(s.waiting, name)
 		delete(s.blocking, name)
 	}
-	if g.bellwether {
+	// If a Service passes its retry unedited, the cause has gone, and may have been
+	// the others' too. One trial of them all replaces the retries that are left.
+	unedited := func(name model.Name) bool { return p.quarantined[name] != nil && !p.quarantined[name].Edited }
+	if g.retry && slices.ContainsFunc(g.names, unedited) {
+		s.groups = slices.DeleteFunc(s.groups, func(other group) bool { return other.retry })
 		s.push(slices.DeleteFunc(slices.Collect(maps.Keys(p.quarantined)), func(name model.Name) bool { return slices.Contains(g.names, name) }))
 	}
 }
