@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -180,24 +179,4 @@ func (t *twins) compare(lists [][]probe) (differences []finding) {
 	}
 	group.Wait()
 	return differences
-}
-
-// compareHealthCheck asks both worlds what a load balancer would.
-func (t *twins) compareHealthCheck(d design, port int32) {
-	t.Helper()
-	for family := range d.addresses(t.a.IPs) {
-		var got []string
-		for _, w := range []*world{t.upstream, t.world} {
-			response, err := w.outside.Get(fmt.Sprint("http://", w.a.IPs.Port(family, port)))
-			if !errors.Is(err, syscall.ECONNREFUSED) { // --nodeport-addresses may leave this one out.
-				t.must(err)
-			}
-			got = append(got, fmt.Sprint(response.Status, " with the weight ", response.Header.Get("X-Load-Balancing-Endpoint-Weight")))
-		}
-		// kube-proxy 1.34 binds the wildcard of both families for one, and fails if the other has an address.
-		unbound := family == lab.IPv6 && strings.HasPrefix(got[0], "0 ") && t.documented(allowance{row: "healthCheckNodePort addresses"})
-		if got[0] != got[1] && !unbound {
-			t.Errorf("%s health check: kube-proxy answers %s, Sluice %s\n  Service: %+v", family, got[0], got[1], d)
-		}
-	}
 }

@@ -58,6 +58,8 @@ type twins struct {
 	upstream *world
 	// differences is the text of docs/differences.md.
 	differences string
+	// flags are those that both proxies were last started with.
+	flags []string
 
 	slots          []*slot
 	probes, served int
@@ -113,6 +115,7 @@ func (w *world) detourThroughA() {
 // startBoth starts or restarts both proxies. Settling then waits for both.
 func (t *twins) startBoth(flags ...string) {
 	t.Helper()
+	t.flags = flags
 	if t.upstream.backend == lab.NFTables {
 		flags = append(slices.Clip(flags), "--proxy-mode=nftables")
 	}
@@ -189,7 +192,7 @@ func (t *twins) probeAll() []finding {
 
 func randomFlags(r *rand.Rand) []string {
 	return strings.Fields(pick(r, "", "", "--detect-local-mode=NodeCIDR", "--detect-local-mode=BridgeInterface --pod-bridge-interface="+lab.PodBridge) +
-		pick(r, "", "", " --masquerade-all") + pick(r, "", "", " --nodeport-addresses=primary", " --nodeport-addresses=10.244.0.0/16,127.0.0.0/8"))
+		pick(r, "", "", " --masquerade-all") + pick(r, "", "", " --nodeport-addresses=primary", " "+bridgeOnlyInIPv4))
 }
 
 // The seed decides every object, edit and flag. To try others:
@@ -204,21 +207,19 @@ func TestDifferential(t *testing.T) {
 			for i := range services {
 				twins.put(i, randomDesign(r), true)
 			}
-			var flags []string
 			twins.startBoth()
 			for round := range *differentialRounds {
 				if round > 0 {
 					twins.edit(r)
 				}
 				if round%3 == 2 {
-					flags = randomFlags(r)
-					twins.startBoth(flags...)
+					twins.startBoth(randomFlags(r)...)
 				}
 				for _, difference := range twins.probeAll() {
 					w.Error(difference)
 				}
 				if w.Failed() {
-					w.Fatalf("that was round %d of -seed=%d, with the flags %q", round, *differentialSeed, flags)
+					w.Fatalf("that was round %d of -seed=%d, with the flags %q", round, *differentialSeed, twins.flags)
 				}
 			}
 			w.Logf("%d probes, of which kube-proxy served %d", twins.probes, twins.served)
