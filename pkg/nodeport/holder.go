@@ -38,6 +38,8 @@ type Holder struct {
 	held     map[Port]socket
 	busy     map[Port]*failure
 	leftOut  map[Port]struct{}
+	// parked has the spared ports that a program had, for when they are no longer spared.
+	parked map[Port]*failure
 	// wanted has the ports that should listen; listening, by descriptor, those that do.
 	wanted    map[Port]struct{}
 	listening map[int]Port
@@ -75,6 +77,7 @@ func New(ctx context.Context, cfg Config) (*Holder, error) {
 		held:      map[Port]socket{},
 		busy:      map[Port]*failure{},
 		leftOut:   map[Port]struct{}{},
+		parked:    map[Port]*failure{},
 		wanted:    map[Port]struct{}{},
 		listening: map[int]Port{},
 	}
@@ -138,6 +141,7 @@ func (h *Holder) drop(port Port) {
 	h.unbind(port)
 	delete(h.busy, port)
 	delete(h.leftOut, port)
+	delete(h.parked, port)
 }
 
 // fill gives free descriptors to ports that were left out.

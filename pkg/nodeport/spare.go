@@ -1,5 +1,10 @@
 package nodeport
 
+import (
+	"cmp"
+	"time"
+)
+
 // Spare leaves a port number to its rightful user, on every address: the Holder
 // gives it up if it has it, and does not bind it until Unspare. Stats repeats the
 // reason for as long as such a port is reserved.
@@ -8,12 +13,16 @@ func (h *Holder) Spare(number Number, reason string) {
 	defer h.mu.Unlock()
 	h.spared[number] = reason
 	for _, port := range h.reserved[number] {
-		h.drop(port)
+		f := cmp.Or(h.busy[port], h.parked[port])
+		if h.drop(port); f != nil && f.user == program {
+			h.parked[port] = f
+		}
 	}
 	h.fill()
 }
 
-// Unspare undoes Spare.
+// Unspare undoes Spare. A port that was left to a program before still is, and its
+// grace period starts anew.
 func (h *Holder) Unspare(number Number) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -21,8 +30,15 @@ func (h *Holder) Unspare(number Number) {
 		return
 	}
 	delete(h.spared, number)
+	if _, still := h.whySpared(number); still {
+		return
+	}
 	for _, port := range h.reserved[number] {
-		if _, still := h.whySpared(number); !still {
+		if f := h.parked[port]; f != nil {
+			delete(h.parked, port)
+			h.busy[port], f.freeSince = f, time.Time{}
+			h.retryLater(port, f)
+		} else {
 			h.acquire(port)
 		}
 	}

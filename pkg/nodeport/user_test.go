@@ -144,6 +144,29 @@ func TestSparedPortsAreNotHeld(t *testing.T) {
 	wantVisit(t, "[::1]:30000", unix.ECONNREFUSED)
 }
 
+func TestAProgramKeepsAPortThatWasSparedMeanwhile(t *testing.T) {
+	server, port := serve(t, "tcp4", ":30040"), tcp("0.0.0.0:30040")
+	h, _ := newHolder(t, nodeport.Config{})
+	h.Listen(port)
+	awaitYielded(t, h, false)
+	h.Spare(port.Number(), "a pod's")
+	h.Spare(port.Number(), "another pod's")
+	must(t, server.Close())
+	h.Unspare(port.Number())
+	if stats := h.Stats(); stats.Held != 0 {
+		t.Fatalf("the port was taken from a program that is restarting: %+v", stats)
+	}
+	awaitYielded(t, h, true)
+
+	h.Spare(port.Number(), "a pod's")
+	h.Release(port)
+	h.Listen(port)
+	h.Unspare(port.Number())
+	if stats := h.Stats(); stats.Held != 1 {
+		t.Errorf("a port that was released and reserved anew is not held: %+v", stats)
+	}
+}
+
 func TestParseRanges(t *testing.T) {
 	if got, err := nodeport.ParseRanges(" 80, 31000 - 31099,"); err != nil || fmt.Sprint(got) != "[{80 80} {31000 31099}]" {
 		t.Errorf("got %v, %v", got, err)
