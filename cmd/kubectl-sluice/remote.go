@@ -20,6 +20,8 @@ type remote struct {
 	use, short, example string
 	// targets is set if it takes Services, and fromClient if it takes --from IP.
 	targets, fromClient bool
+	// narrows is set if --namespace hides other namespaces, so that it must be meant.
+	narrows bool
 	// visits is set if it can run beside any proxy, in a pod of its own.
 	visits bool
 }
@@ -34,7 +36,7 @@ var remoteCommands = []remote{
 		example: "  kubectl sluice explain svc/web --from pod/client -n shop\n  kubectl sluice explain 30080 --node worker-1 --from 203.0.113.9 --probe",
 	},
 	{
-		use: "top [SERVICE]", short: "Rank the Services of one node by their traffic", targets: true,
+		use: "top [SERVICE]", short: "Rank the Services of one node by their traffic", targets: true, narrows: true,
 		example: "  kubectl sluice top --node worker-1\n  kubectl sluice top svc/web --from pod/client",
 	},
 	{
@@ -140,8 +142,10 @@ func (r *remoteRun) resolve(ctx context.Context, client *fleet.Client, args []st
 	if err != nil {
 		return nil, err
 	}
-	// Without a target, a namespace narrows what top shows, so it must be meant.
-	if r.targets && (r.connection.Changed(clientcmd.FlagNamespace) || r.fromClient || hasTarget(args)) {
+	switch {
+	case r.narrows && !r.connection.Changed(clientcmd.FlagNamespace):
+		args = append(args, "--default-namespace="+namespace)
+	case r.targets:
 		args = append(args, "--namespace="+namespace)
 	}
 	from := r.from
@@ -158,20 +162,6 @@ func (r *remoteRun) resolve(ctx context.Context, client *fleet.Client, args []st
 		args = append(args, "--from="+from)
 	}
 	return args, nil
-}
-
-// hasTarget reports whether an argument is neither a flag nor a flag's value.
-// The plugin does not know which of the node's flags take one.
-func hasTarget(args []string) bool {
-	mayBeValue := false
-	for _, arg := range args {
-		isFlag := strings.HasPrefix(arg, "-")
-		if !isFlag && (!mayBeValue || strings.Contains(arg, "/")) {
-			return true
-		}
-		mayBeValue = isFlag && !strings.Contains(arg, "=")
-	}
-	return false
 }
 
 // clientAddress returns the pod's address in the family of a target that is an

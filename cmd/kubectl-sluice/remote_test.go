@@ -4,7 +4,6 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
-	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -59,13 +58,17 @@ func TestCommandsRunInTheRightPod(t *testing.T) {
 	}
 }
 
-func TestTopGetsTheContextsNamespaceOnlyWithATarget(t *testing.T) {
-	for line, want := range map[string]bool{
-		"": false, "--once": false, "--sort refused -o json": false,
-		"web": true, "--sort=refused web": true, "-o json web": true, "--once service/web": true,
+func TestTheContextsNamespaceNamesATargetAndNarrowsNothing(t *testing.T) {
+	w := newWorld(t)
+	useEchoKubectl(t, w)
+	w.addNode("a", newProxy(report.Versions{}))
+	for line, want := range map[string]string{
+		"top --node @-a --once web": "sluice top --once web --default-namespace=default\n",
+		"top --node @-a":            "sluice top --default-namespace=default\n",
+		"explain --node @-a web":    "sluice explain web --namespace=default\n",
 	} {
-		if got := hasTarget(strings.Fields(line)); got != want {
-			t.Errorf("%q: got %t, want %t", line, got, want)
+		if err := w.runWith(line).is(0, want); err != nil {
+			t.Errorf("%s: %v", line, err)
 		}
 	}
 }

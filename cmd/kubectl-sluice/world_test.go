@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -204,13 +205,16 @@ type result struct {
 }
 
 // run runs the plugin as the administrator. "@" stands for the world's name.
-func (w *world) run(line string) result {
+func (w *world) run(line string) result { return w.runWith(line, "-n", w.name) }
+
+// runWith is run with other connection flags than the world's namespace.
+func (w *world) runWith(line string, flags ...string) result {
 	var out, errs bytes.Buffer
 	root := newRootCommand()
 	root.SetOut(&out)
 	root.SetErr(&errs)
 	args := strings.Fields(strings.ReplaceAll(line, "@", w.name))
-	root.SetArgs(append([]string{args[0], "--kubeconfig=" + api.AdminKubeconfig, "-n", w.name}, args[1:]...))
+	root.SetArgs(slices.Concat([]string{args[0], "--kubeconfig=" + api.AdminKubeconfig}, flags, args[1:]))
 	code := cli.Execute(w.Context(), root)
 	var text strings.Builder
 	for line := range strings.Lines(strings.ReplaceAll(out.String()+errs.String(), w.name, "@")) {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -47,6 +48,8 @@ type topCommand struct {
 	client *admin.Client
 	limit  int
 	once   bool
+	// defaultNamespace is that of the plugin's context. Unlike -n, it narrows nothing.
+	defaultNamespace string
 }
 
 func newTopCommand() *cobra.Command {
@@ -68,6 +71,7 @@ func newTopCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.StringVarP(&c.Namespace, "namespace", "n", "", "Rank only this namespace's Services, or look for SERVICE there")
+	flags.StringVar(&c.defaultNamespace, "default-namespace", "", "Where to look for SERVICE if -n is not given")
 	flags.StringVar(&c.Sort, "sort", top.Orders[0], "The column to rank by: "+strings.Join(top.Orders, ", "))
 	flags.DurationVar(&c.Interval, "interval", 3*time.Second, "The length of a sample")
 	flags.IntVar(&c.limit, "limit", 20, "The most rows of text; 0 shows all")
@@ -107,7 +111,7 @@ func (c *topCommand) run(cmd *cobra.Command, args []string) error {
 
 // findService takes whatever explain takes, so long as it names one Service.
 func (c *topCommand) findService(ctx context.Context, target string) error {
-	explanation, err := c.client.Explain(ctx, report.Query{Target: inNamespace(target, c.Namespace)})
+	explanation, err := c.client.Explain(ctx, report.Query{Target: inNamespace(target, cmp.Or(c.Namespace, c.defaultNamespace))})
 	if err != nil {
 		return err
 	}

@@ -114,6 +114,9 @@ func TestTopCountsConnections(t *testing.T) {
 		w.awaitTaps(0)
 		w.expectPhrases(w.runSluice(0, "top", name("web"), "--interval=1ms"), "UNANSWERED", w.a1.IPs.Port(lab.IPv4, lab.TargetPort).String())
 		w.runSluice(4, "top", name("wbe"))
+		w.runSluice(0, "top", "web", "--interval=1ms", "--default-namespace="+w.namespace)
+		w.runSluice(4, "top", "web", "--interval=1ms", "--default-namespace=other")
+		w.runSluice(4, "top", "web", "--interval=1ms", "--default-namespace="+w.namespace, "-n", "other")
 	})
 }
 
