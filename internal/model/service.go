@@ -52,6 +52,9 @@ type Service struct {
 	HealthCheckPort uint16
 	InternalLocal   bool
 	ExternalLocal   bool
+
+	// StrayLabel is set if it has the label that hides a slice. kube-proxy 1.34 then skips it.
+	StrayLabel bool
 }
 
 // ServicePort is one port of a Service. Name and Protocol identify it.
@@ -91,6 +94,7 @@ func NewService(in *corev1.Service) *Service {
 	if len(s.ClusterIPs) == 0 {
 		return nil
 	}
+	_, s.StrayLabel = in.Labels[corev1.IsHeadlessService]
 	if spec.Type == corev1.ServiceTypeLoadBalancer {
 		s.LoadBalancerIPs = loadBalancerIPs(in.Status.LoadBalancer.Ingress)
 		s.SourceRanges = parsePrefixes(spec.LoadBalancerSourceRanges)

@@ -24,6 +24,9 @@ type Slice struct {
 	Ports     []SlicePort
 	Endpoints []Endpoint
 	Triggered int64 // Unix nanoseconds of the change behind this version, or 0
+
+	// StrayLabel is set if it has the label that hides a Service. kube-proxy 1.34 then skips it.
+	StrayLabel bool
 }
 
 // SlicePort is the target port of the Service port with that name and protocol.
@@ -72,6 +75,7 @@ func NewSlice(in *discoveryv1.EndpointSlice) *Slice {
 		Family:    family,
 		Endpoints: make([]Endpoint, 0, len(in.Endpoints)),
 	}
+	_, s.StrayLabel = in.Labels[LabelProxyName]
 	if owner := metav1.GetControllerOfNoCopy(in); owner != nil && owner.APIVersion == "v1" && owner.Kind == "Service" && owner.Name == service {
 		s.Owner = owner.UID
 	}

@@ -33,6 +33,9 @@ var rows = []struct {
 			return slices.ContainsFunc(s.entry.Describe(p.ServicePort, s.plan.Node.Viewpoint), func(d model.Description) bool { return d.Stale })
 		})
 	}},
+	{"Labels that hide an object", "it or a slice of it is hidden from kube-proxy, and not from Sluice", func(s subject) bool {
+		return s.Service.StrayLabel || slices.ContainsFunc(s.entry.Slices, func(slice *model.Slice) bool { return slice.StrayLabel })
+	}},
 	{"Copies of an endpoint that disagree", "the ready one wins", hasDisagreeingCopies},
 	{"Choosing an endpoint", "their annotation chooses a scheduler", func(s subject) bool { return s.Service.Scheduler != "" }},
 	{"A source outside the ranges of an empty load balancer, in mode nftables", "it is refused, not dropped", func(s subject) bool {
