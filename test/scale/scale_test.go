@@ -42,19 +42,32 @@ func TestSluiceOnASmallProfile(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	set, err := scale(t, "--sluice="+sluice, "--profiles="+profile, "--proxies=sluice-nft,sluice-legacy")
+	set, err := scale(t, "--sluice="+sluice, "--profiles="+profile, "--proxies=sluice-nft,sluice-legacy,sluice-nftables")
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, proxy := range []string{results.SluiceNFT, results.SluiceLegacy} {
+	for _, proxy := range []string{results.SluiceNFT, results.SluiceLegacy, results.SluiceNFTables} {
 		for _, metric := range results.Metrics() {
 			f, ok := set.Get(results.Key{Profile: profile, Proxy: proxy, Metric: metric})
-			if want := proxy == results.SluiceLegacy || !strings.HasPrefix(string(metric), "lock-"); ok != want || f.GaveUp {
+			if want := applies(metric, proxy); ok != want || f.GaveUp {
 				t.Errorf("%s: %s: measured is %v, want %v; gave up is %v", proxy, metric, ok, want, f.GaveUp)
 			} else if ok && !plausible(f) {
 				t.Errorf("%s: %s", proxy, f.Line())
 			}
 		}
+	}
+}
+
+func applies(metric results.Metric, proxy string) bool {
+	switch metric {
+	case results.LockShare, results.LockRelease, results.LockRival:
+		return proxy == results.SluiceLegacy
+	case results.StallRejected, results.RejectedReturn:
+		return proxy != results.SluiceNFTables
+	case results.RepairElement:
+		return proxy == results.SluiceNFTables
+	default:
+		return true
 	}
 }
 
@@ -67,7 +80,7 @@ func plausible(f results.Figure) bool {
 	case results.APIStartRequests, results.APIRestartRequests:
 		return f.Value >= 2 // Services and slices.
 	case results.KernelMemory, results.Remove, results.ChurnRemove, results.ConntrackRemove, results.LockShare,
-		results.IdleCPU, results.APIRestRequests, results.APIRestBytes:
+		results.IdleCPU, results.NeighbourCPU, results.APIRestRequests, results.APIRestBytes:
 		return f.Value >= 0 // These can be over before anything is seen.
 	default:
 		return f.Value > 0

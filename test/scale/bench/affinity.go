@@ -11,13 +11,16 @@ import (
 	"github.com/sluice/sluice/test/scale/results"
 )
 
-// measureAffinity adds one huge Service with ClientIP affinity.
+// measureAffinity adds a small and a huge Service with ClientIP affinity.
 func (s *session) measureAffinity(ctx context.Context) error {
 	if err := s.startAlone(ctx, nil); err != nil {
 		return err
 	}
-	huge := s.data.NewService(s.scaled(affinityEndpoints))
-	huge.Affinity = true
+	small, huge := s.data.NewService(5), s.data.NewService(s.scaled(affinityEndpoints))
+	small.Affinity, huge.Affinity = true, true
+	if err := s.createAndAwait(ctx, small); err != nil {
+		return err
+	}
 	measured, start := s.meter(), time.Now()
 	if err := s.api.create(ctx, huge); err != nil {
 		return err
@@ -28,8 +31,8 @@ func (s *session) measureAffinity(ctx context.Context) error {
 	if err := s.addTime(results.AffinityServe, took, err); err != nil {
 		return err
 	}
-	if r, err := s.probeOnce(huge); err != nil || !answers(huge, r) {
-		return errors.Join(err, fmt.Errorf("the Service with affinity does not answer: %+v", r))
+	if err := s.timeConnect("", huge); err != nil {
+		return err
 	}
 	if err := s.awaitQuiet(ctx); err != nil {
 		return err
@@ -39,7 +42,22 @@ func (s *session) measureAffinity(ctx context.Context) error {
 		return err
 	}
 	s.add(results.AffinityCPU, c.cpu.Seconds())
+	const connects = 100
+	for range connects {
+		if err := errors.Join(s.timeConnect(results.AffinityConnectSmall, small), s.timeConnect(results.AffinityConnectHuge, huge)); err != nil {
+			return err
+		}
+	}
 	return s.worstLag(ctx, results.AffinityLag, nil)
+}
+
+func (s *session) timeConnect(metric results.Metric, service *dataset.Service) error {
+	r, err := s.probeOnce(service)
+	if err != nil || !answers(service, r) {
+		return errors.Join(err, fmt.Errorf("a Service with affinity does not answer: %+v", r))
+	}
+	s.add(metric, r.Took.Seconds())
+	return nil
 }
 
 // probeOnce is patient: with affinity, a first packet can take the kernel long.

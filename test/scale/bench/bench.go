@@ -50,6 +50,7 @@ var ownNodeSteps = []step{
 	{"compare", (*session).measureCompare, (*session).isSluice},
 	{"stalls", (*session).measureStalls, (*session).isSluice},
 	{"affinity", (*session).measureAffinity, nil},
+	{"repair", (*session).measureRepairs, (*session).isSluice},
 }
 
 func (s *session) isSluice() bool { return lab.IsSluice(s.proxy.Binary) }

@@ -69,6 +69,13 @@ const (
 	AffinityCPU      Metric = "affinity-cpu"
 	AffinityLag      Metric = "affinity-lag"
 
+	AffinityConnectSmall Metric = "affinity-connect-small"
+	AffinityConnectHuge  Metric = "affinity-connect-huge"
+
+	NeighbourCPU  Metric = "neighbour-cpu"
+	RepairFlush   Metric = "repair-flush"
+	RepairElement Metric = "repair-element"
+
 	FailedProbes Metric = "failed-probes"
 	APIWrite     Metric = "api-write"
 	ChurnRate    Metric = "churn-rate"
@@ -139,6 +146,11 @@ var descriptions = []description{
 	{AffinityServe, seconds, "Affinity: until a huge Service is served", true},
 	{AffinityCPU, seconds, "Affinity: CPU time for that", true},
 	{AffinityLag, seconds, "Affinity: worst lag of a small Service beside it", true},
+	{AffinityConnectSmall, seconds, "Affinity: connect time with 5 endpoints", true},
+	{AffinityConnectHuge, seconds, "Affinity: connect time to the huge Service", true},
+	{NeighbourCPU, cores, "Repairs: CPU beside a busy neighbour", false},
+	{RepairFlush, seconds, "Repairs: from a flush until every Service answers", false},
+	{RepairElement, seconds, "Repairs: from a deleted element until its Service answers", false},
 	{FailedProbes, count, "Probes that failed on a Service with endpoints", false},
 	{APIWrite, seconds, "Harness: an API write at rest, from sent to answered", false},
 	{ChurnRate, count, "Harness: slice updates a second in churn", false},

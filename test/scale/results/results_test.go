@@ -75,7 +75,7 @@ func TestReportMergesRunsAndJudgesTargets(t *testing.T) {
 		"| sluice-legacy | at most 10× its own at 1000x15 | 4.0 s against 250 ms: 16× slower† | **missed** |",
 		"| 1000 MB against 500 MB: 2.0× more | **missed** |",
 		"| 200 ms | no reference |",
-		"| changes land | gave up after 60 s | **missed** |",
+		"| finishes | gave up after 60 s | **missed** |",
 		"| sluice-nft | at most 0 | 1 | **missed** |",
 		"| sluice-legacy | at most 0 | 0 | met |",
 	} {

@@ -77,6 +77,9 @@ var targets = []target{
 	{"", StallIdleClients, 3, 3, 3, atRest},
 	{"", ExplainWide, 1, 1, 1, nil},
 	{"", ConntrackTop, 3, 3, 3, &reference{Key: Key{Metric: ConntrackRest}}},
+	{"", RepairFlush, anyValue, anyValue, 3, nil},
+	{"", RepairElement, anyValue, anyValue, 3, nil},
+	{"", AffinityConnectHuge, anyValue, anyValue, 1.25, &reference{Key: Key{Metric: AffinityConnectSmall}}},
 	{headlineProfile, Compare, 30, 30, 30, nil},
 
 	{headlineProfile, Explain, 0.1, 0.1, 0.1, nil},
@@ -119,9 +122,9 @@ func (s *Set) judge(f Figure, limit float64, r *reference) verdict {
 	unit := f.Metric.describe().unit
 	v := verdict{figure: f, goal: "at most " + unit.format(limit), actual: f.String(), outcome: missed}
 	if limit == anyValue {
-		v.goal = "changes land"
+		v.goal = "finishes"
 	}
-	if r != nil {
+	if r != nil && limit != anyValue {
 		v.goal = r.goal(unit, limit)
 		base, ok := s.resolve(r, f.Key)
 		switch {
