@@ -121,6 +121,12 @@ func (e *Effects) RescanFlows() {
 	})
 }
 
+// Writing announces a write. Call over when it has ended, after Committed if it commits.
+func (e *Effects) Writing() (over func()) {
+	recorded := e.flows.Writing()
+	return func() { e.later(func(context.Context) { recorded() }) }
+}
+
 // Committed follows a write.
 func (e *Effects) Committed(c *dataplane.Commit) {
 	e.later(func(ctx context.Context) { e.follow(ctx, c) })

@@ -139,7 +139,9 @@ func (f *family) loop(ctx context.Context) {
 		now := time.Now()
 		if at, ok := f.plane.Due(now); ok {
 			if !at.After(now) {
+				over := f.effects.Writing()
 				f.record(ctx, f.plane.Write(ctx), now)
+				over()
 			}
 			due.Reset(time.Until(at))
 		}

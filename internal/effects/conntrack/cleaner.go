@@ -40,6 +40,7 @@ type Cleaner struct {
 	state  *state
 	table  table
 	wake   chan struct{}
+	hurry  chan struct{} // The next pass finishes an earlier one's work, and does not rest first.
 }
 
 // New returns a Cleaner that does nothing until Run and Commit were called.
@@ -53,6 +54,7 @@ func New(ctx context.Context, cfg Config) *Cleaner {
 		state:  newState(),
 		table:  table{family: family, log: klog.FromContext(ctx).WithValues("family", cfg.Family)},
 		wake:   make(chan struct{}, 1),
+		hurry:  make(chan struct{}, 1),
 	}
 }
 
@@ -84,10 +86,27 @@ func (c *Cleaner) Rescan() { c.state.rescan() }
 // Commit asks for a pass, unless no change can have made an entry stale.
 func (c *Cleaner) Commit() {
 	if c.state.commit() {
-		select {
-		case c.wake <- struct{}{}:
-		default:
+		signal(c.wake)
+	}
+}
+
+// Writing says that the kernel may get endpoints before Set does, so that their
+// first flows are not taken for stale ones. Call recorded once the write is over
+// and all its changes are set, in the order of the writes.
+func (c *Cleaner) Writing() (recorded func()) {
+	write := c.state.begin()
+	return func() {
+		if c.state.end(write) {
+			signal(c.hurry)
+			signal(c.wake)
 		}
+	}
+}
+
+func signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
 	}
 }
 
@@ -109,6 +128,7 @@ func (c *Cleaner) Run(ctx context.Context) {
 		select {
 		case <-ctx.Done():
 			return
+		case <-c.hurry:
 		case <-time.After(pace.rest(time.Now())):
 		}
 		cost, err := c.pass(ctx)

@@ -188,6 +188,33 @@ func TestEndpointsLeave(t *testing.T) {
 	})
 }
 
+// A pass that examines all of a frontend's flows meets those to an endpoint that
+// is in the kernel already, and that the Cleaner has not been told of.
+func TestFlowsOfAWriteUnderWayStay(t *testing.T) {
+	for name, examineAll := range map[string]func(*rig){
+		"new frontend": func(r *rig) { r.check(); r.Set(r.dns, list(r.a)) },
+		"repair":       func(r *rig) { r.Set(r.dns, list(r.a)); r.check(); r.Rescan() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, false)
+			first := r.Writing()
+			examineAll(r)
+			fresh, stale := r.flow(r.dns, r.b), r.flow(r.dns, r.c)
+			r.stays(fresh)
+			r.leaves(r.flow(r.dns, untranslated))
+			r.check()
+
+			// The next write has begun by then, as in churn. It delays no judgement of the first.
+			r.Writing()
+			r.Set(r.dns, list(r.a, r.b))
+			first()
+			r.stays(fresh)
+			r.leaves(stale)
+			r.check()
+		})
+	}
+}
+
 func TestManyPortsChangeAtOnce(t *testing.T) {
 	bothFamilies(t, func(r *rig) {
 		r.check()

@@ -1,6 +1,7 @@
 package conntrack
 
 import (
+	"cmp"
 	"maps"
 	"net/netip"
 	"slices"
@@ -35,6 +36,12 @@ type change struct {
 	withdrawn map[netip.AddrPort]time.Time
 }
 
+// route is where a frontend sent a flow.
+type route struct {
+	frontend Frontend
+	backend  netip.AddrPort
+}
+
 // state knows the committed frontends, and decides which entries are stale.
 type state struct {
 	mu        sync.Mutex
@@ -45,10 +52,15 @@ type state struct {
 	rescanAt  time.Time // While set, every frontend counts as just appeared.
 	started   bool
 	news      bool // There are changes that no commit has announced.
+
+	// Writes are numbered. While one has begun that is not yet recorded, a route
+	// to an unknown backend may be that write's, and its judgement waits for it.
+	begun, recorded uint64
+	deferred        map[route]uint64
 }
 
 func newState() *state {
-	return &state{serving: map[Frontend][]netip.AddrPort{}, changes: map[Frontend]*change{}}
+	return &state{serving: map[Frontend][]netip.AddrPort{}, changes: map[Frontend]*change{}, deferred: map[route]uint64{}}
 }
 
 func (s *state) set(f Frontend, serving []netip.AddrPort) {
@@ -129,6 +141,37 @@ func (s *state) rescan() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.rescanAt, s.news = time.Now(), true
+}
+
+// begin returns the number of a write that is about to change the kernel.
+func (s *state) begin() uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.begun++
+	return s.begun
+}
+
+// end follows all that a write has set, and reports whether it shows that a
+// pass has spared stale flows.
+func (s *state) end(write uint64) (spared bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.recorded = write
+	for r, awaited := range s.deferred {
+		if awaited > write {
+			continue
+		}
+		if delete(s.deferred, r); !s.serves(r) {
+			s.withdraw(r.frontend, r.backend)
+			spared = true
+		}
+	}
+	return spared
+}
+
+func (s *state) serves(r route) bool {
+	_, found := slices.BinarySearchFunc(s.serving[r.frontend], r.backend, netip.AddrPort.Compare)
+	return found
 }
 
 // commit reports whether a pass is needed.
@@ -222,18 +265,27 @@ func (s *state) stale(f flow) bool {
 
 // judge gives one frontend's view of a flow. It may have none.
 func (s *state) judge(frontend Frontend, f flow) (keep, drop bool) {
-	serving, live := s.serving[frontend]
-	if _, ok := slices.BinarySearchFunc(serving, f.backend, netip.AddrPort.Compare); ok {
+	r := route{frontend, f.backend}
+	if s.serves(r) {
 		return true, false
 	}
-	if live && !s.rescanAt.IsZero() {
-		return false, true
-	}
-	c := s.changes[frontend]
-	if c == nil {
-		return false, false
+	_, live := s.serving[frontend]
+	var c change
+	if known := s.changes[frontend]; known != nil {
+		c = *known
 	}
 	_, withdrawn := c.withdrawn[f.backend]
-	untranslated := f.backend == f.dst
-	return false, withdrawn || live && (untranslated || !c.appeared.IsZero())
+	rescanning, untranslated := !s.rescanAt.IsZero(), f.backend == f.dst
+	switch {
+	case withdrawn || !live:
+		return false, withdrawn
+	case untranslated:
+		return false, rescanning || !c.at.IsZero()
+	case !rescanning && c.appeared.IsZero():
+		return false, false
+	case s.begun > s.recorded:
+		s.deferred[r] = cmp.Or(s.deferred[r], s.begun)
+		return false, false
+	}
+	return false, true
 }
