@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"path/filepath"
@@ -24,26 +23,10 @@ var networks = []string{"tcp4", "tcp6", "udp4", "udp6"}
 // addresses, since ::1 must refuse.
 const socketsPerPort = 3
 
-// bind does what another program on node a would, SO_REUSEADDR included.
-func (w *world) bind(network string, port int32) (socket io.Closer, err error) {
-	err = w.a.Do(func() error {
-		if strings.HasPrefix(network, "tcp") {
-			socket, err = net.Listen(network, fmt.Sprint(":", port))
-		} else {
-			socket, err = net.ListenPacket(network, fmt.Sprint(":", port))
-		}
-		return err
-	})
-	return socket, err
-}
-
 // checkHeld returns an error unless a port is taken, or free, in all networks.
 func (w *world) checkHeld(port int32, want bool) error {
 	for _, network := range networks {
-		socket, err := w.bind(network, port)
-		if err == nil {
-			err = socket.Close()
-		}
+		err := w.a.TryBind(network, port)
 		held := errors.Is(err, syscall.EADDRINUSE)
 		if held != want || err != nil && !held {
 			return fmt.Errorf("binding %s port %d: want held=%t, got %w", network, port, want, cmp.Or(err, errors.New("success")))
@@ -119,7 +102,7 @@ func TestABusyPortIsServedAndLeftToItsProgram(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
 		web := w.service("web", ready(w.b1), asNodePort)
 		port := nodePort(w.a, web)
-		other, err := w.bind("tcp4", port.port)
+		other, err := w.a.Bind("tcp4", port.port)
 		w.must(err)
 		w.start()
 		w.expect(w.outside, port, masqueradedTo(w.b1))
@@ -130,9 +113,7 @@ func TestABusyPortIsServedAndLeftToItsProgram(t *testing.T) {
 
 		w.must(other.Close()) // It restarts.
 		w.awaitChecks(3)
-		other, err = w.bind("tcp4", port.port)
-		w.must(err)
-		w.must(other.Close())
+		w.must(w.a.TryBind("tcp4", port.port))
 	})
 }
 

@@ -70,7 +70,7 @@ func TestHealthCheckNodePortsKeepToTheNodePortAddresses(t *testing.T) {
 func TestABusyHealthCheckNodePortIsAnEventOnItsService(t *testing.T) {
 	scenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1), asLoadBalancer, externalLocal, singleStack(lab.IPv4))
-		other, err := w.bind("tcp4", web.Spec.HealthCheckNodePort)
+		other, err := w.a.Bind("tcp4", web.Spec.HealthCheckNodePort)
 		w.must(err)
 		defer other.Close()
 		w.start()

@@ -11,11 +11,6 @@ import (
 	"github.com/sluice/sluice/test/lab"
 )
 
-func (w *world) awaitHeld(port int32, want bool) {
-	w.Helper()
-	w.eventually(func() error { return w.checkHeld(port, want) })
-}
-
 // A pod on the host's network must be able to bind its port at every restart.
 func TestATargetPortOnTheHostIsNotHeld(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
@@ -38,8 +33,8 @@ func TestATargetPortOnTheHostIsNotHeld(t *testing.T) {
 			}
 			w.putSlice(slice)
 		}
-		w.awaitHeld(port.port, false)
 		w.awaitFullReport("the port as spared", func(s report.Status) bool { return len(s.Ports.Spared) == 2 && s.Ports.Held == 0 })
+		w.eventually(func() error { return w.checkHeld(port.port, false) })
 
 		w.start()
 		w.must(w.checkHeld(port.port, false))
@@ -57,7 +52,9 @@ func TestATargetPortOnTheHostIsNotHeld(t *testing.T) {
 				s.Spec.Ports[i].TargetPort = intstr.FromInt32(lab.TargetPort)
 			}
 		})
-		w.awaitHeld(port.port, true)
+		// Not by binding it: Sluice would leave the port to a test that had it just then.
+		w.awaitFullReport("the port as held", func(s report.Status) bool { return s.Ports.Held == 2*socketsPerPort })
+		w.must(w.checkHeld(port.port, true))
 	})
 }
 

@@ -5,8 +5,6 @@ package kernels
 import (
 	"errors"
 	"fmt"
-	"io"
-	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -110,22 +108,9 @@ func (w world) emptyService(service) {
 }
 
 func (w world) heldPorts(web service) {
-	address := fmt.Sprint(":", web.nodePort.port)
 	for _, network := range []string{"tcp4", "tcp6", "udp4", "udp6"} {
-		err := w.a.Do(func() (err error) {
-			var socket io.Closer
-			if strings.HasPrefix(network, "tcp") {
-				socket, err = net.Listen(network, address)
-			} else {
-				socket, err = net.ListenPacket(network, address)
-			}
-			if err != nil {
-				return err
-			}
-			return socket.Close()
-		})
-		if !errors.Is(err, syscall.EADDRINUSE) {
-			w.Errorf("binding %s%s gave %v, want it in use", network, address, err)
+		if err := w.a.TryBind(network, web.nodePort.port); !errors.Is(err, syscall.EADDRINUSE) {
+			w.Errorf("binding %s port %d gave %v, want it in use", network, web.nodePort.port, err)
 		}
 	}
 }

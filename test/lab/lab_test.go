@@ -2,8 +2,10 @@ package lab
 
 import (
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 )
@@ -46,6 +48,29 @@ func TestARetransmittedSYNIsALoss(t *testing.T) {
 		if got := outside.Ask(request); got.Backend != "pod" || got.Source != outside.IPs[family] || got.Endpoint != request.To {
 			t.Errorf("%s was %s, want the pod to see %s", request, got, outside.IPs[family])
 		}
+	}
+}
+
+// Tests run in parallel, and the children of each have the sockets of all for a moment.
+func TestAClosedServersPortsAreFreeWhileOthersFork(t *testing.T) {
+	node, _ := newNode(t)
+	var forks sync.WaitGroup
+	t.Cleanup(forks.Wait)
+	for range 4 {
+		forks.Go(func() {
+			for t.Context().Err() == nil {
+				if err := exec.Command("true").Run(); err != nil {
+					t.Error(err)
+					return
+				}
+			}
+		})
+	}
+	for range 2000 {
+		server, err := node.Serve(TargetPort)
+		must(t, err)
+		server.Close()
+		must(t, node.TryBind("tcp4", TargetPort))
 	}
 }
 

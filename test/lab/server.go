@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
+	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -14,16 +16,23 @@ import (
 // Server is a backend. It answers each new TCP connection, each later byte on
 // one, and each UDP datagram with a line "NAME SOURCE-IP OWN-IP:PORT".
 type Server struct {
-	name   string
+	ns     *Namespace
 	ctx    context.Context
 	cancel context.CancelFunc
-	close  []func() error
+	bound  []boundSocket
+	once   sync.Once
+}
+
+type boundSocket struct {
+	io.Closer
+	network string
+	port    uint16
 }
 
 // Serve answers under the namespace's name on TCP and UDP ports, on all its
 // addresses of both families.
 func (ns *Namespace) Serve(ports ...int32) (*Server, error) {
-	s := &Server{name: ns.Name}
+	s := &Server{ns: ns}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	for _, port := range ports {
 		if err := ns.Do(func() error { return s.listen(uint16(port)) }); err != nil {
@@ -36,10 +45,13 @@ func (ns *Namespace) Serve(ports ...int32) (*Server, error) {
 
 // Close frees the ports and ends all connections.
 func (s *Server) Close() {
-	s.cancel()
-	for _, closeSocket := range s.close {
-		_ = closeSocket() // Closing twice is harmless.
-	}
+	s.once.Do(func() {
+		s.cancel()
+		for _, socket := range s.bound {
+			_ = socket.Close() // Nothing is buffered.
+			s.ns.awaitFree(socket.network, int32(socket.port))
+		}
+	})
 }
 
 func (s *Server) listen(port uint16) error {
@@ -50,7 +62,7 @@ func (s *Server) listen(port uint16) error {
 	if err != nil {
 		return err
 	}
-	s.close = append(s.close, listener.Close)
+	s.bound = append(s.bound, boundSocket{listener, "tcp", port})
 	go s.accept(listener)
 
 	config.Control = replyFromAnyAddress
@@ -58,7 +70,7 @@ func (s *Server) listen(port uint16) error {
 	if err != nil {
 		return err
 	}
-	s.close = append(s.close, packets.Close)
+	s.bound = append(s.bound, boundSocket{packets, "udp", port})
 	go s.answerDatagrams(packets.(*net.UDPConn), port)
 	return nil
 }
@@ -77,7 +89,7 @@ func replyFromAnyAddress(_, _ string, conn syscall.RawConn) error {
 }
 
 func (s *Server) answer(source, own netip.AddrPort) []byte {
-	return fmt.Appendln(nil, s.name, source.Addr().Unmap(), netip.AddrPortFrom(own.Addr().Unmap(), own.Port()))
+	return fmt.Appendln(nil, s.ns.Name, source.Addr().Unmap(), netip.AddrPortFrom(own.Addr().Unmap(), own.Port()))
 }
 
 func (s *Server) accept(listener net.Listener) {
