@@ -6,10 +6,13 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/sluice/sluice/test/lab"
 	"github.com/sluice/sluice/test/scale/dataset"
 	"github.com/sluice/sluice/test/scale/probe"
 	"github.com/sluice/sluice/test/scale/results"
 )
+
+const affinityClients = 100
 
 // measureAffinity adds a small and a huge Service with ClientIP affinity.
 func (s *session) measureAffinity(ctx context.Context) error {
@@ -31,7 +34,7 @@ func (s *session) measureAffinity(ctx context.Context) error {
 	if err := s.addTime(results.AffinityServe, took, err); err != nil {
 		return err
 	}
-	if err := s.timeConnect("", huge); err != nil {
+	if err := s.timeConnect(s.node.client, "", huge); err != nil {
 		return err
 	}
 	if err := s.awaitQuiet(ctx); err != nil {
@@ -42,17 +45,32 @@ func (s *session) measureAffinity(ctx context.Context) error {
 		return err
 	}
 	s.add(results.AffinityCPU, c.cpu.Seconds())
-	const connects = 100
-	for range connects {
-		if err := errors.Join(s.timeConnect(results.AffinityConnectSmall, small), s.timeConnect(results.AffinityConnectHuge, huge)); err != nil {
-			return err
-		}
+	if err := s.timeReturningClients(small, huge); err != nil {
+		return err
 	}
 	return s.worstLag(ctx, results.AffinityLag, nil)
 }
 
-func (s *session) timeConnect(metric results.Metric, service *dataset.Service) error {
-	r, err := s.probeOnce(service)
+// timeReturningClients takes many clients, since on iptables the time depends on
+// where in the chain a client's endpoint is.
+func (s *session) timeReturningClients(small, huge *dataset.Service) error {
+	for i := range s.scaled(affinityClients) {
+		client, err := s.node.AddPod(fmt.Sprint("client", i))
+		if err != nil {
+			return err
+		}
+		if err := errors.Join(
+			s.timeConnect(client, "", small), s.timeConnect(client, results.AffinityConnectSmall, small),
+			s.timeConnect(client, "", huge), s.timeConnect(client, results.AffinityConnectHuge, huge),
+		); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *session) timeConnect(client *lab.Pod, metric results.Metric, service *dataset.Service) error {
+	r, err := s.probeOnce(client, service)
 	if err != nil || !answers(service, r) {
 		return errors.Join(err, fmt.Errorf("a Service with affinity does not answer: %+v", r))
 	}
@@ -61,8 +79,8 @@ func (s *session) timeConnect(metric results.Metric, service *dataset.Service) e
 }
 
 // probeOnce is patient: with affinity, a first packet can take the kernel long.
-func (s *session) probeOnce(service *dataset.Service) (r probe.Result, err error) {
-	err = s.node.client.Do(func() error {
+func (s *session) probeOnce(client *lab.Pod, service *dataset.Service) (r probe.Result, err error) {
+	err = client.Do(func() error {
 		r, err = s.node.server.Probe(service.IP, s.GiveUp)
 		return err
 	})

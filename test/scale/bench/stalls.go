@@ -244,7 +244,7 @@ func (s *session) stallByRejections(ctx context.Context, faultFile string) error
 	if err := s.worstLag(ctx, results.StallRejected, s.checkLive); err != nil {
 		return err
 	}
-	if r, err := s.probeOnce(services[0]); err != nil || r.Endpoint.IsValid() {
+	if r, err := s.probeOnce(s.node.client, services[0]); err != nil || r.Endpoint.IsValid() {
 		return errors.Join(err, errors.New("the kernel did not reject the rules"))
 	}
 	if err := os.Remove(faultFile); err != nil {
