@@ -116,8 +116,7 @@ func (f *family) record(ctx context.Context, r dataplane.Result, start time.Time
 // commit tells the world that the kernel has caught up with what was taken from the queue.
 func (f *family) commit(logger klog.Logger, r dataplane.Result, took time.Duration) {
 	c, before := r.Commit, f.state()
-	f.proxier.takeover.Committed(c.Plan) // First, or the proxy would be ready beside leftovers.
-	f.effects.Committed(c)
+	f.proxier.takeover.Committed(c.Plan)
 	f.publish(func(s *state) {
 		s.commit, s.committedAt, s.rules, s.conflicts = c, time.Now(), dataplane.Total(c.Size), conflicts(logger, c.Plan, s.conflicts)
 		s.leftOpen, s.repairSince = leftOpen(logger, c.Plan, s.leftOpen), time.Time{}
@@ -130,4 +129,6 @@ func (f *family) commit(logger klog.Logger, r dataplane.Result, took time.Durati
 	if !before.repairSince.IsZero() {
 		logger.Info("The rules are repaired", "took", time.Since(before.repairSince).Round(time.Millisecond))
 	}
+	// Last, since this makes the proxy ready. By then the takeover, status and metrics must know of the commit.
+	f.effects.Committed(c)
 }
