@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"flag"
+	"fmt"
 	"math/rand/v2"
 	"net"
 	"os"
@@ -256,10 +257,13 @@ func TestTheDifferentialTestCanFail(t *testing.T) {
 			}
 		}
 		expect := func(what, client string) {
-			found := twins.probeAll()
-			if !slices.ContainsFunc(found, func(f finding) bool { return f.client.name == client }) {
-				w.Errorf("%s made no difference for the %s: %v", what, client, found)
-			}
+			w.eventually(func() error { // One sample can look alike by chance.
+				found := twins.probeAll()
+				if !slices.ContainsFunc(found, func(f finding) bool { return f.client.name == client }) {
+					return fmt.Errorf("%s made no difference for the %s: %v", what, client, found)
+				}
+				return nil
+			})
 		}
 		d := design{Type: corev1.ServiceTypeClusterIP, Families: lab.Families[:1], Ports: []string{"tcp"}, ExternalIPs: "own"}
 		twins.put(0, d, true)

@@ -29,6 +29,7 @@ func TestEmptyServicesRefuseEveryOneOfThousandsOfConnects(t *testing.T) {
 		w.limitICMP()
 		web := w.exposed(nil)
 		w.start()
+		w.settle()
 		baseline := w.usage()
 
 		for _, from := range w.places() {

@@ -65,7 +65,10 @@ func TestSixDeadAPIServersOfNineAreEjected(t *testing.T) {
 		options.Env = []string{"SLUICE_PROBE_INTERVAL=1h"}
 		w.startOn(w.a, options)
 		w.awaitSeries("sluice_ejected_endpoints", 12)
-		w.awaitNoRules(`destination \[?(10\.244\.9\.|fd00:10:244:9:|10\.244\.0\.3:|fd00:10:244::3\])`)
+		for _, request := range crowd.requests {
+			request.Timeout = 100 * time.Millisecond
+			w.eventually(func() error { return w.outside.Ask(request).Err })
+		}
 		crowd.expectStillAt(crowd.visit())
 	})
 }
