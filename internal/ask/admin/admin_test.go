@@ -129,8 +129,10 @@ func TestOnlyTheOwnerGetsIn(t *testing.T) {
 	}
 	server.listener.owner++
 	serve(t, server)
-	_, err := Client{path}.Status(t.Context())
-	wantUnreachable(t, err, "hung up")
+	for range 1000 { // The daemon may hang up before, during or after the request.
+		_, err := Client{path}.Status(t.Context())
+		wantUnreachable(t, err, "hung up")
+	}
 }
 
 func TestWhatIsAtThePath(t *testing.T) {

@@ -1,6 +1,8 @@
 package admin
 
 import (
+	"bufio"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -52,29 +54,46 @@ func (c Client) Owners(ctx context.Context) ([]report.Owner, error) {
 	return get[[]report.Owner](ctx, c.Socket, "/owners")
 }
 
-func get[T any](ctx context.Context, socket, path string) (value T, err error) {
-	client := http.Client{Timeout: timeout, Transport: &http.Transport{
-		DisableKeepAlives: true,
-		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, "unix", socket)
-		},
-	}}
+// exchange sends one request on a connection of its own. An http.Transport would
+// report some hang-ups with an error that cannot be told from others.
+func exchange(ctx context.Context, socket, path string) (status int, body []byte, err error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://sluice"+path, nil)
 	if err != nil {
-		return value, err
+		return 0, nil, err
 	}
-	resp, err := client.Do(req)
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
 	if err != nil {
-		return value, fmt.Errorf("%w at %s: %s", ErrUnreachable, socket, diagnose(err))
+		return 0, nil, err
+	}
+	defer func() {
+		if err != nil {
+			err = cmp.Or(ctx.Err(), err)
+		}
+	}()
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	if err := req.Write(conn); err != nil {
+		return 0, nil, err
+	}
+	resp, err := http.ReadResponse(bufio.NewReader(conn), req)
+	if err != nil {
+		return 0, nil, err
 	}
 	defer resp.Body.Close()
-	body, err := io.ReadAll(resp.Body)
+	body, err = io.ReadAll(resp.Body)
+	return resp.StatusCode, body, err
+}
+
+func get[T any](ctx context.Context, socket, path string) (value T, err error) {
+	status, body, err := exchange(ctx, socket, path)
 	if err != nil {
 		return value, fmt.Errorf("%w at %s: %s", ErrUnreachable, socket, diagnose(err))
 	}
-	if resp.StatusCode != http.StatusOK {
+	if status != http.StatusOK {
 		message := strings.TrimSpace(string(body))
-		if resp.StatusCode == http.StatusServiceUnavailable {
+		if status == http.StatusServiceUnavailable {
 			return value, fmt.Errorf("%w%s", ErrNotReady, strings.TrimPrefix(message, ErrNotReady.Error()))
 		}
 		return value, errors.New(message)
@@ -95,13 +114,10 @@ func diagnose(err error) string {
 		return "Sluice is not running"
 	case errors.Is(err, fs.ErrPermission):
 		return "permission denied; run this as root"
-	case errors.Is(err, io.EOF), errors.Is(err, unix.ECONNRESET), errors.Is(err, unix.EPIPE):
+	case errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, unix.ECONNRESET), errors.Is(err, unix.EPIPE):
 		return "it hung up; it is stopping, or this is not the user that it runs as"
 	case errors.As(err, &netErr) && netErr.Timeout():
 		return "no answer in time"
-	}
-	if cause := errors.Unwrap(err); cause != nil {
-		err = cause // The URL in front of it means nothing to the operator.
 	}
 	return err.Error()
 }
