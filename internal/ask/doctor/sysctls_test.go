@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/prometheus/procfs"
+	"github.com/vishvananda/netlink"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/sluice/sluice/test/lab"
@@ -73,6 +74,7 @@ func TestConntrackFill(t *testing.T) {
 	socket, err := net.ListenUDP("udp4", nil)
 	must(t, err)
 	defer socket.Close()
+	t.Cleanup(func() { must(t, netlink.ConntrackTableFlush(netlink.ConntrackTable)) })
 	for i := range flows {
 		_, err := socket.WriteToUDP([]byte{0}, &net.UDPAddr{IP: net.IPv4(127, 0, 0, 2), Port: 10000 + i})
 		must(t, err)

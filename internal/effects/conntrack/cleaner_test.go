@@ -310,6 +310,25 @@ func TestEntryThatAppearsJustAfterThePass(t *testing.T) {
 	}
 }
 
+// replace makes a successor with another id. Ids are derived from an entry's
+// place in memory, so a second flow is there to take the old place.
+func (r *rig) replace(f ct.Flow) error {
+	id := func() uint32 {
+		flows, err := r.kernel.Dump(nil)
+		must(r.t, err)
+		return flows[slices.IndexFunc(flows, func(other ct.Flow) bool { return other.TupleOrig == f.TupleOrig })].ID
+	}
+	old := id()
+	for range 100 {
+		must(r.t, r.kernel.Delete(f))
+		r.flow(r.web, r.a)
+		if must(r.t, r.kernel.Create(f)); id() != old {
+			return nil
+		}
+	}
+	return errors.New("every successor has the same id")
+}
+
 func TestEntriesThatChangeDuringTheDump(t *testing.T) {
 	for name, test := range map[string]struct {
 		protocol uint8
@@ -318,12 +337,7 @@ func TestEntriesThatChangeDuringTheDump(t *testing.T) {
 	}{
 		"handshake completes": {tcp, func(r *rig, f ct.Flow) error { replied(&f); return r.kernel.Update(f) }, true},
 		"entry expires":       {tcp, func(r *rig, f ct.Flow) error { return r.kernel.Delete(f) }, false},
-		"entry is replaced": {udp, func(r *rig, f ct.Flow) error {
-			// The first new entry takes the old one's memory, from which ids are derived.
-			err := r.kernel.Delete(f)
-			r.flow(r.web, r.a)
-			return errors.Join(err, r.kernel.Create(f))
-		}, true},
+		"entry is replaced":   {udp, (*rig).replace, true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, false)

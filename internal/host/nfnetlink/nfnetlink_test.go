@@ -37,6 +37,9 @@ func TestACommitShowsInAQuery(t *testing.T) {
 	if err != nil || !slices.Equal(names, []string{"test"}) {
 		t.Errorf("got %q, %v", names, err)
 	}
+	if err := Commit(tableRequest(unix.NFT_MSG_DELTABLE, 0)); err != nil {
+		t.Errorf("deleting the table: %v", err)
+	}
 }
 
 func TestAnAnswerThatNeverComesEndsInATimeout(t *testing.T) {
