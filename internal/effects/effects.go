@@ -6,6 +6,7 @@ package effects
 import (
 	"context"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -35,7 +36,7 @@ type Config struct {
 	OnServing func()
 }
 
-// Effects follows one IP family's rules. Its methods only leave work for Run,
+// Effects follows one IP family's rules. Its methods leave work for Run,
 // which does it in order.
 type Effects struct {
 	mu   sync.Mutex
@@ -103,10 +104,22 @@ func (e *Effects) later(do func(context.Context)) {
 	}
 }
 
-// Leaving stops listening on the ports whose rules are about to go.
+// Leaving stops listening on the ports whose rules are about to go. It alone waits
+// for Run, though only briefly: if the write came first, clients would be accepted
+// and reset where they should be refused.
 func (e *Effects) Leaving(frontends []plan.Frontend) {
-	if len(frontends) > 0 {
-		e.later(func(context.Context) { e.held.pause(frontends) })
+	const limit = 500 * time.Millisecond
+	if !slices.ContainsFunc(frontends, holdable) {
+		return
+	}
+	paused := make(chan struct{})
+	e.later(func(context.Context) {
+		e.held.pause(frontends)
+		close(paused)
+	})
+	select {
+	case <-paused:
+	case <-time.After(limit):
 	}
 }
 
