@@ -65,7 +65,8 @@ func TestSixDeadAPIServersOfNineAreEjected(t *testing.T) {
 		options.Env = []string{"SLUICE_PROBE_INTERVAL=1h"}
 		w.startOn(w.a, options)
 		w.awaitSeries("sluice_ejected_endpoints", 12)
-		for _, request := range crowd.requests {
+		w.awaitNoRules(`destination \[?(10\.244\.9\.|fd00:10:244:9:|10\.244\.0\.3:|fd00:10:244::3\])`)
+		for _, request := range crowd.requests { // That pattern sees only iptables' rules.
 			request.Timeout = 100 * time.Millisecond
 			w.eventually(func() error { return w.outside.Ask(request).Err })
 		}
