@@ -1,6 +1,6 @@
 // Package effects is all that follows the rules on a node: held NodePorts,
 // health-check ports, conntrack entries and probes. It works from committed plans,
-// on goroutines of its own, so that no socket call holds up a write.
+// on goroutines of its own, so that a slow socket call cannot stall the writes.
 package effects
 
 import (

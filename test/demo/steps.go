@@ -2,11 +2,11 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"maps"
-	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -74,13 +74,7 @@ func (d *demo) refuse(context.Context) error {
 }
 
 func (d *demo) hold(context.Context) error {
-	err := d.node.Do(func() error {
-		listener, err := net.Listen("tcp4", fmt.Sprint(":", webNodePort.To.Port()))
-		if err != nil {
-			return err
-		}
-		return errors.Join(errors.New("the NodePort was free"), listener.Close())
-	})
+	err := cmp.Or(d.node.TryBind("tcp4", int32(webNodePort.To.Port())), errors.New("the NodePort was free"))
 	if !errors.Is(err, syscall.EADDRINUSE) {
 		return err
 	}

@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -39,8 +40,10 @@ func (ns *Namespace) TryBind(network string, port int32) error {
 // awaitFree waits for children that were forked while a closed socket was open.
 // It gives up on a port that some program has taken since.
 func (ns *Namespace) awaitFree(network string, port int32) {
-	deadline := time.Now().Add(5 * time.Second)
-	for errors.Is(ns.TryBind(network, port), syscall.EADDRINUSE) && time.Now().Before(deadline) {
-		time.Sleep(time.Millisecond)
-	}
+	_ = Eventually(context.Background(), 5*time.Second, func() error {
+		if err := ns.TryBind(network, port); errors.Is(err, syscall.EADDRINUSE) {
+			return err
+		}
+		return nil
+	})
 }

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/shrink"
 )
 
@@ -161,17 +162,12 @@ func (s *state) end(write uint64) (spared bool) {
 		if awaited > write {
 			continue
 		}
-		if delete(s.deferred, r); !s.serves(r) {
+		if delete(s.deferred, r); !model.Contains(s.serving[r.frontend], r.backend) {
 			s.withdraw(r.frontend, r.backend)
 			spared = true
 		}
 	}
 	return spared
-}
-
-func (s *state) serves(r route) bool {
-	_, found := slices.BinarySearchFunc(s.serving[r.frontend], r.backend, netip.AddrPort.Compare)
-	return found
 }
 
 // commit reports whether a pass is needed.
@@ -265,11 +261,10 @@ func (s *state) stale(f flow) bool {
 
 // judge gives one frontend's view of a flow. It may have none.
 func (s *state) judge(frontend Frontend, f flow) (keep, drop bool) {
-	r := route{frontend, f.backend}
-	if s.serves(r) {
+	serving, live := s.serving[frontend]
+	if model.Contains(serving, f.backend) {
 		return true, false
 	}
-	_, live := s.serving[frontend]
 	var c change
 	if known := s.changes[frontend]; known != nil {
 		c = *known
@@ -284,6 +279,7 @@ func (s *state) judge(frontend Frontend, f flow) (keep, drop bool) {
 	case !rescanning && c.appeared.IsZero():
 		return false, false
 	case s.begun > s.recorded:
+		r := route{frontend, f.backend}
 		s.deferred[r] = cmp.Or(s.deferred[r], s.begun)
 		return false, false
 	}
