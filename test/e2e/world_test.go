@@ -95,6 +95,9 @@ func newWorld(t *testing.T, binary string, backend lab.Backend) *world {
 		T: t, binary: binary, backend: backend, namespace: fmt.Sprint("w", worlds.Add(1)),
 		proxies: map[*lab.Node]*lab.Proxy{}, servers: map[*lab.Pod]*lab.Server{},
 	}
+	// Cleanups run last to first, and the first TempDir registers the removal of
+	// all. It must follow the end of the proxies, whose wrappers write there.
+	t.TempDir()
 	cluster, err := lab.NewCluster(w.namespace+"-a", w.namespace+"-b")
 	w.must(err)
 	t.Cleanup(cluster.Close)
