@@ -202,8 +202,13 @@ func (cp *ControlPlane) StartAPIServer(ctx context.Context) (err error) {
 		if err := cp.Client.Discovery().RESTClient().Get().AbsPath("/readyz").Do(ctx).Error(); err != nil {
 			return err
 		}
-		// This Service appears once cluster IPs can be allocated.
-		_, err := cp.Client.CoreV1().Services(metav1.NamespaceDefault).Get(ctx, "kubernetes", metav1.GetOptions{})
+		// Only after /readyz does the server write the Service "kubernetes", which
+		// shows that cluster IPs can be allocated, and last its endpoint. From then
+		// on, every change to a Service or a slice is a client's.
+		slice, err := cp.Client.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault).Get(ctx, "kubernetes", metav1.GetOptions{})
+		if err == nil && len(slice.Endpoints) == 0 {
+			return errors.New("it has not listed itself as an endpoint")
+		}
 		return err
 	})
 }
