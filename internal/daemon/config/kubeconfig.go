@@ -32,7 +32,8 @@ func (s *Settings) credentials(kubeconfig string) (*rest.Config, error) {
 	if kubeconfig == "" && s.master == "" {
 		config, err := rest.InClusterConfig()
 		if err != nil {
-			return nil, fmt.Errorf("no API server to watch: set %s, --master or --manifests, or run in a pod: %w", describe("kubeconfig"), err)
+			return nil, fmt.Errorf("no API server to watch: set %s, --master or --manifests, or run in a pod: %w",
+				describe("kubeconfig"), err)
 		}
 		return config, nil
 	}
@@ -55,8 +56,8 @@ func ExplainKubeconfig(path string, err error) error {
 	case runtime.IsNotRegisteredError(loadErr):
 		return fmt.Errorf(`%s is no kubeconfig: that has "kind: Config" and "apiVersion: v1"`, path)
 	case loadErr != nil:
-		text, _ := readText(bytes.NewReader(data)) // Without it there is just no hint.
-		return textfile.WithHint(err, text, 1)
+		text, _ := textfile.Read(bytes.NewReader(data), maxFileSize) // Without it there is just no hint.
+		return fmt.Errorf("%w%s", err, text.Hint())
 	case clientcmd.IsEmptyConfig(err):
 		return fmt.Errorf("%s names no API server: %s", path, brokenLink(config))
 	}
@@ -70,7 +71,8 @@ func brokenLink(config *clientcmdapi.Config) string {
 	case len(config.Clusters) == 0:
 		return "it has no clusters"
 	case context == nil:
-		return fmt.Sprintf("current-context is %q, but the contexts are %q", config.CurrentContext, slices.Sorted(maps.Keys(config.Contexts)))
+		return fmt.Sprintf("current-context is %q, but the contexts are %q",
+			config.CurrentContext, slices.Sorted(maps.Keys(config.Contexts)))
 	case config.Clusters[context.Cluster] == nil:
 		return fmt.Sprintf("context %q uses the cluster %q, but the clusters are %q",
 			config.CurrentContext, context.Cluster, slices.Sorted(maps.Keys(config.Clusters)))

@@ -3,6 +3,7 @@ package manifest
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -17,6 +18,7 @@ import (
 	utilyaml "k8s.io/apimachinery/pkg/util/yaml"
 	"sigs.k8s.io/yaml"
 
+	"github.com/sluice/sluice/internal/source/textfile"
 	"github.com/sluice/sluice/test/scale/dataset"
 )
 
@@ -43,7 +45,7 @@ func writeDumps(b *testing.B) (paths map[string]string) {
 // and beside that with the library alone.
 func BenchmarkDump(b *testing.B) {
 	for name, path := range writeDumps(b) {
-		values := weigh(must(os.ReadFile(path))).values
+		values := textfile.Text{Bytes: must(os.ReadFile(path))}.Size().Values
 		for reader, count := range map[string]func() int{
 			"sluice":  func() int { r := must(Read([]string{path}, nil, "")); return r.Services + r.EndpointSlices },
 			"library": func() int { return countWithLibrary(b, path) },
@@ -59,6 +61,19 @@ func BenchmarkDump(b *testing.B) {
 				b.ReportMetric(float64(values), "values")
 			})
 		}
+	}
+}
+
+// BenchmarkAliases reads files of many aliased documents up to their refusal.
+func BenchmarkAliases(b *testing.B) {
+	for name, text := range aliasedDocuments {
+		b.Run(name, func(b *testing.B) {
+			for b.Loop() {
+				if _, err := read(text, ""); !errors.Is(err, errManyAliases) {
+					b.Fatalf("got %v", err)
+				}
+			}
+		})
 	}
 }
 

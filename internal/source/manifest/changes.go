@@ -33,10 +33,10 @@ func (s snapshot) lostContent(earlier snapshot) bool {
 
 // beingWritten reports whether a process has one of the files open for
 // writing, as during "kubectl get ... > file". One that has written nothing
-// for the length of patience no longer counts.
-func (s snapshot) beingWritten(patience time.Duration) bool {
+// for the length of timeout no longer counts.
+func (s snapshot) beingWritten(timeout time.Duration) bool {
 	for name, v := range s {
-		if time.Since(v.ModTime()).Abs() < patience && hasWriter(name) {
+		if time.Since(v.ModTime()).Abs() < timeout && hasWriter(name) {
 			return true
 		}
 	}

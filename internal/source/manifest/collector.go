@@ -67,14 +67,16 @@ func (c *collector) finish() *Result {
 		r.Warnings = append(r.Warnings, fmt.Sprintf("%d more warnings are not shown", c.warnings-maxWarnings))
 	}
 	if c.endpoints > 0 && r.EndpointSlices == 0 {
-		r.Warnings = append(r.Warnings, "Endpoints objects are not read; supply EndpointSlices (kubectl get endpointslices)")
+		r.Warnings = append(r.Warnings,
+			"Endpoints objects are not read; supply EndpointSlices (kubectl get endpointslices)")
 	}
 	return r
 }
 
 func (c *collector) warn(v value, field, format string, args ...any) {
-	if c.warnings++; c.warnings <= maxWarnings {
-		c.result.Warnings = append(c.result.Warnings, v.errorAt(field, fmt.Sprintf(format, args...)).Error())
+	c.warnings++
+	if c.warnings <= maxWarnings {
+		c.result.Warnings = append(c.result.Warnings, v.errorAt(field, format, args...).Error())
 	}
 }
 
@@ -94,6 +96,8 @@ func (c *collector) add(v value) error {
 		return c.addElements(v)
 	} else if h.Kind == "List" {
 		return v.errorAt("kind", "this List has no items")
+	} else if h.Items != nil && strings.HasSuffix(strings.ToLower(h.Kind), "list") {
+		return v.errorAt("kind", "unknown kind %q; a list's kind ends in List, in that spelling", h.Kind)
 	}
 	if ours, err := isOurs(v, h.TypeMeta); !ours {
 		if h.Kind == "Endpoints" {
@@ -135,17 +139,18 @@ func isOurs(v value, t metav1.TypeMeta) (bool, error) {
 	}
 	if want, ok := apiVersions[t.Kind]; ok {
 		if t.APIVersion != want {
-			return false, v.errorAt("apiVersion", fmt.Sprintf("kind %s needs apiVersion %q, not %q", t.Kind, want, t.APIVersion))
+			return false, v.errorAt("apiVersion", "kind %s needs apiVersion %q, not %q", t.Kind, want, t.APIVersion)
 		}
 		return true, nil
 	}
 	for kind := range apiVersions {
-		if len(t.Kind) < 2*len(kind) && levenshtein.ComputeDistance(strings.ToLower(t.Kind), strings.ToLower(kind)) <= min(2, len(kind)/3) {
-			return false, v.errorAt("kind", fmt.Sprintf("unknown kind %q; did you mean %s?", t.Kind, kind))
+		got, want := strings.ToLower(t.Kind), strings.ToLower(kind)
+		if len(got) < 2*len(want) && levenshtein.ComputeDistance(got, want) <= min(2, len(want)/3) {
+			return false, v.errorAt("kind", "unknown kind %q; did you mean %s?", t.Kind, kind)
 		}
 	}
 	if len(validation.IsDNS1035Label(strings.ToLower(t.Kind))) > 0 {
-		return false, v.errorAt("kind", fmt.Sprintf("%q cannot be the name of a kind", t.Kind))
+		return false, v.errorAt("kind", "%q cannot be the name of a kind", t.Kind)
 	}
 	return false, nil
 }
@@ -159,20 +164,21 @@ type object interface {
 // apply the defaults and find the first fault. A later object of the same name
 // replaces the earlier one, and is not added to count.
 func admit[T object](c *collector, v value, kind string, o T, check func(*checks, T), count *int) error {
-	unknown, err := v.decode(o)
+	unknown, err := decode(v, o)
 	if err != nil {
 		return err
 	}
 	found := &checks{seen: map[string]bool{}}
-	if check(found, o); kind != "Node" {
+	check(found, o)
+	if kind != "Node" {
 		o.SetNamespace(cmp.Or(o.GetNamespace(), metav1.NamespaceDefault))
 		found.name(field.NewPath("metadata", "namespace"), o.GetNamespace(), validation.IsDNS1123Label)
 	}
 	name := kind + " " + strconv.Quote(strings.TrimPrefix(o.GetNamespace()+"/"+o.GetName(), "/"))
 	if fault := found.fault; fault != nil && len(unknown) > 0 {
-		return v.errorAt(fault.Field, fmt.Sprintf("%s: %v (note the unknown field %q)", name, fault, unknown[0]))
+		return v.errorAt(fault.Field, "%s: %v (note the unknown field %q)", name, fault, unknown[0])
 	} else if fault != nil {
-		return v.errorAt(fault.Field, fmt.Sprintf("%s: %v", name, fault))
+		return v.errorAt(fault.Field, "%s: %v", name, fault)
 	}
 	for _, path := range unknown {
 		c.warn(v, path, "%s: unknown field %q is ignored", name, path)
@@ -201,7 +207,8 @@ func (c *collector) addService(v value) error {
 	}
 	for i, port := range s.Spec.Ports {
 		if s.Spec.Type == corev1.ServiceTypeNodePort && port.NodePort == 0 {
-			c.warn(v, fmt.Sprintf("spec.ports[%d]", i), "Service \"%s/%s\" has no nodePort for port %d, and none is allocated", s.Namespace, s.Name, port.Port)
+			c.warn(v, fmt.Sprintf("spec.ports[%d]", i),
+				"Service \"%s/%s\" has no nodePort for port %d, and none is allocated", s.Namespace, s.Name, port.Port)
 		}
 	}
 	return nil

@@ -6,14 +6,31 @@ package manifest
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/source/textfile"
 )
 
 // Stdin is the path that stands for standard input.
 const Stdin = "-"
+
+// maxDocuments counts the items of large lists too. A dump of a 5,000-node
+// cluster has 25,000.
+const maxDocuments = 250_000
+
+var (
+	// fileLimit is several times a dump of a 5,000-node cluster.
+	fileLimit = textfile.Size{Bytes: 512 << 20, Values: 50_000_000}
+	// aliasLimit keeps a small file from taking as long as the largest: see BenchmarkAliases.
+	aliasLimit = textfile.Size{Bytes: 32 << 20, Values: 2_000_000}
+
+	errManyDocuments = fmt.Errorf("more than %d documents or list items in one file; split it up", maxDocuments)
+	errLargeFile     = fmt.Errorf("larger than the limit of %s for one file; split it up", fileLimit)
+	errManyAliases   = fmt.Errorf("its YAML aliases stand for more than %s; split it up", aliasLimit)
+)
 
 // Result is the content of a set of manifests.
 type Result struct {
@@ -59,33 +76,34 @@ func readPaths(ctx context.Context, paths []string, stdin io.Reader, nodeName st
 }
 
 func (c *collector) addFile(ctx context.Context, path string, stdin io.Reader) error {
-	whole, err := readFile(path, stdin)
+	text, err := readFile(path, stdin)
+	if path == Stdin {
+		path = "<stdin>"
+	}
+	if errors.Is(err, textfile.ErrTooLarge) {
+		return fileError(path, errLargeFile)
+	} else if err != nil {
+		return fileError(path, err)
+	}
+	pieces, err := split(piece{Text: text, file: path})
 	if err != nil {
 		return err
 	}
-	documents, err := whole.documents()
-	if err != nil {
-		return err
-	}
-	var total weight
-	count := 0
-	for _, document := range documents {
-		pieces, err := document.items()
-		if err != nil {
+	var written, aliased textfile.Size
+	for _, p := range pieces {
+		values, err := p.parse()
+		if err := cmp.Or(ctx.Err(), err); err != nil {
 			return err
 		}
-		if count += len(pieces); max(count, len(documents)) > maxDocuments {
-			return fileError(whole.file, errManyDocuments)
-		}
-		for _, p := range pieces {
-			v, err := p.convert()
-			if total.add(v.weight); err == nil && !total.fits(fileLimit) {
-				return fileError(whole.file, errHeavyFile)
+		written = written.Plus(p.Size())
+		for _, v := range values {
+			aliased = aliased.Plus(v.document.Aliased)
+			if written.Plus(aliased).Exceeds(fileLimit) {
+				return fileError(path, errLargeFile)
+			} else if aliased.Exceeds(aliasLimit) {
+				return fileError(path, errManyAliases)
 			}
-			if err == nil {
-				err = c.add(v)
-			}
-			if err := cmp.Or(ctx.Err(), err); err != nil {
+			if err := c.add(v); err != nil {
 				return err
 			}
 		}

@@ -17,6 +17,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/source/textfile"
 )
 
 const (
@@ -118,50 +119,47 @@ func padding(indent string) string {
 }
 
 func TestFormsOfTheSameContent(t *testing.T) {
-	utf16 := func(order unicode.Endianness, mark unicode.BOMPolicy, text string) string {
-		return must(unicode.UTF16(order, mark).NewEncoder().String(strings.ReplaceAll(text, "\n", "\r\n")))
+	utf16 := func(order unicode.Endianness, text string) string {
+		return must(unicode.UTF16(order, unicode.UseBOM).NewEncoder().String(strings.ReplaceAll(text, "\n", "\r\n")))
 	}
 	kubectl := list(item("", service), item("", slice))
 	typed := "apiVersion: v1\nkind: ServiceList\nitems:\n" + item("", untyped(service))
 	for name, text := range map[string]string{
-		"documents":               both,
-		"slice first":             slice + "---\n" + service,
-		"empty documents":         "# head\n---\n---\n" + service + "--- # note\n\n# only a comment\n---\n" + slice + "---",
-		"directive and ends":      "%YAML 1.2\n---\n" + service + "...\n" + slice + "...\n",
-		"on the separator's line": service + "... # end\n--- !!map\n" + slice + "--- " + toJSON(list()) + "\n",
-		"no last line feed":       strings.TrimSpace(both),
-		"indented":                "  " + strings.ReplaceAll(service, "\n", "\n  ") + "\n---\n" + slice,
-		"BOM and CRLF":            bom + strings.ReplaceAll(both, "\n", "\r\n"),
-		"CR":                      strings.ReplaceAll(both, "\n", "\r"),
-		"concatenated BOMs":       bom + service + bom + "---\n" + slice,
-		"Latin-1 comment":         "# caf\xe9\n" + both,
-		"PowerShell":              utf16(unicode.LittleEndian, unicode.UseBOM, kubectl),
-		"UTF-16BE JSON":           utf16(unicode.BigEndian, unicode.UseBOM, toJSON(kubectl)),
-		"UTF-16 without BOM":      utf16(unicode.LittleEndian, unicode.IgnoreBOM, both),
-		"List":                    kubectl,
-		"large List":              list(item("", service), "# note\n\n", padding(""), item("", slice)),
-		"large indented List":     list(item("  ", service), padding("  "), item("  ", slice)),
-		"large typed list":        typed + padding("") + "---\n" + slice,
-		"typed list":              typed + "---\n" + slice,
-		"empty lists":             list() + "---\n" + toJSON(list()) + "\n---\n{kind: List, items: []}\n---\n" + both,
-		"JSON List":               toJSON(kubectl),
-		"JSON typed list":         toJSON(typed) + toJSON(slice),
-		"JSON lines":              toJSON(service) + "\n" + toJSON(slice) + "\n",
-		"JSON array":              "[" + toJSON(service) + ",\n\t" + toJSON(slice) + "]",
-		"JSON documents":          toJSON(service) + "\n---\n" + toJSON(slice),
-		"flow style":              "{apiVersion: v1, kind: Service, metadata: {name: web}, spec: {clusterIP: 10.96.0.10, ports: [{port: 80},]}}\n---\n" + slice,
-		"YAML 1.1 boolean":        edit(both, "false", "no"),
-		"merge with override":     edit(both, "- port: 80\n", "- <<: {port: 1}\n    port: 80\n"),
-		"anchors":                 edit(edit(both, "name: web\n", "name: &n web\n  labels: {app: *n}\n"), "- addresses: [10.244.0.6]", "- <<: {addresses: [10.244.0.6]}"),
-		"UTF-16BE without BOM":    utf16(unicode.BigEndian, unicode.IgnoreBOM, both),
-		"large JSON List":         toJSON(list(item("", service), padding(""), item("", slice))),
-		"large JSON typed list":   toJSON(slice) + toJSON(typed+padding("")),
-		"large JSON array":        "[" + toJSON(service) + "," + toJSON(list(padding(""))) + "," + toJSON(slice) + "]",
-		"only clusterIPs":         edit(both, "clusterIP: 10.96.0.10", "clusterIPs: [10.96.0.10]"),
-		"leading zeros":           edit(both, "10.96.0.10", "010.096.0.10"),
-		"an identical repeat":     both + "---\n" + service,
-		"other kinds":             both + "---\napiVersion: apps/v1\nkind: Deployment\n---\napiVersion: v1\nkind: Secret\n---\napiVersion: v1\nkind: Endpoints\n---\napiVersion: v1\nkind: Pod",
-		"another Service kind":    both + "---\napiVersion: serving.knative.dev/v1\nkind: Service\nmetadata: {name: web}\n",
+		"documents":             both,
+		"slice first":           slice + "---\n" + service,
+		"empty documents":       "# head\n---\n---\n" + service + "--- # note\n\n# only a comment\n---\n" + slice + "---",
+		"ends of documents":     "---\n" + service + "... # end\n" + slice + "...\n",
+		"no last line feed":     strings.TrimSpace(both),
+		"indented":              "  " + strings.ReplaceAll(service, "\n", "\n  ") + "\n---\n" + slice,
+		"BOM and CRLF":          bom + strings.ReplaceAll(both, "\n", "\r\n"),
+		"CR":                    strings.ReplaceAll(both, "\n", "\r"),
+		"concatenated BOMs":     bom + service + bom + "---\n" + slice,
+		"Latin-1 comment":       "# caf\xe9\n" + both,
+		"PowerShell":            utf16(unicode.LittleEndian, kubectl),
+		"UTF-16BE JSON":         utf16(unicode.BigEndian, toJSON(kubectl)),
+		"List":                  kubectl,
+		"large List":            list(item("", service), "# note\n\n", padding(""), item("", slice)),
+		"large indented List":   list(item("  ", service), padding("  "), item("  ", slice)),
+		"large typed list":      typed + padding("") + "---\n" + slice,
+		"typed list":            typed + "---\n" + slice,
+		"empty lists":           list() + "---\n" + toJSON(list()) + "\n---\n{kind: List, items: []}\n---\n" + both,
+		"JSON List":             toJSON(kubectl),
+		"JSON typed list":       toJSON(typed) + toJSON(slice),
+		"JSON lines":            toJSON(service) + "\n" + toJSON(slice) + "\n",
+		"JSON array":            "[" + toJSON(service) + ",\n\t" + toJSON(slice) + "]",
+		"JSON documents":        toJSON(service) + "\n---\n" + toJSON(slice),
+		"flow style":            "{apiVersion: v1, kind: Service, metadata: {name: web}, spec: {clusterIP: 10.96.0.10, ports: [{port: 80},]}}\n---\n" + slice,
+		"YAML 1.1 boolean":      edit(both, "false", "no"),
+		"merge with override":   edit(both, "- port: 80\n", "- <<: {port: 1}\n    port: 80\n"),
+		"anchors":               edit(edit(both, "name: web\n", "name: &n web\n  labels: {app: *n}\n"), "- addresses: [10.244.0.6]", "- <<: {addresses: [10.244.0.6]}"),
+		"large JSON List":       toJSON(list(item("", service), padding(""), item("", slice))),
+		"large JSON typed list": toJSON(slice) + toJSON(typed+padding("")),
+		"large JSON array":      "[" + toJSON(service) + "," + toJSON(list(padding(""))) + "," + toJSON(slice) + "]",
+		"only clusterIPs":       edit(both, "clusterIP: 10.96.0.10", "clusterIPs: [10.96.0.10]"),
+		"leading zeros":         edit(both, "10.96.0.10", "010.096.0.10"),
+		"an identical repeat":   both + "---\n" + service,
+		"other kinds":           both + "---\napiVersion: apps/v1\nkind: Deployment\n---\napiVersion: v1\nkind: Secret\n---\napiVersion: v1\nkind: Endpoints\n---\napiVersion: v1\nkind: Pod",
+		"another Service kind":  both + "---\napiVersion: serving.knative.dev/v1\nkind: Service\nmetadata: {name: web}\n",
 	} {
 		t.Run(name, func(t *testing.T) {
 			result, err := read(text, "ours")
@@ -222,6 +220,13 @@ func TestErrorsNameTheLineAndCause(t *testing.T) {
 		{"// note\n" + prettyJSON, `(line 1 is a // comment`},
 		{edit(both, "port: 80", "port: 80.5"), `:8: spec.ports[0].port: expected a whole number (int32), without quotes, but found 80.5`},
 		{edit(both, "name: web", "name: web\n  creationTimestamp: yesterday"), `:5: metadata.creationTimestamp: expected a time such as`},
+		{"k\x00i\x00n\x00d\x00", `:1: control character '\x00'; save this as plain UTF-8 text`},
+		{"%YAML 1.2\n---\n" + both, `(line 1 is a directive: remove it)`},
+		{service + "--- !!map\n" + slice, "invalid Yaml document separator: !!map"},
+		{edit(both, "name: web", "name: {{ .Name }}"), `:4: invalid YAML: a key must be text; is this a template`},
+		{edit(both, "- port: 80", "- <<: 80"), `:8: invalid YAML: only mappings can be merged`},
+		{edit(both, "port: 80", "port: 80\n    targetPort: [80]"), `:9: spec.ports[0].targetPort: expected`},
+		{edit(list(item("", service)), "List", "LIST"), `:11: unknown kind "LIST"; a list's kind ends in List`},
 		{both + "\x00\x00", `:24: control character '\x00'`},
 		{"NAME  TYPE\nweb  ClusterIP\n", `:1: expected a Kubernetes object, but found "NAME  TYPE web  ClusterIP"`},
 		{"apiVersion: v1\nitems:\n" + item("", service), `:2: this list has no kind; is the file cut short?`},
@@ -233,7 +238,7 @@ func TestErrorsNameTheLineAndCause(t *testing.T) {
 		{edit(prettyJSON, `"kind":"Service",`, `"kind":"Service"`), `:8: invalid JSON: invalid character '"' after object key:value pair`},
 		{edit(prettyJSON, `"port":80}`, `"port":80,"port":81}`), `:10: duplicate field "spec.ports[0].port"`},
 		{toJSON(service) + "\n" + toJSON(slice)[:50], `:2: invalid JSON: the text ends in the middle of a value`},
-		{"kind: Secret\ndata: " + strings.Repeat("x", objectLimit.bytes), `:1: this object is larger than 16 MiB`},
+		{"kind: Secret\ndata: " + strings.Repeat("x", textfile.ObjectLimit.Bytes), `:1: this object is larger than 16 MiB`},
 	} {
 		if _, err := read(c.text, "ours"); err == nil || !strings.HasPrefix(err.Error(), "<stdin>:") || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("got  %v\nwant %s", err, c.want)
@@ -327,6 +332,15 @@ func numbered(format string, count int) string {
 	return text.String()
 }
 
+// aliasedDocuments are small files whose documents each stay within the limit of one object.
+var aliasedDocuments = map[string]string{
+	"values": strings.Repeat("---\nkind: Secret\na: &a ["+strings.Repeat("1,", 1000)+"]\n"+
+		"b: ["+strings.Repeat("*a,", 90)+"]\n", 1000),
+	"bytes": strings.Repeat("---\nkind: Secret\na: &a "+strings.Repeat("<", 10_000)+"\n"+
+		"b: ["+strings.Repeat("*a,", 1500)+"]\n", 100),
+	"endpoints": strings.Repeat("---\n"+slice+"- &e {addresses: [10.244.0.7]}\n"+strings.Repeat("- *e\n", 5000), 1000),
+}
+
 // floods are files within the size limit that would take gigabytes or minutes
 // to parse, each with its refusal.
 func floods() map[string]struct{ text, want string } {
@@ -342,6 +356,7 @@ func floods() map[string]struct{ text, want string } {
 	return map[string]struct{ text, want string }{
 		"aliases of a long string": {aliases(20_000), heavy},
 		"aliases of aliases":       {doubling, heavy},
+		"aliased documents":        {aliasedDocuments["values"], "its YAML aliases stand for more than 32 MiB"},
 		"separators":               {strings.Repeat("---\n", 10<<20), many},
 		"keys":                     {service + numbered("k%d: 1\n", 500_000), heavy},
 		"JSON keys":                {`{"kind":"Secret",` + numbered(`"k%d":1,`, 500_000) + `"a":1}`, heavy},
@@ -371,11 +386,11 @@ func TestFloodsAreRefused(t *testing.T) {
 }
 
 func TestAliasesCountTowardsTheFilesLimit(t *testing.T) {
-	defer func(limit weight) { fileLimit = limit }(fileLimit)
-	fileLimit.bytes = 1 << 20
+	defer func(limit textfile.Size) { fileLimit = limit }(fileLimit)
+	fileLimit.Bytes = 1 << 20
 	document := "---\nkind: Secret\na: &a " + strings.Repeat("x", 1000) + "\nb: [" + strings.Repeat("*a,", 100) + "]\n"
 	must(read(strings.Repeat(document, 9), ""))
-	if _, err := read(strings.Repeat(document, 11), ""); !errors.Is(err, errHeavyFile) {
+	if _, err := read(strings.Repeat(document, 11), ""); !errors.Is(err, errLargeFile) {
 		t.Errorf("got %v", err)
 	}
 }

@@ -19,19 +19,19 @@ const (
 	// pollInterval bounds the delay where inotify is blind: network file
 	// systems, and the far end of a symbolic link.
 	pollInterval = time.Second
-	// settleTime is how long files must stay unchanged before they are read.
-	settleTime = 50 * time.Millisecond
-	// lossSettleTime takes its place when a file has gone or been emptied.
-	lossSettleTime = time.Second
-	// writerPatience is how long an idle writer can hold back a change.
-	writerPatience = time.Minute
+	// debounce is how long files must stay unchanged before they are read.
+	debounce = 50 * time.Millisecond
+	// removalDebounce takes its place when a file has gone or been emptied.
+	removalDebounce = time.Second
+	// writerTimeout is how long an idle writer can hold back a change.
+	writerTimeout = time.Minute
 )
 
 // Source follows a file or a folder of manifests.
 type Source struct {
-	path, nodeName string
-	sink           func(*model.Update)
-	lossSettleTime time.Duration
+	path, nodeName  string
+	sink            func(*model.Update)
+	removalDebounce time.Duration
 
 	// seen is the latest snapshot, unchanged since seenAt. tried is the last one
 	// that was read, and good the last one that was read without error.
@@ -45,7 +45,7 @@ type Source struct {
 // New returns a Source that hands sink the whole content after each change.
 func New(path, nodeName string, sink func(*model.Update)) *Source {
 	return &Source{
-		path: path, nodeName: nodeName, sink: sink, lossSettleTime: lossSettleTime,
+		path: path, nodeName: nodeName, sink: sink, removalDebounce: removalDebounce,
 		status: report.Source{Kind: report.SourceManifests, Location: path},
 	}
 }
@@ -77,7 +77,7 @@ func (s *Source) Run(ctx context.Context) error {
 		// Polling covers for one that fails.
 		_ = watcher.Add(filepath.Dir(filepath.Clean(s.path)))
 		_ = watcher.Add(s.path)
-		next := settleTime
+		next := debounce
 		if s.step(ctx) {
 			next = pollInterval
 		}
@@ -90,7 +90,7 @@ func (s *Source) Run(ctx context.Context) error {
 			case <-due.C:
 			case <-watcher.Errors:
 			case <-watcher.Events:
-				next = settleTime
+				next = debounce
 				due.Reset(next - time.Since(stepped))
 			}
 		}
@@ -108,14 +108,15 @@ func (s *Source) step(ctx context.Context) (idle bool) {
 	if now != nil && now.equal(s.tried) {
 		return true
 	}
-	if now.lostContent(s.good) && time.Since(s.seenAt) < s.lossSettleTime || now.beingWritten(writerPatience) {
+	if now.lostContent(s.good) && time.Since(s.seenAt) < s.removalDebounce || now.beingWritten(writerTimeout) {
 		return false
 	}
 	var result *Result
 	if err == nil {
 		reading, stop := s.untilChanged(ctx, now)
 		result, err = readPaths(reading, now.names(), nil, s.nodeName)
-		if stop(); errors.Is(err, context.Canceled) || s.changedSince(now) {
+		stop()
+		if errors.Is(err, context.Canceled) || s.changedSince(now) {
 			return false
 		}
 	}
@@ -136,7 +137,7 @@ func (s *Source) untilChanged(ctx context.Context, files snapshot) (context.Cont
 		if s.changedSince(files) {
 			cancel()
 		}
-	}, 4*settleTime)
+	}, 4*debounce)
 	return ctx, cancel
 }
 
@@ -171,7 +172,8 @@ func (s *Source) deliver(ctx context.Context, result *Result) {
 	for _, warning := range result.Warnings {
 		logger.Info("Doubtful manifest", "warning", warning)
 	}
-	logger.Info("Read the manifests", "path", s.path, "services", result.Services, "endpointSlices", result.EndpointSlices)
+	logger.Info("Read the manifests", "path", s.path,
+		"services", result.Services, "endpointSlices", result.EndpointSlices)
 	s.mu.Lock()
 	s.status.LastContact, s.status.StaleSince, s.status.Error = time.Now(), time.Time{}, ""
 	s.mu.Unlock()

@@ -30,17 +30,17 @@ type follower struct {
 	states chan string
 }
 
-func newFollower(t *testing.T, path string, lossSettleTime time.Duration) follower {
+func newFollower(t *testing.T, path string, removalDebounce time.Duration) follower {
 	f := follower{t: t, states: make(chan string, 100)}
 	f.Source = New(path, "ours", func(u *model.Update) { f.states <- state(u) })
-	f.lossSettleTime = lossSettleTime
+	f.removalDebounce = removalDebounce
 	return f
 }
 
 // follow starts on a path that holds both, and waits for the first update.
-func follow(t *testing.T, path string, lossSettleTime time.Duration) follower {
+func follow(t *testing.T, path string, removalDebounce time.Duration) follower {
 	t.Parallel()
-	f := newFollower(t, path, lossSettleTime)
+	f := newFollower(t, path, removalDebounce)
 	var wg sync.WaitGroup
 	wg.Go(func() {
 		if err := f.Run(t.Context()); err != nil {
@@ -168,7 +168,7 @@ func TestRemovalTakesEffect(t *testing.T) {
 	dir := t.TempDir()
 	write(t, dir+"/service.yaml", service)
 	write(t, dir+"/slice.yaml", slice)
-	f := follow(t, dir, lossSettleTime)
+	f := follow(t, dir, removalDebounce)
 	write(t, dir+"/slice.yaml", "")
 	f.next("default/web [10.96.0.10] 80/tcp")
 	check(t, os.Remove(dir+"/service.yaml"))

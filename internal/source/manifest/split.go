@@ -6,63 +6,90 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
-	"regexp"
 	"slices"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	utilyaml "k8s.io/apimachinery/pkg/util/yaml"
+
+	"github.com/sluice/sluice/internal/source/textfile"
 )
 
 // largeList is the size from which a list is parsed item by item. The library
 // takes a list whole, at many times the memory: see BenchmarkDump.
 const largeList = 1 << 20
 
-type span struct{ start, end int }
-
-// documents cuts a file into JSON values or, if it is no JSON, YAML documents.
-// It stops at one more than maxDocuments.
-func (p piece) documents() (documents []piece, err error) {
-	if p.isJSON = json.Valid(p.text); p.isJSON {
-		return []piece{p}, nil
-	}
-	decoder := json.NewDecoder(bytes.NewReader(p.text))
-	if spans := jsonValues(decoder); len(spans) > 0 && (len(spans) > maxDocuments || len(bytes.TrimSpace(p.text[decoder.InputOffset():])) == 0) {
-		p.isJSON = true
-		return p.cut(spans), nil
-	}
-	for _, p := range p.cut(yamlSections(p.text)) {
-		if !bytes.Contains(p.text, []byte("\n---")) {
-			documents = append(documents, p) // The reader would only copy it.
-			continue
-		}
-		for reader := utilyaml.NewYAMLReader(bufio.NewReader(bytes.NewReader(p.text))); len(documents) <= maxDocuments; {
-			if p.text, err = reader.Read(); errors.Is(err, io.EOF) {
-				break
-			} else if err != nil {
-				return nil, p.errorAtLine(1, "the document that starts here ends badly: "+err.Error())
-			}
-			documents = append(documents, p)
-			p.line += bytes.Count(p.text, newline) + 1 // The separator is not in the text.
-		}
-	}
-	return documents, nil
+// piece is a part of a file that can be parsed by itself: a document, or an
+// item of a large list.
+type piece struct {
+	textfile.Text
+	file string
+	// implied is the type of an item in a typed list, which names none itself.
+	implied metav1.TypeMeta
 }
 
-// rareBoundary matches the ends of a document that the library's reader does not
-// know: "...", a directive, and "---" with the next document on its line.
-var rareBoundary = regexp.MustCompile(`\A(?:(\.\.\.)(?:\s|\z)|(%(?:YAML|TAG) .*)|(---[ \t]+)[^#\s])`)
+type span struct{ start, end int }
 
-// yamlSections returns what lies between those.
-func yamlSections(text []byte) (spans []span) {
-	start, offset := 0, 0
-	for line := range bytes.Lines(text) {
-		if len(spans) <= maxDocuments && (line[0] == '.' || line[0] == '%' || bytes.HasPrefix(line, []byte("---")) && len(line) > len("---\n")) {
-			if match := rareBoundary.FindSubmatch(line); match != nil {
-				spans, start = append(spans, span{start, offset}), offset+len(slices.Concat(match[1:]...))
-			}
-		}
-		offset += len(line)
+// parse returns what the piece holds, which may be nothing.
+func (p piece) parse() (values []value, err error) {
+	documents, err := p.Parse()
+	if err != nil {
+		return nil, fileError(p.file, err)
 	}
-	return append(spans, span{start, offset})
+	for _, document := range documents {
+		if len(document.Repeated) > 0 {
+			fault := document.Repeated[0]
+			fault.Cause = "invalid YAML: " + fault.Cause + ` (is a "---" missing between two objects?)`
+			return nil, fileError(p.file, fault)
+		}
+		values = append(values, value{file: p.file, document: document, json: document.JSON, implied: p.implied})
+	}
+	return values, nil
+}
+
+// split cuts a file into pieces, so that each can be measured before it is parsed.
+func split(whole piece) (pieces []piece, err error) {
+	documents, err := whole.documents()
+	if err != nil {
+		return nil, err
+	}
+	for _, document := range documents {
+		items, err := document.items()
+		if err != nil {
+			return nil, err
+		} else if len(pieces)+len(items) > maxDocuments {
+			return nil, fileError(whole.file, errManyDocuments)
+		}
+		pieces = append(pieces, items...)
+	}
+	return pieces, nil
+}
+
+// documents cuts a file into JSON values or, as kubectl does, YAML documents.
+// It stops at one more than maxDocuments.
+func (p piece) documents() (documents []piece, err error) {
+	if json.Valid(p.Bytes) {
+		return []piece{p}, nil // The decoder would copy it twice.
+	}
+	decoder := json.NewDecoder(bytes.NewReader(p.Bytes))
+	spans := jsonValues(decoder)
+	if len(spans) > maxDocuments || len(bytes.TrimSpace(p.Bytes[decoder.InputOffset():])) == 0 {
+		return p.cut(spans), nil
+	} else if !bytes.Contains(p.Bytes, []byte("\n---")) {
+		return []piece{p}, nil // The reader would only copy it.
+	}
+	reader := utilyaml.NewYAMLReader(bufio.NewReader(bytes.NewReader(p.Bytes)))
+	for len(documents) <= maxDocuments {
+		p.Bytes, err = reader.Read()
+		if errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			cause := "the document that starts here ends badly: " + err.Error()
+			return nil, fileError(p.file, textfile.Error{Line: p.FirstLine, Cause: cause})
+		}
+		documents = append(documents, p)
+		p.FirstLine = p.LineAt(len(p.Bytes)) + 1 // The separator is not in the text.
+	}
+	return documents, nil
 }
 
 // jsonValues returns where the decoder's next values are, up to the end of the
@@ -80,9 +107,9 @@ func (p piece) cut(spans []span) []piece {
 	pieces := make([]piece, len(spans))
 	counted := 0
 	for i, s := range spans {
-		p.line += bytes.Count(p.text[counted:s.start], newline)
+		p.FirstLine += bytes.Count(p.Bytes[counted:s.start], []byte("\n"))
 		counted, pieces[i] = s.start, p
-		pieces[i].text = p.text[s.start:s.end]
+		pieces[i].Bytes = p.Bytes[s.start:s.end]
 	}
 	return pieces
 }
@@ -90,24 +117,27 @@ func (p piece) cut(spans []span) []piece {
 // items cuts a large list into its items. Any other document stays in one piece.
 func (p piece) items() ([]piece, error) {
 	var spans []span
-	if len(p.text) >= largeList && p.isJSON {
-		spans = jsonItems(p.text)
-	} else if len(p.text) >= largeList {
-		spans = yamlItems(p.text)
+	if len(p.Bytes) >= largeList && json.Valid(p.Bytes) {
+		spans = jsonItems(p.Bytes)
+	} else if len(p.Bytes) >= largeList {
+		spans = yamlItems(p.Bytes)
 	}
 	if len(spans) == 0 {
 		return []piece{p}, nil
 	} else if len(spans) > maxDocuments {
-		return p.cut(spans), nil // The caller refuses them.
+		return nil, fileError(p.file, errManyDocuments)
 	}
-	// The rest of the document, with blank lines in place of the items.
+	// The frame is the rest of the document, with blank lines in place of the items.
 	frame, start, end := p, spans[0].start, spans[len(spans)-1].end
-	frame.text = slices.Concat(p.text[:start], bytes.Repeat(newline, bytes.Count(p.text[start:end], newline)), p.text[end:])
-	v, err := frame.convert()
-	if err != nil || v.json[0] == '[' {
-		return p.cut(spans), err
+	blank := bytes.Repeat([]byte("\n"), p.LineAt(end)-p.LineAt(start))
+	frame.Bytes = slices.Concat(p.Bytes[:start], blank, p.Bytes[end:])
+	values, err := frame.parse()
+	if len(values) != 1 {
+		return []piece{p}, err
+	} else if values[0].json[0] == '[' {
+		return p.cut(spans), nil
 	}
-	h, err := v.header()
+	h, err := values[0].header()
 	if implied, isList := h.itemType(); isList && len(h.Items) <= len("null") {
 		p.implied = implied
 		return p.cut(spans), err

@@ -50,7 +50,8 @@ func (c *checks) name(path *field.Path, name string, faults func(string) []strin
 
 // port takes 0 for no port, unless one is required.
 func (c *checks) port(path *field.Path, port int32, required bool) {
-	want(c, port >= 1 && port <= 65535 || port == 0 && !required, path, port, "must be between 1 and 65535, inclusive")
+	valid := port >= 1 && port <= 65535 || port == 0 && !required
+	want(c, valid, path, port, "must be between 1 and 65535, inclusive")
 }
 
 func (c *checks) ip(path *field.Path, address string) net.IP {
@@ -99,16 +100,17 @@ func (c *checks) portName(port *field.Path, name string, required bool, protocol
 func (c *checks) service(s *corev1.Service) {
 	c.name(field.NewPath("metadata", "name"), s.Name, validation.IsDNS1123Label)
 	spec, path := &s.Spec, field.NewPath("spec")
-	oneOf(c, path.Child("type"), spec.Type,
-		corev1.ServiceTypeClusterIP, corev1.ServiceTypeNodePort, corev1.ServiceTypeLoadBalancer, corev1.ServiceTypeExternalName)
+	oneOf(c, path.Child("type"), spec.Type, "ClusterIP", "NodePort", "LoadBalancer", "ExternalName")
 	c.clusterIPs(path, spec)
 	c.servicePorts(path.Child("ports"), spec)
 	oneOf(c, path.Child("internalTrafficPolicy"), ptr.Deref(spec.InternalTrafficPolicy, ""), "Cluster", "Local")
 	oneOf(c, path.Child("externalTrafficPolicy"), spec.ExternalTrafficPolicy, "Cluster", "Local")
-	oneOf(c, path.Child("sessionAffinity"), spec.SessionAffinity, corev1.ServiceAffinityNone, corev1.ServiceAffinityClientIP)
-	if config := spec.SessionAffinityConfig; spec.SessionAffinity == corev1.ServiceAffinityClientIP && config != nil && config.ClientIP != nil {
+	oneOf(c, path.Child("sessionAffinity"), spec.SessionAffinity, "None", "ClientIP")
+	config := spec.SessionAffinityConfig
+	if spec.SessionAffinity == corev1.ServiceAffinityClientIP && config != nil && config.ClientIP != nil {
 		seconds := ptr.Deref(config.ClientIP.TimeoutSeconds, corev1.DefaultClientIPServiceAffinitySeconds)
-		want(c, seconds >= 1 && seconds <= 86400, path.Child("sessionAffinityConfig", "clientIP", "timeoutSeconds"), seconds, "must be between 1 and 86400, inclusive")
+		want(c, seconds >= 1 && seconds <= 86400, path.Child("sessionAffinityConfig", "clientIP", "timeoutSeconds"),
+			seconds, "must be between 1 and 86400, inclusive")
 	}
 	c.port(path.Child("healthCheckNodePort"), spec.HealthCheckNodePort, false)
 	c.few(path.Child("externalIPs"), len(spec.ExternalIPs))
@@ -131,7 +133,8 @@ func (c *checks) service(s *corev1.Service) {
 func (c *checks) clusterIPs(path *field.Path, spec *corev1.ServiceSpec) {
 	if len(spec.ClusterIPs) > 0 {
 		spec.ClusterIP = cmp.Or(spec.ClusterIP, spec.ClusterIPs[0])
-		want(c, spec.ClusterIP == spec.ClusterIPs[0], path.Child("clusterIPs").Index(0), spec.ClusterIPs[0], "must be the same as clusterIP")
+		want(c, spec.ClusterIP == spec.ClusterIPs[0], path.Child("clusterIPs").Index(0),
+			spec.ClusterIPs[0], "must be the same as clusterIP")
 		c.few(path.Child("clusterIPs"), len(spec.ClusterIPs))
 	}
 	if spec.ClusterIP == corev1.ClusterIPNone || spec.ClusterIP == "" && len(spec.ClusterIPs) == 0 {
@@ -146,7 +149,8 @@ func (c *checks) clusterIPs(path *field.Path, spec *corev1.ServiceSpec) {
 }
 
 func (c *checks) servicePorts(path *field.Path, spec *corev1.ServiceSpec) {
-	c.refuseIf(len(spec.Ports) == 0 && spec.ClusterIP != corev1.ClusterIPNone && spec.Type != corev1.ServiceTypeExternalName, field.Required(path, ""))
+	needsPorts := spec.ClusterIP != corev1.ClusterIPNone && spec.Type != corev1.ServiceTypeExternalName
+	c.refuseIf(needsPorts && len(spec.Ports) == 0, field.Required(path, ""))
 	c.few(path, len(spec.Ports))
 	for i, port := range spec.Ports {
 		path, protocol := path.Index(i), cmp.Or(port.Protocol, corev1.ProtocolTCP)
@@ -156,7 +160,8 @@ func (c *checks) servicePorts(path *field.Path, spec *corev1.ServiceSpec) {
 		if port.NodePort != 0 {
 			c.port(path.Child("nodePort"), port.NodePort, true)
 			c.unique(path, "nodePort", fmt.Sprint(port.NodePort, "/", protocol))
-			c.refuseIf(spec.Type == "" || spec.Type == corev1.ServiceTypeClusterIP, field.Forbidden(path.Child("nodePort"), "needs type NodePort or LoadBalancer"))
+			c.refuseIf(spec.Type == "" || spec.Type == corev1.ServiceTypeClusterIP,
+				field.Forbidden(path.Child("nodePort"), "needs type NodePort or LoadBalancer"))
 		}
 	}
 }
@@ -164,7 +169,7 @@ func (c *checks) servicePorts(path *field.Path, spec *corev1.ServiceSpec) {
 func (c *checks) endpointSlice(s *discoveryv1.EndpointSlice) {
 	c.name(field.NewPath("metadata", "name"), s.Name, validation.IsDNS1123Subdomain)
 	c.refuseIf(s.AddressType == "", field.Required(field.NewPath("addressType"), "IPv4 or IPv6"))
-	oneOf(c, field.NewPath("addressType"), s.AddressType, discoveryv1.AddressTypeIPv4, discoveryv1.AddressTypeIPv6, discoveryv1.AddressTypeFQDN)
+	oneOf(c, field.NewPath("addressType"), s.AddressType, "IPv4", "IPv6", "FQDN")
 	otherFamily := fmt.Sprintf("must be an %s address, as addressType says", s.AddressType)
 	for i, endpoint := range s.Endpoints {
 		path := field.NewPath("endpoints").Index(i).Child("addresses")
