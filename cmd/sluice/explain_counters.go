@@ -20,7 +20,7 @@ const countersTimeout = 10 * time.Second
 
 // ruleTable names one table of the kernel.
 type ruleTable struct {
-	family iptrestore.Family
+	family ipfamily.Family
 	name   string
 }
 
@@ -37,7 +37,7 @@ func addCounters(ctx context.Context, e *report.Explanation) {
 	tables := map[ruleTable][]*report.Rule{}
 	for _, f := range e.Frontends {
 		for i, rule := range f.Rules {
-			table := ruleTable{iptrestore.Family(f.Family), rule.Table}
+			table := ruleTable{ipfamily.Family(f.Family), rule.Table}
 			tables[table] = append(tables[table], &f.Rules[i])
 		}
 	}

@@ -8,18 +8,18 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sluice/sluice/internal/ask/cli"
-	"github.com/sluice/sluice/pkg/iptrestore"
+	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/proxier"
 )
 
 // rendering is the output of render -o json.
 type rendering struct {
-	Family         iptrestore.Family `json:"family"`
-	Node           string            `json:"node"`
-	Services       int               `json:"services"`
-	EndpointSlices int               `json:"endpointSlices"`
-	Warnings       []string          `json:"warnings,omitempty"`
-	Restore        string            `json:"restore"`
+	Family         ipfamily.Family `json:"family"`
+	Node           string          `json:"node"`
+	Services       int             `json:"services"`
+	EndpointSlices int             `json:"endpointSlices"`
+	Warnings       []string        `json:"warnings,omitempty"`
+	Restore        string          `json:"restore"`
 }
 
 func newRenderCommand() *cobra.Command {
@@ -71,12 +71,12 @@ Exit status:
 	return withExitCodes(cmd)
 }
 
-func parseFamily(name string) (iptrestore.Family, error) {
+func parseFamily(name string) (ipfamily.Family, error) {
 	switch strings.TrimPrefix(strings.ToLower(name), "ipv") {
 	case "4":
-		return iptrestore.IPv4, nil
+		return ipfamily.IPv4, nil
 	case "6":
-		return iptrestore.IPv6, nil
+		return ipfamily.IPv6, nil
 	}
 	return "", fmt.Errorf("--ip-family must be ipv4 or ipv6, not %q", name)
 }

@@ -8,15 +8,12 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
-// Backends and Families list all that there are, the preferred one first.
-var (
-	Backends = []iptrestore.Backend{iptrestore.NFT, iptrestore.Legacy}
-	Families = []iptrestore.Family{iptrestore.IPv4, iptrestore.IPv6}
-)
+// Backends lists all that there are, the preferred one first.
+var Backends = []iptrestore.Backend{iptrestore.NFT, iptrestore.Legacy}
 
 // DetectBackend returns the backend in which the kubelet keeps its hint chains.
 // Without a hint it returns nft if that works, and else legacy. It takes no lock
@@ -25,8 +22,8 @@ func DetectBackend(ctx context.Context) (backend iptrestore.Backend, hinted bool
 	var usable []iptrestore.Backend
 	var failures []error
 	for _, backend := range Backends {
-		for _, family := range Families {
-			names, err := chains(ctx, backend, family, rules.Mangle)
+		for _, family := range ipfamily.All() {
+			names, err := Chains(ctx, backend, family, "mangle")
 			if err != nil {
 				failures = append(failures, fmt.Errorf("%s, %s: %w", backend, family, err))
 				continue
@@ -38,12 +35,14 @@ func DetectBackend(ctx context.Context) (backend iptrestore.Backend, hinted bool
 		}
 	}
 	if len(usable) == 0 {
-		return "", false, fmt.Errorf("no iptables backend works (this needs iptables and CAP_NET_ADMIN): %w", errors.Join(failures...))
+		return "", false, fmt.Errorf("no iptables backend works (this needs iptables and CAP_NET_ADMIN): %w",
+			errors.Join(failures...))
 	}
 	return usable[0], false, nil
 }
 
-func chains(ctx context.Context, backend iptrestore.Backend, family iptrestore.Family, table string) ([]string, error) {
+// Chains returns the names of the chains in a table of one backend and family.
+func Chains(ctx context.Context, backend iptrestore.Backend, family ipfamily.Family, table string) ([]string, error) {
 	kernel, err := iptrestore.Open(ctx, backend, family)
 	if err != nil {
 		return nil, err

@@ -8,6 +8,7 @@ import (
 
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/host/nstest"
+	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
@@ -46,7 +47,7 @@ func TestTheKubeletsHintPicksTheBackend(t *testing.T) {
 }
 
 func TestCountedPackets(t *testing.T) {
-	kernel, err := iptrestore.Open(t.Context(), iptrestore.NFT, iptrestore.IPv4)
+	kernel, err := iptrestore.Open(t.Context(), iptrestore.NFT, ipfamily.IPv4)
 	if err != nil {
 		t.Fatal(err)
 	}

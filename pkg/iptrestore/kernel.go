@@ -24,10 +24,7 @@ const (
 	Legacy Backend = "legacy"
 )
 
-// Family is an IP family.
-type Family = ipfamily.Family
-
-// The families.
+// The families that Open takes.
 const (
 	IPv4 = ipfamily.IPv4
 	IPv6 = ipfamily.IPv6
@@ -37,7 +34,7 @@ const (
 // rule or waits for the xtables lock. It is safe for concurrent use.
 type Kernel struct {
 	backend Backend
-	family  Family
+	family  ipfamily.Family
 	version [3]int
 	driver  driver
 
@@ -46,7 +43,7 @@ type Kernel struct {
 
 // Open finds the backend's programs, such as iptables-nft-restore, in PATH or
 // the sbin folders.
-func Open(ctx context.Context, backend Backend, family Family) (*Kernel, error) {
+func Open(ctx context.Context, backend Backend, family ipfamily.Family) (*Kernel, error) {
 	if drivers[backend] == nil {
 		return nil, fmt.Errorf("unknown iptables backend %q: want %s or %s", backend, NFT, Legacy)
 	}
@@ -99,7 +96,7 @@ func findProgram(name string) string {
 func (k *Kernel) Backend() Backend { return k.backend }
 
 // Family returns the family that k reads.
-func (k *Kernel) Family() Family { return k.family }
+func (k *Kernel) Family() ipfamily.Family { return k.family }
 
 // Version returns the version of iptables, such as "1.8.9".
 func (k *Kernel) Version() string {

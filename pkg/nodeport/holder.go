@@ -13,10 +13,8 @@ import (
 	"k8s.io/klog/v2"
 )
 
-const (
-	minSpareDescriptors = 256
-	recentHitPorts      = 8
-)
+// minFreeDescriptors is the least that a Holder leaves to other uses.
+const minFreeDescriptors = 256
 
 // Holder holds ports. Its methods are safe for concurrent use, never wait for
 // the network, and do nothing after Close.
@@ -51,7 +49,6 @@ type Holder struct {
 	retryAt    time.Time // Zero while the timer is idle.
 	saidFull   bool
 	hits       uint64
-	recentHits []Port
 }
 
 // New returns a Holder that logs to ctx's logger. The caller must Close it.
@@ -69,7 +66,7 @@ func New(ctx context.Context, cfg Config) (*Holder, error) {
 		mode:      mode,
 		onHit:     cfg.OnHit,
 		log:       klog.FromContext(ctx),
-		budget:    descriptors - max(descriptors/4, minSpareDescriptors),
+		budget:    descriptors - max(descriptors/4, minFreeDescriptors),
 		never:     slices.Clone(cfg.Never),
 		grace:     cmp.Or(cfg.Grace, DefaultGrace),
 		reserved:  map[Number][]Port{},
@@ -158,7 +155,7 @@ func (h *Holder) fill() {
 func (h *Holder) Stats() Stats {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	stats := Stats{Held: len(h.held), LeftOut: len(h.leftOut), Hits: h.hits, RecentHits: slices.Clone(h.recentHits)}
+	stats := Stats{Held: len(h.held), LeftOut: len(h.leftOut), Hits: h.hits}
 	for port, f := range h.busy {
 		stats.Busy = append(stats.Busy, BusyPort{port, f.err})
 		if f.user == program {
@@ -276,7 +273,5 @@ func (h *Holder) drain(fd int) (Port, int) {
 		return Port{}, 0
 	}
 	h.hits += uint64(n)
-	h.recentHits = append(slices.DeleteFunc(h.recentHits, func(p Port) bool { return p == port }), port)
-	h.recentHits = h.recentHits[max(0, len(h.recentHits)-recentHitPorts):]
 	return port, n
 }

@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
-	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -151,7 +150,7 @@ func TestOnlyAListeningPortAccepts(t *testing.T) {
 		wantVisit(t, "[::1]:30000", unix.ECONNREFUSED)
 		h.Pause(port)
 	}
-	if stats := h.Stats(); stats.Hits != 3 || !slices.Equal(stats.RecentHits, []nodeport.Port{port}) {
+	if stats := h.Stats(); stats.Hits != 3 {
 		t.Errorf("got %+v, want 3 hits on %v", stats, port)
 	}
 }
@@ -194,20 +193,6 @@ func TestDatagramsCountOnlyWhileListening(t *testing.T) {
 		_, err = conn.Write(make([]byte, size))
 		must(t, err)
 		eventually(t, "the datagram is counted", func() bool { return h.Stats().Hits == uint64(i+1) })
-	}
-}
-
-func TestRecentHitsAreBounded(t *testing.T) {
-	h, _ := newHolder(t, nodeport.Config{})
-	var ports []nodeport.Port
-	for i := range 20 {
-		port := tcp(fmt.Sprint("127.0.0.1:", 30000+i))
-		ports = append(ports, port)
-		h.Listen(port)
-		wantVisit(t, port.Addr.String(), unix.ECONNRESET)
-	}
-	if got := h.Stats().RecentHits; !slices.Equal(got, ports[12:]) {
-		t.Errorf("got %v, want %v", got, ports[12:])
 	}
 }
 

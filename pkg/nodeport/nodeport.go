@@ -109,8 +109,6 @@ type Stats struct {
 	LeftOut int
 	// Hits counts the connections and datagrams that reached listening ports.
 	Hits uint64
-	// RecentHits lists the last few distinct ports that were hit, latest last.
-	RecentHits []Port
 }
 
 // BusyPort is a port that could not be bound.

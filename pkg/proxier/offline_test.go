@@ -10,7 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	mt "github.com/sluice/sluice/internal/model/modeltest"
-	"github.com/sluice/sluice/pkg/iptrestore"
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
 func sampleCluster() *Update {
@@ -104,7 +104,7 @@ func TestEveryChainOnAPathCanBeExplained(t *testing.T) {
 }
 
 func TestRenderedRulesLoad(t *testing.T) {
-	for program, family := range map[string]iptrestore.Family{"iptables-nft": iptrestore.IPv4, "ip6tables-legacy": iptrestore.IPv6} {
+	for program, family := range map[string]ipfamily.Family{"iptables-nft": ipfamily.IPv4, "ip6tables-legacy": ipfamily.IPv6} {
 		var input strings.Builder
 		if err := Render(&input, testConfig, sampleCluster(), family); err != nil {
 			t.Fatal(err)

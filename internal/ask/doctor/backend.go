@@ -14,6 +14,7 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/takeover"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
@@ -29,19 +30,11 @@ func (e *exam) findBackend(ctx context.Context) (iptrestore.Backend, error) {
 	return backend, err
 }
 
-func listChains(ctx context.Context, backend iptrestore.Backend, family iptrestore.Family, table string) ([]string, error) {
-	kernel, err := iptrestore.Open(ctx, backend, family)
-	if err != nil {
-		return nil, err
-	}
-	return kernel.Chains(ctx, table)
-}
-
 // mayReadRules tells a node without the kubelet's hint from one whose rules
 // are closed to this process, which detection treats alike.
 func mayReadRules(ctx context.Context) error {
 	for _, backend := range host.Backends {
-		if _, err := listChains(ctx, backend, iptrestore.IPv4, rules.Mangle); errors.Is(err, fs.ErrPermission) {
+		if _, err := host.Chains(ctx, backend, ipfamily.IPv4, rules.Mangle); errors.Is(err, fs.ErrPermission) {
 			return err
 		}
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
@@ -35,7 +36,7 @@ func olderThan(kernel *iptrestore.Kernel, v string) bool {
 	return version.MustParseGeneric(kernel.Version()).LessThan(version.MustParseGeneric(v))
 }
 
-func (e *exam) openKernel(ctx context.Context, family iptrestore.Family) (*iptrestore.Kernel, error) {
+func (e *exam) openKernel(ctx context.Context, family ipfamily.Family) (*iptrestore.Kernel, error) {
 	backend, err := e.backend()
 	if err != nil {
 		return nil, err
@@ -44,7 +45,7 @@ func (e *exam) openKernel(ctx context.Context, family iptrestore.Family) (*iptre
 }
 
 func checkVersion(ctx context.Context, e *exam) (Outcome, error) {
-	kernel, err := e.openKernel(ctx, iptrestore.IPv4)
+	kernel, err := e.openKernel(ctx, ipfamily.IPv4)
 	if errors.Is(err, exec.ErrNotFound) && !errors.Is(err, fs.ErrPermission) {
 		return Outcome{
 			Result:      Fail,

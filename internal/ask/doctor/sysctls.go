@@ -11,7 +11,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"github.com/sluice/sluice/pkg/iptrestore"
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
 // The share of the conntrack table, in percent, from which its fill is reported.
@@ -22,13 +22,13 @@ const (
 
 // familySysctls are the switches that one IP family's traffic depends on.
 type familySysctls struct {
-	name               iptrestore.Family
+	name               ipfamily.Family
 	forwarding, bridge string
 }
 
 var (
-	ipv4Sysctls = familySysctls{iptrestore.IPv4, "net.ipv4.ip_forward", "net.bridge.bridge-nf-call-iptables"}
-	ipv6Sysctls = familySysctls{iptrestore.IPv6, "net.ipv6.conf.all.forwarding", "net.bridge.bridge-nf-call-ip6tables"}
+	ipv4Sysctls = familySysctls{ipfamily.IPv4, "net.ipv4.ip_forward", "net.bridge.bridge-nf-call-iptables"}
+	ipv6Sysctls = familySysctls{ipfamily.IPv6, "net.ipv6.conf.all.forwarding", "net.bridge.bridge-nf-call-ip6tables"}
 )
 
 // familiesInUse goes by the cluster's Services and the pod CIDRs. With neither

@@ -16,7 +16,9 @@ const ipvsFilter = "KUBE-IPVS-FILTER"
 // Backend returns the iptables backend that a running proxy writes to. It chose
 // at its start, perhaps before the kubelet left a hint, so its rules count first.
 func Backend(ctx context.Context) (iptrestore.Backend, error) {
-	withRules := slices.DeleteFunc(slices.Clone(host.Backends), func(b iptrestore.Backend) bool { return !hasServiceRules(ctx, b) })
+	withRules := slices.DeleteFunc(slices.Clone(host.Backends), func(b iptrestore.Backend) bool {
+		return !hasServiceRules(ctx, b)
+	})
 	if len(withRules) == 1 {
 		return withRules[0], nil
 	}
@@ -26,11 +28,8 @@ func Backend(ctx context.Context) (iptrestore.Backend, error) {
 
 func hasServiceRules(ctx context.Context, backend iptrestore.Backend) bool {
 	for _, family := range ipfamily.All() {
-		kernel, err := iptrestore.Open(ctx, backend, family)
-		if err != nil {
-			continue // Detection reports it, if no backend works.
-		}
-		if chains, _ := kernel.Chains(ctx, rules.Filter); slices.Contains(chains, rules.Services) || slices.Contains(chains, ipvsFilter) {
+		chains, _ := host.Chains(ctx, backend, family, rules.Filter) // Detection reports it, if no backend works.
+		if slices.Contains(chains, rules.Services) || slices.Contains(chains, ipvsFilter) {
 			return true
 		}
 	}
