@@ -35,6 +35,8 @@ func (n echoNode) Status() report.Status {
 
 func (echoNode) ServiceNames() []string { return []string{"default/web"} }
 
+func (echoNode) Owners() []report.Owner { return nil }
+
 func (n echoNode) ExplainContext(_ context.Context, q report.Query) (report.Explanation, error) {
 	switch q.Target {
 	case "slow":

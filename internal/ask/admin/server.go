@@ -31,17 +31,9 @@ type Node interface {
 	Status() report.Status
 	// ExplainContext fails for a query that it cannot understand or answer yet, and when ctx ends.
 	ExplainContext(context.Context, report.Query) (report.Explanation, error)
-}
-
-// ServiceLister is a Node that can also name its Services, for shell completion.
-type ServiceLister interface {
-	// ServiceNames returns namespace/name of every Service.
+	// ServiceNames returns namespace/name of every Service, for shell completion.
 	ServiceNames() []string
-}
-
-// OwnerLister is a Node that can also list its frontends, for sluice top.
-type OwnerLister interface {
-	// Owners returns each frontend that has rules, with its Service.
+	// Owners returns each frontend that has rules, with its Service, for sluice top.
 	Owners() []report.Owner
 }
 
@@ -100,16 +92,12 @@ func handler(node Node) http.Handler {
 		explanation, err := explain(r.Context(), node, r.FormValue("target"), r.FormValue("from"))
 		answer(w, explanation, err)
 	})
-	if lister, ok := node.(ServiceLister); ok {
-		mux.HandleFunc("GET /services", func(w http.ResponseWriter, _ *http.Request) {
-			answer(w, lister.ServiceNames(), nil)
-		})
-	}
-	if lister, ok := node.(OwnerLister); ok {
-		mux.HandleFunc("GET /owners", func(w http.ResponseWriter, _ *http.Request) {
-			answer(w, lister.Owners(), nil)
-		})
-	}
+	mux.HandleFunc("GET /services", func(w http.ResponseWriter, _ *http.Request) {
+		answer(w, node.ServiceNames(), nil)
+	})
+	mux.HandleFunc("GET /owners", func(w http.ResponseWriter, _ *http.Request) {
+		answer(w, node.Owners(), nil)
+	})
 	return mux
 }
 

@@ -20,6 +20,7 @@ import (
 
 	"github.com/sluice/sluice/internal/ask/admin"
 	"github.com/sluice/sluice/internal/daemon/config"
+	"github.com/sluice/sluice/internal/host/sockets"
 )
 
 // Proxy is a running Sluice or kube-proxy, possibly in a container.
@@ -61,16 +62,10 @@ func listener(socket string) (pid int) {
 		return 0
 	}
 	defer conn.Close()
-	raw, err := conn.(*net.UnixConn).SyscallConn()
-	if err != nil {
-		return 0
+	if peer, err := sockets.Peer(conn.(*net.UnixConn)); err == nil {
+		return int(peer.Pid)
 	}
-	_ = raw.Control(func(fd uintptr) { // It fails only on a closed socket.
-		if peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
-			pid = int(peer.Pid)
-		}
-	})
-	return pid
+	return 0
 }
 
 // All returns the proxies of this network namespace, those with an admin socket

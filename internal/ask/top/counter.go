@@ -13,6 +13,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/mdlayher/socket"
+
 	"github.com/sluice/sluice/internal/effects/conntrack"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/pkg/ipfamily"
@@ -24,7 +26,7 @@ const eventsSysctl = "/proc/sys/net/netfilter/nf_conntrack_events"
 // counter feeds a tally from the kernel.
 type counter struct {
 	events  *conntrack.Events
-	tap     *os.File // nil without the right to open one
+	tap     *socket.Conn // nil without the right to open one
 	readers sync.WaitGroup
 	// blind says what cannot be counted on this node.
 	blind []string

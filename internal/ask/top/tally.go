@@ -37,25 +37,18 @@ func newOwners(list []report.Owner, local []netip.Addr) *owners {
 	o := &owners{make(map[frontend]string, len(list)), local}
 	for _, f := range list {
 		if !f.Address.IsValid() {
-			f.Address = unspecified(ipfamily.Family(f.Family))
+			f.Address = ipfamily.Family(f.Family).Unspecified()
 		}
 		o.services[frontend{uint8(model.ParseProtocol(f.Protocol)), netip.AddrPortFrom(f.Address, f.Port)}] = f.Service
 	}
 	return o
 }
 
-func unspecified(family ipfamily.Family) netip.Addr {
-	if family == ipfamily.IPv6 {
-		return netip.IPv6Unspecified()
-	}
-	return netip.IPv4Unspecified()
-}
-
 // of returns "" for traffic that is no Service's.
 func (o *owners) of(c connection) string {
 	service, found := o.services[frontend{c.protocol, c.to}]
 	if addr := c.to.Addr(); !found && (addr.IsLoopback() || slices.Contains(o.local, addr)) {
-		return o.services[frontend{c.protocol, netip.AddrPortFrom(unspecified(ipfamily.Of(addr)), c.to.Port())}]
+		return o.services[frontend{c.protocol, netip.AddrPortFrom(ipfamily.Of(addr).Unspecified(), c.to.Port())}]
 	}
 	return service
 }

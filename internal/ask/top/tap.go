@@ -5,8 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 
+	"github.com/mdlayher/socket"
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 )
@@ -53,46 +53,29 @@ var refusalFilter = []bpf.Instruction{
 }
 
 // openTap returns a socket that gets the refusals on every interface.
-func openTap() (*os.File, error) {
-	fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return nil, fmt.Errorf("open a packet socket, which takes CAP_NET_RAW: %w", err)
-	}
-	if err := startTap(fd); err != nil {
-		return nil, errors.Join(fmt.Errorf("set up a packet socket: %w", err), unix.Close(fd))
-	}
-	return os.NewFile(uintptr(fd), "refusals"), nil
-}
-
-func startTap(fd int) error {
+func openTap() (*socket.Conn, error) {
 	const bufferSize = 4 << 20
 	program, err := bpf.Assemble(refusalFilter)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	filter := make([]unix.SockFilter, len(program))
-	for i, in := range program {
-		filter[i] = unix.SockFilter{Code: in.Op, Jt: in.Jt, Jf: in.Jf, K: in.K}
-	}
-	if err := unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}); err != nil {
-		return err
-	}
-	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, bufferSize) != nil {
-		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, bufferSize) // A user namespace gets what rmem_max allows.
+	tap, err := socket.Socket(unix.AF_PACKET, unix.SOCK_DGRAM, 0, "refusals", nil)
+	if err != nil {
+		return nil, fmt.Errorf("open a packet socket, which takes CAP_NET_RAW: %w", err)
 	}
 	everyProtocol := binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, unix.ETH_P_ALL))
-	return unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: everyProtocol})
+	err = errors.Join(tap.SetBPF(program), tap.SetReadBuffer(bufferSize),
+		tap.Bind(&unix.SockaddrLinklayer{Protocol: everyProtocol}))
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("set up a packet socket: %w", err), tap.Close())
+	}
+	return tap, nil
 }
 
 // tapDropped reports whether the socket has overflowed since the last call.
-func tapDropped(tap *os.File) (dropped bool) {
-	if raw, err := tap.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { // It fails only on a closed socket.
-			stats, err := unix.GetsockoptTpacketStats(int(fd), unix.SOL_PACKET, unix.PACKET_STATISTICS)
-			dropped = err == nil && stats.Drops > 0
-		})
-	}
-	return dropped
+func tapDropped(tap *socket.Conn) bool {
+	stats, err := tap.GetsockoptTpacketStats(unix.SOL_PACKET, unix.PACKET_STATISTICS)
+	return err == nil && stats.Drops > 0
 }
 
 // packet is the start of an IP packet whose payload has at least 8 bytes.

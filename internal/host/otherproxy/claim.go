@@ -7,8 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/sluice/sluice/internal/host/sockets"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/report"
 )
@@ -69,14 +68,9 @@ func askHolder() (*report.OtherProxy, error) {
 		return nil, err
 	}
 	defer conn.Close()
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return nil, err
-	}
-	var peer *unix.Ucred
-	var peerErr error
-	err = raw.Control(func(fd uintptr) { peer, peerErr = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
-	if err = errors.Join(err, peerErr, conn.SetDeadline(time.Now().Add(answerTimeout))); err != nil || !trusted(int(peer.Uid)) {
+	peer, err := sockets.Peer(conn)
+	err = errors.Join(err, conn.SetDeadline(time.Now().Add(answerTimeout)))
+	if err != nil || !trusted(int(peer.Uid)) {
 		return nil, err
 	}
 	holder := &report.OtherProxy{Name: "another Sluice", Evidence: "it holds the socket " + claimAddress.Name}

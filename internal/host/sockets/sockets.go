@@ -1,4 +1,4 @@
-// Package sockets lists the TCP and UDP sockets of a network namespace.
+// Package sockets lists the TCP and UDP sockets of a network namespace, and names the peer of a Unix one.
 package sockets
 
 import (

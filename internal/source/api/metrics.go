@@ -9,16 +9,16 @@ import (
 )
 
 type sourceMetrics struct {
-	contactAge    *ageCollector
+	contactAge    metrics.GaugeFunc
 	lists, errors *metrics.CounterVec
 }
 
 func newMetrics(contactAge func() time.Duration) *sourceMetrics {
 	return &sourceMetrics{
-		contactAge: &ageCollector{age: contactAge, desc: metrics.NewDesc(
-			"sluice_api_last_contact_age_seconds",
-			"Time since the API server last sent data; up to 90 seconds on an idle cluster.",
-			nil, nil, metrics.ALPHA, "")},
+		contactAge: metrics.NewGaugeFunc(&metrics.GaugeOpts{
+			Name: "sluice_api_last_contact_age_seconds",
+			Help: "Time since the API server last sent data; up to 90 seconds on an idle cluster.",
+		}, func() float64 { return contactAge().Seconds() }),
 		lists: metrics.NewCounterVec(&metrics.CounterOpts{
 			Name: "sluice_api_lists_total",
 			Help: "Complete lists read from the API server. Each after the first is a watch that could not be resumed.",
@@ -32,7 +32,7 @@ func newMetrics(contactAge func() time.Duration) *sourceMetrics {
 
 // Register adds the Source's metrics to a registry. Call it before Run.
 func (s *Source) Register(registry metrics.KubeRegistry) {
-	registry.CustomMustRegister(s.metrics.contactAge)
+	registry.Registerer().MustRegister(s.metrics.contactAge)
 	registry.MustRegister(s.metrics.lists, s.metrics.errors)
 	// Each series exists from the start, so that its first increase shows.
 	for _, f := range s.feeds {
@@ -63,17 +63,4 @@ func cause(err error) string {
 	default:
 		return "connection"
 	}
-}
-
-// ageCollector computes its gauge at each scrape.
-type ageCollector struct {
-	metrics.BaseStableCollector
-	desc *metrics.Desc
-	age  func() time.Duration
-}
-
-func (c *ageCollector) DescribeWithStability(ch chan<- *metrics.Desc) { ch <- c.desc }
-
-func (c *ageCollector) CollectWithStability(ch chan<- metrics.Metric) {
-	ch <- metrics.NewLazyConstMetric(c.desc, metrics.GaugeValue, c.age().Seconds())
 }
