@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/fstest"
 )
 
 const module = "github.com/sluice/sluice"
@@ -47,6 +48,14 @@ func TestAProgramInAModuleOfItsOwn(t *testing.T) {
 		t.Fatal(err)
 	}
 	run(t, dir, "mod", "edit", "-module=example.com/embedder", "-require="+module+"@v0.0.0", "-replace="+module+"="+root)
+	// The examples may use nothing that is closed to other modules. Running them takes privileges.
+	for _, name := range []string{"proxier", "iptrestore"} {
+		example := fstest.MapFS{"example_test.go": {Data: read(t, filepath.Join(root, "pkg", name, "example_test.go"))}}
+		if err := os.CopyFS(filepath.Join(dir, name), example); err != nil {
+			t.Fatal(err)
+		}
+		run(t, dir, "test", "-vet=off", "-c", "-o", os.DevNull, "./"+name)
+	}
 	printed := run(t, dir, "run", ".")
 	for line := range strings.Lines(string(read(t, "testdata/released.txt"))) {
 		if line = strings.TrimSpace(line); !slices.Contains(printed, line) {

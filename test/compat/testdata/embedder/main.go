@@ -1,4 +1,4 @@
-// Embedder is written against the release, and must never need a change. It
+// Embedder uses Sluice as its docs and examples do, and must never need a change. It
 // prints the paths of the JSON fields in the answers, and then one answer.
 package main
 
