@@ -64,7 +64,8 @@ func (c *compareCommand) run(cmd *cobra.Command, _ []string) (err error) {
 	case c.Settle < 0:
 		return fmt.Errorf("--settle is %v: it must not be negative", c.Settle)
 	case c.kubeconfig != "":
-		if c.Credentials, err = running.OwnCredentials(c.kubeconfig); err != nil {
+		c.Credentials, err = running.OwnCredentials(c.kubeconfig)
+		if err != nil {
 			return err
 		}
 	}

@@ -37,7 +37,8 @@ func runDaemon(cmd *cobra.Command, options *config.Options, version string) erro
 
 	ctx, stop := signal.NotifyContext(klog.NewContext(cmd.Context(), logger), syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
-	d := &daemon.Daemon{Settings: settings, ConfigFile: options.ConfigFile, Flags: cmd.Flags(), Version: version, Kernel: sysctl.Host}
+	d := &daemon.Daemon{Settings: settings, ConfigFile: options.ConfigFile, Flags: cmd.Flags(), Version: version,
+		Kernel: sysctl.Host}
 	switch {
 	case options.WriteConfigTo != "":
 		err = settings.WriteFile(options.WriteConfigTo)

@@ -42,8 +42,10 @@ Exit status:
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&overrides.Kubeconfig, "kubeconfig", "", "A kubeconfig file, in place of the proxy's credentials")
-	flags.StringVar(&overrides.NodeName, "hostname-override", "", "The name of this machine's Node, in place of the proxy's or the host name")
-	flags.StringVar((*string)(&overrides.Backend), "iptables-backend", "", "The backend to judge by, in place of the proxy's: nft, legacy or auto")
+	flags.StringVar(&overrides.NodeName, "hostname-override", "",
+		"The name of this machine's Node, in place of the proxy's or the host name")
+	flags.StringVar((*string)(&overrides.Backend), "iptables-backend", "",
+		"The backend to judge by, in place of the proxy's: nft, legacy or auto")
 	flags.DurationVar(&timeout, "timeout", 15*time.Second, "How long to wait for each answer of the API server")
 	cli.CompleteWith(cmd, "iptables-backend", string(iptrestore.NFT), string(iptrestore.Legacy), "auto")
 	output := cli.AddOutputFlag(cmd)

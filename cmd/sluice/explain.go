@@ -75,9 +75,11 @@ func newExplainCommand() *cobra.Command {
 	cmd.Flags().StringVar(&c.from, "from", "", "The client's IP address; without it, a typical client is assumed")
 	cmd.Flags().BoolVarP(&c.all, "all", "a", false, "Show every endpoint and every rule")
 	cmd.Flags().BoolVar(&c.counters, "counters", true, "Read the rules' packet counters from the kernel")
-	cmd.Flags().StringVarP(&c.namespace, "namespace", "n", "", "The namespace of a Service that TARGET names without one")
+	cmd.Flags().StringVarP(&c.namespace, "namespace", "n", "",
+		"The namespace of a Service that TARGET names without one")
 	cmd.Flags().BoolVar(&c.probe, "probe", false, "Dial each TCP endpoint now, and exit with 1 if any fails")
-	cmd.Flags().DurationVar(&c.probeTimeout, "probe-timeout", 2*time.Second, "How long --probe waits before it calls an endpoint silent")
+	cmd.Flags().DurationVar(&c.probeTimeout, "probe-timeout", 2*time.Second,
+		"How long --probe waits before it calls an endpoint silent")
 	cli.CompleteWith(cmd, "from")
 	return withExitCodes(cmd)
 }
@@ -92,7 +94,8 @@ func (c *explainCommand) run(cmd *cobra.Command, args []string) error {
 	query := report.Query{Target: inNamespace(args[0], c.namespace)}
 	if c.from != "" {
 		var ok bool
-		if query.From, ok = model.ParseAddr(c.from); !ok {
+		query.From, ok = model.ParseAddr(c.from)
+		if !ok {
 			return fmt.Errorf("--from must be an IP address, not %q", c.from)
 		}
 	}
@@ -101,7 +104,8 @@ func (c *explainCommand) run(cmd *cobra.Command, args []string) error {
 		return err
 	}
 	answered := !c.probe || explain.Probe(cmd.Context(), &explanation, c.probeTimeout)
-	if err := c.output.Print(cmd, explanation, func(p *text.Printer) { p.Explanation(explanation, c.all) }); err != nil {
+	err = c.output.Print(cmd, explanation, func(p *text.Printer) { p.Explanation(explanation, c.all) })
+	if err != nil {
 		return err
 	}
 	if !answered {
@@ -147,7 +151,8 @@ func verdictExit(e report.Explanation) error {
 }
 
 // complete offers the daemon's Services, if it answers at once.
-func (c *explainCommand) complete(cmd *cobra.Command, args []string, prefix string) ([]cobra.Completion, cobra.ShellCompDirective) {
+func (c *explainCommand) complete(cmd *cobra.Command, args []string,
+	prefix string) ([]cobra.Completion, cobra.ShellCompDirective) {
 	if len(c.input.paths) > 0 {
 		return nil, cobra.ShellCompDirectiveNoFileComp
 	}

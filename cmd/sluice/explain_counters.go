@@ -72,14 +72,16 @@ func addElementCounters(e *report.Explanation) {
 			frontend.Addr = netip.Addr{}
 		}
 		var err error
-		if f.Rules[i].Counters, err = nftables.Counters(ipfamily.Family(f.Family), frontend); err != nil {
+		f.Rules[i].Counters, err = nftables.Counters(ipfamily.Family(f.Family), frontend)
+		if err != nil {
 			e.Notes = append(e.Notes, fmt.Sprint("cannot read the packet counters: ", err))
 			return
 		}
 	}
 }
 
-func readCounters(ctx context.Context, backend iptrestore.Backend, table ruleTable, rules []*report.Rule) (map[string][]iptrestore.CountedRule, error) {
+func readCounters(ctx context.Context, backend iptrestore.Backend, table ruleTable,
+	rules []*report.Rule) (map[string][]iptrestore.CountedRule, error) {
 	kernel, err := iptrestore.Open(ctx, backend, table.family)
 	if err != nil {
 		return nil, err

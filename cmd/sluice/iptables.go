@@ -29,7 +29,8 @@ func execIPTables(name string, args []string) error {
 	backend := iptrestore.Backend(os.Getenv("SLUICE_IPTABLES_BACKEND"))
 	if !slices.Contains(host.Backends, backend) {
 		var err error
-		if backend, _, err = host.DetectBackend(context.Background()); err != nil {
+		backend, _, err = host.DetectBackend(context.Background())
+		if err != nil {
 			return err
 		}
 	}

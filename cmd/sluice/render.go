@@ -65,7 +65,8 @@ Exit status:
 			return err
 		}
 		return output.Print(cmd, rendering{
-			family, settings.NodeName, manifests.Services, manifests.EndpointSlices, manifests.Warnings, restore.String(),
+			family, settings.NodeName, manifests.Services, manifests.EndpointSlices, manifests.Warnings,
+			restore.String(),
 		}, nil)
 	}
 	return withExitCodes(cmd)

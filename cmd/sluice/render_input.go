@@ -25,7 +25,8 @@ type manifestInput struct {
 
 func addManifestFlags(cmd *cobra.Command) *manifestInput {
 	in := &manifestInput{options: config.NewOptions(), ruleFlags: pflag.NewFlagSet("rules", pflag.ContinueOnError)}
-	cmd.Flags().StringArrayVarP(&in.paths, "filename", "f", nil, "A file or folder of manifests, or - for standard input; may be repeated")
+	cmd.Flags().StringArrayVarP(&in.paths, "filename", "f", nil,
+		"A file or folder of manifests, or - for standard input; may be repeated")
 	cobra.CheckErr(cmd.MarkFlagFilename("filename", "yaml", "yml", "json"))
 	in.options.AddRuleFlags(in.ruleFlags, "dataplane")
 	cmd.Flags().AddFlagSet(in.ruleFlags)
@@ -94,7 +95,8 @@ func missingObjects(r *manifest.Result, nodeName string) (warnings []string) {
 		warnings = append(warnings, "the manifests hold no EndpointSlice, so no Service has endpoints")
 	}
 	if r.Nodes > 0 && r.NodeName == "" && nodeName == "" {
-		warnings = append(warnings, fmt.Sprintf("the manifests hold %d Nodes; choose one with --hostname-override", r.Nodes))
+		warnings = append(warnings,
+			fmt.Sprintf("the manifests hold %d Nodes; choose one with --hostname-override", r.Nodes))
 	} else if r.Nodes > 0 && r.NodeName == "" {
 		warnings = append(warnings, fmt.Sprintf("no Node in the manifests is called %q", nodeName))
 	}

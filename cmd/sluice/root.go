@@ -52,14 +52,16 @@ func newRootCommand() *cobra.Command {
 	}
 	groups := options.Groups()
 	actions := groups.FlagSet(groups.Order[0])
-	actions.VarPF(&version, "version", "", "Print the version, then exit; with =raw, the commit and platform too.").NoOptDefVal = "true"
+	actions.VarPF(&version, "version", "",
+		"Print the version, then exit; with =raw, the commit and platform too.").NoOptDefVal = "true"
 	actions.BoolP("help", "h", false, "Print this help, then exit.")
 	options.AddFlags(root.Flags())
 	for flag, values := range config.Choices() {
 		cli.CompleteWith(root, flag, values...)
 	}
 
-	root.AddCommand(newStatusCommand(), newExplainCommand(), newTopCommand(), newDoctorCommand(), newCompareCommand(), newRenderCommand())
+	root.AddCommand(newStatusCommand(), newExplainCommand(), newTopCommand(), newDoctorCommand(), newCompareCommand(),
+		newRenderCommand())
 	root.SetGlobalNormalizationFunc(cliflag.WordSepNormalizeFunc)
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w\nSee '%s --help'", err, cmd.CommandPath())
@@ -104,6 +106,7 @@ func printRootUsage(root *cobra.Command, groups cliflag.NamedFlagSets) {
 		}
 	}
 	for _, name := range groups.Order {
-		fmt.Fprintf(out, "\n%s%s flags:\n%s", strings.ToUpper(name[:1]), name[1:], groups.FlagSets[name].FlagUsagesWrapped(helpWidth))
+		fmt.Fprintf(out, "\n%s%s flags:\n%s", strings.ToUpper(name[:1]), name[1:],
+			groups.FlagSets[name].FlagUsagesWrapped(helpWidth))
 	}
 }

@@ -32,7 +32,8 @@ func checkNamespace(namespace string) error {
 }
 
 // completeService offers the daemon's Services, if it answers at once.
-func completeService(cmd *cobra.Command, client *admin.Client, namespace string, args []string, prefix string) (offers []cobra.Completion, _ cobra.ShellCompDirective) {
+func completeService(cmd *cobra.Command, client *admin.Client, namespace string, args []string,
+	prefix string) (offers []cobra.Completion, _ cobra.ShellCompDirective) {
 	if len(args) > 0 {
 		return nil, cobra.ShellCompDirectiveNoFileComp
 	}

@@ -66,11 +66,13 @@ func newTopCommand() *cobra.Command {
 		RunE: c.run,
 	}
 	c.output, c.client = cli.AddOutputFlag(cmd), addSocketFlag(cmd)
-	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, prefix string) ([]cobra.Completion, cobra.ShellCompDirective) {
+	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, prefix string) ([]string,
+		cobra.ShellCompDirective) {
 		return completeService(cmd, c.client, c.Namespace, args, prefix)
 	}
 	flags := cmd.Flags()
-	flags.StringVarP(&c.Namespace, "namespace", "n", "", "Rank only this namespace's Services, or look for SERVICE there")
+	flags.StringVarP(&c.Namespace, "namespace", "n", "",
+		"Rank only this namespace's Services, or look for SERVICE there")
 	flags.StringVar(&c.defaultNamespace, "default-namespace", "", "Where to look for SERVICE if -n is not given")
 	flags.StringVar(&c.Sort, "sort", top.Orders[0], "The column to rank by: "+strings.Join(top.Orders, ", "))
 	flags.DurationVar(&c.Interval, "interval", 3*time.Second, "The length of a sample")
@@ -111,7 +113,8 @@ func (c *topCommand) run(cmd *cobra.Command, args []string) error {
 
 // findService takes whatever explain takes, so long as it names one Service.
 func (c *topCommand) findService(ctx context.Context, target string) error {
-	explanation, err := c.client.Explain(ctx, report.Query{Target: inNamespace(target, cmp.Or(c.Namespace, c.defaultNamespace))})
+	query := report.Query{Target: inNamespace(target, cmp.Or(c.Namespace, c.defaultNamespace))}
+	explanation, err := c.client.Explain(ctx, query)
 	if err != nil {
 		return err
 	}
@@ -143,7 +146,8 @@ func (c *topCommand) sample(cmd *cobra.Command) error {
 	}
 	defer session.Close()
 	screen, isFile := cmd.OutOrStdout().(*os.File)
-	live := isFile && term.IsTerminal(int(screen.Fd())) && os.Getenv("TERM") != "dumb" && *c.output == cli.Text && !c.once
+	onTerminal := isFile && term.IsTerminal(int(screen.Fd())) && os.Getenv("TERM") != "dumb"
+	live := onTerminal && *c.output == cli.Text && !c.once
 	if live {
 		fmt.Fprintf(screen, "Counting for %v...\n", c.Interval)
 	}
@@ -156,7 +160,8 @@ func (c *topCommand) sample(cmd *cobra.Command) error {
 		if live {
 			limit = c.clear(cmd, screen, len(sample.Notes))
 		}
-		if err := c.output.Print(cmd, sample, func(p *text.Printer) { p.Top(sample, limit) }); err != nil || !live || interrupted.Err() != nil {
+		err = c.output.Print(cmd, sample, func(p *text.Printer) { p.Top(sample, limit) })
+		if err != nil || !live || interrupted.Err() != nil {
 			return err
 		}
 	}

@@ -56,7 +56,8 @@ func (v *versionFlag) print(w io.Writer) bool {
 	case "true":
 		fmt.Fprintln(w, "Sluice", buildVersion())
 	case "raw":
-		fmt.Fprintf(w, "Version: %s\nCommit: %s\nGo: %s\nPlatform: %s/%s\n", buildVersion(), buildCommit(), runtime.Version(), runtime.GOOS, runtime.GOARCH)
+		fmt.Fprintf(w, "Version: %s\nCommit: %s\nGo: %s\nPlatform: %s/%s\n", buildVersion(), buildCommit(),
+			runtime.Version(), runtime.GOOS, runtime.GOARCH)
 	default:
 		return false
 	}

@@ -95,9 +95,9 @@ func (h *heldPorts) pauseAll() {
 func SpareHostPorts(holder *nodeport.Holder, needed map[model.HostPort]bool) {
 	for port, isNeeded := range needed {
 		if number := (nodeport.Number{Protocol: nodeport.Protocol(port.Protocol.String()), Port: port.Port}); isNeeded {
-			holder.Spare(number, "a Service's target port, which a pod on the host's network may need")
+			holder.Exempt(number, "a Service's target port, which a pod on the host's network may need")
 		} else {
-			holder.Unspare(number)
+			holder.Unexempt(number)
 		}
 	}
 }

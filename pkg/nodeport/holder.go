@@ -30,24 +30,24 @@ type Holder struct {
 
 	mu     sync.Mutex
 	closed bool
-	// A reserved port is spared, or else in exactly one of held, busy and leftOut.
+	// A reserved port is exempt, or else in exactly one of held, busy and leftOut.
 	reserved map[Number][]Port
-	spared   map[Number]string
+	exempt   map[Number]string
 	held     map[Port]socket
 	busy     map[Port]*failure
 	leftOut  map[Port]struct{}
-	// parked has the spared ports that a program had, for when they are no longer spared.
-	parked map[Port]*failure
-	// wanted has the ports that should listen; listening, by descriptor, those that do.
-	wanted    map[Port]struct{}
-	listening map[int]Port
+	// busyBeforeExempt has the exempt ports that a program had, for when they are no longer exempt.
+	busyBeforeExempt map[Port]*failure
+	// shouldListen has the ports that should listen; listening, by descriptor, those that do.
+	shouldListen map[Port]struct{}
+	listening    map[int]Port
 
 	released    map[Number]time.Time
 	lastRelease time.Time
 
 	retryTimer *time.Timer
 	retryAt    time.Time // Zero while the timer is idle.
-	saidFull   bool
+	loggedFull bool
 	hits       uint64
 }
 
@@ -63,23 +63,24 @@ func New(ctx context.Context, cfg Config) (*Holder, error) {
 	}
 	descriptors := int(min(limit.Cur, math.MaxInt32))
 	h := &Holder{
-		mode:      mode,
-		onHit:     cfg.OnHit,
-		log:       klog.FromContext(ctx),
-		budget:    descriptors - max(descriptors/4, minFreeDescriptors),
-		never:     slices.Clone(cfg.Never),
-		grace:     cmp.Or(cfg.Grace, DefaultGrace),
-		reserved:  map[Number][]Port{},
-		spared:    map[Number]string{},
-		held:      map[Port]socket{},
-		busy:      map[Port]*failure{},
-		leftOut:   map[Port]struct{}{},
-		parked:    map[Port]*failure{},
-		wanted:    map[Port]struct{}{},
-		listening: map[int]Port{},
+		mode:             mode,
+		onHit:            cfg.OnHit,
+		log:              klog.FromContext(ctx),
+		budget:           descriptors - max(descriptors/4, minFreeDescriptors),
+		never:            slices.Clone(cfg.Never),
+		grace:            cmp.Or(cfg.Grace, defaultGrace),
+		reserved:         map[Number][]Port{},
+		exempt:           map[Number]string{},
+		held:             map[Port]socket{},
+		busy:             map[Port]*failure{},
+		leftOut:          map[Port]struct{}{},
+		busyBeforeExempt: map[Port]*failure{},
+		shouldListen:     map[Port]struct{}{},
+		listening:        map[int]Port{},
 	}
 	if mode == AcceptClose {
-		if h.poller, err = newPoller(); err != nil {
+		h.poller, err = newPoller()
+		if err != nil {
 			return nil, fmt.Errorf("watch held ports: %w", err)
 		}
 		h.served.Go(func() { h.poller.run(h.serve) })
@@ -103,10 +104,10 @@ func (h *Holder) Listen(port Port) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.reserve(port)
-	if _, already := h.wanted[port]; already || h.closed || h.mode != AcceptClose {
+	if _, already := h.shouldListen[port]; already || h.closed || h.mode != AcceptClose {
 		return
 	}
-	h.wanted[port] = struct{}{}
+	h.shouldListen[port] = struct{}{}
 	if _, ok := h.held[port]; ok {
 		h.record(port, h.listen(port))
 	}
@@ -116,7 +117,7 @@ func (h *Holder) Listen(port Port) {
 func (h *Holder) Pause(port Port) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	delete(h.wanted, port)
+	delete(h.shouldListen, port)
 	h.pause(port)
 }
 
@@ -125,12 +126,13 @@ func (h *Holder) Release(port Port) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	number := port.Number()
-	if h.reserved[number] = slices.DeleteFunc(h.reserved[number], func(p Port) bool { return p == port }); len(h.reserved[number]) == 0 {
+	h.reserved[number] = slices.DeleteFunc(h.reserved[number], func(p Port) bool { return p == port })
+	if len(h.reserved[number]) == 0 {
 		delete(h.reserved, number)
 	}
-	delete(h.wanted, port)
+	delete(h.shouldListen, port)
 	h.drop(port)
-	h.fill()
+	h.acquireLeftOut()
 }
 
 // drop ends the holding of a port, or the attempts at it.
@@ -138,11 +140,11 @@ func (h *Holder) drop(port Port) {
 	h.unbind(port)
 	delete(h.busy, port)
 	delete(h.leftOut, port)
-	delete(h.parked, port)
+	delete(h.busyBeforeExempt, port)
 }
 
-// fill gives free descriptors to ports that were left out.
-func (h *Holder) fill() {
+// acquireLeftOut gives free descriptors to ports that were left out.
+func (h *Holder) acquireLeftOut() {
 	for next := range h.leftOut {
 		if h.full() {
 			break
@@ -163,12 +165,12 @@ func (h *Holder) Stats() Stats {
 		}
 	}
 	for number := range h.reserved {
-		if reason, spared := h.whySpared(number); spared {
-			stats.Spared = append(stats.Spared, SparedPort{number, reason})
+		if reason, exempt := h.whyExempt(number); exempt {
+			stats.Spared = append(stats.Spared, ExemptPort{number, reason})
 		}
 	}
 	slices.SortFunc(stats.Yielded, func(a, b YieldedPort) int { return a.Port.compare(b.Port) })
-	slices.SortFunc(stats.Spared, func(a, b SparedPort) int { return a.Number.compare(b.Number) })
+	slices.SortFunc(stats.Spared, func(a, b ExemptPort) int { return a.Number.compare(b.Number) })
 	slices.SortFunc(stats.Busy, func(a, b BusyPort) int { return a.Port.compare(b.Port) })
 	return stats
 }
@@ -199,7 +201,7 @@ func (h *Holder) reserve(port Port) {
 		return
 	}
 	h.reserved[number] = append(h.reserved[number], port)
-	if _, spared := h.whySpared(number); !spared {
+	if _, exempt := h.whyExempt(number); !exempt {
 		h.acquire(port)
 	}
 }
@@ -211,9 +213,11 @@ func (h *Holder) acquire(port Port) {
 	if h.full() {
 		delete(h.busy, port)
 		h.leftOut[port] = struct{}{}
-		if !h.saidFull {
-			h.saidFull = true
-			h.log.Error(nil, "Too few file descriptors to hold every port; raise the limit (RLIMIT_NOFILE) to hold the rest", "held", len(h.held))
+		if !h.loggedFull {
+			h.loggedFull = true
+			h.log.Error(nil,
+				"Too few file descriptors to hold every port; raise the limit (RLIMIT_NOFILE) to hold the rest",
+				"held", len(h.held))
 		}
 		return
 	}
@@ -221,7 +225,7 @@ func (h *Holder) acquire(port Port) {
 	s, err := bind(port)
 	if err == nil {
 		h.held[port] = s
-		if _, ok := h.wanted[port]; ok {
+		if _, ok := h.shouldListen[port]; ok {
 			err = h.listen(port)
 		}
 	}

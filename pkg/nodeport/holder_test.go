@@ -151,7 +151,7 @@ func TestOnlyAListeningPortAccepts(t *testing.T) {
 		h.Pause(port)
 	}
 	if stats := h.Stats(); stats.Hits != 3 {
-		t.Errorf("got %+v, want 3 hits on %v", stats, port)
+		t.Errorf("got %+v, want 3 hits", stats)
 	}
 }
 

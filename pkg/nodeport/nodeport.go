@@ -6,7 +6,7 @@
 // is closed or discarded at once, and reported as a hit.
 //
 // Holding must not lock out a port's rightful user. A port that a program has
-// already is left to it through its restarts, and [Holder.Spare] and
+// already is left to it through its restarts, and [Holder.Exempt] and
 // [Config.Never] name ports that are not to be held at all.
 //
 // A Holder costs one goroutine, and one descriptor per port. It leaves a
@@ -77,9 +77,9 @@ func (n Number) compare(m Number) int {
 	return cmp.Or(cmp.Compare(n.Port, m.Port), cmp.Compare(n.Protocol, m.Protocol))
 }
 
-// DefaultGrace is far beyond the five minutes that the kubelet waits at most
+// defaultGrace is far beyond the five minutes that the kubelet waits at most
 // before it restarts a container.
-const DefaultGrace = time.Hour
+const defaultGrace = time.Hour
 
 // Config configures a Holder.
 type Config struct {
@@ -91,7 +91,7 @@ type Config struct {
 	// Never lists ports that are not held, in any protocol.
 	Never Ranges
 	// Grace is how long a port that a program had must stay free before it is
-	// taken. It is DefaultGrace if zero.
+	// taken. It is an hour if zero.
 	Grace time.Duration
 }
 
@@ -104,7 +104,7 @@ type Stats struct {
 	// Yielded lists, in order, those of Busy that are left to a program.
 	Yielded []YieldedPort
 	// Spared lists, in order, the reserved ports that are not held on purpose.
-	Spared []SparedPort
+	Spared []ExemptPort
 	// LeftOut counts the ports that wait for room in the descriptor budget.
 	LeftOut int
 	// Hits counts the connections and datagrams that reached listening ports.
@@ -124,8 +124,8 @@ type YieldedPort struct {
 	FreeSince time.Time
 }
 
-// SparedPort is a port that is not held on purpose.
-type SparedPort struct {
+// ExemptPort is a port that is not held on purpose.
+type ExemptPort struct {
 	Number Number
 	Reason string
 }

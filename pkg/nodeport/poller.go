@@ -25,7 +25,8 @@ func newPoller() (*poller, error) {
 		return nil, os.NewSyscallError("fcntl", err)
 	}
 	p := &poller{fd: fd, file: os.NewFile(uintptr(fd), "epoll")}
-	if p.conn, err = p.file.SyscallConn(); err != nil {
+	p.conn, err = p.file.SyscallConn()
+	if err != nil {
 		p.close()
 		return nil, err
 	}

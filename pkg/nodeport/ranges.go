@@ -17,7 +17,8 @@ type Ranges []Range
 func ParseRanges(text string) (Ranges, error) {
 	var ranges Ranges
 	for item := range strings.SplitSeq(text, ",") {
-		if item = strings.TrimSpace(item); item == "" {
+		item = strings.TrimSpace(item)
+		if item == "" {
 			continue
 		}
 		from, to, isRange := strings.Cut(item, "-")

@@ -27,7 +27,7 @@ type failure struct {
 	reported bool
 
 	user      user
-	lookedAt  time.Time // when the socket table was last asked for the user
+	checkedAt time.Time // when the socket table was last asked for the user
 	freeSince time.Time // zero while a program's port is in use
 }
 
@@ -58,7 +58,8 @@ func (h *Holder) retryLater(port Port, f *failure) {
 	case f.delay <= silentUntil || f.reported:
 		return
 	case f.user == program:
-		h.log.Error(f.err, "Cannot hold a port; leaving it to the program that has it", "port", port, "untilFreeFor", h.grace)
+		h.log.Error(f.err, "Cannot hold a port; leaving it to the program that has it", "port", port, "untilFreeFor",
+			h.grace)
 	default:
 		h.log.Error(f.err, "Cannot hold a port; will keep trying", "port", port)
 	}

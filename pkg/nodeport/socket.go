@@ -57,7 +57,8 @@ func bind(port Port, options ...int) (socket, error) {
 		return socket{}, os.NewSyscallError("socket", err)
 	}
 	s := socket{fd, port.Protocol}
-	if err = s.configure(family, options); err == nil {
+	err = s.configure(family, options)
+	if err == nil {
 		err = os.NewSyscallError("bind", unix.Bind(fd, addr))
 	}
 	if err != nil {

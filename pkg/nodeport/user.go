@@ -11,11 +11,11 @@ import (
 )
 
 const (
-	// lookAgainAfter paces the looks at a port that a connection has, in case a
+	// recheckUserAfter paces the looks at a port that a connection has, in case a
 	// program gets it next. Reading the socket table is slow on a busy node.
-	lookAgainAfter = 30 * time.Second
-	// ghostLife bounds how long a forked child keeps its copy of a closed socket.
-	ghostLife = time.Second
+	recheckUserAfter = 30 * time.Second
+	// forkedCopyLife bounds how long a forked child keeps its copy of a closed socket.
+	forkedCopyLife = time.Second
 )
 
 // user says who has a port that could not be bound.
@@ -36,10 +36,10 @@ type usage struct {
 	closing   bool // a connection that no process has any more
 }
 
-// needsLook reports whether the socket table could tell more about the port.
-func (f *failure) needsLook(now time.Time) bool {
+// needsUserCheck reports whether the socket table could tell more about the port.
+func (f *failure) needsUserCheck(now time.Time) bool {
 	return f.dueAt(now) && errors.Is(f.err, unix.EADDRINUSE) &&
-		(f.user == unknown || f.user == connection && now.Sub(f.lookedAt) >= lookAgainAfter)
+		(f.user == unknown || f.user == connection && now.Sub(f.checkedAt) >= recheckUserAfter)
 }
 
 // identifyUsers finds out who has the busy ports that are due. It reads the socket
@@ -48,7 +48,7 @@ func (h *Holder) identifyUsers(now time.Time) {
 	h.mu.Lock()
 	asked, own := map[Port]*failure{}, map[uint64]bool{}
 	for port, f := range h.busy {
-		if f.needsLook(now) {
+		if f.needsUserCheck(now) {
 			asked[port] = f
 			for _, sibling := range h.reserved[port.Number()] {
 				if s, ok := h.held[sibling]; ok {
@@ -68,13 +68,13 @@ func (h *Holder) identifyUsers(now time.Time) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for port, f := range asked {
-		if h.busy[port] == f && now.Sub(h.released[port.Number()]) > ghostLife {
-			f.user, f.lookedAt = f.judge(port, table[port.Number()]), now
+		if h.busy[port] == f && now.Sub(h.released[port.Number()]) > forkedCopyLife {
+			f.user, f.checkedAt = f.classifyUser(port, table[port.Number()]), now
 		}
 	}
 }
 
-func (f *failure) judge(port Port, u usage) user {
+func (f *failure) classifyUser(port Port, u usage) user {
 	switch {
 	case u.serving:
 		return program
@@ -94,7 +94,7 @@ func (f *failure) judge(port Port, u usage) user {
 // child's copy of its socket is not taken for a program.
 func (h *Holder) noteRelease(port Port) {
 	now := time.Now()
-	if now.Sub(h.lastRelease) > ghostLife {
+	if now.Sub(h.lastRelease) > forkedCopyLife {
 		h.released = map[Number]time.Time{}
 	}
 	h.released[port.Number()], h.lastRelease = now, now

@@ -126,20 +126,20 @@ func TestSparedPortsAreNotHeld(t *testing.T) {
 	h, _ := newHolder(t, nodeport.Config{Never: nodeport.Ranges{{First: 30001, Last: 30002}}})
 	ours, ours6, otherProtocol, listed := tcp("0.0.0.0:30000"), tcp("[::1]:30000"), udp("0.0.0.0:30000"), udp("0.0.0.0:30002")
 	h.Listen(ours)
-	h.Spare(ours.Number(), "a pod's")
-	h.Spare(tcp("0.0.0.0:8080").Number(), "not reserved")
-	h.Spare(listed.Number(), "twice")
-	h.Unspare(listed.Number())
+	h.Exempt(ours.Number(), "a pod's")
+	h.Exempt(tcp("0.0.0.0:8080").Number(), "not reserved")
+	h.Exempt(listed.Number(), "twice")
+	h.Unexempt(listed.Number())
 	for _, port := range []nodeport.Port{ours, ours6, otherProtocol, listed} {
 		h.Listen(port)
 	}
-	want := []nodeport.SparedPort{{Number: ours.Number(), Reason: "a pod's"}, {Number: listed.Number(), Reason: "listed as never to hold"}}
+	want := []nodeport.ExemptPort{{Number: ours.Number(), Reason: "a pod's"}, {Number: listed.Number(), Reason: "listed as never to hold"}}
 	if stats := h.Stats(); stats.Held != 1 || !taken(t, otherProtocol) || taken(t, ours) || taken(t, listed) || !slices.Equal(stats.Spared, want) {
 		t.Fatalf("got %+v, want only %v held", stats, otherProtocol)
 	}
 
 	h.Release(ours6)
-	h.Unspare(ours.Number())
+	h.Unexempt(ours.Number())
 	wantVisit(t, "127.0.0.1:30000", unix.ECONNRESET)
 	wantVisit(t, "[::1]:30000", unix.ECONNREFUSED)
 }
@@ -149,19 +149,19 @@ func TestAProgramKeepsAPortThatWasSparedMeanwhile(t *testing.T) {
 	h, _ := newHolder(t, nodeport.Config{})
 	h.Listen(port)
 	awaitYielded(t, h, false)
-	h.Spare(port.Number(), "a pod's")
-	h.Spare(port.Number(), "another pod's")
+	h.Exempt(port.Number(), "a pod's")
+	h.Exempt(port.Number(), "another pod's")
 	must(t, server.Close())
-	h.Unspare(port.Number())
+	h.Unexempt(port.Number())
 	if stats := h.Stats(); stats.Held != 0 {
 		t.Fatalf("the port was taken from a program that is restarting: %+v", stats)
 	}
 	awaitYielded(t, h, true)
 
-	h.Spare(port.Number(), "a pod's")
+	h.Exempt(port.Number(), "a pod's")
 	h.Release(port)
 	h.Listen(port)
-	h.Unspare(port.Number())
+	h.Unexempt(port.Number())
 	if stats := h.Stats(); stats.Held != 1 {
 		t.Errorf("a port that was released and reserved anew is not held: %+v", stats)
 	}

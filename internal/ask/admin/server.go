@@ -111,11 +111,13 @@ func explain(ctx context.Context, node Node, target, from string) (report.Explan
 	stale := status.Source.Staleness()
 	switch {
 	case err != nil && !status.Synced && stale != "":
-		err = fmt.Errorf("%w: its source of Services fails, and any rules are %s or earlier: %s", ErrNotReady, stale, status.Source.Error)
+		err = fmt.Errorf("%w: its source of Services fails, and any rules are %s or earlier: %s", ErrNotReady, stale,
+			status.Source.Error)
 	case err != nil && !status.Synced:
 		err = fmt.Errorf("%w: %w", ErrNotReady, err)
 	case stale != "":
-		explanation.Notes = append(explanation.Notes, fmt.Sprintf("%s, so later changes are missing: %s", stale, status.Source.Error))
+		explanation.Notes = append(explanation.Notes,
+			fmt.Sprintf("%s, so later changes are missing: %s", stale, status.Source.Error))
 	}
 	return explanation, err
 }

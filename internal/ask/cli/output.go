@@ -28,7 +28,8 @@ func AddOutputFlag(cmd *cobra.Command) *Format {
 
 // CompleteWith makes the shell offer fixed values for a flag.
 func CompleteWith(cmd *cobra.Command, flag string, values ...string) {
-	cobra.CheckErr(cmd.RegisterFlagCompletionFunc(flag, cobra.FixedCompletions(values, cobra.ShellCompDirectiveNoFileComp)))
+	cobra.CheckErr(cmd.RegisterFlagCompletionFunc(flag,
+		cobra.FixedCompletions(values, cobra.ShellCompDirectiveNoFileComp)))
 }
 
 func (f *Format) String() string { return string(*f) }

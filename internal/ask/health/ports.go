@@ -46,18 +46,18 @@ type Ports struct {
 	failing   map[*port]struct{}
 }
 
-// claim is one Service's use of a port.
-type claim struct {
+// portUser is one Service's use of a port.
+type portUser struct {
 	service        types.NamespacedName
 	localEndpoints int
 }
 
-// port has two claims while it passes from one Service to the next. The newest
+// port has two users while it passes from one Service to the next. The newest
 // one answers.
 type port struct {
 	number    uint16
-	claims    []claim
-	answer    atomic.Pointer[claim]
+	users     []portUser
+	answer    atomic.Pointer[portUser]
 	listeners map[netip.Addr]listener
 }
 
@@ -113,9 +113,9 @@ func (p *Ports) Set(service types.NamespacedName, number uint16, localEndpoints 
 	}
 	p.byService[service] = pt
 	if i := pt.index(service); i >= 0 {
-		pt.claims[i].localEndpoints = localEndpoints
+		pt.users[i].localEndpoints = localEndpoints
 	} else {
-		pt.claims = append(pt.claims, claim{service, localEndpoints})
+		pt.users = append(pt.users, portUser{service, localEndpoints})
 	}
 	pt.publish()
 	if !known {
@@ -124,7 +124,7 @@ func (p *Ports) Set(service types.NamespacedName, number uint16, localEndpoints 
 }
 
 // Delete stops answering for service, and frees its port unless another
-// Service has claimed it.
+// Service uses it.
 func (p *Ports) Delete(service types.NamespacedName) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -152,8 +152,8 @@ func (p *Ports) release(service types.NamespacedName) {
 	}
 	delete(p.byService, service)
 	i := pt.index(service)
-	pt.claims = slices.Delete(pt.claims, i, i+1)
-	if len(pt.claims) > 0 {
+	pt.users = slices.Delete(pt.users, i, i+1)
+	if len(pt.users) > 0 {
 		pt.publish()
 		return
 	}
@@ -214,11 +214,11 @@ func (p *Ports) handler(pt *port) http.HandlerFunc {
 }
 
 func (pt *port) index(service types.NamespacedName) int {
-	return slices.IndexFunc(pt.claims, func(c claim) bool { return c.service == service })
+	return slices.IndexFunc(pt.users, func(c portUser) bool { return c.service == service })
 }
 
 func (pt *port) publish() {
-	newest := pt.claims[len(pt.claims)-1]
+	newest := pt.users[len(pt.users)-1]
 	pt.answer.Store(&newest)
 }
 

@@ -26,7 +26,9 @@ func progress(s report.Status, uid string) report.Progress {
 	p := report.Progress{
 		Version: s.Version, Dataplane: s.Dataplane, Source: s.Source.Kind,
 		Healthy: s.Healthy, Synced: s.Synced, Committed: s.Committed,
-		Quarantined: uid != "" && slices.ContainsFunc(s.Quarantined, func(q report.Quarantine) bool { return q.UID == uid }),
+		Quarantined: uid != "" && slices.ContainsFunc(s.Quarantined, func(q report.Quarantine) bool {
+			return q.UID == uid
+		}),
 	}
 	var failing, repairing bool
 	for _, f := range s.Families {

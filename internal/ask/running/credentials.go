@@ -25,7 +25,8 @@ func OwnCredentials(kubeconfig string) (*rest.Config, error) {
 	rules := clientcmd.NewDefaultClientConfigLoadingRules()
 	rules.ExplicitPath = kubeconfig
 	rules.MigrationRules = nil // They would copy files.
-	credentials, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{}).ClientConfig()
+	credentials, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules,
+		&clientcmd.ConfigOverrides{}).ClientConfig()
 	switch {
 	case err != nil && kubeconfig != "":
 		return nil, config.ExplainKubeconfig(kubeconfig, err)
@@ -76,7 +77,8 @@ func (p Proxy) inCluster() (*clientcmdapi.Config, error) {
 		return nil, ErrNoCluster
 	}
 	file := &clientcmdapi.Config{
-		Clusters:       map[string]*clientcmdapi.Cluster{"pod": {Server: "https://" + net.JoinHostPort(host, port), CertificateAuthority: "ca.crt"}},
+		Clusters: map[string]*clientcmdapi.Cluster{"pod": {Server: "https://" + net.JoinHostPort(host, port),
+			CertificateAuthority: "ca.crt"}},
 		AuthInfos:      map[string]*clientcmdapi.AuthInfo{"pod": {TokenFile: "token"}},
 		Contexts:       map[string]*clientcmdapi.Context{"pod": {Cluster: "pod", AuthInfo: "pod"}},
 		CurrentContext: "pod",
@@ -100,7 +102,8 @@ func (p Proxy) inlineFiles(file *clientcmdapi.Config, dir string) error {
 	}
 	for _, user := range file.AuthInfos {
 		if user.Exec != nil && !p.sharesFiles() {
-			return errors.New("its credential plugin runs only in the proxy's container: run there, or give --kubeconfig")
+			return errors.New("its credential plugin runs only in the proxy's container: " +
+				"run there, or give --kubeconfig")
 		}
 		token := []byte(user.Token)
 		inline(&user.TokenFile, &token)

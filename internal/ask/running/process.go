@@ -42,11 +42,13 @@ func As(process procfs.Proc) (Proxy, bool) {
 	if err != nil || len(args) == 0 {
 		return Proxy{}, false
 	}
-	p := Proxy{Proc: process, name: filepath.Base(args[0]), options: config.NewOptions(), flags: pflag.NewFlagSet("proxy", pflag.ContinueOnError)}
+	p := Proxy{Proc: process, name: filepath.Base(args[0]), options: config.NewOptions(),
+		flags: pflag.NewFlagSet("proxy", pflag.ContinueOnError)}
 	p.flags.SetOutput(io.Discard)
 	p.flags.ParseErrorsAllowlist.UnknownFlags = true // It may be a later release.
 	p.options.AddFlags(p.flags)
-	if p.flags.Parse(args[1:]) != nil || strings.Join(p.flags.Args(), "") != "" || p.options.Cleanup || p.options.InitOnly {
+	if p.flags.Parse(args[1:]) != nil || strings.Join(p.flags.Args(), "") != "" || p.options.Cleanup ||
+		p.options.InitOnly {
 		return Proxy{}, false
 	}
 	if socket := p.Path(cmp.Or(p.Option("admin-socket"), admin.DefaultSocket)); listener(socket) == p.PID {
@@ -175,7 +177,8 @@ func (p Proxy) open(path string) (*os.File, error) {
 		return nil, err
 	}
 	defer root.Close()
-	fd, err := unix.Openat2(int(root.Fd()), path, &unix.OpenHow{Flags: unix.O_RDONLY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT})
+	fd, err := unix.Openat2(int(root.Fd()), path,
+		&unix.OpenHow{Flags: unix.O_RDONLY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT})
 	if errors.Is(err, unix.ENOSYS) { // Before Linux 5.6.
 		return os.Open(root.Name() + path)
 	}

@@ -42,14 +42,16 @@ func startCounter(list []report.Owner, byEndpoint bool) (c *counter, err error) 
 	if err := c.follow(list); err != nil {
 		return nil, err
 	}
-	if c.events, err = conntrack.Subscribe(); err != nil {
+	c.events, err = conntrack.Subscribe()
+	if err != nil {
 		return nil, err
 	}
 	c.readers.Go(c.readEvents)
 	if value, err := os.ReadFile(eventsSysctl); err != nil || strings.TrimSpace(string(value)) == "0" {
 		c.blind = append(c.blind, "new connections are not counted: net.netfilter.nf_conntrack_events is 0 or missing")
 	}
-	if c.tap, err = openTap(); err != nil {
+	c.tap, err = openTap()
+	if err != nil {
 		c.blind = append(c.blind, fmt.Sprint("only TCP refusals by endpoints are counted: ", err))
 	} else {
 		c.readers.Go(c.readTap)

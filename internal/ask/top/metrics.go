@@ -39,17 +39,22 @@ type Exporter struct {
 func NewExporter(registry metrics.KubeRegistry, patterns []string, limit int) *Exporter {
 	labels := []string{"service"}
 	counter := func(name, help string) *metrics.CounterVec {
-		return metrics.NewCounterVec(&metrics.CounterOpts{Name: name, Help: help, StabilityLevel: metrics.ALPHA}, labels)
+		return metrics.NewCounterVec(&metrics.CounterOpts{Name: name, Help: help, StabilityLevel: metrics.ALPHA},
+			labels)
 	}
 	gauge := func(name, help string) *metrics.GaugeVec {
 		return metrics.NewGaugeVec(&metrics.GaugeOpts{Name: name, Help: help, StabilityLevel: metrics.ALPHA}, labels)
 	}
 	e := &Exporter{
 		patterns: patterns, limit: limit, named: map[string]bool{},
-		connections: counter("sluice_service_connections_total", "Connections that this node sent to a Service's endpoints."),
-		refusals:    counter("sluice_service_refusals_total", "Connections that a Service's endpoint refused, or this node for want of one."),
-		open:        gauge("sluice_service_open_flows", "A Service's flows through this node that have had a reply and are not closed."),
-		unanswered:  gauge("sluice_service_unanswered_flows", "A Service's flows through this node that have had no reply."),
+		connections: counter("sluice_service_connections_total",
+			"Connections that this node sent to a Service's endpoints."),
+		refusals: counter("sluice_service_refusals_total",
+			"Connections that a Service's endpoint refused, or this node for want of one."),
+		open: gauge("sluice_service_open_flows",
+			"A Service's flows through this node that have had a reply and are not closed."),
+		unanswered: gauge("sluice_service_unanswered_flows",
+			"A Service's flows through this node that have had no reply."),
 	}
 	registry.MustRegister(e.connections, e.refusals, e.open, e.unanswered)
 	return e

@@ -56,7 +56,8 @@ func Start(ctx context.Context, options Options) (*Session, error) {
 	if err != nil {
 		return nil, err
 	}
-	if s.counter, err = startCounter(list, s.Service != ""); err != nil {
+	s.counter, err = startCounter(list, s.Service != "")
+	if err != nil {
 		return nil, err
 	}
 	s.started = time.Now()
@@ -119,9 +120,11 @@ func (s *Session) Next(ctx context.Context, enough <-chan struct{}) (report.Top,
 }
 
 func (s *Session) rank(rows counts) report.Top {
-	top := report.Top{Time: s.last, Seconds: s.last.Sub(s.started).Seconds(), Services: []report.Traffic{}, Notes: slices.Clone(s.counter.blind)}
+	top := report.Top{Time: s.last, Seconds: s.last.Sub(s.started).Seconds(), Services: []report.Traffic{},
+		Notes: slices.Clone(s.counter.blind)}
 	if s.lost {
-		top.Notes = append(top.Notes, "connections came faster than they could be counted, so the new and refused ones are too few")
+		top.Notes = append(top.Notes,
+			"connections came faster than they could be counted, so the new and refused ones are too few")
 	}
 	for _, row := range rows {
 		if row.Endpoint.IsValid() {

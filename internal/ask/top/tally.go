@@ -150,7 +150,8 @@ func (t *tally) event(e conntrack.Event, now time.Time) {
 		// A reset in answer to the SYN ends an entry at once. One that nobody
 		// answers lasts for minutes, and is forgotten by then.
 		t.endpoint(t.counts, service, e.Backend).Refused++
-		if m.tracked++; m.tracked > m.tapped {
+		m.tracked++
+		if m.tracked > m.tapped {
 			total.Refused++
 		}
 	}
@@ -166,7 +167,8 @@ func (t *tally) refusal(c connection, attempt uint32, now time.Time) {
 		return
 	}
 	m.attempt = attempt
-	if m.tapped++; m.tapped > m.tracked {
+	m.tapped++
+	if m.tapped > m.tracked {
 		t.counts.at(subject{service: service}).Refused++
 	}
 	if c.protocol != unix.IPPROTO_TCP && m.backend.IsValid() {

@@ -88,7 +88,8 @@ type packet struct {
 func parsePacket(b []byte) (p packet, ok bool) {
 	switch {
 	case len(b) >= 20 && b[0]>>4 == 4:
-		p = packet{b[9], netip.AddrFrom4([4]byte(b[12:])), netip.AddrFrom4([4]byte(b[16:])), b[min(len(b), 4*int(b[0]&0xf)):]}
+		p = packet{b[9], netip.AddrFrom4([4]byte(b[12:])), netip.AddrFrom4([4]byte(b[16:])),
+			b[min(len(b), 4*int(b[0]&0xf)):]}
 	case len(b) >= ipv6HeaderSize && b[0]>>4 == 6:
 		p = packet{b[6], netip.AddrFrom16([16]byte(b[8:])), netip.AddrFrom16([16]byte(b[24:])), b[ipv6HeaderSize:]}
 	}
@@ -96,7 +97,8 @@ func parsePacket(b []byte) (p packet, ok bool) {
 }
 
 func (p packet) ends() (from, to netip.AddrPort) {
-	return netip.AddrPortFrom(p.from, binary.BigEndian.Uint16(p.payload)), netip.AddrPortFrom(p.to, binary.BigEndian.Uint16(p.payload[2:]))
+	return netip.AddrPortFrom(p.from, binary.BigEndian.Uint16(p.payload)),
+		netip.AddrPortFrom(p.to, binary.BigEndian.Uint16(p.payload[2:]))
 }
 
 // parseRefusal returns the connection that a packet refuses. For TCP, attempt

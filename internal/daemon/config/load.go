@@ -64,7 +64,8 @@ func (o *Options) fromFlags(s *Settings) {
 	c := o.config.DeepCopy()
 	s.Config = c
 	// The nftables mode has no flags of its own, and shares all but one of the iptables mode's.
-	c.NFTables.SyncPeriod, c.NFTables.MinSyncPeriod, c.NFTables.MasqueradeAll = c.IPTables.SyncPeriod, c.IPTables.MinSyncPeriod, c.IPTables.MasqueradeAll
+	c.NFTables.SyncPeriod, c.NFTables.MinSyncPeriod = c.IPTables.SyncPeriod, c.IPTables.MinSyncPeriod
+	c.NFTables.MasqueradeAll = c.IPTables.MasqueradeAll
 	if c.Mode == modeNFTables && *c.IPTables.MasqueradeBit != *c.NFTables.MasqueradeBit {
 		s.warnf("--iptables-masquerade-bit has no effect in the nftables mode: set nftables.masqueradeBit in a file")
 	}
@@ -84,7 +85,8 @@ func listenAddress(address *pflag.Flag, port int32) string {
 // fromFile reads the file, and lays the few flags over it that kube-proxy
 // honours beside one.
 func (o *Options) fromFile(s *Settings) (err error) {
-	if s.Config, s.Warnings, err = readFile(o.ConfigFile); err != nil {
+	s.Config, s.Warnings, err = readFile(o.ConfigFile)
+	if err != nil {
 		return err
 	}
 	for i, warning := range s.Warnings {
@@ -94,7 +96,9 @@ func (o *Options) fromFile(s *Settings) (err error) {
 
 	from, to := &o.config.Logging, &s.Config.Logging
 	overrides := map[string]func(){
-		"hostname-override":         func() { s.Config.HostnameOverride = cmp.Or(o.config.HostnameOverride, s.Config.HostnameOverride) },
+		"hostname-override": func() {
+			s.Config.HostnameOverride = cmp.Or(o.config.HostnameOverride, s.Config.HostnameOverride)
+		},
 		"v":                         func() { to.Verbosity = from.Verbosity },
 		"vmodule":                   func() { to.VModule = from.VModule },
 		"logging-format":            func() { to.Format = from.Format },
@@ -121,7 +125,8 @@ func (s *Settings) resolveNodeName(override *pflag.Flag) error {
 	name := s.Config.HostnameOverride
 	if name == "" {
 		var err error
-		if name, err = os.Hostname(); err != nil {
+		name, err = os.Hostname()
+		if err != nil {
 			return fmt.Errorf("read the host name (or set --hostname-override): %w", err)
 		}
 	}

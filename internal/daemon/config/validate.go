@@ -93,7 +93,8 @@ func (s *Settings) validate() error {
 	require(p, contentType == "" || mediaType == runtime.ContentTypeProtobuf || mediaType == runtime.ContentTypeJSON,
 		"kube-api-content-type", contentType, "must be "+runtime.ContentTypeProtobuf+" or "+runtime.ContentTypeJSON)
 	hidden := s.Config.ShowHiddenMetricsForVersion
-	require(p, hidden == "" || minorVersion.MatchString(hidden), "show-hidden-metrics-for-version", hidden, "must be a version such as 1.33")
+	require(p, hidden == "" || minorVersion.MatchString(hidden),
+		"show-hidden-metrics-for-version", hidden, "must be a version such as 1.33")
 
 	if err := s.resolveGates(); err != nil {
 		return errors.Join(append(p.errs, fmt.Errorf("%s: %w", describe("feature-gates"), err))...)
@@ -150,7 +151,8 @@ func (s *Settings) validateNumbers(p *problems) {
 	p.positive("iptables-sync-period", period)
 	p.positive("config-sync-period", c.ConfigSyncPeriod.Duration)
 	notNegative(p, "iptables-min-sync-period", minPeriod)
-	require(p, period <= 0 || minPeriod <= period, "iptables-min-sync-period", minPeriod, "must not exceed the sync period, "+period.String())
+	require(p, period <= 0 || minPeriod <= period,
+		"iptables-min-sync-period", minPeriod, "must not exceed the sync period, "+period.String())
 
 	bit, score := *own.masqueradeBit, *c.OOMScoreAdj
 	require(p, 0 <= bit && bit <= 31, "iptables-masquerade-bit", bit, "must be from 0 to 31")
@@ -174,11 +176,13 @@ func (s *Settings) validateOwn(p *problems) {
 	s.neverHold, err = nodeport.ParseRanges(s.NeverHold)
 	p.add("nodeport-never-hold", s.NeverHold, err)
 	p.positive("probe-interval", s.ProbeInterval)
-	require(p, s.ProbeLimit > 0, "probe-limit", s.ProbeLimit, "must be greater than 0; --probe-endpoints=false turns probing off")
+	require(p, s.ProbeLimit > 0, "probe-limit", s.ProbeLimit,
+		"must be greater than 0; --probe-endpoints=false turns probing off")
 
 	services := make([]string, 0, len(s.ProbeServices))
 	for _, service := range s.ProbeServices {
-		if service = strings.TrimSpace(service); service == "" {
+		service = strings.TrimSpace(service)
+		if service == "" {
 			continue
 		}
 		namespace, name, _ := strings.Cut(service, "/")
@@ -191,6 +195,7 @@ func (s *Settings) validateOwn(p *problems) {
 	require(p, s.ServiceMetricsLimit > 0, "service-metrics-limit", s.ServiceMetricsLimit, "must be greater than 0")
 	s.ServiceMetrics = strings.Fields(strings.Join(s.ServiceMetrics, " "))
 	for _, pattern := range s.ServiceMetrics {
-		require(p, servicePattern.MatchString(pattern), "service-metrics", pattern, "must be namespace/name, in which * stands for any part")
+		require(p, servicePattern.MatchString(pattern), "service-metrics", pattern,
+			"must be namespace/name, in which * stands for any part")
 	}
 }

@@ -78,7 +78,7 @@ func (f *feed) list(ctx context.Context, options metav1.ListOptions) (version st
 	for {
 		request := f.request(options)
 		if !f.askedBefore {
-			// A start is in a hurry, and compression takes longer than it saves.
+			// A start must be quick, and compression takes longer than it saves.
 			// Later lists follow outages, when all nodes share the network.
 			request.SetHeader("Accept-Encoding", "identity")
 		}

@@ -119,7 +119,8 @@ func without(unread protowire.Number, data []byte, into unmarshaler) error {
 
 // sift offers take each length-delimited field of a message, and decodes the
 // fields that it leaves into rest. Protobuf lets a message be decoded in parts.
-func sift(data []byte, rest unmarshaler, take func(number protowire.Number, value []byte) (taken bool, err error)) error {
+func sift(data []byte, rest unmarshaler,
+	take func(number protowire.Number, value []byte) (taken bool, err error)) error {
 	for len(data) > 0 {
 		number, kind, size := protowire.ConsumeField(data)
 		if size < 0 {

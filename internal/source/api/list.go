@@ -73,7 +73,8 @@ func decodeProtobufList(r *bufio.Reader, newObject func() object, emit func(obje
 			err = meta.Unmarshal(data)
 		case listItems:
 			o := newObject()
-			if err = lean.decode(data, o); err == nil {
+			err = lean.decode(data, o)
+			if err == nil {
 				emit(o)
 			}
 		}

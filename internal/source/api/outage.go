@@ -42,7 +42,8 @@ func (o *outage) clear(logger klog.Logger, resource string) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	_, failed := o.causes[resource]
-	if delete(o.causes, resource); failed && len(o.causes) == 0 {
+	delete(o.causes, resource)
+	if failed && len(o.causes) == 0 {
 		logger.Info("The API server answers again", "staleFor", time.Since(o.since).Round(time.Second))
 	}
 }

@@ -48,7 +48,8 @@ func (d *eventDecoder) Decode() (watch.EventType, runtime.Object, error) {
 	}
 	if envelope, isProtobuf := bytes.CutPrefix(event.Object.Raw, []byte(protobufMagic)); isProtobuf {
 		var raw []byte
-		if raw, err = field(unknownRaw, envelope); err == nil {
+		raw, err = field(unknownRaw, envelope)
+		if err == nil {
 			err = new(leanDecoder).decode(raw, o) // The Reflector may still be using the last object.
 		}
 	} else {
@@ -85,7 +86,8 @@ func (d *eventDecoder) next() (event metav1.WatchEvent, err error) {
 func parseFrame(frame []byte) (event metav1.WatchEvent, err error) {
 	const eventObject, extensionRaw = 2, 1
 	err = sift(frame, &event, func(number protowire.Number, value []byte) (taken bool, err error) {
-		if taken = number == eventObject; taken {
+		taken = number == eventObject
+		if taken {
 			event.Object.Raw, err = field(extensionRaw, value)
 		}
 		return taken, err

@@ -179,7 +179,8 @@ func yamlItems(text []byte) (spans []span) {
 		case len(spans) == 0 || indent <= itemIndent:
 			return spans
 		}
-		if offset += len(line); len(spans) > 0 {
+		offset += len(line)
+		if len(spans) > 0 {
 			spans[len(spans)-1].end = offset
 		}
 	}
