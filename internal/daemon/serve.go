@@ -9,7 +9,7 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/sluice/sluice/internal/ask/httpserver"
+	"github.com/sluice/sluice/internal/httpserver"
 )
 
 // bindRetryPeriod is short because a predecessor frees the port within moments.

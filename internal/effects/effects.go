@@ -12,9 +12,9 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/sluice/sluice/internal/ask/health"
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/effects/conntrack"
+	"github.com/sluice/sluice/internal/effects/healthport"
 	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
@@ -46,7 +46,7 @@ type Effects struct {
 	// The rest belongs to Run.
 	config      Config
 	held        heldPorts
-	healthPorts *health.Ports
+	healthPorts *healthport.Ports
 	flows       *conntrack.Cleaner
 	last        *plan.Plan // of the last commit; nil before the first
 }
@@ -60,7 +60,7 @@ func New(ctx context.Context, config Config) *Effects {
 	return &Effects{
 		wake: make(chan struct{}, 1), config: config,
 		held:        heldPorts{holder: config.Holder, frontends: map[plan.Frontend]bool{}},
-		healthPorts: health.NewPorts(ctx, health.PortsConfig{Network: network, ProxyHealthy: config.ProxyHealthy, OnListenError: config.OnListenError}),
+		healthPorts: healthport.NewPorts(ctx, healthport.PortsConfig{Network: network, ProxyHealthy: config.ProxyHealthy, OnListenError: config.OnListenError}),
 		flows:       conntrack.New(ctx, conntrack.Config{Family: config.Family, OnPass: config.OnConntrackPass}),
 	}
 }

@@ -16,7 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
-	"github.com/sluice/sluice/internal/ask/httpserver"
+	"github.com/sluice/sluice/internal/httpserver"
 	"github.com/sluice/sluice/pkg/report"
 )
 

@@ -1,6 +1,5 @@
-// Package health answers the health checks of kubelets and load balancers, with
-// kube-proxy's bodies, headers and status codes: the node's own endpoints, and
-// one healthCheckNodePort per Service.
+// Package health answers kubelets and load balancers about the node's health, with
+// kube-proxy's bodies, headers and status codes.
 package health
 
 import (
@@ -11,6 +10,7 @@ import (
 
 	"k8s.io/component-base/metrics"
 
+	"github.com/sluice/sluice/internal/httpserver"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -38,12 +38,12 @@ func NewHandler(state func() report.Health, registry metrics.KubeRegistry) http.
 	mux.HandleFunc("/healthz", func(w http.ResponseWriter, _ *http.Request) {
 		s := state()
 		ok := s.Healthy() && s.NodeEligible
-		healthz.WithLabelValues(strconv.Itoa(statusCode(ok))).Inc()
+		healthz.WithLabelValues(strconv.Itoa(httpserver.HealthCode(ok))).Inc()
 		nodeBody{NodeEligible: &s.NodeEligible}.send(w, s, ok)
 	})
 	mux.HandleFunc("/livez", func(w http.ResponseWriter, _ *http.Request) {
 		s := state()
-		livez.WithLabelValues(strconv.Itoa(statusCode(s.Healthy()))).Inc()
+		livez.WithLabelValues(strconv.Itoa(httpserver.HealthCode(s.Healthy()))).Inc()
 		nodeBody{}.send(w, s, s.Healthy())
 	})
 	mux.HandleFunc("/readyz", func(w http.ResponseWriter, _ *http.Request) {
@@ -78,5 +78,5 @@ func (b nodeBody) send(w http.ResponseWriter, s report.Health, ok bool) {
 		b.LastUpdated = b.CurrentTime
 	}
 	body, err := json.Marshal(b)
-	reply(w, ok, body, err)
+	httpserver.ReplyHealth(w, ok, body, err)
 }

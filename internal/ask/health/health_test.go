@@ -11,11 +11,8 @@ import (
 	"k8s.io/component-base/metrics"
 	"k8s.io/component-base/metrics/testutil"
 
-	"github.com/sluice/sluice/internal/host/nstest"
 	"github.com/sluice/sluice/pkg/report"
 )
-
-func TestMain(m *testing.M) { nstest.Main(m) }
 
 var earlier, later = time.Unix(1000, 5).UTC(), time.Unix(2000, 0).UTC()
 

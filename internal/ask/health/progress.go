@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"slices"
 
+	"github.com/sluice/sluice/internal/httpserver"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -15,7 +16,7 @@ func WithProgress(next http.Handler, status func() report.Status) http.Handler {
 	mux.Handle("/", next)
 	mux.HandleFunc("GET /progress", func(w http.ResponseWriter, r *http.Request) {
 		body, err := json.Marshal(progress(status(), r.URL.Query().Get("uid")))
-		reply(w, true, body, err)
+		httpserver.ReplyHealth(w, true, body, err)
 	})
 	return mux
 }

@@ -1,4 +1,4 @@
-package health
+package healthport
 
 import (
 	"errors"
@@ -13,7 +13,11 @@ import (
 
 	"go.uber.org/goleak"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/sluice/sluice/internal/host/nstest"
 )
+
+func TestMain(m *testing.M) { nstest.Main(m) }
 
 var (
 	web    = types.NamespacedName{Namespace: "shop", Name: "web"}

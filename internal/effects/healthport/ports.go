@@ -1,4 +1,6 @@
-package health
+// Package healthport serves each Service's healthCheckNodePort, with kube-proxy's
+// bodies, headers and status codes.
+package healthport
 
 import (
 	"context"
@@ -15,7 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2"
 
-	"github.com/sluice/sluice/internal/ask/httpserver"
+	"github.com/sluice/sluice/internal/httpserver"
 )
 
 // portConnections is shared by all ports of both families, as the process's
@@ -209,7 +211,7 @@ func (p *Ports) handler(pt *port) http.HandlerFunc {
 		b.Service.Namespace, b.Service.Name = answer.service.Namespace, answer.service.Name
 		w.Header().Set("X-Load-Balancing-Endpoint-Weight", strconv.Itoa(b.LocalEndpoints))
 		body, err := json.MarshalIndent(b, "", "\t")
-		reply(w, b.LocalEndpoints > 0 && b.ServiceProxyHealthy, body, err)
+		httpserver.ReplyHealth(w, b.LocalEndpoints > 0 && b.ServiceProxyHealthy, body, err)
 	}
 }
 
