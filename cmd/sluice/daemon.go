@@ -12,8 +12,8 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/ask/cli"
+	"github.com/sluice/sluice/internal/config"
 	"github.com/sluice/sluice/internal/daemon"
-	"github.com/sluice/sluice/internal/daemon/config"
 	"github.com/sluice/sluice/internal/host/sysctl"
 )
 

@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/sluice/sluice/internal/ask/text"
-	"github.com/sluice/sluice/internal/daemon/config"
+	"github.com/sluice/sluice/internal/config"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/source/manifest"
 	"github.com/sluice/sluice/pkg/proxier"

@@ -8,7 +8,7 @@ import (
 	cliflag "k8s.io/component-base/cli/flag"
 
 	"github.com/sluice/sluice/internal/ask/cli"
-	"github.com/sluice/sluice/internal/daemon/config"
+	"github.com/sluice/sluice/internal/config"
 )
 
 const rootDescription = `Sluice is a drop-in replacement for kube-proxy, in any of its modes. With no

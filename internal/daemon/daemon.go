@@ -16,7 +16,7 @@ import (
 	"github.com/sluice/sluice/internal/ask/admin"
 	"github.com/sluice/sluice/internal/ask/health"
 	"github.com/sluice/sluice/internal/ask/top"
-	"github.com/sluice/sluice/internal/daemon/config"
+	"github.com/sluice/sluice/internal/config"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/internal/plan"

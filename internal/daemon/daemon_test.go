@@ -15,7 +15,7 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/sluice/sluice/internal/daemon/config"
+	"github.com/sluice/sluice/internal/config"
 	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/test/lab"
 )

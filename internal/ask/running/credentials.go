@@ -11,7 +11,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
-	"github.com/sluice/sluice/internal/daemon/config"
+	"github.com/sluice/sluice/internal/config"
 )
 
 const serviceAccountDir = "/var/run/secrets/kubernetes.io/serviceaccount"

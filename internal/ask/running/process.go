@@ -19,7 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/ask/admin"
-	"github.com/sluice/sluice/internal/daemon/config"
+	"github.com/sluice/sluice/internal/config"
 	"github.com/sluice/sluice/internal/host/sockets"
 )
 

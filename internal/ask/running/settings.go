@@ -6,7 +6,7 @@ import (
 
 	"k8s.io/kube-proxy/config/v1alpha1"
 
-	"github.com/sluice/sluice/internal/daemon/config"
+	"github.com/sluice/sluice/internal/config"
 )
 
 // Configuration reads the proxy's file, or without one its flags. Unlike

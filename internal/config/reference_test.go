@@ -14,8 +14,8 @@ import (
 var update = flag.Bool("update", false, "rewrite the reference in docs/configuration.md")
 
 const (
-	referencePath   = "../../../docs/configuration.md"
-	referenceMarker = "<!-- Generated from the flags by `go generate ./internal/daemon/config`: do not edit below. -->\n"
+	referencePath   = "../../docs/configuration.md"
+	referenceMarker = "<!-- Generated from the flags by `go generate ./internal/config`: do not edit below. -->\n"
 )
 
 func code(text string) string {
@@ -52,7 +52,7 @@ func TestReferenceIsCurrent(t *testing.T) {
 		t.Fatalf("%s lacks the line %s", referencePath, referenceMarker)
 	}
 	if !*update {
-		equal(t, "the reference is stale: run go generate ./internal/daemon/config", tables, reference())
+		equal(t, "the reference is stale: run go generate ./internal/config", tables, reference())
 	} else if err := os.WriteFile(referencePath, []byte(prose+referenceMarker+reference()), 0o644); err != nil {
 		t.Fatal(err)
 	}
