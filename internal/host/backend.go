@@ -35,8 +35,7 @@ func DetectBackend(ctx context.Context) (backend iptrestore.Backend, hinted bool
 		}
 	}
 	if len(usable) == 0 {
-		return "", false, fmt.Errorf("no iptables backend works (this needs iptables and CAP_NET_ADMIN): %w",
-			errors.Join(failures...))
+		return "", false, fmt.Errorf("no iptables backend works (this needs iptables and CAP_NET_ADMIN): %w", errors.Join(failures...))
 	}
 	return usable[0], false, nil
 }

@@ -29,8 +29,13 @@ const (
 	rewriteMemory = 10 * time.Minute
 )
 
-// findKubeProxy returns a running kube-proxy, or nil. metricsAddress, which may be empty,
+// Find returns a running kube-proxy, or nil. metricsAddress, which may be empty,
 // is where it may serve besides the default.
+func Find(ctx context.Context, metricsAddress string) *report.OtherProxy {
+	found, _ := findKubeProxy(ctx, metricsAddress)
+	return found
+}
+
 func findKubeProxy(ctx context.Context, metricsAddress string) (*report.OtherProxy, error) {
 	found, err := askMetricsPorts(ctx, metricsAddress)
 	if found == nil {
