@@ -14,6 +14,7 @@ import (
 	"github.com/sluice/sluice/internal/ask/cli"
 	"github.com/sluice/sluice/internal/config"
 	"github.com/sluice/sluice/internal/daemon"
+	"github.com/sluice/sluice/internal/dataplane/takeover"
 	"github.com/sluice/sluice/internal/host/sysctl"
 )
 
@@ -43,7 +44,8 @@ func runDaemon(cmd *cobra.Command, options *config.Options, version string) erro
 	case options.WriteConfigTo != "":
 		err = settings.WriteFile(options.WriteConfigTo)
 	case options.Cleanup:
-		err = settings.Proxier().Cleanup(ctx)
+		c := settings.Proxier()
+		err = takeover.Cleanup(ctx, c.Backend, c.IPVSExcludeCIDRs)
 	case options.InitOnly:
 		d.InitOnly(ctx)
 	default:

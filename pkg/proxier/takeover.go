@@ -53,10 +53,5 @@ func (f *family) leaveIPVS(ctx context.Context) {
 // KUBE-FIREWALL stays: it is the kubelet's too, and route_localnet still needs
 // its guard.
 func Cleanup(ctx context.Context, backend iptrestore.Backend) error {
-	return Config{Backend: backend}.Cleanup(ctx)
-}
-
-// Cleanup is the function Cleanup for c.Backend, which spares c.IPVSExcludeCIDRs.
-func (c Config) Cleanup(ctx context.Context) error {
-	return takeover.Cleanup(ctx, c.Backend, c.IPVSExcludeCIDRs)
+	return takeover.Cleanup(ctx, backend, nil)
 }
