@@ -72,7 +72,11 @@ func decode[T any](v value, object T) (unknown []string, err error) {
 		return nil, decodeError[T](v, err)
 	}
 	for _, problem := range problems {
-		path := problem.(strictjson.FieldError).FieldPath()
+		field, ok := errors.AsType[strictjson.FieldError](problem)
+		if !ok {
+			return nil, v.errorAt("", "%v", problem)
+		}
+		path := field.FieldPath()
 		if strings.HasPrefix(problem.Error(), "duplicate") {
 			return nil, v.errorAt(path, "%v", problem)
 		}
