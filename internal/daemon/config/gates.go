@@ -12,7 +12,10 @@ import (
 	zpages "k8s.io/component-base/zpages/features"
 )
 
-const gateExternalIPs featuregate.Feature = "AllowServiceExternalIPs"
+const (
+	gateExternalIPs        featuregate.Feature = "AllowServiceExternalIPs"
+	gateLocalhostNodePorts featuregate.Feature = "KubeProxyNFTablesLocalhostNodePorts"
+)
 
 // gateRelease is the Kubernetes release whose gate defaults apply.
 var gateRelease = version.MajorMinor(1, 34)
@@ -25,7 +28,10 @@ func (s *Settings) resolveGates() error {
 	if err := errors.Join(
 		logsapi.AddFeatureGates(gates),
 		zpages.AddFeatureGates(gates),
-		gates.Add(map[featuregate.Feature]featuregate.FeatureSpec{gateExternalIPs: {Default: true, PreRelease: featuregate.Beta}}),
+		gates.Add(map[featuregate.Feature]featuregate.FeatureSpec{
+			gateExternalIPs:        {Default: true, PreRelease: featuregate.Beta},
+			gateLocalhostNodePorts: {Default: false, PreRelease: featuregate.Alpha},
+		}),
 	); err != nil {
 		return err
 	}

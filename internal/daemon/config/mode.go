@@ -2,6 +2,7 @@ package config
 
 import (
 	"cmp"
+	"slices"
 	"strings"
 	"time"
 
@@ -115,6 +116,15 @@ func (s *Settings) scheduler() model.Scheduler {
 }
 
 // localhostAllowed reports whether the mode and its settings allow NodePorts on loopback.
+// The nftables mode wants loopback asked for by name: "all" or 0.0.0.0/0 is not enough.
 func (s *Settings) localhostAllowed() bool {
+	if s.Config.Mode == modeNFTables {
+		return s.Gates.Enabled(gateLocalhostNodePorts) && slices.ContainsFunc(s.Config.NodePortAddresses, namesLoopback)
+	}
 	return s.Config.Mode == modeIPTables && *s.Config.IPTables.LocalhostNodePorts
+}
+
+func namesLoopback(nodePortAddress string) bool {
+	prefix, _ := model.ParsePrefix(nodePortAddress)
+	return nodePortAddress == "localhost" || prefix.Masked().Addr().IsLoopback()
 }
