@@ -212,7 +212,7 @@ func TestABusyNeighbourKeepsFirstPlaceAndCausesNoWrite(t *testing.T) {
 		w.start()
 		w.expect(w.client, clusterIP(web), servedBy(w.b1))
 		for name, rules := range w.tables("nat") {
-			if got := rules.Matching("^-A (PREROUTING|nat-prerouting jump)"); len(got) != 2 || got[0] != "-A PREROUTING -j NEIGHBOUR" {
+			if got := rules.Matching("^-A (PREROUTING|service-sluice/nat-prerouting jump)"); len(got) != 2 || got[0] != "-A PREROUTING -j NEIGHBOUR" {
 				w.Errorf("%s has:\n%s\nwant the neighbour's jump and then one of the proxy's", name, got)
 			}
 		}

@@ -67,7 +67,7 @@ func TestEveryChangeToTheNFTablesTableIsRepaired(t *testing.T) {
 			"flush ruleset",
 			"flush table TABLE",
 			"add table TABLE { flags dormant; }",
-			"delete chain TABLE nat-prerouting",
+			"delete chain TABLE service-sluice/nat-prerouting",
 			"insert rule TABLE services drop",
 			"add chain TABLE filter-forward { policy drop; }",
 			"add chain TABLE stray { type filter hook prerouting priority 0; policy drop; }",

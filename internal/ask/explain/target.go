@@ -27,7 +27,7 @@ var (
 	portTarget    = regexp.MustCompile(`^(?:(\[[^\]]*\]|[0-9.]*):)?([0-9]+)(?:/((?i)tcp|udp|sctp))?$`)
 	serviceTarget = regexp.MustCompile(`^(?:([\w.-]+)/)?([\w.-]+)(?::([\w-]+))?$`)
 	dnsTarget     = regexp.MustCompile(`^([a-z][\w-]*)\.([\w-]+)(?:\.svc(?:\.[\w.-]*)?)?(:[\w-]+)?$`)
-	chainTarget   = regexp.MustCompile(`^((KUBE|SLUICE)-[A-Za-z0-9-]+|service-sluice/(hairpin|\S+/\S+))$`)
+	chainTarget   = regexp.MustCompile(`^((KUBE|SLUICE)-[A-Za-z0-9-]+|service-sluice/(hairpin|nat-[a-z]+|\S+/\S+))$`)
 )
 
 const targetForms = "want namespace/name, address:port[/protocol], a NodePort or a chain name"

@@ -17,7 +17,8 @@ import (
 //
 //   - prepare adds sets and chains that nothing leads to yet;
 //   - change is what packets notice;
-//   - finish takes back the refusals of frontends that have endpoints now.
+//   - finish takes back the refusals of frontends that have endpoints now, and
+//     deletes the base chains whose work others have taken over.
 //
 // The steps are apart because a packet can straddle a commit. It would find a
 // chain empty that came with the element leading to it, or miss both a new
@@ -205,7 +206,7 @@ func (d *delta) fill(change, finish *kernel.Batch) {
 		change.SetRules(r.Name, r.rules)
 	}
 	for _, name := range d.strayHooks() {
-		change.DeleteChain(name)
+		finish.DeleteChain(name)
 	}
 	for _, set := range slices.Backward(sets) {
 		var unwanted []ruleset.Element

@@ -21,6 +21,16 @@ const (
 	hairpin         = ownPrefix + "hairpin"
 )
 
+// The priorities of the nat chains, just ahead of those of iptables: of two chains
+// at one priority, the one that was registered later runs first.
+//
+// kube-proxy fails on a chain that has one of its names and another priority. So
+// these chains have names of our own, which it empties in its first transaction.
+const (
+	destinationNAT = -100 - 1
+	sourceNAT      = 100 - 1
+)
+
 // base returns the Part that depends on no Service.
 func (l *Layout) base(n *plan.Node) Part {
 	chain := func(name string, rules ...ruleset.Rule) ruleset.Chain {
@@ -56,9 +66,9 @@ func (l *Layout) base(n *plan.Node) Part {
 				ruleset.Join(ruleset.Unmarked(masqueradeBit(n)), ruleset.Return),
 				// The mark goes, or an encapsulated packet would be masqueraded again.
 				ruleset.FlipMark(masqueradeBit(n)), ruleset.Masquerade),
-			hooked("nat-postrouting", "nat", unix.NF_INET_POST_ROUTING, 100, ruleset.Jump(masquerading)),
-			hooked("nat-prerouting", "nat", unix.NF_INET_PRE_ROUTING, -100, ruleset.Jump(services)),
-			hooked("nat-output", "nat", unix.NF_INET_LOCAL_OUT, -100, ruleset.Jump(services)),
+			hooked(ownPrefix+"nat-postrouting", "nat", unix.NF_INET_POST_ROUTING, sourceNAT, ruleset.Jump(masquerading)),
+			hooked(ownPrefix+"nat-prerouting", "nat", unix.NF_INET_PRE_ROUTING, destinationNAT, ruleset.Jump(services)),
+			hooked(ownPrefix+"nat-output", "nat", unix.NF_INET_LOCAL_OUT, destinationNAT, ruleset.Jump(services)),
 			hooked("filter-input", "filter", unix.NF_INET_LOCAL_IN, 0, input...),
 			hooked("filter-forward", "filter", unix.NF_INET_FORWARD, 0, check(serviceCheck), check(clusterIPsCheck)),
 			hooked("filter-output", "filter", unix.NF_INET_LOCAL_OUT, 0, check(serviceCheck), check(clusterIPsCheck)),

@@ -7,8 +7,9 @@
 // a frontend and a slot to an address, and the rules that draw a slot are shared
 // by all frontends of about the same size.
 //
-// The table, its base chains and its top-level maps have kube-proxy's names.
-// After a rollback kube-proxy refills those, so that nothing of ours is reached.
+// The table, its filter chains and its top-level maps have kube-proxy's names.
+// After a rollback kube-proxy refills those and empties our other chains, so
+// that nothing of ours is reached.
 package layout
 
 import (
