@@ -3,6 +3,7 @@ package model
 import (
 	"iter"
 	"maps"
+	"net/netip"
 	"reflect"
 	"slices"
 
@@ -27,6 +28,8 @@ type Snapshot struct {
 	node      *Node
 	counts    map[ipfamily.Family]int // of Services
 	versions  report.Versions
+
+	apiServers []netip.AddrPort
 
 	listedServices, listedSlices, listedNode bool
 }
@@ -64,7 +67,7 @@ func (s *Store) Copy() Snapshot {
 }
 
 // Apply takes in an Update, and returns what it really changed. nodeChanged is
-// for what concerns no one Service: the Node, and the ServiceCIDRs.
+// for what concerns no one Service: the Node, the ServiceCIDRs and the API servers.
 func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 	apply(s.services, u.services, u.allServices, func(name Name, old, current *Service) {
 		families := append(s.count(old, -1), s.count(current, +1)...)
@@ -79,6 +82,9 @@ func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 		s.node = u.node
 	}
 	apply(s.ranges, u.ranges, u.allRanges, func(Name, *serviceCIDR, *serviceCIDR) { nodeChanged = true })
+	if u.apiServers != nil {
+		s.apiServers, nodeChanged = u.apiServers, true
+	}
 	s.versions = u.versionsAfter(s.versions)
 	s.listedServices = s.listedServices || u.allServices
 	s.listedSlices = s.listedSlices || u.allSlices

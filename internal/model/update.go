@@ -2,6 +2,7 @@ package model
 
 import (
 	"cmp"
+	"net/netip"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -17,6 +18,8 @@ type Update struct {
 	ranges   []change[serviceCIDR]
 	node     *Node
 	versions report.Versions
+
+	apiServers []netip.AddrPort // nil for no change
 
 	allServices, allSlices, allRanges, hasNode bool
 }
@@ -96,6 +99,9 @@ func (u *Update) Merge(other *Update) {
 	u.allServices = u.allServices || other.allServices
 	u.allSlices = u.allSlices || other.allSlices
 	u.versions = other.versionsAfter(u.versions)
+	if other.apiServers != nil {
+		u.apiServers = other.apiServers
+	}
 	if other.hasNode {
 		u.node, u.hasNode = other.node, true
 	}

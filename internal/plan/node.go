@@ -18,6 +18,7 @@ type Node struct {
 	NodePorts NodePortAddresses
 	// ServiceCIDRs are the ranges of ClusterIPs. They are known only with GuardsClusterIPs.
 	ServiceCIDRs []netip.Prefix
+	APIServers   APIServers
 }
 
 // The modes of kube-proxy.

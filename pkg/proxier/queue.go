@@ -199,6 +199,7 @@ func (q *queue) Take() dataplane.Change {
 
 	node := q.proxier.settings.planner.Node(q.name, c.lastNode, addresses)
 	node.ServiceCIDRs = model.PrefixesOf(c.ServiceCIDRs(), q.name)
+	node.APIServers = c.APIServers()
 	if ipvsLink { // "Any local address" would serve NodePorts on the Services' addresses.
 		node.NodePorts = plan.NodePortAddresses{Only: node.NodePortList()}
 	}

@@ -1,0 +1,17 @@
+package plan
+
+import (
+	"net/netip"
+	"slices"
+)
+
+// APIServers are the addresses to which the proxy connects to follow the cluster:
+// those of its API server, and of the name servers that it asks for them. The
+// proxy's own connections can get past any rule, but not past a route. So a
+// Service must never make one of these addresses local to the node.
+type APIServers []netip.AddrPort
+
+// Has reports whether one of them is at this address, on any port.
+func (a APIServers) Has(addr netip.Addr) bool {
+	return slices.ContainsFunc(a, func(server netip.AddrPort) bool { return server.Addr() == addr })
+}
