@@ -91,6 +91,13 @@ func variant(t *testing.T, name string, findBinary func() (string, error), backe
 var worlds atomic.Int32
 
 func newWorld(t *testing.T, binary string, backend lab.Backend) *world {
+	return newWorldIn(t, lab.NewCluster, binary, backend)
+}
+
+// A clusterMaker is lab.NewCluster or lab.NewRootlessCluster.
+type clusterMaker func(nodeNames ...string) (*lab.Cluster, error)
+
+func newWorldIn(t *testing.T, newCluster clusterMaker, binary string, backend lab.Backend) *world {
 	w := &world{
 		T: t, binary: binary, backend: backend, namespace: fmt.Sprint("w", worlds.Add(1)),
 		proxies: map[*lab.Node]*lab.Proxy{}, servers: map[*lab.Pod]*lab.Server{},
@@ -98,7 +105,7 @@ func newWorld(t *testing.T, binary string, backend lab.Backend) *world {
 	// Cleanups run last to first, and the first TempDir registers the removal of
 	// all. It must follow the end of the proxies, whose wrappers write there.
 	t.TempDir()
-	cluster, err := lab.NewCluster(w.namespace+"-a", w.namespace+"-b")
+	cluster, err := newCluster(w.namespace+"-a", w.namespace+"-b")
 	w.must(err)
 	t.Cleanup(cluster.Close)
 	w.a, w.b, w.outside = cluster.Nodes[0], cluster.Nodes[1], cluster.Outside

@@ -25,10 +25,11 @@ type Cluster struct {
 	Nodes   []*Node
 	Outside *Namespace
 
-	dir     string
-	lan     port
-	mu      sync.Mutex
-	closers []func()
+	dir      string
+	lan      port
+	rootless bool
+	mu       sync.Mutex
+	closers  []func()
 }
 
 // Node is a namespace that routes for its pods.
@@ -44,6 +45,8 @@ type Node struct {
 	cluster *Cluster
 	index   int
 	pods    atomic.Int32
+	// launcher is the command that puts a proxy into the node's user namespace, if it has one.
+	launcher []string
 }
 
 // Pod is a namespace behind a node's bridge.
@@ -53,12 +56,18 @@ type Pod struct {
 }
 
 // NewCluster builds a cluster with the named nodes.
-func NewCluster(nodeNames ...string) (*Cluster, error) {
+func NewCluster(nodeNames ...string) (*Cluster, error) { return newCluster(nodeNames, false) }
+
+// NewRootlessCluster is NewCluster with each node in a user namespace of its own,
+// as in rootless kind. Its proxies have no rights outside that.
+func NewRootlessCluster(nodeNames ...string) (*Cluster, error) { return newCluster(nodeNames, true) }
+
+func newCluster(nodeNames []string, rootless bool) (*Cluster, error) {
 	dir, err := os.MkdirTemp("", "lab")
 	if err != nil {
 		return nil, err
 	}
-	c := &Cluster{dir: dir}
+	c := &Cluster{dir: dir, rootless: rootless}
 	c.onClose(func() { _ = os.RemoveAll(dir) })
 	if err := c.build(nodeNames); err != nil {
 		c.Close()
@@ -84,7 +93,7 @@ func (c *Cluster) onClose(f func()) {
 }
 
 func (c *Cluster) build(nodeNames []string) error {
-	lan, err := c.newNamespace("lan", nil)
+	lan, err := c.newNamespace("lan", nil, netns.New)
 	if err != nil {
 		return err
 	}
@@ -92,7 +101,7 @@ func (c *Cluster) build(nodeNames []string) error {
 	if err := c.lan.addBridge(); err != nil {
 		return err
 	}
-	if c.Outside, err = c.newHost("outside", 100); err != nil {
+	if c.Outside, err = c.newHost("outside", 100, netns.New); err != nil {
 		return err
 	}
 	for _, name := range nodeNames {
@@ -103,8 +112,8 @@ func (c *Cluster) build(nodeNames []string) error {
 	return c.Outside.defaultRoutes(c.Nodes[0].IPs)
 }
 
-func (c *Cluster) newNamespace(name string, ips IPs) (*Namespace, error) {
-	ns, err := NewNamespace(name)
+func (c *Cluster) newNamespace(name string, ips IPs, create creator) (*Namespace, error) {
+	ns, err := setUpNamespace(name, create)
 	if err != nil {
 		return nil, err
 	}
@@ -114,8 +123,9 @@ func (c *Cluster) newNamespace(name string, ips IPs) (*Namespace, error) {
 }
 
 // newHost makes a namespace on the nodes' segment.
-func (c *Cluster) newHost(name string, number int) (*Namespace, error) {
-	ns, err := c.newNamespace(name, ParseIPs(fmt.Sprint("192.0.2.", number), fmt.Sprint("2001:db8::", number)))
+func (c *Cluster) newHost(name string, number int, create creator) (*Namespace, error) {
+	ips := ParseIPs(fmt.Sprint("192.0.2.", number), fmt.Sprint("2001:db8::", number))
+	ns, err := c.newNamespace(name, ips, create)
 	if err != nil {
 		return nil, err
 	}
@@ -129,11 +139,16 @@ func (ns *Namespace) eth0() port { return port{ns, "eth0"} }
 
 func (c *Cluster) addNode(name string) error {
 	i := len(c.Nodes)
-	ns, err := c.newHost(name, 10+i)
+	n := &Node{Dir: filepath.Join(c.dir, fmt.Sprint("node", i)), cluster: c, index: i}
+	create := netns.New
+	if c.rootless {
+		create = n.createRootless
+	}
+	ns, err := c.newHost(name, 10+i, create)
 	if err != nil {
 		return err
 	}
-	n := &Node{Namespace: ns, Dir: filepath.Join(c.dir, fmt.Sprint("node", i)), cluster: c, index: i}
+	n.Namespace = ns
 	n.Gateway = n.podIPs(1)
 	n.PodCIDRs = map[Family]netip.Prefix{
 		IPv4: netip.PrefixFrom(n.Gateway[IPv4], 24).Masked(),
@@ -199,7 +214,7 @@ func (n *Node) linkToControlPlane() error {
 // All its traffic goes through the node, so br_netfilter need not be loaded.
 func (n *Node) AddPod(name string) (*Pod, error) {
 	number := n.pods.Add(1) + 1
-	ns, err := n.cluster.newNamespace(name, n.podIPs(number))
+	ns, err := n.cluster.newNamespace(name, n.podIPs(number), netns.New)
 	if err != nil {
 		return nil, err
 	}

@@ -31,10 +31,15 @@ type Namespace struct {
 
 // NewNamespace makes a namespace with loopback up. Duplicate address detection
 // is off, so that IPv6 addresses work at once.
-func NewNamespace(name string) (*Namespace, error) {
+func NewNamespace(name string) (*Namespace, error) { return setUpNamespace(name, netns.New) }
+
+// A creator makes a network namespace, and moves its thread into it.
+type creator = func() (netns.NsHandle, error)
+
+func setUpNamespace(name string, create creator) (*Namespace, error) {
 	ns := &Namespace{Name: name}
 	err := onThread(func() (err error) {
-		if ns.handle, err = netns.New(); err != nil {
+		if ns.handle, err = create(); err != nil {
 			return err
 		}
 		ns.Netlink, err = netlink.NewHandle(unix.NETLINK_ROUTE)

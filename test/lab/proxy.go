@@ -19,6 +19,9 @@ const (
 	MetricsURL = "http://127.0.0.1:10249"
 )
 
+// NoClusterCIDR is a flag that takes back the default ClusterCIDR.
+const NoClusterCIDR = "--cluster-cidr="
+
 // ProxyOptions says which proxy to run, and how.
 type ProxyOptions struct {
 	// Binary is Sluice or upstream's kube-proxy.
@@ -57,9 +60,12 @@ func (n *Node) StartProxy(options ProxyOptions) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	args := slices.Concat(options.Launcher,
+	args := slices.Concat(n.launcher, options.Launcher,
 		[]string{options.Binary, "--hostname-override=" + n.Name, "--cluster-cidr=" + ClusterCIDR, "--oom-score-adj=0"},
 		options.Flags, []string{"--conntrack-max-per-core=0"})
+	if slices.Contains(options.Flags, NoClusterCIDR) { // Upstream refuses an empty value.
+		args = slices.DeleteFunc(args, func(arg string) bool { return strings.HasPrefix(arg, NoClusterCIDR) })
+	}
 	if options.Kubeconfig != "" {
 		args = append(args, "--kubeconfig="+options.Kubeconfig)
 	}
