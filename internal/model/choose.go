@@ -20,22 +20,38 @@ func (c candidate) usable() bool           { return c.Ready || c.draining() }
 func (c candidate) serving() bool          { return c.Ready || c.Serving }
 func (c candidate) isLocal() bool          { return c.local }
 
-func (p ServicePort) matches(s SlicePort) bool { return s.Name == p.Name && s.Protocol == p.Protocol }
+func (p ServicePort) matches(s SlicePort) bool { return p.key() == s.key() }
 
-// candidates merges the port's endpoints from slices of the viewpoint's family.
-func candidates(from []*Slice, port ServicePort, v Viewpoint) []candidate {
-	var all []candidate
-	here := idOfNode(v.NodeName)
-	for _, s := range from {
-		for _, p := range s.Ports {
-			if !port.matches(p) {
-				continue
+// listing is one slice's endpoints for a Service port, with their target port.
+type listing struct {
+	endpoints []Endpoint
+	port      uint16
+}
+
+// listings returns what the slices have for each of the Service's ports, in their order.
+func (s *Service) listings(from []*Slice) [][]listing {
+	byPort := make([][]listing, len(s.Ports))
+	for _, slice := range from {
+		for _, p := range slice.Ports {
+			if i, found := s.indexOf(p.key()); found && len(slice.Endpoints) > 0 {
+				byPort[i] = append(byPort[i], listing{slice.Endpoints, p.Port})
 			}
-			all = slices.Grow(all, len(s.Endpoints))
-			for i := range s.Endpoints {
-				ep := &s.Endpoints[i]
-				all = append(all, candidate{ep, p.Port, here != 0 && ep.Node == here})
-			}
+		}
+	}
+	return byPort
+}
+
+// candidates merges a port's endpoints.
+func candidates(from []listing, v Viewpoint) []candidate {
+	size, here := 0, idOfNode(v.NodeName)
+	for _, l := range from {
+		size += len(l.endpoints)
+	}
+	all := make([]candidate, 0, size)
+	for _, l := range from {
+		for i := range l.endpoints {
+			ep := &l.endpoints[i]
+			all = append(all, candidate{ep, l.port, here != 0 && ep.Node == here})
 		}
 	}
 	slices.SortFunc(all, func(a, b candidate) int {
@@ -72,21 +88,27 @@ func TrueFirst(a, b bool) int {
 	return 1
 }
 
-func choose(port ServicePort, all []candidate, v Viewpoint, ejected Ejected) Port {
-	alive := all
-	if ejected != nil && port.Protocol == TCP {
-		alive = filter(all, func(c candidate) bool { return !ejected(c.target()) })
+// survivors leaves out the endpoints that failed their probes. Where all that could
+// be used did, the probes are more likely wrong than the API, and it returns them all.
+func survivors(port ServicePort, all []candidate, ejected Ejected) []candidate {
+	if ejected == nil || port.Protocol != TCP {
+		return all
 	}
-	// Where every endpoint of a set failed its probes, the probes are more
-	// likely wrong than the API.
-	cluster, local := clusterSet(alive, v), localSet(alive)
-	if len(cluster) == 0 {
-		alive, cluster = all, clusterSet(all, v)
+	alive := filter(all, func(c candidate) bool { return !ejected(c.target()) })
+	if !slices.ContainsFunc(alive, candidate.usable) {
+		return all
 	}
-	serving := filter(alive, candidate.serving)
+	return alive
+}
+
+// choose picks a port's endpoints from those that are alive. A Local policy has
+// nowhere else to go, so it falls back on the local ones that are not.
+func choose(port ServicePort, all, alive []candidate, v Viewpoint) Port {
+	cluster, local, serving := clusterSet(alive, v), localSet(alive), filter(alive, candidate.serving)
 	if len(local) == 0 && len(alive) < len(all) {
 		local = localSet(all)
-		serving = filter(all, func(c candidate) bool { return slices.Contains(serving, c) || slices.Contains(local, c) })
+		serving = slices.Concat(serving, local) // None of them is alive, so none is there twice.
+		slices.SortFunc(serving, func(a, b candidate) int { return a.target().Compare(b.target()) })
 	}
 	p := Port{ServicePort: port, Serving: targets(serving), Local: targets(local)}
 	p.Cluster = p.Serving

@@ -23,9 +23,11 @@ func (e Entry) Describe(port ServicePort, v Viewpoint) []Description {
 		return nil
 	}
 	var all []Description
-	current := candidates(e.usedSlices(v.Family), port, v)
+	only := Service{Ports: []ServicePort{port}}
+	current := candidates(only.listings(e.usedSlices(v.Family))[0], v)
 	listed := targets(current)
-	stale := filter(candidates(e.slicesOf(v.Family), port, v), func(c candidate) bool { return !Contains(listed, c.target()) })
+	everywhere := candidates(only.listings(e.slicesOf(v.Family))[0], v)
+	stale := filter(everywhere, func(c candidate) bool { return !Contains(listed, c.target()) })
 	for i, c := range slices.Concat(current, stale) {
 		all = append(all, Description{
 			Target: c.target(), Ready: c.Ready, Usable: c.usable(), Terminating: c.Terminating, Local: c.local,

@@ -18,32 +18,51 @@ type HostPort struct {
 type HostPorts struct {
 	clusterCIDRs []netip.Prefix
 	pods         []netip.Prefix // hold no node's address
-	byService    map[Name][]SlicePort
-	users        map[HostPort]int
+
+	filled  map[portOf]int       // how many slices have endpoints for a port
+	awaited map[Name][]SlicePort // the target ports of a Service's ports that have no endpoints
+	users   map[HostPort]int     // how many slices and awaited ports need a port
+	before  map[HostPort]bool    // whether each port that this Follow has touched was needed
+}
+
+// portOf is one port of one Service.
+type portOf struct {
+	service Name
+	portKey
 }
 
 // NewHostPorts takes the prefixes that cover the cluster's pods, if they are known.
 func NewHostPorts(clusterCIDRs []netip.Prefix) *HostPorts {
-	return &HostPorts{clusterCIDRs: clusterCIDRs, byService: map[Name][]SlicePort{}, users: map[HostPort]int{}}
+	return &HostPorts{
+		clusterCIDRs: clusterCIDRs, filled: map[portOf]int{}, awaited: map[Name][]SlicePort{}, users: map[HostPort]int{},
+	}
 }
 
 // Follow takes in what Store.Apply returned. For each port that came or went, its
 // result says whether it is needed now.
 func (h *HostPorts) Follow(store *Store, changes []Change) map[HostPort]bool {
-	before := map[HostPort]bool{}
-	if pods := h.podPrefixes(store.Node()); !slices.Equal(pods, h.pods) {
-		h.pods = pods
-		for name := range store.byService.All() {
-			h.update(name, store.Entry(name), before)
-		}
+	h.before = map[HostPort]bool{}
+	left := map[Name][]SlicePort{} // for each Service that changed, the host ports of the slices that it had
+	for _, c := range changes {
+		left[c.Service] = append(left[c.Service], h.onHost(c.removed)...)
+		h.countSlice(c.removed, -1)
+		h.countSlice(c.added, +1)
 	}
-	for i, c := range changes {
-		if i == 0 || c.Service != changes[i-1].Service {
-			h.update(c.Service, store.Entry(c.Service), before)
+	for name, ports := range left {
+		service, _ := store.services.Get(name)
+		h.await(name, service, ports)
+	}
+	if pods := h.podPrefixes(store.Node()); !slices.Equal(pods, h.pods) {
+		for s := range store.byService.All() {
+			h.count(h.onHost(s), -1)
+		}
+		h.pods = pods
+		for s := range store.byService.All() {
+			h.count(h.onHost(s), +1)
 		}
 	}
 	changed := map[HostPort]bool{}
-	for port, was := range before {
+	for port, was := range h.before {
 		if needed := h.users[port] > 0; needed != was {
 			changed[port] = needed
 		}
@@ -68,61 +87,66 @@ func (h *HostPorts) podPrefixes(node *Node) []netip.Prefix {
 	return filter(slices.Concat(h.clusterCIDRs, node.PodCIDRs), func(p netip.Prefix) bool { return !slices.ContainsFunc(node.IPs, p.Contains) })
 }
 
-// update notes in before whether each port that it touches first was needed.
-func (h *HostPorts) update(name Name, e Entry, before map[HostPort]bool) {
-	old := h.byService[name]
-	current := h.portsOf(e, old)
-	if slices.Equal(old, current) {
+// onHost returns the ports of a slice, which may be nil, if one of its pods may be on the host's network.
+func (h *HostPorts) onHost(s *Slice) []SlicePort {
+	if s == nil || !slices.ContainsFunc(s.Endpoints, func(ep Endpoint) bool { return !Covers(h.pods, ep.Addr) }) {
+		return nil
+	}
+	return s.Ports
+}
+
+// countSlice counts a slice even without its Service, which may be another proxy's.
+func (h *HostPorts) countSlice(s *Slice, delta int) {
+	if s == nil || len(s.Endpoints) == 0 {
 		return
 	}
-	count := func(ports []SlicePort, delta int) {
-		for _, p := range ports {
-			port := HostPort{p.Protocol, p.Port}
-			if _, noted := before[port]; !noted {
-				before[port] = h.users[port] > 0
-			}
-			if h.users[port] += delta; h.users[port] == 0 {
-				delete(h.users, port)
-			}
-		}
-	}
-	count(old, -1)
-	count(current, +1)
-	if h.byService[name] = current; len(current) == 0 {
-		delete(h.byService, name)
+	h.count(h.onHost(s), delta)
+	for _, p := range s.Ports {
+		addCount(h.filled, portOf{s.Service, p.key()}, delta)
 	}
 }
 
-// portsOf reads the slices first, as only they give a named port's number. They
-// count without a Service too, which may be another proxy's. For a port without
-// endpoints it takes the Service's number, or else the one that it last had.
-func (h *HostPorts) portsOf(e Entry, old []SlicePort) (ports []SlicePort) {
-	onHost := func(ep Endpoint) bool { return !Covers(h.pods, ep.Addr) }
-	add := func(p SlicePort) {
-		if !slices.Contains(ports, p) {
-			ports = append(ports, p)
+func (h *HostPorts) count(ports []SlicePort, delta int) {
+	for _, p := range ports {
+		port := HostPort{p.Protocol, p.Port}
+		if _, noted := h.before[port]; !noted {
+			h.before[port] = h.users[port] > 0
 		}
+		addCount(h.users, port, delta)
 	}
-	for _, s := range e.Slices {
-		if slices.ContainsFunc(s.Endpoints, onHost) {
-			for _, p := range s.Ports {
-				add(p)
-			}
-		}
+}
+
+func addCount[K comparable](counts map[K]int, key K, delta int) {
+	if counts[key] += delta; counts[key] == 0 {
+		delete(counts, key)
 	}
-	if e.Service == nil {
-		return ports
+}
+
+// await counts the ports without endpoints of a Service, which may be nil. Only
+// slices give a named port's number, so such a port keeps those that it last had.
+func (h *HostPorts) await(name Name, service *Service, left []SlicePort) {
+	old := h.awaited[name]
+	h.count(old, -1)
+	delete(h.awaited, name)
+	if service == nil {
+		return
 	}
-	for _, port := range e.Service.Ports {
+	last := map[portKey][]SlicePort{}
+	for _, p := range distinct(slices.Concat(old, left)) {
+		last[p.key()] = append(last[p.key()], p)
+	}
+	var ports []SlicePort
+	for _, port := range service.Ports {
 		switch {
-		case slices.ContainsFunc(e.Slices, func(s *Slice) bool { return len(s.Endpoints) > 0 && slices.ContainsFunc(s.Ports, port.matches) }):
+		case h.filled[portOf{name, port.key()}] > 0:
 		case port.TargetPort != 0:
-			add(SlicePort{port.Name, port.Protocol, port.TargetPort})
+			ports = append(ports, SlicePort{port.Name, port.Protocol, port.TargetPort})
 		default:
-			for _, p := range filter(old, port.matches) {
-				add(p)
-			}
+			ports = append(ports, last[port.key()]...)
 		}
 	}
-	return ports
+	if len(ports) > 0 {
+		h.awaited[name] = ports
+		h.count(ports, +1)
+	}
 }

@@ -40,6 +40,7 @@ func TestEndpointSets(t *testing.T) {
 		{"then the local copy", "1 on=x, 1 on=here", "", "1", "1", "1"},
 		{"ejection", "1, 2, 3", "2", "1 3", "", "1 3"},
 		{"all ejected", "1, 2", "1 2", "1 2", "", "1 2"},
+		{"all ejected, with local ones", "1 on=here, 2 on=here, 3", "1 2 3", "1 2 3", "1 2", "1 2 3"},
 		{"ejection leaves the zone", "1 zone=a, 2 zone=b", "1", "2", "", "2"},
 		{"all local ones ejected", "1 on=here, 2, 3", "1 3", "2", "1", "1 2"},
 	} {
@@ -111,7 +112,12 @@ func TestStoreReportsOnlyRealChanges(t *testing.T) {
 		{mt.List([]*corev1.Service{a, b}, mt.Slice("a", "10.0.0.1")), "[] false"},
 		{mt.List([]*corev1.Service{a}, moved), "[{ns/b [IPv4 IPv6] false 0} {ns/a [IPv4] true 0} {ns/b [IPv4] true 0}] false"},
 	} {
-		if got := fmt.Sprintln(store.Apply(step.update)); got != step.want+"\n" {
+		changes, nodeChanged := store.Apply(step.update)
+		var texts []string
+		for _, c := range changes {
+			texts = append(texts, fmt.Sprintf("{%v %v %t %d}", c.Service, c.Families, c.Endpoints, c.Triggered))
+		}
+		if got := fmt.Sprintln(texts, nodeChanged); got != step.want+"\n" {
 			t.Errorf("step %d: got %swant %s", i, got, step.want)
 		}
 	}

@@ -1,6 +1,7 @@
 package model
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
@@ -35,6 +36,20 @@ func NewNode(in *corev1.Node) *Node {
 		Leaving: in.DeletionTimestamp != nil ||
 			slices.ContainsFunc(in.Spec.Taints, func(t corev1.Taint) bool { return t.Key == taintToBeDeleted }),
 	}
+}
+
+// After returns what is known of the Node once n follows last. Either may be nil.
+// A Node that is deleted, or that loses its address in a family, as it does while a
+// cloud controller starts, is still the same machine at the same address.
+func (n *Node) After(last *Node) *Node {
+	if n == nil || last == nil {
+		return cmp.Or(n, last)
+	}
+	known := *n
+	known.IPs = slices.Concat(n.IPs, filter(last.IPs, func(ip netip.Addr) bool {
+		return len(AddrsOf(n.IPs, ipfamily.Of(ip))) == 0
+	}))
+	return &known
 }
 
 func nodeIPs(addresses []corev1.NodeAddress) []netip.Addr {

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"unique"
 
+	"k8s.io/apimachinery/pkg/util/sets"
 	netutils "k8s.io/utils/net"
 
 	"github.com/sluice/sluice/pkg/ipfamily"
@@ -83,11 +84,30 @@ func parsePrefixes(texts []string) []netip.Prefix { return parseAll(texts, Parse
 func parseAll[T comparable](texts []string, parse func(string) (T, bool)) []T {
 	var values []T
 	for _, text := range texts {
-		if v, ok := parse(text); ok && !slices.Contains(values, v) {
+		if v, ok := parse(text); ok {
 			values = append(values, v)
 		}
 	}
-	return values
+	return distinct(values)
+}
+
+// distinct removes repeated values in place, and keeps the order.
+func distinct[T comparable](values []T) []T {
+	seen := map[T]bool{}
+	return slices.DeleteFunc(values, func(v T) bool {
+		repeated := seen[v]
+		seen[v] = true
+		return repeated
+	})
+}
+
+// Without returns the addresses of a that are not in b.
+func Without(a, b []netip.Addr) []netip.Addr {
+	if len(a) == 0 || len(b) == 0 {
+		return a
+	}
+	unwanted := sets.New(b...)
+	return filter(a, func(addr netip.Addr) bool { return !unwanted.Has(addr) })
 }
 
 // portNumber returns 0 for a number that is no port.

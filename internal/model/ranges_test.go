@@ -1,6 +1,7 @@
 package model_test
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -9,24 +10,31 @@ import (
 	mt "github.com/sluice/sluice/internal/model/modeltest"
 )
 
-func TestRangesThatLeaveAFamilyOpen(t *testing.T) {
-	for _, c := range []struct {
-		ingress, ranges string
-		want            bool
-	}{
-		{"203.0.113.1", "2001:db8::/32", true},
-		{"203.0.113.1", "2001:db8::/32 10.0.0.0/8", false},
-		{"203.0.113.1", "2001:db8::/32 0.0.0.0/0", false},
-		{"203.0.113.1", "::/0", false},
-		{"203.0.113.1", "", false},
-		{"2001:db8::1", "2001:db8::/32", false},
+func TestSourceRangesRestrictBothFamilies(t *testing.T) {
+	for ranges, want := range map[string]string{
+		"":                                   "all",
+		"2001:db8::/32":                      "[]",
+		"2001:db8::/32 10.0.0.0/8":           "[10.0.0.0/8]",
+		"2001:db8::/32 0.0.0.0/0":            "all",
+		"::/0":                               "all",
+		"::/0 10.0.0.0/8":                    "[10.0.0.0/8]",
+		"8000::/1 ::/2 ::/3 4000::/2":        "all",
+		"8000::/1 ::/2":                      "[]",
+		"::/1":                               "[]",
+		"128.0.0.0/1 0.0.0.0/1":              "all",
+		"nonsense":                           "[]",
+		"nonsense 10.0.0.0/8 10.0.0.0/33 ::": "[10.0.0.0/8]",
 	} {
 		service := mt.Service("web", "10.96.0.1 fd00::1", func(s *corev1.Service) {
-			s.Spec.Type, s.Spec.LoadBalancerSourceRanges = corev1.ServiceTypeLoadBalancer, strings.Fields(c.ranges)
-			s.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{{IP: c.ingress}}
+			s.Spec.Type, s.Spec.LoadBalancerSourceRanges = corev1.ServiceTypeLoadBalancer, strings.Fields(ranges)
+			s.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{{IP: "203.0.113.1"}}
 		})
-		if got := mt.Entry(service).Resolve(here, nil).LeftOpen(); got != c.want {
-			t.Errorf("%s with the ranges %q: left open in IPv4 is %t", c.ingress, c.ranges, got)
+		r, got := mt.Entry(service).Resolve(here, nil), "all"
+		if r.RestrictsSources {
+			got = fmt.Sprint(r.SourceRanges)
+		}
+		if got != want || r.Closed() != (want == "[]") {
+			t.Errorf("the ranges %q admit %s in IPv4 (closed: %t), want %s", ranges, got, r.Closed(), want)
 		}
 	}
 }

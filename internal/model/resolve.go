@@ -18,12 +18,14 @@ type Viewpoint struct {
 type Resolved struct {
 	Service         *Service
 	ClusterIP       netip.Addr
-	ExternalIPs     []netip.Addr
+	ExternalIPs     []netip.Addr // without those that are in LoadBalancerIPs too
 	LoadBalancerIPs []netip.Addr
-	SourceRanges    []netip.Prefix // empty: open to all
-	Ports           []Port
-	LocalReady      int // distinct ready addresses on this node
-	Scheduler       Scheduler
+	// RestrictsSources says that only SourceRanges may use LoadBalancerIPs. There may be none.
+	RestrictsSources bool
+	SourceRanges     []netip.Prefix
+	Ports            []Port // in the order of the Service's
+	LocalReady       int    // distinct addresses on this node that are ready, and not left out as dead
+	Scheduler        Scheduler
 }
 
 // Port is a Service port with its endpoints. Each list is sorted.
@@ -49,20 +51,17 @@ func (e Entry) Resolve(v Viewpoint, ejected Ejected) *Resolved {
 	r := &Resolved{
 		Service:         e.Service,
 		ClusterIP:       clusterIPs[0],
-		ExternalIPs:     AddrsOf(e.Service.ExternalIPs, v.Family),
+		ExternalIPs:     Without(AddrsOf(e.Service.ExternalIPs, v.Family), e.Service.LoadBalancerIPs),
 		LoadBalancerIPs: AddrsOf(e.Service.LoadBalancerIPs, v.Family),
-		SourceRanges:    PrefixesOf(e.Service.SourceRanges, v.Family),
 		Ports:           make([]Port, len(e.Service.Ports)),
 	}
-	if slices.ContainsFunc(r.SourceRanges, matchesAll) {
-		r.SourceRanges = nil
-	}
+	r.SourceRanges, r.RestrictsSources = e.Service.sourcesIn(v.Family)
 	var localReady []netip.Addr
-	used := e.usedSlices(v.Family)
-	for i, port := range e.Service.Ports {
-		all := candidates(used, port, v)
-		r.Ports[i] = choose(port, all, v, ejected)
-		for _, c := range all {
+	for i, listed := range e.Service.listings(e.usedSlices(v.Family)) {
+		port, all := e.Service.Ports[i], candidates(listed, v)
+		alive := survivors(port, all, ejected)
+		r.Ports[i] = choose(port, all, alive, v)
+		for _, c := range alive {
 			if c.local && c.Ready {
 				localReady = append(localReady, c.Addr)
 			}
@@ -72,16 +71,6 @@ func (e Entry) Resolve(v Viewpoint, ejected Ejected) *Resolved {
 	r.LocalReady = len(slices.Compact(localReady))
 	return r
 }
-
-// LeftOpen reports whether the load balancer's addresses in this family are open
-// to all, though the Service restricts sources: its ranges are all of the other
-// family. That is what kube-proxy does, but seldom what was meant.
-func (r *Resolved) LeftOpen() bool {
-	all := r.Service.SourceRanges
-	return len(r.LoadBalancerIPs) > 0 && len(r.SourceRanges) == 0 && len(all) > 0 && !slices.ContainsFunc(all, matchesAll)
-}
-
-func matchesAll(p netip.Prefix) bool { return p.Bits() == 0 }
 
 // External reports whether p has a frontend other than the ClusterIP.
 func (r *Resolved) External(p *Port) bool {
@@ -93,10 +82,8 @@ func (r *Resolved) Port(like ServicePort) *Port {
 	if r == nil {
 		return nil
 	}
-	for i := range r.Ports {
-		if p := &r.Ports[i]; p.Name == like.Name && p.Protocol == like.Protocol {
-			return p
-		}
+	if i, found := r.Service.indexOf(like.key()); found {
+		return &r.Ports[i]
 	}
 	return nil
 }
@@ -157,10 +144,9 @@ func (e Entry) ProbeTargets(v Viewpoint) []netip.AddrPort {
 		return nil
 	}
 	var all []netip.AddrPort
-	used := e.usedSlices(v.Family)
-	for _, port := range e.Service.Ports {
-		if port.Protocol == TCP {
-			all = append(all, targets(filter(candidates(used, port, v), candidate.usable))...)
+	for i, listed := range e.Service.listings(e.usedSlices(v.Family)) {
+		if e.Service.Ports[i].Protocol == TCP {
+			all = append(all, targets(filter(candidates(listed, v), candidate.usable))...)
 		}
 	}
 	slices.SortFunc(all, netip.AddrPort.Compare)

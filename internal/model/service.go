@@ -42,8 +42,10 @@ type Service struct {
 	ClusterIPs      []netip.Addr
 	ExternalIPs     []netip.Addr
 	LoadBalancerIPs []netip.Addr
-	SourceRanges    []netip.Prefix
+	SourceRanges    []netip.Prefix // those that parse
 	Ports           []ServicePort
+	// portIndex has each port's place in Ports, if there are more than fewPorts.
+	portIndex map[portKey]int
 
 	// Scheduler is the value of AnnotationScheduler, right or wrong.
 	Scheduler string
@@ -52,6 +54,8 @@ type Service struct {
 	HealthCheckPort uint16
 	InternalLocal   bool
 	ExternalLocal   bool
+	// ListsSourceRanges is set if it has any, whether they parse or not.
+	ListsSourceRanges bool
 
 	// StrayLabel is set if it has the label that hides a slice. kube-proxy 1.34 then skips it.
 	StrayLabel bool
@@ -67,6 +71,28 @@ type ServicePort struct {
 	TargetPort uint16
 	// TargetName is empty unless the Service gives its targetPort as a name.
 	TargetName string
+}
+
+// portKey identifies a port within its Service, and joins it with those of the slices.
+type portKey struct {
+	name     string
+	protocol Protocol
+}
+
+func (p ServicePort) key() portKey { return portKey{p.Name, p.Protocol} }
+func (p SlicePort) key() portKey   { return portKey{p.Name, p.Protocol} }
+
+// fewPorts is how many ports are searched one by one. Most Services so need no map.
+const fewPorts = 8
+
+// indexOf returns a port's place in Ports.
+func (s *Service) indexOf(key portKey) (int, bool) {
+	if s.portIndex != nil {
+		i, found := s.portIndex[key]
+		return i, found
+	}
+	i := slices.IndexFunc(s.Ports, func(p ServicePort) bool { return p.key() == key })
+	return i, i >= 0
 }
 
 // NewService returns nil for a Service that gets no rules.
@@ -85,7 +111,6 @@ func NewService(in *corev1.Service) *Service {
 		Created:         in.CreationTimestamp.Unix(),
 		ClusterIPs:      parseAddrs(clusterIPs),
 		ExternalIPs:     parseAddrs(spec.ExternalIPs),
-		Ports:           servicePorts(spec),
 		Scheduler:       askedScheduler(in.Annotations),
 		AffinitySeconds: affinitySeconds(spec),
 		InternalLocal:   spec.InternalTrafficPolicy != nil && *spec.InternalTrafficPolicy == corev1.ServiceInternalTrafficPolicyLocal,
@@ -94,10 +119,12 @@ func NewService(in *corev1.Service) *Service {
 	if len(s.ClusterIPs) == 0 {
 		return nil
 	}
+	s.setPorts(spec)
 	_, s.StrayLabel = in.Labels[corev1.IsHeadlessService]
 	if spec.Type == corev1.ServiceTypeLoadBalancer {
 		s.LoadBalancerIPs = loadBalancerIPs(in.Status.LoadBalancer.Ingress)
 		s.SourceRanges = parsePrefixes(spec.LoadBalancerSourceRanges)
+		s.ListsSourceRanges = len(spec.LoadBalancerSourceRanges) > 0
 		if s.ExternalLocal {
 			s.HealthCheckPort = portNumber(spec.HealthCheckNodePort)
 		}
@@ -113,9 +140,12 @@ func proxied(in *corev1.Service) bool {
 	return !otherProxy && !ambiguous && in.Spec.Type != corev1.ServiceTypeExternalName
 }
 
-func servicePorts(spec *corev1.ServiceSpec) []ServicePort {
+func (s *Service) setPorts(spec *corev1.ServiceSpec) {
 	hasNodePorts := spec.Type == corev1.ServiceTypeNodePort || spec.Type == corev1.ServiceTypeLoadBalancer
-	ports := make([]ServicePort, 0, len(spec.Ports))
+	s.Ports = make([]ServicePort, 0, len(spec.Ports))
+	if len(spec.Ports) > fewPorts {
+		s.portIndex = make(map[portKey]int, len(spec.Ports))
+	}
 	for _, in := range spec.Ports {
 		p := ServicePort{Name: intern(in.Name), Protocol: ParseProtocol(string(in.Protocol)), Port: portNumber(in.Port)}
 		if in.TargetPort.Type == intstr.Int {
@@ -126,12 +156,14 @@ func servicePorts(spec *corev1.ServiceSpec) []ServicePort {
 		if hasNodePorts {
 			p.NodePort = portNumber(in.NodePort)
 		}
-		repeated := slices.ContainsFunc(ports, func(q ServicePort) bool { return q.Name == p.Name && q.Protocol == p.Protocol })
-		if p.Protocol != 0 && p.Port != 0 && !repeated {
-			ports = append(ports, p)
+		if _, repeated := s.indexOf(p.key()); repeated || p.Protocol == 0 || p.Port == 0 {
+			continue
 		}
+		if s.portIndex != nil {
+			s.portIndex[p.key()] = len(s.Ports)
+		}
+		s.Ports = append(s.Ports, p)
 	}
-	return ports
 }
 
 func affinitySeconds(spec *corev1.ServiceSpec) int32 {

@@ -5,7 +5,7 @@ import (
 	"maps"
 	"net/netip"
 	"reflect"
-	"slices"
+	"strings"
 
 	"github.com/sluice/sluice/internal/model/cow"
 	"github.com/sluice/sluice/pkg/ipfamily"
@@ -22,8 +22,8 @@ type Store struct {
 // immutable and may be kept.
 type Snapshot struct {
 	services  cow.Map[Name, *Service]
-	byService cow.Map[Name, []*Slice]
-	unproxied cow.Map[Name, bool] // Services that get no rules
+	byService cow.Map[*Slice, struct{}] // sorted by Service, then name
+	unproxied cow.Map[Name, bool]       // Services that get no rules
 	ranges    cow.Map[Name, *serviceCIDR]
 	node      *Node
 	counts    map[ipfamily.Family]int // of Services
@@ -48,12 +48,21 @@ type Change struct {
 	Families  []ipfamily.Family // those concerned
 	Endpoints bool              // a slice changed, not the Service
 	Triggered int64             // as in Slice, if that changed
+
+	removed, added *Slice // the versions of a slice that the Service lost and gained
+}
+
+func compareSlices(a, b *Slice) int {
+	if c := CompareNames(a.Service, b.Service); c != 0 {
+		return c
+	}
+	return strings.Compare(a.Name, b.Name)
 }
 
 // NewStore returns an empty Store.
 func NewStore() *Store {
 	return &Store{slices: cow.New[Name, *Slice](CompareNames), Snapshot: Snapshot{
-		services: cow.New[Name, *Service](CompareNames), byService: cow.New[Name, []*Slice](CompareNames),
+		services: cow.New[Name, *Service](CompareNames), byService: cow.New[*Slice, struct{}](compareSlices),
 		unproxied: cow.New[Name, bool](CompareNames), ranges: cow.New[Name, *serviceCIDR](CompareNames), counts: map[ipfamily.Family]int{},
 	}}
 }
@@ -141,26 +150,22 @@ func (s *Store) count(service *Service, delta int) (families []ipfamily.Family) 
 	return families
 }
 
-// reindex files a slice under its Service, which a label edit can change. The
-// lists are copied on write, because Entries share them.
+// reindex files a slice under its Service, which a label edit can change.
 func (s *Store) reindex(changes []Change, old, current *Slice) []Change {
-	if old != nil {
-		list, _ := s.byService.Get(old.Service)
-		if list = filter(list, func(other *Slice) bool { return other != old }); len(list) > 0 {
-			s.byService.Set(old.Service, list)
-		} else {
-			s.byService.Delete(old.Service)
-		}
-		if current == nil || current.Service != old.Service || current.Family != old.Family {
-			changes = append(changes, Change{Service: old.Service, Families: []ipfamily.Family{old.Family}, Endpoints: true})
-		}
+	if old != nil && (current == nil || current.Service != old.Service || current.Family != old.Family) {
+		s.byService.Delete(old)
+		changes = append(changes, Change{
+			Service: old.Service, Families: []ipfamily.Family{old.Family}, Endpoints: true, removed: old,
+		})
 	}
 	if current == nil {
 		return changes
 	}
-	list, _ := s.byService.Get(current.Service)
-	s.byService.Set(current.Service, append(slices.Clip(list), current))
-	c := Change{Service: current.Service, Families: []ipfamily.Family{current.Family}, Endpoints: true}
+	c := Change{Service: current.Service, Families: []ipfamily.Family{current.Family}, Endpoints: true, added: current}
+	if _, replaced := s.byService.Get(current); replaced {
+		c.removed = old
+	}
+	s.byService.Set(current, struct{}{})
 	if old == nil || old.Triggered != current.Triggered {
 		c.Triggered = current.Triggered
 	}
@@ -177,7 +182,12 @@ func (s Snapshot) Versions() report.Versions { return s.versions }
 func (s Snapshot) Entry(name Name) Entry {
 	var e Entry
 	e.Service, _ = s.services.Get(name)
-	e.Slices, _ = s.byService.Get(name)
+	for slice := range s.byService.From(&Slice{Service: name}) {
+		if slice.Service != name {
+			break
+		}
+		e.Slices = append(e.Slices, slice)
+	}
 	if e.Service == nil {
 		e.Unproxied, _ = s.unproxied.Get(name)
 	}

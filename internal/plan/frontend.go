@@ -61,7 +61,7 @@ type Claim struct {
 }
 
 // Restricted reports whether only the sources in SourceRanges may connect.
-func (c Claim) Restricted() bool { return c.Kind == LoadBalancer && len(c.SourceRanges) > 0 }
+func (c Claim) Restricted() bool { return c.Kind == LoadBalancer && c.RestrictsSources }
 
 // LocalPolicy reports whether the traffic policy for this kind of frontend is Local.
 func (c Claim) LocalPolicy() bool {
@@ -102,13 +102,12 @@ var healthCheckPort = &model.Port{ServicePort: model.ServicePort{Protocol: model
 // was given it as its ClusterIP or its load balancer's. Between equals, an empty
 // Service gives way to one that can serve, unless it restricts sources: the
 // address would then be open to all whenever its owner is scaled to zero.
-func rank(f Frontend, claims []Claim) {
-	balanced := func(c Claim) bool { return slices.Contains(c.LoadBalancerIPs, f.Addr) }
+func rank(claims []Claim) {
 	insists := func(c Claim) bool { return len(c.Port.Cluster) > 0 || c.Restricted() }
 	slices.SortFunc(claims, func(a, b Claim) int {
 		return cmp.Or(
 			model.TrueFirst(a.Kind == ClusterIP, b.Kind == ClusterIP),
-			model.TrueFirst(balanced(a), balanced(b)),
+			model.TrueFirst(a.Kind == LoadBalancer, b.Kind == LoadBalancer),
 			model.TrueFirst(insists(a), insists(b)),
 			cmp.Compare(a.Service.Created, b.Service.Created),
 			model.CompareNames(a.Service.Name, b.Service.Name),

@@ -24,7 +24,7 @@ type Plan struct {
 	services  cow.Map[model.Name, *model.Resolved]
 	claims    cow.Map[Frontend, []Claim] // the winner first
 	contested cow.Map[Frontend, struct{}]
-	leftOpen  cow.Map[model.Name, struct{}]
+	closed    cow.Map[model.Name, struct{}]
 	counts    Counts
 	touched   map[Frontend]bool
 }
@@ -34,7 +34,7 @@ func New(node Node) *Plan {
 	return &Plan{
 		Node: node, services: cow.New[model.Name, *model.Resolved](model.CompareNames),
 		claims: cow.New[Frontend, []Claim](Frontend.Compare), contested: cow.New[Frontend, struct{}](Frontend.Compare),
-		leftOpen: cow.New[model.Name, struct{}](model.CompareNames), touched: map[Frontend]bool{},
+		closed: cow.New[model.Name, struct{}](model.CompareNames), touched: map[Frontend]bool{},
 	}
 }
 
@@ -43,7 +43,7 @@ func New(node Node) *Plan {
 func (p *Plan) Snapshot() *Plan {
 	return &Plan{
 		Node: p.Node, services: p.services.Snapshot(), claims: p.claims.Snapshot(),
-		contested: p.contested.Snapshot(), leftOpen: p.leftOpen.Snapshot(), counts: p.counts,
+		contested: p.contested.Snapshot(), closed: p.closed.Snapshot(), counts: p.counts,
 	}
 }
 
@@ -65,16 +65,16 @@ func (p *Plan) Set(name model.Name, r *model.Resolved) {
 	} else {
 		p.services.Set(name, r)
 	}
-	if r != nil && r.LeftOpen() {
-		p.leftOpen.Set(name, struct{}{})
+	if r != nil && r.Closed() {
+		p.closed.Set(name, struct{}{})
 	} else {
-		p.leftOpen.Delete(name)
+		p.closed.Delete(name)
 	}
 }
 
 func (p *Plan) setClaims(f Frontend, claims []Claim) {
 	p.touched[f] = true
-	if rank(f, claims); len(claims) == 0 {
+	if rank(claims); len(claims) == 0 {
 		p.claims.Delete(f)
 	} else {
 		p.claims.Set(f, claims)
@@ -156,9 +156,9 @@ func (p *Plan) Contested() (frontends []Frontend) {
 	return frontends
 }
 
-// LeftOpen returns the Services for which model.Resolved.LeftOpen holds, sorted.
-func (p *Plan) LeftOpen() (names []model.Name) {
-	for name := range p.leftOpen.All() {
+// Closed returns the Services for which model.Resolved.Closed holds, sorted.
+func (p *Plan) Closed() (names []model.Name) {
+	for name := range p.closed.All() {
 		names = append(names, name)
 	}
 	return names

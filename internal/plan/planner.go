@@ -131,7 +131,9 @@ func (s *Planner) nodePortAddresses(p Policy, addresses []netip.Addr) NodePortAd
 	if s.nodePortPrimary && p.NodeIP.IsValid() && !p.NodeIP.IsLoopback() {
 		cidrs = append(cidrs, netip.PrefixFrom(p.NodeIP, p.NodeIP.BitLen()))
 	}
-	if len(cidrs) == 0 || slices.ContainsFunc(cidrs, func(cidr netip.Prefix) bool { return cidr.Bits() == 0 }) {
+	// With primary, a family in which the Node has no address gets none.
+	unlisted := len(cidrs) == 0 && !s.nodePortPrimary
+	if unlisted || slices.ContainsFunc(cidrs, func(cidr netip.Prefix) bool { return cidr.Bits() == 0 }) {
 		return NodePortAddresses{All: true}
 	}
 	return NodePortAddresses{Only: slices.DeleteFunc(slices.Clone(addresses), func(a netip.Addr) bool {

@@ -49,7 +49,8 @@ type Config struct {
 	PodInterfaceNamePrefix string
 
 	// NodePortAddresses has CIDRs and the keywords primary, localhost and all.
-	// A family without an entry is served on all of its addresses.
+	// A family without an entry is served on all of its addresses. primary is an
+	// entry of both families, and stands for the address that the Node last listed.
 	NodePortAddresses  []string
 	LocalhostNodePorts bool
 	NodePortHold       nodeport.Mode

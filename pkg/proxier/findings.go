@@ -30,13 +30,14 @@ func conflicts(logger klog.Logger, p *plan.Plan, known []report.Conflict) (list 
 	return list
 }
 
-// leftOpen is conflicts for the load balancers that a plan leaves open to all.
-func leftOpen(logger klog.Logger, p *plan.Plan, known []report.LeftOpen) (list []report.LeftOpen) {
+// closed is conflicts for the load balancers that admit nobody in a plan's family.
+func closed(logger klog.Logger, p *plan.Plan, known []report.Closed) (list []report.Closed) {
 	old := sets.New(known...)
-	for _, name := range p.LeftOpen() {
-		open := report.LeftOpen{Service: name.String(), Family: string(p.Node.Family)}
-		if list = append(list, open); !old.Has(open) {
-			logger.Error(nil, "A load balancer is open to all in this IP family: its loadBalancerSourceRanges are all of the other", "service", open.Service)
+	for _, name := range p.Closed() {
+		c := report.Closed{Service: name.String(), Family: string(p.Node.Family)}
+		if list = append(list, c); !old.Has(c) {
+			logger.Error(nil, "A load balancer admits nobody in this IP family: add a range of it to loadBalancerSourceRanges",
+				"service", c.Service)
 		}
 	}
 	return list

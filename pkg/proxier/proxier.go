@@ -9,7 +9,6 @@
 package proxier
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -148,7 +147,7 @@ func (p *Proxier) Apply(u *Update) {
 		effects.SpareHostPorts(holder, ports)
 	}
 	before := p.cluster.Load()
-	c := &cluster{Snapshot: p.store.Copy(), lastNode: cmp.Or(p.store.Node(), before.lastNode)}
+	c := &cluster{Snapshot: p.store.Copy(), lastNode: p.store.Node().After(before.lastNode)}
 	c.fallbacks = before.fallbacks.after(p.logger, p.settings, c.Snapshot, changes)
 	p.cluster.Store(c)
 	if nodeChanged {

@@ -23,7 +23,7 @@ type state struct {
 	commit      *dataplane.Commit // nil before the first
 	committedAt time.Time
 	conflicts   []report.Conflict
-	leftOpen    []report.LeftOpen
+	closed      []report.Closed
 	lastWrite   *report.Write
 	backoff     *report.Backoff
 	lock        *report.Lock
@@ -119,7 +119,7 @@ func (f *family) commit(logger klog.Logger, r dataplane.Result, took time.Durati
 	f.proxier.takeover.Committed(c.Plan)
 	f.publish(func(s *state) {
 		s.commit, s.committedAt, s.rules, s.conflicts = c, time.Now(), dataplane.Total(c.Size), conflicts(logger, c.Plan, s.conflicts)
-		s.leftOpen, s.repairSince = leftOpen(logger, c.Plan, s.leftOpen), time.Time{}
+		s.closed, s.repairSince = closed(logger, c.Plan, s.closed), time.Time{}
 	})
 	f.metrics.Commit(r, took, f.queue.committed(len(c.SetAside) > 0))
 	if counts := c.Plan.Counts(); before.commit == nil {

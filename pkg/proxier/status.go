@@ -101,7 +101,7 @@ func (f *family) describe(c *cluster, out *metrics.Snapshot) {
 	}
 	out.Families = append(out.Families, family)
 	out.Conflicts = append(out.Conflicts, s.conflicts...)
-	out.LeftOpen = append(out.LeftOpen, s.leftOpen...)
+	out.Closed = append(out.Closed, s.closed...)
 	out.Degraded = append(out.Degraded, s.features.Degraded...)
 	out.Repairs = append(out.Repairs, s.repairs...)
 	out.Lock = cmp.Or(s.lock, out.Lock)

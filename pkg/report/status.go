@@ -47,7 +47,9 @@ type Status struct {
 	Ejected     []Ejection   `json:"ejected,omitempty"`
 	Quarantined []Quarantine `json:"quarantined,omitempty"`
 	Conflicts   []Conflict   `json:"conflicts,omitempty"`
-	LeftOpen    []LeftOpen   `json:"leftOpen,omitempty"`
+	Closed      []Closed     `json:"closed,omitempty"`
+	// LeftOpen is always empty, since source ranges restrict both IP families.
+	LeftOpen []LeftOpen `json:"leftOpen,omitempty"`
 	// Repairs are the most recent ones, oldest first.
 	Repairs   []Repair      `json:"repairs,omitempty"`
 	Degraded  []Degradation `json:"degraded,omitempty"`
@@ -181,8 +183,14 @@ type Conflict struct {
 	Losers   []string `json:"losers"`
 }
 
-// LeftOpen is a load balancer that is open to all in one IP family, because its
-// source ranges are all of the other.
+// Closed is a load balancer that admits nobody in one IP family, because none of
+// its source ranges is of that family.
+type Closed struct {
+	Service string `json:"service"`
+	Family  string `json:"family"`
+}
+
+// LeftOpen is the element of Status.LeftOpen.
 type LeftOpen struct {
 	Service string `json:"service"`
 	Family  string `json:"family"`

@@ -23,19 +23,35 @@ func TestAnExternalIPDoesNotTakeAnEmptyLoadBalancersAddress(t *testing.T) {
 	})
 }
 
-func TestSourceRangesThatLeaveAFamilyOpenAreReported(t *testing.T) {
+func TestSourceRangesHoldForABalancerAddressInExternalIPs(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		w.exposed(ready(w.b1), sourceRanges("192.0.2.100/32", "2001:db8::100/128"), func(s *corev1.Service) {
+			s.Spec.ExternalIPs = append(externalIPs.Strings(), balancerIPs.Strings()...)
+		})
+		w.start()
+		w.expect(w.outside, balancer, masqueradedTo(w.b1))
+		w.expect(w.client, balancer, dropped)
+		w.expect(w.client, external, masqueradedTo(w.b1))
+	})
+}
+
+func TestSourceRangesRestrictBothFamilies(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
 		web := w.exposed(ready(w.b1), sourceRanges("192.0.2.100/32"))
-		w.start()
-		w.expect(w.client, balancer.only(lab.IPv6), masqueradedTo(w.b1))
-		w.awaitLog(`open to all in this IP family.*IPv6.*/web"`)
-		w.awaitFullReport("web as open in IPv6", func(s report.Status) bool {
-			return len(s.LeftOpen) == 1 && s.LeftOpen[0] == report.LeftOpen{Service: w.namespace + "/web", Family: "IPv6"}
+		for _, mode := range []string{"ipvs", "iptables"} {
+			w.start("--proxy-mode=" + mode)
+			w.expect(w.outside, balancer.only(lab.IPv4), masqueradedTo(w.b1))
+			w.expect(w.outside, balancer.only(lab.IPv6), dropped)
+			w.expect(w.outside, nodePort(w.a, web), masqueradedTo(w.b1))
+		}
+		w.awaitLog(`admits nobody in this IP family.*IPv6.*/web"`)
+		w.awaitFullReport("web as closed in IPv6", func(s report.Status) bool {
+			return len(s.Closed) == 1 && s.Closed[0] == report.Closed{Service: w.namespace + "/web", Family: "IPv6"}
 		})
-		w.awaitCommand(0, "Left open", "status")
-		w.awaitCommand(0, "none of the Service's loadBalancerSourceRanges is IPv6", "explain", balancerIPs.Port(lab.IPv6, lab.ServicePort).String())
+		w.awaitCommand(0, "admits nobody there", "status")
 
-		w.update(web, sourceRanges("192.0.2.100/32", "2001:db8::100/128"))
-		w.awaitFullReport("nothing left open", func(s report.Status) bool { return len(s.LeftOpen) == 0 })
+		w.update(web, sourceRanges("0.0.0.0/0"))
+		w.awaitFullReport("nothing closed", func(s report.Status) bool { return len(s.Closed) == 0 })
+		w.expect(w.outside, balancer, masqueradedTo(w.b1))
 	})
 }

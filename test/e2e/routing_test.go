@@ -134,7 +134,7 @@ func TestSourceRanges(t *testing.T) {
 		w.expect(w.client, nodePort(w.a, web), masqueradedTo(w.b1))
 		w.expect(w.client, external, masqueradedTo(w.b1))
 
-		w.update(web, sourceRanges("198.51.100.0/24")) // A family without ranges is open.
+		w.update(web, sourceRanges("198.51.100.0/24", "::/0"))
 		w.settle()
 		w.expect(w.outside, balancer.only(lab.IPv4), dropped)
 		w.expect(w.outside, balancer.only(lab.IPv6), masqueradedTo(w.b1))

@@ -20,6 +20,12 @@ type subject struct {
 
 func (s subject) hasPort(test func(model.Port) bool) bool { return slices.ContainsFunc(s.Ports, test) }
 
+func (s subject) listedExternalIPs() []netip.Addr {
+	return model.AddrsOf(s.Service.ExternalIPs, s.plan.Node.Family)
+}
+
+func hasNodePort(p model.Port) bool { return p.NodePort != 0 }
+
 func empty(p model.Port) bool { return len(p.Cluster) == 0 }
 
 // rows are those of docs/differences.md that touch some Services and not others.
@@ -28,6 +34,15 @@ var rows = []struct {
 	touches      func(subject) bool
 }{
 	{"Two Services with one address and port", "the winner is chosen by rule, and may be another", isContested},
+	{"Source ranges of one IP family", "the load balancer admits nobody in the other: add a range for it", subject.Closed},
+	{"A load balancer's address in `externalIPs`", "its source ranges apply there too", func(s subject) bool {
+		return s.mode != modeNFTables && s.RestrictsSources &&
+			len(model.Without(s.LoadBalancerIPs, s.listedExternalIPs())) < len(s.LoadBalancerIPs)
+	}},
+	{"`primary` in a family in which the Node has no address", "their NodePorts are closed in it", func(s subject) bool {
+		n := &s.plan.Node
+		return !n.NodeIP.IsValid() && !n.NodePorts.All && len(n.NodePorts.Only) == 0 && s.hasPort(hasNodePort)
+	}},
 	{"Slice owned by an earlier Service of the same name", "its endpoints are set aside", func(s subject) bool {
 		return s.hasPort(func(p model.Port) bool {
 			return slices.ContainsFunc(s.entry.Describe(p.ServicePort, s.plan.Node.Viewpoint), func(d model.Description) bool { return d.Stale })
@@ -39,7 +54,7 @@ var rows = []struct {
 	{"Copies of an endpoint that disagree", "the ready one wins", hasDisagreeingCopies},
 	{"Choosing an endpoint", "their annotation chooses a scheduler", func(s subject) bool { return s.Service.Scheduler != "" }},
 	{"A source outside the ranges of an empty load balancer, in mode nftables", "it is refused, not dropped", func(s subject) bool {
-		return s.mode == modeNFTables && len(s.LoadBalancerIPs) > 0 && len(s.Service.SourceRanges) > 0 && s.hasPort(empty)
+		return s.mode == modeNFTables && len(s.LoadBalancerIPs) > 0 && s.RestrictsSources && s.hasPort(empty)
 	}},
 	{"ClientIP affinity in mode nftables", "a client gets one pod for all ports", func(s subject) bool {
 		return s.mode == modeNFTables && s.Service.AffinitySeconds > 0 && len(s.Ports) > 1
@@ -48,7 +63,7 @@ var rows = []struct {
 		return s.mode == modeIPVS && (s.Service.InternalLocal || s.Service.ExternalLocal)
 	}},
 	{"`externalIPs`", "they are turned off by a feature gate", func(s subject) bool {
-		return len(s.ExternalIPs) < len(model.AddrsOf(s.Service.ExternalIPs, s.plan.Node.Family))
+		return len(s.ExternalIPs) == 0 && len(model.Without(s.listedExternalIPs(), s.LoadBalancerIPs)) > 0
 	}},
 	{"TCP to a Service without endpoints", "a reset in place of ICMP", func(s subject) bool {
 		return s.hasPort(func(p model.Port) bool { return empty(p) && p.Protocol == model.TCP })
@@ -58,7 +73,7 @@ var rows = []struct {
 	}},
 	{"Dead endpoints of `default/kubernetes`", "endpoints are probed, and dead ones left out", func(s subject) bool { return s.probed }},
 	{"NodePorts", "a socket holds each, so that no other program takes it", func(s subject) bool {
-		return s.hasPort(func(p model.Port) bool { return p.NodePort != 0 })
+		return s.hasPort(hasNodePort)
 	}},
 	{"healthCheckNodePort addresses", "they follow the node's addresses", func(s subject) bool { return s.Service.HealthCheckPort != 0 }},
 	{"Stale UDP flows", "they are cleared in more cases", func(s subject) bool {

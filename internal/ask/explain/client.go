@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"strings"
 
+	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/report"
 )
@@ -22,7 +23,7 @@ func (n Node) connection(m match, claim plan.Claim, from netip.Addr, out *report
 		conn.To = node.NodePorts.Only[len(node.NodePorts.Only)-1]
 	}
 	out.From = report.Client{Address: from, Kind: report.FromOutside, Assumed: !from.IsValid()}
-	if !from.IsValid() && claim.Restricted() {
+	if !from.IsValid() && claim.Restricted() && !claim.Closed() {
 		from = n.allowedClient(node, claim.SourceRanges)
 		out.From.Address = from
 		out.Notes = append(out.Notes, fmt.Sprintf("sources outside %v are dropped", claim.SourceRanges))
@@ -56,7 +57,7 @@ func (n Node) classify(node *plan.Node, source netip.Addr) (report.ClientKind, p
 // allowedClient returns an address in the ranges, an outside one if it finds any.
 func (n Node) allowedClient(node *plan.Node, ranges []netip.Prefix) netip.Addr {
 	for _, r := range ranges {
-		for _, addr := range []netip.Addr{r.Addr(), r.Addr().Next(), lastAddr(node.Pods.Prefix).Next(), lastAddr(r)} {
+		for _, addr := range []netip.Addr{r.Addr(), r.Addr().Next(), model.LastAddr(node.Pods.Prefix).Next(), model.LastAddr(r)} {
 			if !r.Contains(addr) {
 				continue
 			}
@@ -66,14 +67,4 @@ func (n Node) allowedClient(node *plan.Node, ranges []netip.Prefix) netip.Addr {
 		}
 	}
 	return ranges[0].Addr()
-}
-
-// lastAddr returns the zero address for the zero prefix.
-func lastAddr(p netip.Prefix) netip.Addr {
-	bytes := p.Addr().AsSlice()
-	for bit := max(p.Bits(), 0); bit < 8*len(bytes); bit++ {
-		bytes[bit/8] |= 0x80 >> (bit % 8)
-	}
-	addr, _ := netip.AddrFromSlice(bytes)
-	return addr
 }

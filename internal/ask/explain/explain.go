@@ -123,8 +123,8 @@ func (n Node) follow(m match, from netip.Addr) (report.Frontend, error) {
 	for _, loser := range f.Plan.Losers(m.frontend) {
 		out.Notes = append(out.Notes, fmt.Sprintf("%v also claims this address and port, and loses to %v", loser, name))
 	}
-	if claim.Kind == plan.LoadBalancer && claim.LeftOpen() {
-		out.Notes = append(out.Notes, fmt.Sprintf("open to all: none of the Service's loadBalancerSourceRanges is %s", out.Family))
+	if claim.Kind == plan.LoadBalancer && claim.Closed() {
+		out.Notes = append(out.Notes, fmt.Sprintf("closed to all: none of the Service's loadBalancerSourceRanges is %s", out.Family))
 	}
 	conn := n.connection(m, claim, from, &out)
 	verdict := f.Plan.Verdict(conn)

@@ -76,7 +76,7 @@ func (s statusSheet) headline() {
 func needsAttention(s report.Status) bool {
 	failing := slices.ContainsFunc(s.Families, func(f report.Family) bool { return f.Backoff != nil })
 	return failing || s.NodeMissing || s.Source.Error != "" ||
-		len(s.Ports.Busy)+len(s.Ejected)+len(s.Unprobeable)+len(s.Quarantined)+len(s.Conflicts)+len(s.LeftOpen)+len(s.Degraded)+len(s.Leftovers)+len(s.SchedulerFallbacks) > 0
+		len(s.Ports.Busy)+len(s.Ejected)+len(s.Unprobeable)+len(s.Quarantined)+len(s.Conflicts)+len(s.Closed)+len(s.Degraded)+len(s.Leftovers)+len(s.SchedulerFallbacks) > 0
 }
 
 // dataplane shows the mode and the scheduler only where they are not the obvious ones.
@@ -172,8 +172,8 @@ func (s statusSheet) faults() {
 	s.rows("Conflicts", mapRows(s.Conflicts, func(c report.Conflict) []Span {
 		return []Span{Warn("%s", c.Frontend), Plain("goes to %s, not to %s", c.Winner, strings.Join(c.Losers, ", "))}
 	}))
-	s.rows("Left open", mapRows(s.LeftOpen, func(o report.LeftOpen) []Span {
-		return []Span{Warn("%s", o.Service), Plain("its load balancer has no %s source range, and is open to all there", o.Family)}
+	s.rows("Closed", mapRows(s.Closed, func(o report.Closed) []Span {
+		return []Span{Warn("%s", o.Service), Plain("its load balancer has no %s source range, and admits nobody there", o.Family)}
 	}))
 	s.rows("Degraded", mapRows(s.Degraded, func(d report.Degradation) []Span {
 		return []Span{Warn("no %s", d.Feature), Plain("%s", d.Family), Plain("%s", d.Consequence)}

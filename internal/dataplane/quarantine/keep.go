@@ -4,6 +4,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"k8s.io/apimachinery/pkg/util/sets"
+
 	"github.com/sluice/sluice/internal/model"
 )
 
@@ -21,26 +23,26 @@ func Keep(good, wanted *model.Resolved) (kept *model.Resolved, reshaped bool) {
 			p.Serving = model.Intersect(good.Ports[i].Serving, w.Serving)
 		}
 	}
-	kept.SourceRanges = tightened(kept.SourceRanges, wanted.SourceRanges)
-	return kept, dropFrontends(kept, wanted) || !slices.Equal(kept.SourceRanges, good.SourceRanges)
+	if wanted.RestrictsSources && !good.Closed() {
+		kept.RestrictsSources, kept.SourceRanges = true, tightened(good.SourceRanges, wanted.SourceRanges)
+	}
+	tighter := kept.RestrictsSources != good.RestrictsSources || !slices.Equal(kept.SourceRanges, good.SourceRanges)
+	return kept, dropFrontends(kept, wanted) || tighter
 }
 
-// tightened returns the source ranges that let in only whom both lists let in,
-// where an empty list lets in all. If that is nobody, it returns wanted.
+// tightened returns the source ranges that let in only whom both lists let in.
+// If that is nobody, or good has no ranges, it returns wanted.
 func tightened(good, wanted []netip.Prefix) []netip.Prefix {
-	if len(wanted) == 0 || slices.Equal(good, wanted) {
-		return good
-	}
+	inGood, inWanted := sets.New(good...), sets.New(wanted...)
 	var both []netip.Prefix
 	for _, g := range good {
-		for _, w := range wanted {
-			narrower := g
-			if w.Bits() > g.Bits() {
-				narrower = w
-			}
-			if g.Overlaps(w) && !slices.Contains(both, narrower) {
-				both = append(both, narrower)
-			}
+		if within(g, inWanted) {
+			both = append(both, g)
+		}
+	}
+	for _, w := range wanted {
+		if !inGood.Has(w) && within(w, inGood) {
+			both = append(both, w)
 		}
 	}
 	if len(both) == 0 {
@@ -49,18 +51,32 @@ func tightened(good, wanted []netip.Prefix) []netip.Prefix {
 	return both
 }
 
+// within reports whether one of the ranges holds all of p.
+func within(p netip.Prefix, ranges sets.Set[netip.Prefix]) bool {
+	for bits := p.Bits(); bits >= 0; bits-- {
+		if ranges.Has(netip.PrefixFrom(p.Addr(), bits).Masked()) {
+			return true
+		}
+	}
+	return false
+}
+
 // dropFrontends takes from r the addresses and node ports that wanted has given
 // up, since another Service may get them. It reports whether there were any.
 func dropFrontends(r, wanted *model.Resolved) (dropped bool) {
 	keep := func(have, want []netip.Addr) []netip.Addr {
-		left := slices.DeleteFunc(slices.Clone(have), func(a netip.Addr) bool { return !slices.Contains(want, a) })
+		left := model.Without(have, model.Without(have, want))
 		dropped = dropped || len(left) < len(have)
 		return left
 	}
 	r.ExternalIPs, r.LoadBalancerIPs = keep(r.ExternalIPs, wanted.ExternalIPs), keep(r.LoadBalancerIPs, wanted.LoadBalancerIPs)
+	nodePorts := sets.New[uint16]()
+	for _, w := range wanted.Ports {
+		nodePorts.Insert(w.NodePort)
+	}
 	for i := range r.Ports {
 		p := &r.Ports[i]
-		if p.NodePort != 0 && !slices.ContainsFunc(wanted.Ports, func(w model.Port) bool { return w.NodePort == p.NodePort }) {
+		if p.NodePort != 0 && !nodePorts.Has(p.NodePort) {
 			p.NodePort, dropped = 0, true
 		}
 	}

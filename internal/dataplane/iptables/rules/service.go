@@ -80,7 +80,7 @@ func externalChain(o Options, r *model.Resolved, p *model.Port, suffix string) [
 }
 
 // guarded reports whether only some sources may use the load-balancer addresses.
-func guarded(r *model.Resolved) bool { return len(r.LoadBalancerIPs) > 0 && len(r.SourceRanges) > 0 }
+func guarded(r *model.Resolved) bool { return len(r.LoadBalancerIPs) > 0 && r.RestrictsSources }
 
 // firewallChain passes the allowed sources on. Others stay untranslated, and
 // the filter table drops them.
