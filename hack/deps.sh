@@ -2,13 +2,13 @@
 # Installs what this machine lacks of the named groups, and nothing else.
 #
 #   iptables    both backends, iproute2 and util-linux
-#   tools       conntrack and nft
+#   tools       conntrack, nft and ipset
 #   gcc         a C compiler, which the race detector needs
 #   modules     the Go modules, since tests run without a network
 #   debian      three releases of iptables and nft, CNI plugins and firewalld, unpacked
 #   linux-5.10  qemu and that kernel, unpacked; also linux-6.1 and linux-6.12
 #   arm64       an emulator for arm64 programs
-#   released    the last release of Sluice, built from git, to test upgrades
+#   released    the last two releases of Sluice, built from git, to test upgrades
 #   helm        to render the chart
 #   actionlint  to check the workflows
 #   promtool    to check the alert rules
@@ -28,7 +28,8 @@ etcd_version=3.6.5
 helm_version=4.2.0
 actionlint_version=1.7.12
 prometheus_version=3.5.0
-released_commit=fb7173f5432370f171be8afa8ec4e5aca3289a11
+released_commit=1ee5f461b6ba3b272b255f72ae0b62523f5df12f
+previous_commit=fb7173f5432370f171be8afa8ec4e5aca3289a11
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/sluice/kubernetes-$kubernetes_version
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -142,11 +143,11 @@ fetch_debian_promtool() {
 
 # The program's name has the commit in it, so that the cache follows a new release.
 build_released() {
-	local source=$cache/$1.source
-	git cat-file -e "$released_commit^{commit}" 2>/dev/null || git fetch --quiet origin "$released_commit"
+	local source=$cache/$1.source commit=${1#sluice-}
+	git cat-file -e "$commit^{commit}" 2>/dev/null || git fetch --quiet origin "$commit"
 	echo "Building $1"
 	mkdir -p "$source" "$cache/official"
-	git archive "$released_commit" | tar -x -C "$source"
+	git archive "$commit" | tar -x -C "$source"
 	CGO_ENABLED=0 go build -C "$source" -buildvcs=false -o "$cache/official/$1" ./cmd/sluice
 	rm -r "$source"
 }
@@ -222,7 +223,7 @@ group() {
 		packages "iptables-nft ip6tables-nft iptables-legacy ip6tables-legacy ip ss prlimit flock" \
 			"iptables iproute2 util-linux" "iptables-nft iptables-legacy iproute util-linux"
 		;;
-	tools) packages "conntrack nft" "conntrack nftables" "conntrack-tools nftables" ;;
+	tools) packages "conntrack nft ipset" "conntrack nftables ipset" "conntrack-tools nftables ipset" ;;
 	gcc) packages gcc "gcc libc6-dev" gcc ;;
 	modules) go mod download ;;
 	debian) debian tools-{bullseye,bookworm,trixie} neighbours ;;
@@ -231,7 +232,8 @@ group() {
 	linux-6.12) guest trixie ;;
 	arm64) packages qemu-aarch64 qemu-user qemu-user ;;
 	released)
-		programs "sluice-$released_commit"
+		programs "sluice-$released_commit" "sluice-$previous_commit"
+		ln -sfn "sluice-$previous_commit" "$cache/bin/sluice-previous"
 		ln -sfn "sluice-$released_commit" "$cache/bin/sluice-released"
 		;;
 	promtool | helm | actionlint) programs "$1" ;;

@@ -36,45 +36,74 @@ func (w *world) expectSomeRule(table, pattern string) {
 	}
 }
 
+// The programs that hack/deps.sh builds from the last release and the one before.
+const (
+	lastRelease     = "sluice-released"
+	previousRelease = "sluice-previous"
+)
+
+// optionsOfRelease is options for one of those.
+func (w *world) optionsOfRelease(release string, flags ...string) lab.ProxyOptions {
+	w.Helper()
+	binary, err := lab.FindBinary(release)
+	w.must(err)
+	options := w.options(flags...)
+	options.Binary = binary
+	return options
+}
+
 func TestUpgradeFromTheReleaseAndBack(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
-		wide := w.service("wide", ready(w.a1, w.b1), asNodePort, portsFrom1000(lab.TCP, lab.UDP))
-		empty := w.service("empty", nil, portsFrom1000(lab.TCP))
-		self := w.service("self", ready(w.a2))
-		sticky := w.service("sticky", ready(w.a1, w.b1, w.b2), affinity(3600))
+	sluiceScenario(t, func(w *world) { w.upgradeAndBack(lastRelease) })
+}
+
+// That release has no nftables data plane.
+func TestUpgradeFromThePreviousReleaseAndBack(t *testing.T) {
+	iptablesScenario(t, func(w *world) { w.upgradeAndBack(previousRelease) })
+}
+
+func (w *world) upgradeAndBack(release string) {
+	wide := w.service("wide", ready(w.a1, w.b1), asNodePort, portsFrom1000(lab.TCP, lab.UDP))
+	empty := w.service("empty", nil, portsFrom1000(lab.TCP))
+	self := w.service("self", ready(w.a2))
+	sticky := w.service("sticky", ready(w.a1, w.b1, w.b2), affinity(3600))
+	onIPTables := w.backend != lab.NFTables
+	if onIPTables {
 		w.iptables("-P", "FORWARD", "DROP")
-		released := w.options()
-		var err error
-		released.Binary, err = lab.FindBinary("sluice-released")
-		w.must(err)
-		w.startOn(w.a, released)
+	}
+	released := w.optionsOfRelease(release)
+	w.startOn(w.a, released)
+	if release == previousRelease {
 		w.expectSomeRule("nat", nativeRange)
 		w.expectSomeRule("filter", nativeRange)
 		w.expectSomeRule("nat", "^:KUBE-SEP-9")
-		releasedRules := w.tables("nat", "filter")
+	}
+	releasedRules := w.tables("nat", "filter")
 
-		served, rejected := w.newLoad(), w.newLoad()
-		served.connect(w.outside, clusterIP(wide))
-		served.connect(w.a.Namespace, nodePort(w.a, wide))
-		served.connect(w.a2.Namespace, clusterIP(self))
-		served.converse(w.outside, nodePort(w.a, wide))
-		served.converse(w.a2.Namespace, clusterIP(self))
-		rejected.connect(w.client, clusterIP(empty).over(lab.TCP))
-		crowd := w.newCrowd(clusterIP(sticky))
-		backends := crowd.visit()
-		served.run()
+	served, rejected := w.newLoad(), w.newLoad()
+	served.connect(w.outside, clusterIP(wide))
+	served.connect(w.a.Namespace, nodePort(w.a, wide))
+	served.connect(w.a2.Namespace, clusterIP(self))
+	served.converse(w.outside, nodePort(w.a, wide))
+	served.converse(w.a2.Namespace, clusterIP(self))
+	rejected.connect(w.client, clusterIP(empty).over(lab.TCP))
+	crowd := w.newCrowd(clusterIP(sticky))
+	backends := crowd.visit()
+	served.run()
 
-		w.start()
+	w.start()
+	if onIPTables {
 		w.awaitNoRules(nativeRange + "|KUBE-SEP-9")
-		served.run()
-		crowd.expectStillAt(backends)
+	}
+	served.run()
+	crowd.expectStillAt(backends)
 
-		w.startOn(w.a, released)
+	w.startOn(w.a, released)
+	if onIPTables {
 		w.awaitTables(releasedRules, "nat", "filter")
-		served.expectOnly(lab.Served)
-		rejected.expectOnly(lab.Refused)
-		crowd.expectStillAt(backends)
-	})
+	}
+	served.expectOnly(lab.Served)
+	rejected.expectOnly(lab.Refused)
+	crowd.expectStillAt(backends)
 }
 
 func TestRangesOfPortsWithAndWithoutMultiport(t *testing.T) {
