@@ -25,8 +25,7 @@ type adoption struct {
 }
 
 func (p *plane) Adopt(context.Context) (dataplane.Adopted, error) {
-	p.listen()
-	if err := p.mirror.refresh(); err != nil {
+	if err := p.drift.readAtStart(); err != nil {
 		return dataplane.Adopted{}, err
 	}
 	p.adopted = p.mirror.adoption()

@@ -13,7 +13,7 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
 )
 
-// collectLimit keeps a collection short when kube-proxy has left a chain for every endpoint.
+// collectLimit, in rules or objects, keeps a collection short when kube-proxy has left a chain for every endpoint.
 const collectLimit = 2000
 
 // collect deletes some of the chains and sets that the plan does not use. They
@@ -27,7 +27,7 @@ func (p *plane) collect(ctx context.Context) dataplane.Result {
 	for _, name := range chains {
 		if chain := m.chains[name]; chain.digest.Rules != 0 && count < collectLimit {
 			batch.SetRules(name, nil)
-			m.chains[name], count = mirroredChain{chain.ListedChain, ruleset.Digest{}}, count+1
+			m.chains[name], count = mirroredChain{chain.ListedChain, ruleset.Digest{}}, count+max(1, chain.digest.Rules)
 		}
 	}
 	switch {

@@ -28,6 +28,8 @@ type delta struct {
 	table  kernel.Table
 	// anew says that the table is deleted first. clash says that it must be.
 	anew, clash bool
+	// unhooked writes base chains as regular ones.
+	unhooked bool
 
 	sets   map[*layout.Set]*setDelta
 	chains map[string]bool // all that were compared
@@ -43,6 +45,7 @@ type setDelta struct {
 	// unwanted starts as the kernel's elements, and loses each that is wanted.
 	unwanted     map[string]string
 	add, replace []ruleset.Element
+	replaced     []ruleset.Element // with their old values
 	used         bool
 }
 
@@ -50,7 +53,7 @@ type rewrite struct {
 	ruleset.Chain
 	rules []ruleset.Rule
 	// rehook is for a base chain at another priority, as in other releases of kube-proxy.
-	rehook bool
+	rehook, newHook bool
 }
 
 func newDelta(m *mirror, table kernel.Table, anew bool) *delta {
@@ -163,22 +166,25 @@ func (s *setDelta) want(e ruleset.Element) {
 		return
 	}
 	if delete(s.unwanted, e.Key); value != e.Value {
-		s.replace = append(s.replace, e)
+		s.replace, s.replaced = append(s.replace, e), append(s.replaced, ruleset.Element{Key: e.Key, Value: value})
 	}
 }
 
 func (d *delta) wantChain(chain ruleset.Chain) {
+	if d.unhooked {
+		chain.Hook = ruleset.Hook{}
+	}
 	rules := chain.Rules()
 	wanted := mirroredChain{kernel.ListedChain{Hook: chain.Hook}, ruleset.DigestOf(rules)}
 	switch have, exists := d.mirror.chains[chain.Name]; {
 	case exists && (have.Hook == ruleset.Hook{}) != (chain.Hook == ruleset.Hook{}):
 		d.clash = true
 	case exists && have.Hook != chain.Hook:
-		d.rewrites = append(d.rewrites, rewrite{chain, rules, true})
+		d.rewrites = append(d.rewrites, rewrite{Chain: chain, rules: rules, rehook: true})
 	case exists && have.digest == wanted.digest && !have.Drops:
 		return
 	case exists || chain.Hook != ruleset.Hook{}:
-		d.rewrites = append(d.rewrites, rewrite{chain, rules, false})
+		d.rewrites = append(d.rewrites, rewrite{Chain: chain, rules: rules, newHook: !exists})
 	default:
 		d.prepare.AddChain(chain.Name, chain.Hook)
 		d.prepare.SetRules(chain.Name, rules)
@@ -192,19 +198,20 @@ func (d *delta) fill(change, finish *kernel.Batch) {
 	sets := slices.SortedFunc(maps.Keys(d.sets), func(a, b *layout.Set) int {
 		return cmp.Or(cmp.Compare(a.Role, b.Role), cmp.Compare(a.Name, b.Name))
 	})
-	for _, set := range sets {
-		s := d.sets[set]
-		change.AddElements(&set.Set, s.add)
-		change.ReplaceElements(&set.Set, s.replace)
-	}
-	for _, r := range d.rewrites {
-		if r.rehook {
-			change.ReplaceChain(r.Name, r.Hook)
-		} else if r.Hook != (ruleset.Hook{}) {
-			change.AddChain(r.Name, r.Hook)
+	add := func(data bool) {
+		for _, set := range sets {
+			if s := d.sets[set]; (set.Role == layout.Data) == data {
+				change.AddElements(&set.Set, s.add)
+				change.ReplaceElements(&set.Set, s.replace)
+			}
 		}
-		change.SetRules(r.Name, r.rules)
 	}
+	// Rules come after what they look up, and before the verdicts that lead to them.
+	add(true)
+	for _, r := range d.rewrites {
+		r.addTo(change)
+	}
+	add(false)
 	for _, name := range d.strayHooks() {
 		finish.DeleteChain(name)
 	}
@@ -221,6 +228,21 @@ func (d *delta) fill(change, finish *kernel.Batch) {
 	}
 }
 
+func (r rewrite) addTo(batch *kernel.Batch) {
+	// A new hook gets a transaction of its own. The kernel would take it back with any
+	// rejected message, and each hook that goes drops what other programs have in NFQUEUE.
+	if r.newHook || r.rehook {
+		batch.Cut()
+		defer batch.Cut()
+	}
+	if r.rehook {
+		batch.ReplaceChain(r.Name, r.Hook)
+	} else if r.Hook != (ruleset.Hook{}) {
+		batch.AddChain(r.Name, r.Hook)
+	}
+	batch.SetRules(r.Name, r.rules)
+}
+
 // strayHooks returns the base chains that are not ours, such as kube-proxy's for
 // its firewall. Other stray chains steer nothing, and can wait.
 func (d *delta) strayHooks() (names []string) {
@@ -235,27 +257,43 @@ func (d *delta) strayHooks() (names []string) {
 // succeeded brings the mirror up to date.
 func (d *delta) succeeded(m *mirror) {
 	if d.anew {
-		m.chains, m.sets, m.misshapen = map[string]mirroredChain{}, map[string]int{}, false
+		m.chains, m.sets, m.misshapen = map[string]mirroredChain{}, map[string]mirroredSet{}, false
 	}
 	for _, name := range d.strayHooks() {
 		delete(m.chains, name)
 	}
 	maps.Copy(m.chains, d.written)
 	for set, s := range d.sets {
-		if _, exists := m.sets[set.Name]; exists || s.used {
-			m.sets[set.Name] += len(s.add) - len(s.unwanted)
+		if known, exists := m.sets[set.Name]; exists || s.used {
+			m.sets[set.Name] = s.applyTo(known)
 		}
 	}
 	m.active = true
 	m.settled()
 }
 
+func (s *setDelta) applyTo(set mirroredSet) mirroredSet {
+	for key, value := range s.unwanted {
+		set.remove(ruleset.Element{Key: key, Value: value})
+	}
+	for i, e := range s.replace {
+		set.remove(s.replaced[i])
+		set.add(e)
+	}
+	for _, e := range s.add {
+		set.add(e)
+	}
+	return set
+}
+
 // failed has all that the delta concerns read again: any part of it may have
 // been committed, and the cause may be that the mirror was wrong.
 func (d *delta) failed(m *mirror) {
-	events := kernel.Events{Table: true, Deleted: d.anew || d.clash, Chains: d.chains, Sets: map[string]bool{}}
+	sets := map[string]bool{}
 	for set := range d.sets {
-		events.Sets[set.Name] = true
+		sets[set.Name] = true
 	}
-	m.note(events)
+	if m.markStale(d.chains, sets); d.anew || d.clash {
+		m.distrust()
+	}
 }

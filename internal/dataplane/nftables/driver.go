@@ -3,8 +3,8 @@
 //
 // Package layout says what the table should hold. A plane keeps the last plan
 // that it wrote, so a change is the difference between two plans for the
-// frontends that changed. It reads the kernel only at the start, and then those
-// chains and sets that another program or a failed write may have changed.
+// frontends that changed. It reads the kernel only at the start, after a failed
+// write, and after another program has committed.
 package nftables
 
 import (
@@ -31,8 +31,7 @@ const Name = "nftables"
 type session interface {
 	Commit(*kernel.Batch) (int, error)
 	Try(*kernel.Batch) (bool, error)
-	Watch(kernel.Table) <-chan struct{}
-	Events(kernel.Table) kernel.Events
+	ForeignCommits() (uint32, error)
 	Close() error
 }
 

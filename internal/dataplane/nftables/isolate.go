@@ -23,7 +23,8 @@ const (
 )
 
 // try asks the kernel whether it would take a table with just these Services.
-// It reports whether they all fitted into the question.
+// It reports whether they all fitted into the question. The table has no base
+// chains: each hook that is taken back drops what other programs have in NFQUEUE.
 func (p *plane) try(services ...*model.Resolved) (whole bool, err error) {
 	alone := plan.New(p.plan.Node)
 	for _, r := range services {
@@ -31,14 +32,16 @@ func (p *plane) try(services ...*model.Resolved) (whole bool, err error) {
 	}
 	table := kernel.Table{Family: p.table.Family, Name: trialTable}
 	d := newDelta(newMirror(p.layout, nil), table, false)
+	d.unhooked = true
 	d.compare(nil, alone, nil)
 	d.fill(d.prepare, d.prepare)
 	return p.session.Try(d.prepare)
 }
 
-func (p *plane) accepts(r *model.Resolved) bool {
+// rejects is false also if the node's trouble keeps the kernel from judging a Service.
+func (p *plane) rejects(r *model.Resolved) bool {
 	_, err := p.try(r)
-	return err == nil
+	return kernel.ContentAtFault(err)
 }
 
 // isolate looks for the Services that make the kernel reject a write, by trying
@@ -57,6 +60,8 @@ func (p *plane) isolate(ctx context.Context) (found bool) {
 		group := groups[len(groups)-1]
 		groups = groups[:len(groups)-1]
 		switch whole, err := p.try(group...); {
+		case err != nil && !kernel.ContentAtFault(err):
+			return found
 		case len(group) > 1 && (err != nil || !whole):
 			groups = append(groups, group[len(group)/2:], group[:len(group)/2])
 		case len(group) == 1 && err != nil:
@@ -81,8 +86,8 @@ func (p *plane) setAside(ctx context.Context, rejected *model.Resolved, cause er
 	}
 	p.quarantined[name].Postpone(cause)
 	fallback := p.lastGood(rejected)
-	if fallback == nil || !p.accepts(fallback) {
-		for fallback = rejected.Simplified(); fallback != nil && !p.accepts(fallback); {
+	if fallback == nil || p.rejects(fallback) {
+		for fallback = rejected.Simplified(); fallback != nil && p.rejects(fallback); {
 			fallback = fallback.Simplified()
 		}
 	}
@@ -146,7 +151,7 @@ func (p *plane) tryNext(ctx context.Context) {
 	p.quarantined[name].Postpone(err)
 	// One that has to do without its affinity still follows its endpoints. A rollout would leave it none.
 	if wanted.Service.AffinitySeconds > 0 && (current == nil || current.Service.AffinitySeconds == 0) {
-		if simple := wanted.Simplified(); simple != nil && p.accepts(simple) {
+		if simple := wanted.Simplified(); simple != nil && !p.rejects(simple) {
 			p.stage(name, simple)
 		}
 	}

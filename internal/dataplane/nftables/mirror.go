@@ -1,9 +1,8 @@
 package nftables
 
 import (
+	"hash/maphash"
 	"maps"
-	"slices"
-	"time"
 
 	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
 	"github.com/sluice/sluice/internal/dataplane/nftables/layout"
@@ -20,12 +19,11 @@ type mirror struct {
 	// misshapen says that one of our sets has another definition, which only a new table mends.
 	misshapen bool
 	chains    map[string]mirroredChain
-	sets      map[string]int // with their numbers of elements
+	sets      map[string]mirroredSet
 
 	// What must be read before the next write.
 	relist                 bool
 	staleChains, staleSets map[string]bool
-	auditChains, auditSets []string // and what should be soon
 
 	// What has been read, or found missing, since the last write.
 	contents  map[*layout.Set]map[string]string
@@ -37,11 +35,39 @@ type mirroredChain struct {
 	digest ruleset.Digest
 }
 
+type mirroredSet struct {
+	setDigest
+	// sample is the key of one element, by which to notice a flush. It may be empty.
+	sample string
+}
+
+// setDigest sums up a set's elements, in whatever order they have come and gone.
+type setDigest struct {
+	elements int
+	sum      uint64
+}
+
+var elementSeed = maphash.MakeSeed()
+
+func (s *mirroredSet) add(e ruleset.Element) {
+	s.elements, s.sum = s.elements+1, s.sum+maphash.Comparable(elementSeed, e)
+	if s.sample == "" {
+		s.sample = e.Key
+	}
+}
+
+func (s *mirroredSet) remove(e ruleset.Element) {
+	s.elements, s.sum = s.elements-1, s.sum-maphash.Comparable(elementSeed, e)
+	if s.sample == e.Key {
+		s.sample = ""
+	}
+}
+
 // unread is the digest of a chain whose rules are not known. No rules have it.
 var unread = ruleset.Digest{Rules: -1}
 
 func newMirror(l *layout.Layout, reader *kernel.Reader) *mirror {
-	m := &mirror{layout: l, reader: reader, chains: map[string]mirroredChain{}, sets: map[string]int{}, relist: true}
+	m := &mirror{layout: l, reader: reader, chains: map[string]mirroredChain{}, sets: map[string]mirroredSet{}, relist: true}
 	m.staleChains, m.staleSets = map[string]bool{}, map[string]bool{}
 	m.settled()
 	return m
@@ -52,48 +78,22 @@ func (m *mirror) settled() {
 	m.contents, m.reviewing = map[*layout.Set]map[string]string{}, map[string]bool{}
 }
 
-// note takes in other programs' changes.
-func (m *mirror) note(events kernel.Events) {
-	m.relist = m.relist || events.Any()
-	maps.Copy(m.staleChains, events.Chains)
-	maps.Copy(m.staleSets, events.Sets)
-	if events.Deleted { // It may be back, with any contents.
-		for name := range m.chains {
-			m.staleChains[name] = true
-		}
-		for name := range m.sets {
-			m.staleSets[name] = true
-		}
-	}
-}
-
-// startAudit has the whole table read again, a little at a time.
-func (m *mirror) startAudit() {
-	m.relist, m.auditChains, m.auditSets = true, slices.Collect(maps.Keys(m.chains)), slices.Sorted(maps.Keys(m.sets))
-}
-
-// startGlance is startAudit for what a flush would not spare.
-func (m *mirror) startGlance() {
+// markStale has the list of chains and sets read again before the next write, and these of them.
+func (m *mirror) markStale(chains, sets map[string]bool) {
 	m.relist = true
-	for name, chain := range m.chains {
-		if chain.Hook != (ruleset.Hook{}) {
-			m.auditChains = append(m.auditChains, name)
-		}
-	}
+	maps.Copy(m.staleChains, chains)
+	maps.Copy(m.staleSets, sets)
 }
 
-func (m *mirror) auditing() bool { return len(m.auditChains)+len(m.auditSets) > 0 }
-
-// audit reads on for about that long.
-func (m *mirror) audit(limit time.Duration) (err error) {
-	for start := time.Now(); err == nil && m.auditing() && time.Since(start) < limit; {
-		if len(m.auditChains) > 0 {
-			err, m.auditChains = m.readChain(m.auditChains[0]), m.auditChains[1:]
-		} else {
-			err, m.auditSets = m.readSet(m.auditSets[0]), m.auditSets[1:]
-		}
+// distrust has the whole table read again before the next write.
+func (m *mirror) distrust() {
+	m.relist = true
+	for name := range m.chains {
+		m.staleChains[name] = true
 	}
-	return err
+	for name := range m.sets {
+		m.staleSets[name] = true
+	}
 }
 
 // refresh reads what is stale.
@@ -141,7 +141,7 @@ func (m *mirror) listChains(listed map[string]kernel.ListedChain) {
 	}
 	if gone && come {
 		// A chain may have been renamed. All that led to it then does so under
-		// the new name, with no event to say so.
+		// the new name, though its rules have the same tags.
 		for name, chain := range m.chains {
 			m.chains[name], m.reviewing[name] = mirroredChain{chain.ListedChain, unread}, true
 			delete(m.staleChains, name)
@@ -164,12 +164,15 @@ func (m *mirror) listSets(listed map[string]kernel.Shape) {
 	m.misshapen = false
 	for name, shape := range listed {
 		if _, known := m.sets[name]; !known {
-			m.sets[name], m.staleSets[name] = 0, true
+			m.sets[name], m.staleSets[name] = mirroredSet{}, true
 		}
-		if set := m.layout.Set(name); set != nil && !shape.Holds(kernel.ShapeOf(&set.Set)) {
-			m.misshapen = true
-		}
+		m.misshapen = m.misshapen || m.isMisshapen(name, shape)
 	}
+}
+
+func (m *mirror) isMisshapen(name string, shape kernel.Shape) bool {
+	set := m.layout.Set(name)
+	return set != nil && !shape.Holds(kernel.ShapeOf(&set.Set))
 }
 
 func (m *mirror) readChain(name string) (err error) {
@@ -195,7 +198,11 @@ func (m *mirror) readSet(name string) error {
 		if err := m.reader.Elements(name, func(e kernel.Entry) { elements[e.Key] = e.Value }); err != nil {
 			return err
 		}
-		m.sets[name] = len(elements)
+		var read mirroredSet
+		for key, value := range elements {
+			read.add(ruleset.Element{Key: key, Value: value})
+		}
+		m.sets[name] = read
 	}
 	m.contents[set] = elements
 	return nil
@@ -206,8 +213,8 @@ func (m *mirror) size() (size int) {
 	for _, chain := range m.chains {
 		size += max(0, chain.digest.Rules)
 	}
-	for _, elements := range m.sets {
-		size += elements
+	for _, set := range m.sets {
+		size += set.elements
 	}
 	return size
 }

@@ -62,8 +62,8 @@ type faulty struct {
 	*kernel.Session
 	// poison makes the kernel itself reject a batch that has this address.
 	poison netip.Addr
-	// lie reports a failure after each commit, and deaf loses all events.
-	lie, deaf bool
+	// lie reports a failure after each commit.
+	lie bool
 }
 
 func (f *faulty) spoil(b *kernel.Batch) {
@@ -84,14 +84,6 @@ func (f *faulty) Commit(b *kernel.Batch) (int, error) {
 func (f *faulty) Try(b *kernel.Batch) (bool, error) {
 	f.spoil(b)
 	return f.Session.Try(b)
-}
-
-func (f *faulty) Events(table kernel.Table) kernel.Events {
-	events := f.Session.Events(table)
-	if f.deaf {
-		return kernel.Events{Lost: events.Any()}
-	}
-	return events
 }
 
 // node has a plane in a namespace of its own, a client, and a pod that answers for all endpoints.

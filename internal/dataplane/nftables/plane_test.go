@@ -5,7 +5,6 @@ import (
 	"math"
 	"net/netip"
 	"testing"
-	"time"
 
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
@@ -85,27 +84,6 @@ func TestAFailedWriteMayHaveCommitted(t *testing.T) {
 	n.expect(0, 1)
 }
 
-func TestAnAuditFindsWhatNoEventTold(t *testing.T) {
-	n := newNode(t)
-	n.open(0)
-	n.write(service(0, 1))
-
-	n.session.deaf = true
-	n.plane.(*plane).pace.auditAt = time.Now().Add(time.Hour) // As after a costly one.
-	_, err := n.Run("nft", "flush table ip kube-proxy; flush map ip kube-proxy service-ips")
-	n.must(err)
-	<-n.plane.Findings()
-	_, err = n.plane.Check(t.Context(), false)
-	n.must(err)
-	n.until(func(dataplane.Result) bool {
-		return !n.plane.(*plane).pace.auditWanted && !n.plane.(*plane).mirror.auditing()
-	})
-	n.expect(0, 1)
-	if found, _ := n.plane.Check(t.Context(), false); len(found) == 0 {
-		t.Error("the repair is not reported")
-	}
-}
-
 // A user namespace cannot enlarge the socket's buffer.
 func TestALargeWriteFitsASmallSocket(t *testing.T) {
 	n := newNode(t)
@@ -114,8 +92,8 @@ func TestALargeWriteFitsASmallSocket(t *testing.T) {
 		n.queue.set(service(i, span(15*i, 15)...))
 	}
 	n.open(100 << 10)
-	if result := n.until(committed); result.TooLong == 0 {
-		t.Errorf("%d transactions, of which none was cut", result.Transactions)
+	if result := n.until(committed); result.Failure != nil {
+		t.Error(result.Failure.Err)
 	}
 	n.expect(0, span(0, 15)...)
 	n.expect(services-1, span(15*(services-1), 15)...)

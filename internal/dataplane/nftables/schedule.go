@@ -11,10 +11,12 @@ const (
 	// maxRest bounds the rest after a write, which is as long as the write took.
 	// It gathers a storm of changes into batches, and lets other programs commit.
 	maxRest = 20 * time.Millisecond
-	// auditSlice is how long an audit may read before changes get their turn.
-	auditSlice = 2 * time.Millisecond
-	// Audits and searches for garbage rest for a multiple of the time that they took.
-	auditRestFactor   = 50
+	// compareSlice is how long a comparison may read before changes get their turn.
+	compareSlice = 2 * time.Millisecond
+	// maxCompareRest bounds how long an edit stays beside a neighbour that always commits.
+	maxCompareRest = 50 * time.Second
+	// Comparisons and searches for garbage rest for a multiple of the time that they took.
+	compareRestFactor = 150
 	collectRestFactor = 200
 	// grace is how long an unused chain stays for the packets that are in it.
 	grace = time.Second
@@ -27,7 +29,7 @@ const (
 	rest    step = iota
 	examine      // look at new changes, and write them if an endpoint leaves
 	change       // write the changes, and repair
-	audit        // read a slice of the table, and repair
+	compare      // read a slice of the table
 	trial        // ask the kernel about Services that it has rejected
 	collect      // delete what is no longer used
 )
@@ -35,25 +37,33 @@ const (
 // situation is the state of the queue and the plane at one moment.
 type situation struct {
 	dataplane.Backlog
-	started    bool // the first write has begun
-	unfinished bool // the kernel lacks something that is not in the queue
-	auditing   bool
-	trialAt    time.Time // zero without a Service to try
+	started                  bool // the first write has begun
+	unfinished               bool // the kernel lacks something that is not in the queue
+	comparing, compareWanted bool
+	trialAt                  time.Time // zero without a Service to try
 }
 
 // pace is what earlier steps have decided about the next ones.
 type pace struct {
 	// The earliest times. restUntil holds for every change, changeAt for those
 	// that take no endpoint out, and retryAt, after a failure, for any write.
-	restUntil, changeAt, retryAt, auditAt time.Time
+	restUntil, changeAt, retryAt, compareAt time.Time
 	// collectAt is zero without garbage.
 	collectAt, collectNotBefore time.Time
 
-	auditWanted bool
-	// eventsLost asks for a glance at the chains that all packets pass, ahead of the
-	// audit. glancing says that the audit under way is only that.
-	eventsLost, glancing bool
-	auditCost            time.Duration // of the current or last audit
+	compareCost time.Duration // of the comparison under way
+	// restedAt is when the rests for all comparisons so far are over.
+	restedAt time.Time
+}
+
+// compared ends a comparison. One that has found nothing earns a rest, which may
+// be put off once, so that an edit soon after a neighbour's commit does not wait.
+func (p *pace) compared(now time.Time, found bool) {
+	if !found {
+		p.compareAt = slices.MaxFunc([]time.Time{p.restedAt, now}, time.Time.Compare)
+		p.restedAt = p.compareAt.Add(min(compareRestFactor*p.compareCost, maxCompareRest))
+	}
+	p.compareCost = 0
 }
 
 // next returns the step to take, and from when on. It is pure.
@@ -73,8 +83,8 @@ func (p pace) next(s situation, now time.Time) (step, time.Time) {
 	offer(s.Unseen, examine, p.retryAt, p.restUntil)
 	offer(!s.trialAt.IsZero(), trial, s.trialAt)
 	if s.started && !s.unfinished {
-		offer(s.auditing, audit, p.retryAt)
-		offer(p.auditWanted, audit, p.retryAt, p.auditAt)
+		offer(s.comparing, compare, p.retryAt)
+		offer(s.compareWanted, compare, p.retryAt, p.compareAt)
 		offer(!p.collectAt.IsZero(), collect, p.retryAt, p.collectAt, p.collectNotBefore)
 	}
 	return best, bestAt

@@ -23,14 +23,30 @@ import (
 // staged is what the plan has and the kernel may not.
 type staged struct {
 	services  map[model.Name]bool
-	frontends []plan.Frontend
+	frontends map[plan.Frontend]bool
 	open      bool // a Commit is owed
 	full      bool // it covers every Service
 	repairing bool // another program has changed the table
 	failures  int  // of writes, each of which may have committed a part
 }
 
-func newStaged() staged { return staged{services: map[model.Name]bool{}} }
+func newStaged() staged {
+	return staged{services: map[model.Name]bool{}, frontends: map[plan.Frontend]bool{}}
+}
+
+// prune forgets what has come and gone since the last commit, so that nothing piles
+// up while writes fail. The mirror reads again whatever a failed write concerned.
+func (s staged) prune(written, wanted *plan.Plan) {
+	maps.DeleteFunc(s.services, func(name model.Name, _ bool) bool { return wanted.Service(name) == nil })
+	maps.DeleteFunc(s.frontends, func(f plan.Frontend, _ bool) bool { return !serves(written, f) && !serves(wanted, f) })
+}
+
+func serves(p *plan.Plan, f plan.Frontend) (served bool) {
+	if p != nil {
+		_, served = p.Winner(f)
+	}
+	return served
+}
 
 // newBackoff starts short: a first failure is mostly a race with another program.
 func newBackoff() wait.Backoff {
@@ -57,12 +73,13 @@ func (p *plane) stage(name model.Name, r *model.Resolved) {
 
 // write makes the table match the plan.
 func (p *plane) write(ctx context.Context) dataplane.Result {
-	start, owed := time.Now(), p.staged.open
+	start := time.Now()
 	result := dataplane.Result{Kind: dataplane.Rewrite, Full: p.staged.full, Written: map[string]int{}}
 	d, err := p.compare()
 	if err == nil {
 		p.Queue.Leaving(p.leaving())
 		if err = p.send(ctx, d, &result); err != nil {
+			p.lookForCause()
 			d.failed(p.mirror)
 		}
 	}
@@ -76,13 +93,6 @@ func (p *plane) write(ctx context.Context) dataplane.Result {
 	if result.Transactions > 0 {
 		p.pace.restUntil, p.pace.changeAt = now.Add(min(result.Duration, maxRest)), now.Add(p.MinSyncPeriod)
 	}
-	if !owed && !p.staged.repairing { // An audit.
-		if result.Transactions == 0 {
-			return dataplane.Result{}
-		}
-		p.drift, p.staged.repairing = append(p.drift, "the nftables table "+layout.Table+" had changed unnoticed"), true
-		p.pace.auditAt = now // There may be more.
-	}
 	for _, name := range d.released {
 		p.released[name] = now
 	}
@@ -93,19 +103,32 @@ func (p *plane) write(ctx context.Context) dataplane.Result {
 	return result
 }
 
+// lookForCause reports a flush that has made a write fail, before the retry repairs it unseen.
+func (p *plane) lookForCause() {
+	if p.written != nil && p.staged.failures == 0 && !p.staged.repairing {
+		_ = p.drift.look(false) // The retry reads the table, and fails if it cannot.
+		p.announceFindings()
+	}
+}
+
 // compare reads what is stale, and works out what to write.
 func (p *plane) compare() (*delta, error) {
-	p.listen()
-	if err := p.mirror.refresh(); err != nil {
+	for _, f := range p.plan.Touched() {
+		p.staged.frontends[f] = true
+	}
+	read := p.mirror.refresh
+	if p.written == nil {
+		read = p.drift.readAtStart
+	}
+	if err := read(); err != nil {
 		return nil, err
 	}
 	if p.written == nil && p.adopted == nil {
 		p.adopted = p.mirror.adoption()
 	}
-	p.staged.frontends = append(p.staged.frontends, p.plan.Touched()...)
 	var affected map[plan.Frontend]bool
 	if p.written != nil {
-		affected = layout.Affected(p.staged.frontends, p.written, p.plan)
+		affected = layout.Affected(p.touched(), p.written, p.plan)
 		if !reflect.DeepEqual(p.written.Node, p.plan.Node) {
 			affected[plan.Frontend{}] = true
 		}
@@ -118,11 +141,10 @@ func (p *plane) compare() (*delta, error) {
 	return d, nil
 }
 
+func (p *plane) touched() []plan.Frontend { return slices.Collect(maps.Keys(p.staged.frontends)) }
+
 func (p *plane) leaving() []plan.Frontend {
-	return slices.DeleteFunc(slices.Clone(p.staged.frontends), func(f plan.Frontend) bool {
-		_, served := p.plan.Winner(f)
-		return served
-	})
+	return slices.DeleteFunc(p.touched(), func(f plan.Frontend) bool { return serves(p.plan, f) })
 }
 
 func (p *plane) send(ctx context.Context, d *delta, result *dataplane.Result) error {
@@ -130,14 +152,13 @@ func (p *plane) send(ctx context.Context, d *delta, result *dataplane.Result) er
 		transactions, err := p.session.Commit(batch)
 		result.Transactions += transactions
 		result.Written[layout.Table] += batch.Changes
-		if transactions > 1 {
-			result.TooLong++
-		}
 		return err
 	}
 	change, finish := kernel.NewBatch(p.table), kernel.NewBatch(p.table)
-	if d.anew { // The old table must not go before the new one is whole.
+	if d.anew {
+		// An earlier proxy's table still serves, and must not go before the new one is whole.
 		change, d.prepare = d.prepare, change
+		change.Atomic = p.written == nil
 	}
 	d.fill(change, finish)
 	if err := commit(d.prepare); err != nil {
@@ -154,9 +175,10 @@ func (p *plane) send(ctx context.Context, d *delta, result *dataplane.Result) er
 
 func (p *plane) fail(ctx context.Context, err error) *dataplane.Failure {
 	p.staged.open, p.staged.failures = true, p.staged.failures+1
+	p.staged.prune(p.written, p.plan)
 	failure := &dataplane.Failure{Err: err, Cause: causeOf(err)}
 	// The retry of a first failure works from a fresh reading, which is mostly all that it takes.
-	if p.staged.failures > 1 && failure.Cause == "rejected" && p.isolate(ctx) {
+	if p.staged.failures > 1 && kernel.ContentAtFault(err) && p.isolate(ctx) {
 		p.backoff = newBackoff()
 	}
 	p.pace.retryAt = time.Now().Add(p.backoff.Step())
@@ -168,7 +190,7 @@ func causeOf(err error) string {
 	if errors.Is(err, unix.EMSGSIZE) {
 		return "too_long"
 	}
-	if _, rejected := errors.AsType[*kernel.Rejection](err); rejected && !errors.Is(err, unix.EPERM) {
+	if kernel.ContentAtFault(err) {
 		return "rejected"
 	}
 	return "system"
@@ -178,12 +200,12 @@ func (p *plane) commit() *dataplane.Commit {
 	p.written = p.plan.Snapshot()
 	c := &dataplane.Commit{
 		Plan: p.written, Rules: layout.View{Layout: p.layout, Plan: p.written}, Size: map[string]int{layout.Table: p.mirror.size()},
-		Touched: p.staged.frontends, Rescan: p.staged.repairing || p.staged.failures > 0, Quarantined: p.quarantined.List(p.table.Family),
+		Touched: p.touched(), Rescan: p.staged.repairing || p.staged.failures > 0, Quarantined: p.quarantined.List(p.table.Family),
 	}
 	if p.adopted != nil {
 		c.Vanished = map[plan.Frontend][]netip.AddrPort{}
 		for f, endpoints := range p.adopted.Endpoints {
-			if _, served := p.written.Winner(f); !served {
+			if !serves(p.written, f) {
 				c.Vanished[f] = endpoints
 			}
 		}

@@ -10,12 +10,12 @@ package conntrack
 import (
 	"context"
 	"net/netip"
-	"runtime"
 	"time"
 
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
+	"github.com/sluice/sluice/internal/host/cputime"
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
@@ -166,11 +166,9 @@ func (c *Cleaner) pass(ctx context.Context) (time.Duration, error) {
 		c.state.settle(start)
 		return 0, nil
 	}
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	before := threadTime()
-	deleted, err := c.table.sweep(ctx, filters, c.state.stale)
-	cost := threadTime() - before
+	var deleted int
+	var err error
+	cost := cputime.Of(func() { deleted, err = c.table.sweep(ctx, filters, c.state.stale) })
 	if err == nil {
 		c.state.settle(start)
 	}
@@ -182,10 +180,4 @@ func (c *Cleaner) pass(ctx context.Context) (time.Duration, error) {
 
 func cleaned(protocol uint8) bool {
 	return protocol == unix.IPPROTO_TCP || protocol == unix.IPPROTO_UDP
-}
-
-func threadTime() time.Duration {
-	var t unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &t) // Every Linux has this clock.
-	return time.Duration(t.Nano())
 }

@@ -170,15 +170,3 @@ func Query(request netlink.Message, visit func(*netlink.AttributeDecoder)) error
 	}
 	return nil
 }
-
-// Commit makes one change to nf_tables, which takes changes only in a batch.
-func Commit(change netlink.Message) error {
-	frame := func(operation uint8) netlink.Message {
-		m := Request(unix.NFNL_SUBSYS_NONE, operation, unix.AF_UNSPEC, 0)
-		binary.BigEndian.PutUint16(m.Data[2:], unix.NFNL_SUBSYS_NFTABLES)
-		return m
-	}
-	change.Header.Flags |= netlink.Acknowledge
-	_, err := Execute(frame(unix.NFNL_MSG_BATCH_BEGIN), change, frame(unix.NFNL_MSG_BATCH_END))
-	return err
-}

@@ -1,4 +1,4 @@
-// Package kernel writes, reads and watches nftables tables over netlink.
+// Package kernel writes and reads nftables tables over netlink.
 //
 // github.com/google/nftables encodes the expressions of rules. Its connection is
 // not used: it asks for an acknowledgement and an echo of every message, which
@@ -48,39 +48,59 @@ const (
 type Batch struct {
 	// Changes counts the rules and elements that it adds or deletes.
 	Changes int
+	// Atomic has it cut only if the socket cannot take it whole.
+	Atomic bool
 
 	table    Table
-	pieces   [][]byte
+	pieces   []piece
 	open     encoder // the last piece
+	objects  int     // in that
 	messages uint32
 	err      error
+}
+
+// piece is messages that must be in one transaction.
+type piece struct {
+	data    []byte
+	objects int  // about as many as it makes events
+	last    bool // of its transaction
 }
 
 // NewBatch returns an empty Batch.
 func NewBatch(table Table) *Batch { return &Batch{table: table} }
 
-// Empty reports whether the Batch has no change.
-func (b *Batch) Empty() bool { return b.messages == 0 }
-
 // mayCut marks a place where the table is in a state fit for packets.
 func (b *Batch) mayCut() {
 	if len(b.open) >= pieceSize {
-		b.pieces, b.open = append(b.pieces, slices.Clone(b.open)), b.open[:0]
+		b.endPiece()
 	}
 }
 
-func (b *Batch) all() [][]byte { return append(slices.Clip(b.pieces), b.open) }
-
-func (b *Batch) size() (size int) {
-	for _, piece := range b.all() {
-		size += len(piece)
+// Cut ends a transaction here.
+func (b *Batch) Cut() {
+	if b.endPiece(); len(b.pieces) > 0 {
+		b.pieces[len(b.pieces)-1].last = true
 	}
-	return size
+}
+
+func (b *Batch) endPiece() {
+	if len(b.open) > 0 {
+		b.pieces = append(b.pieces, piece{data: slices.Clone(b.open), objects: b.objects})
+		b.open, b.objects = b.open[:0], 0
+	}
+}
+
+func (b *Batch) all() []piece {
+	if len(b.open) == 0 {
+		return b.pieces
+	}
+	return append(slices.Clip(b.pieces), piece{data: b.open, objects: b.objects})
 }
 
 // message appends a message. In all kinds, the first attribute is the table.
 func (b *Batch) message(operation, flags uint16, attributes func(*encoder)) {
 	b.messages++
+	b.objects++
 	b.open.message(unix.NFNL_SUBSYS_NFTABLES<<8|operation, flags, b.messages, nfnetlink.Protocol(b.table.Family), 0, func() {
 		b.open.name(unix.NFTA_TABLE_NAME, b.table.Name)
 		attributes(&b.open)
@@ -137,6 +157,7 @@ func (b *Batch) SetRules(chain string, rules []ruleset.Rule) {
 		})
 	}
 	b.Changes += len(rules)
+	b.objects += len(rules) // It is taken to have had as many.
 	b.mayCut()
 }
 
@@ -265,6 +286,7 @@ func (b *Batch) elementList(operation uint16, set *ruleset.Set, count int, eleme
 		flags = create
 	}
 	b.Changes += count
+	b.objects += count
 	b.message(operation, flags, func(e *encoder) {
 		e.name(unix.NFTA_SET_ELEM_LIST_SET, set.Name)
 		e.nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, func() {

@@ -43,7 +43,7 @@ func (r *Reader) dump(operation uint8, visit func(nfnetlink.Attrs), attributes .
 		case errors.Is(err, unix.ENOENT):
 			return false, nil
 		case err != nil:
-			return false, fmt.Errorf("read the %s nftables table %s: %w", r.table.Family, r.table.Name, err)
+			return false, r.cannotRead(err)
 		case a.Name(unix.NFTA_TABLE_NAME) == r.table.Name:
 			visit(a)
 		}
@@ -52,12 +52,40 @@ func (r *Reader) dump(operation uint8, visit func(nfnetlink.Attrs), attributes .
 	return interrupted, nil
 }
 
+// get reads one object. It returns nil if there is none.
+func (r *Reader) get(operation uint8, attributes ...[]byte) (nfnetlink.Attrs, error) {
+	reply, err := r.conn.Get(r.request(operation, 0, attributes...), make([]byte, 4096))
+	switch {
+	case errors.Is(err, unix.ENOENT):
+		return nil, nil
+	case err != nil:
+		return nil, r.cannotRead(err)
+	}
+	return nfnetlink.Attributes(reply), nil
+}
+
+func (r *Reader) cannotRead(err error) error {
+	return fmt.Errorf("read the %s nftables table %s: %w", r.table.Family, r.table.Name, err)
+}
+
+// State reports whether the table exists, and whether it is active: there, and not dormant.
+func (r *Reader) State() (exists, active bool, err error) {
+	a, err := r.get(unix.NFT_MSG_GETTABLE)
+	return a != nil, a != nil && a.Uint32(unix.NFTA_TABLE_FLAGS)&unix.NFT_TABLE_F_DORMANT == 0, err
+}
+
+// Chain reads one chain's definition.
+func (r *Reader) Chain(name string) (chain ListedChain, exists bool, err error) {
+	a, err := r.get(unix.NFT_MSG_GETCHAIN, nfnetlink.String(unix.NFTA_CHAIN_NAME, name))
+	return listedChain(a), a != nil, err
+}
+
 // Listing has a table's chains and named sets, without their contents.
 type Listing struct {
 	// Active is false for a table that is missing or dormant.
-	Active bool
-	Chains map[string]ListedChain
-	Sets   map[string]Shape
+	Exists, Active bool
+	Chains         map[string]ListedChain
+	Sets           map[string]Shape
 }
 
 // ListedChain is a chain's definition.
@@ -74,14 +102,14 @@ type ListedChain struct {
 func (r *Reader) List() (Listing, error) {
 	const attempts = 3
 	l := Listing{Chains: map[string]ListedChain{}, Sets: map[string]Shape{}}
-	exists := false
+	var err error
+	if l.Exists, l.Active, err = r.State(); !l.Exists {
+		return l, err
+	}
 	visitors := []struct {
 		operation uint8
 		visit     func(nfnetlink.Attrs)
 	}{
-		{unix.NFT_MSG_GETTABLE, func(a nfnetlink.Attrs) {
-			exists, l.Active = true, a.Uint32(unix.NFTA_TABLE_FLAGS)&unix.NFT_TABLE_F_DORMANT == 0
-		}},
 		{unix.NFT_MSG_GETCHAIN, func(a nfnetlink.Attrs) { l.Chains[a.Name(unix.NFTA_CHAIN_NAME)] = listedChain(a) }},
 		{unix.NFT_MSG_GETSET, func(a nfnetlink.Attrs) {
 			if a.Uint32(unix.NFTA_SET_FLAGS)&unix.NFT_SET_ANONYMOUS == 0 {
@@ -91,13 +119,9 @@ func (r *Reader) List() (Listing, error) {
 	}
 	for _, v := range visitors {
 		for again, i := true, 0; again && i < attempts; i++ {
-			var err error
 			if again, err = r.dump(v.operation, v.visit); err != nil {
 				return l, err
 			}
-		}
-		if !exists {
-			break
 		}
 	}
 	return l, nil
@@ -177,18 +201,26 @@ func uint64Of(payload []byte) uint64 {
 	return binary.BigEndian.Uint64(payload)
 }
 
-// Counters reads the counter of one element. It returns nil if there is none.
-func (r *Reader) Counters(set, key string) (*report.Counters, error) {
+// element reads one element. It returns nil if there is none.
+func (r *Reader) element(set, key string) (nfnetlink.Attrs, error) {
 	var e encoder
 	e.name(unix.NFTA_SET_ELEM_LIST_SET, set)
 	e.nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, func() {
 		e.nested(unix.NFTA_LIST_ELEM, func() { e.key(key) })
 	})
-	reply, err := r.conn.Get(r.request(unix.NFT_MSG_GETSETELEM, 0, e), make([]byte, 4096))
-	if errors.Is(err, unix.ENOENT) {
-		return nil, nil
-	}
-	element := nfnetlink.Attrs(nfnetlink.Attributes(reply)).Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).Get(unix.NFTA_LIST_ELEM)
+	a, err := r.get(unix.NFT_MSG_GETSETELEM, e)
+	return a.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).Get(unix.NFTA_LIST_ELEM), err
+}
+
+// Has reports whether a set has a key.
+func (r *Reader) Has(set, key string) (bool, error) {
+	element, err := r.element(set, key)
+	return element != nil, err
+}
+
+// Counters reads the counter of one element. It returns nil if there is none.
+func (r *Reader) Counters(set, key string) (*report.Counters, error) {
+	element, err := r.element(set, key)
 	counter := element.Get(unix.NFTA_SET_ELEM_EXPR).Get(unix.NFTA_EXPR_DATA)
 	if err != nil || counter == nil {
 		return nil, err
