@@ -54,6 +54,8 @@ type Request struct {
 	To       netip.AddrPort
 	// From is the source address; the routes choose if it is zero.
 	From netip.Addr
+	// FromPort is the source port; the next in turn is taken if it is zero.
+	FromPort uint16
 	// Timeout replaces the default waits for the handshake and the answer.
 	Timeout time.Duration
 }
@@ -92,6 +94,8 @@ type Flow struct {
 	fd      int
 	request Request
 	base    Result
+	// connecting is when a handshake began that has not ended yet.
+	connecting time.Time
 }
 
 // Ask makes one request from a new source port. It never retries.
@@ -111,14 +115,19 @@ func (ns *Namespace) Open(request Request) (*Flow, Result) {
 	if err := ns.bind(f); err != nil {
 		return f, f.result(Failed, err)
 	}
-	if outcome, err := f.connect(); err != nil {
-		return f, f.result(outcome, err)
+	switch err := f.connect(); {
+	case errors.Is(err, unix.EINPROGRESS):
+		return f, f.await(request.Timeout)
+	case err != nil:
+		return f, f.unconnected(err)
 	}
-	if request.Protocol == UDP {
-		return f, f.Ask()
-	}
-	return f, f.receive()
+	return f, f.Ask()
 }
+
+// KeepWaiting gives more time to a request that was Lost to os.ErrDeadlineExceeded.
+// It asks nothing again, and a repeated SYN still counts as a loss. So if the
+// request is Served now, it was only late.
+func (f *Flow) KeepWaiting(limit time.Duration) Result { return f.await(limit) }
 
 // Ask makes one more request on the flow.
 func (f *Flow) Ask() Result {
@@ -128,7 +137,7 @@ func (f *Flow) Ask() Result {
 			return f.broken(err)
 		}
 	}
-	return f.receive()
+	return f.await(f.request.Timeout)
 }
 
 // Close resets a TCP connection, so that neither side keeps any state.
@@ -164,6 +173,9 @@ func (f *Flow) socket() (err error) {
 
 func (ns *Namespace) bind(f *Flow) (err error) {
 	from := cmp.Or(f.request.From, everything(f.request.To.Addr()).Addr())
+	if f.request.FromPort != 0 {
+		return unix.Bind(f.fd, Sockaddr(netip.AddrPortFrom(from, f.request.FromPort)))
+	}
 	for range sourcePorts {
 		port := firstSourcePort + ns.lastPort.Add(1)%sourcePorts
 		if err = unix.Bind(f.fd, Sockaddr(netip.AddrPortFrom(from, uint16(port)))); !errors.Is(err, unix.EADDRINUSE) {
@@ -173,27 +185,44 @@ func (ns *Namespace) bind(f *Flow) (err error) {
 	return err
 }
 
-func (f *Flow) connect() (Outcome, error) {
+func (f *Flow) connect() error {
 	start := time.Now()
 	err := unix.Connect(f.fd, Sockaddr(f.request.To))
 	if name, err := unix.Getsockname(f.fd); err == nil {
 		f.base.Client = AddrPort(name)
 	}
 	if errors.Is(err, unix.EINPROGRESS) {
-		err = f.handshake()
-		f.base.Handshake = time.Since(start)
+		f.connecting = start
 	}
-	switch {
-	case errors.Is(err, unix.ECONNREFUSED):
-		return Refused, err
-	case errors.Is(err, unix.ECONNRESET), errors.Is(err, unix.EPIPE):
-		return Closed, err
-	}
-	return Lost, err
+	return err
 }
 
-func (f *Flow) handshake() error {
-	if err := Await(f.fd, unix.POLLOUT, cmp.Or(f.request.Timeout, handshakeTimeout)); err != nil {
+// await waits for the handshake, if one is under way, and then for an answer.
+// A limit of zero stands for the default of each.
+func (f *Flow) await(limit time.Duration) Result {
+	if !f.connecting.IsZero() {
+		err := f.handshake(cmp.Or(limit, handshakeTimeout))
+		f.base.Handshake = time.Since(f.connecting)
+		if err != nil {
+			return f.unconnected(err)
+		}
+		f.connecting = time.Time{}
+	}
+	return f.receive(cmp.Or(limit, answerTimeout))
+}
+
+func (f *Flow) unconnected(err error) Result {
+	switch {
+	case errors.Is(err, unix.ECONNREFUSED):
+		return f.result(Refused, err)
+	case errors.Is(err, unix.ECONNRESET), errors.Is(err, unix.EPIPE):
+		return f.result(Closed, err)
+	}
+	return f.result(Lost, err)
+}
+
+func (f *Flow) handshake(limit time.Duration) error {
+	if err := Await(f.fd, unix.POLLOUT, limit); err != nil {
 		// An ICMP error that arrives during the connect call itself is only noted:
 		// an application would still have to wait for the second SYN.
 		if errno, _ := unix.GetsockoptInt(f.fd, unix.SOL_SOCKET, unix.SO_ERROR); unix.Errno(errno) == unix.ECONNREFUSED {
@@ -217,8 +246,8 @@ func (f *Flow) handshake() error {
 	return err
 }
 
-func (f *Flow) receive() Result {
-	if err := Await(f.fd, unix.POLLIN, cmp.Or(f.request.Timeout, answerTimeout)); err != nil {
+func (f *Flow) receive(limit time.Duration) Result {
+	if err := Await(f.fd, unix.POLLIN, limit); err != nil {
 		return f.result(Lost, err)
 	}
 	line := make([]byte, 256)

@@ -7,8 +7,11 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -21,6 +24,8 @@ type Server struct {
 	cancel context.CancelFunc
 	bound  []boundSocket
 	once   sync.Once
+	// probeAfter is a time.Duration; see ProbeIdleClients.
+	probeAfter atomic.Int64
 }
 
 type boundSocket struct {
@@ -42,6 +47,14 @@ func (ns *Namespace) Serve(ports ...int32) (*Server, error) {
 	}
 	return s, nil
 }
+
+// ProbeIdleClients makes the server repeat its answer on each new TCP connection
+// whenever that has been idle so long. A client that has gone answers with a reset.
+//
+// Without that, a connection whose reset was lost stays open for good, and the
+// next one with the same addresses and ports loses its first SYN to it. TCP's own
+// keep-alive would do the same, but not in less than a second.
+func (s *Server) ProbeIdleClients(after time.Duration) { s.probeAfter.Store(int64(after)) }
 
 // Close frees the ports and ends all connections.
 func (s *Server) Close() {
@@ -108,7 +121,10 @@ func (s *Server) answerStream(conn net.Conn) {
 		if _, err := conn.Write(answer); err != nil {
 			return
 		}
-		if _, err := conn.Read(question); err != nil {
+		if idle := time.Duration(s.probeAfter.Load()); idle > 0 {
+			_ = conn.SetReadDeadline(time.Now().Add(idle)) // On a closed connection the read fails too.
+		}
+		if _, err := conn.Read(question); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 			return
 		}
 	}

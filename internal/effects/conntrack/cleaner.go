@@ -4,7 +4,8 @@
 // NAT rules see only a flow's first packet. A UDP flow, or a TCP connect that is
 // still retrying, therefore keeps going to an endpoint that has left, or to none
 // if it began before the rules. Deleting its entry lets the rules decide again.
-// TCP entries that have seen a reply, and other protocols, are never touched.
+// Other protocols are never touched, and a TCP entry that has seen a reply only
+// if it leads past a NodePort's rules to a socket that is gone.
 package conntrack
 
 import (

@@ -6,7 +6,6 @@ import (
 
 	"github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink/nl"
-	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/host/nfnetlink"
 )
@@ -21,6 +20,7 @@ const (
 	filterProtoNum     = 1 << 3
 	filterProtoDstPort = 1 << 5
 	statusSeenReply    = 1 << 1
+	statusDstNAT       = 1 << 5
 )
 
 // flow is what matters of an entry.
@@ -31,11 +31,12 @@ type flow struct {
 	replied  bool
 }
 
-// filter selects entries in the kernel; for TCP, only unreplied ones. Kernels
-// before 5.8 ignore it, and before 5.15 the part about replies.
+// filter selects entries in the kernel. Kernels before 5.8 ignore it, and before
+// 5.15 the part about the status.
 type filter struct {
 	protocol uint8
 	port     uint16 // 0: any.
+	without  uint32 // Status bits that must not be set.
 }
 
 func (f filter) encode() ([]byte, error) {
@@ -57,9 +58,9 @@ func (f filter) encode() ([]byte, error) {
 		e.Bytes(ctaFilterOrigFlags, binary.NativeEndian.AppendUint32(nil, flags))
 		return nil
 	})
-	if f.protocol == unix.IPPROTO_TCP {
+	if f.without != 0 {
 		e.Uint32(nl.CTA_STATUS, 0)
-		e.Uint32(ctaStatusMask, statusSeenReply)
+		e.Uint32(ctaStatusMask, f.without)
 	}
 	return e.Encode()
 }
@@ -80,6 +81,11 @@ func (a attrs) flow() (flow, bool) {
 		return flow{}, false
 	}
 	return flow{protocol[0], dst, backend, binary.BigEndian.Uint32(status)&statusSeenReply != 0}, true
+}
+
+// client decodes where an entry's first packet came from.
+func (a attrs) client() netip.AddrPort {
+	return a.get(nl.CTA_TUPLE_ORIG).addrPort(nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT)
 }
 
 // addrPort decodes one end of a tuple.

@@ -30,7 +30,7 @@ func (a attrs) entry() (Entry, bool) {
 	state := a.get(nl.CTA_PROTOINFO).get(nl.CTA_PROTOINFO_TCP).get(nl.CTA_PROTOINFO_TCP_STATE)
 	return Entry{
 		Protocol: f.protocol, Destination: f.dst, Backend: f.backend, Replied: f.replied,
-		Client: a.get(nl.CTA_TUPLE_ORIG).addrPort(nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT),
+		Client: a.client(),
 		Closed: len(state) == 1 && state[0] >= nl.TCP_CONNTRACK_LAST_ACK && state[0] <= nl.TCP_CONNTRACK_CLOSE,
 	}, ok
 }

@@ -216,13 +216,14 @@ func (s *state) filters() []filter {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	var (
-		tcp bool
-		udp []filter
+		tcp, tcpNodePort bool
+		udp              []filter
 	)
 	cover := func(f Frontend) {
+		one := filter{protocol: f.Protocol, port: f.Port}
 		if f.Protocol == unix.IPPROTO_TCP {
-			tcp = true
-		} else if one := (filter{f.Protocol, f.Port}); len(udp) <= maxPortFilters && !slices.Contains(udp, one) {
+			tcp, tcpNodePort = true, tcpNodePort || !f.Addr.IsValid()
+		} else if len(udp) <= maxPortFilters && !slices.Contains(udp, one) {
 			udp = append(udp, one)
 		}
 	}
@@ -237,19 +238,24 @@ func (s *state) filters() []filter {
 	if len(udp) > maxPortFilters {
 		udp = []filter{{protocol: unix.IPPROTO_UDP}}
 	}
+	var all []filter
 	if tcp {
-		return append([]filter{{protocol: unix.IPPROTO_TCP}}, udp...)
+		all = append(all, filter{protocol: unix.IPPROTO_TCP, without: statusSeenReply})
 	}
-	return udp
+	if tcpNodePort && !s.rescanAt.IsZero() {
+		all = append(all, filter{protocol: unix.IPPROTO_TCP, without: statusDstNAT})
+	}
+	return append(all, udp...)
 }
 
-// stale reports whether the flow's entry should go.
+// stale reports whether the flow's entry should go. That of an answered TCP
+// connection stays all the same while the node has its socket.
 func (s *state) stale(f flow) bool {
-	if f.protocol == unix.IPPROTO_TCP && f.replied {
-		return false
-	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if f.protocol == unix.IPPROTO_TCP && f.replied {
+		return !s.rescanAt.IsZero() && s.bypassesNodePort(f)
+	}
 	keep, drop := s.judge(Frontend{f.protocol, f.dst.Addr(), f.dst.Port()}, f)
 	if !keep && s.nodeAddrs[nodeAddrKey(f.dst.Addr())] {
 		var dropNodePort bool
@@ -257,6 +263,20 @@ func (s *state) stale(f flow) bool {
 		drop = drop || dropNodePort
 	}
 	return drop && !keep
+}
+
+// bypassesNodePort reports whether the node itself answered a flow to a NodePort.
+//
+// A held port does that while the rules are missing, and then resets the connection.
+// If the last rule that needs conntrack has gone by then, the kernel does not see
+// the reset. The entry stays for days, and leads the next connection from the same
+// address and port past the rules.
+func (s *state) bypassesNodePort(f flow) bool {
+	if f.backend != f.dst || !s.nodeAddrs[nodeAddrKey(f.dst.Addr())] {
+		return false
+	}
+	serving, live := s.serving[Frontend{Protocol: f.protocol, Port: f.dst.Port()}]
+	return live && !model.Contains(serving, f.backend)
 }
 
 // judge gives one frontend's view of a flow. It may have none.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -53,9 +54,11 @@ func (t *table) sweep(ctx context.Context, filters []filter, stale func(flow) bo
 	if err := t.open(); err != nil {
 		return 0, fmt.Errorf("open a conntrack socket: %w", err)
 	}
+	// The socket table is slow to read, and few sweeps need it.
+	open := sync.OnceValues(openConnections)
 	for _, f := range filters {
 		err := t.dump(ctx, f, func(e attrs) error {
-			gone, err := t.deleteIf(e, stale)
+			gone, err := t.deleteIf(e, stale, open)
 			if gone {
 				deleted++
 			}
@@ -85,7 +88,7 @@ func (t *table) dump(ctx context.Context, f filter, visit func(attrs) error) err
 }
 
 // deleteIf deletes the entry if it is stale, and reports whether it did.
-func (t *table) deleteIf(e attrs, stale func(flow) bool) (bool, error) {
+func (t *table) deleteIf(e attrs, stale func(flow) bool, open func() (connections, error)) (bool, error) {
 	f, ok := e.flow()
 	if !ok || !stale(f) {
 		return false, nil
@@ -100,6 +103,15 @@ func (t *table) deleteIf(e attrs, stale func(flow) bool) (bool, error) {
 			return false, unlessGone("read", err)
 		}
 		if f, ok = e.flow(); !ok || !stale(f) {
+			return false, nil
+		}
+	}
+	if f.protocol == unix.IPPROTO_TCP && f.replied {
+		local, err := open()
+		if err != nil {
+			t.log.V(2).Info("Cannot tell whether a connection is open, so its conntrack entry stays", "err", err)
+		}
+		if err != nil || local[connection{f.dst, e.client()}] {
 			return false, nil
 		}
 	}

@@ -1,0 +1,96 @@
+package e2e
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/sluice/sluice/test/lab"
+)
+
+// A reload of the firewall takes the nat rules first, and conntrack stops a moment
+// later, with the last rule that needs it. So it can see a connection to a held
+// port begin, and miss its end.
+func TestASourcePortThatWasUsedDuringAFlushWorksAfterIt(t *testing.T) {
+	scenario(t, func(w *world) {
+		web := w.exposed(ready(w.b1))
+		w.start("--iptables-sync-period=1s")
+		requests := nodePort(w.a, web).over(lab.TCP).requests()
+		if w.isSluice(w.a) {
+			w.awaitChecks(1) // The passes over conntrack at start would also do it.
+		}
+
+		w.whileFrozen(func() {
+			w.flushFrozen("flush chain TABLE services", "nat")
+			var flows []*lab.Flow
+			for i, request := range requests {
+				request.Timeout = 100 * time.Millisecond
+				flow, result := w.outside.Open(request)
+				w.Cleanup(flow.Close)
+				flows, requests[i].FromPort = append(flows, flow), result.Client.Port()
+				if w.isSluice(w.a) && !w.tracksAsEstablished(result.Client.Port()) {
+					w.Fatalf("%s did not reach the held port: it was %s", request, result)
+				}
+			}
+			w.flushFrozen("flush table TABLE", "mangle", "filter")
+			w.awaitConntrackOff()
+			for _, flow := range flows {
+				flow.Close()
+			}
+		})
+
+		w.await(w.outside, nodePort(w.a, web), masqueradedTo(w.b1))
+		for _, request := range requests {
+			// Asking cannot be repeated, as the first failure would end the entry.
+			err := lab.Eventually(w.Context(), patience, func() error {
+				if w.tracksAsEstablished(request.FromPort) {
+					return fmt.Errorf("the entry of port %d is still there", request.FromPort)
+				}
+				return nil
+			})
+			if result := w.outside.Ask(request); result.Outcome != lab.Served {
+				w.Errorf("%s was %s: %v", request, result, err)
+			}
+		}
+	})
+}
+
+// flushFrozen runs nft commands or flushes tables, whichever the backend has. It
+// leaves the xtables lock alone, which a frozen proxy may be holding.
+func (w *world) flushFrozen(nftCommands string, tables ...string) {
+	w.Helper()
+	if w.backend == lab.NFTables {
+		w.nft(nftCommands)
+		return
+	}
+	for _, family := range lab.Families {
+		cmd := w.a.Command(w.backend.Tool(family, "-restore"))
+		cmd.Env = append(cmd.Env, "XTABLES_LOCKFILE="+w.a.LockPath()+".other")
+		cmd.Stdin = strings.NewReader("*" + strings.Join(tables, "\nCOMMIT\n*") + "\nCOMMIT\n")
+		_, err := w.a.Output(cmd)
+		w.must(err)
+	}
+}
+
+func (w *world) tracksAsEstablished(sourcePort uint16) bool {
+	w.Helper()
+	entries, err := w.a.Run("conntrack", "-L", "-p", "tcp", "--sport", fmt.Sprint(sourcePort))
+	w.must(err)
+	return strings.Contains(entries, "ESTABLISHED")
+}
+
+// awaitConntrackOff waits until a connection through node a leaves no entry there.
+func (w *world) awaitConntrackOff() {
+	w.Helper()
+	for _, request := range at(w.a1.IPs, lab.TargetPort).over(lab.TCP).requests() {
+		w.eventually(func() error {
+			flow, result := w.outside.Open(request)
+			defer flow.Close()
+			if w.tracksAsEstablished(result.Client.Port()) {
+				return fmt.Errorf("%s is tracked", request)
+			}
+			return result.Err
+		})
+	}
+}
