@@ -6,7 +6,7 @@
 set -eu
 cd "$(dirname "$0")/.."
 
-hack/deps.sh iptables modules
+hack/deps.sh iptables tools modules
 KUBEBUILDER_ASSETS=$(hack/deps.sh apiserver)
 SLUICE_TEST_PROXY=${SLUICE_TEST_PROXY:-$PWD/bin/sluice}
 export KUBEBUILDER_ASSETS SLUICE_TEST_PROXY

@@ -24,11 +24,14 @@ var (
 	seed       = flag.Uint64("seed", 0, "seed of the run; 0 picks one")
 	duration   = flag.Duration("duration", 10*time.Second, "how long to inject faults; each kind is injected at least once regardless")
 	shortLived = flag.Int("services", 200, "how many short-lived Services to look for leaks with")
+
+	requestPause = flag.Duration("pause", 100*time.Millisecond, "the pause between two requests on one route")
 )
 
 // patience bounds every wait. It is far above what Sluice promises, since faults
 // pile up and the machine may be busy: this test judges outcomes, not speed.
-const patience = 3 * time.Minute
+// Many waits span a restart of the API server, for which the lab allows five minutes.
+const patience = 6 * time.Minute
 
 func TestMain(m *testing.M) {
 	lab.Enter()

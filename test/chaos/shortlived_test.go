@@ -41,12 +41,14 @@ func (w *world) liveAndDie(first, end int) {
 
 func (w *world) expectShortLived(i int, alive bool) {
 	request := lab.Request{To: lab.ParseIPs(shortLivedService(i).Spec.ClusterIP).Port(lab.IPv4, lab.ServicePort)}
+	request.Timeout = lateLimit // A lost SYN still fails it.
 	if !alive {
 		request.Timeout = glance / 10
 	}
 	for _, n := range w.nodes {
 		if result := n.client.Ask(request); (result.Outcome == lab.Served) != alive {
-			w.t.Fatalf("short-lived Service %d is %s on %s, want served=%t", i, result, n.Name, alive)
+			w.t.Fatalf("short-lived Service %d is %s on %s, want served=%t\n%s",
+				i, result, n.Name, alive, w.evidence(n, result.Client))
 		}
 	}
 }

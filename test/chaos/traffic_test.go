@@ -1,7 +1,9 @@
 package chaos
 
 import (
+	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"testing"
 	"time"
@@ -15,6 +17,9 @@ import (
 
 // glance is the timeout of a request that is repeated until it succeeds.
 const glance = 250 * time.Millisecond
+
+// lateLimit is how long an answer may still come once a request's time is up.
+const lateLimit = 30 * time.Second
 
 // route is one way to an untouched Service through one node's rules.
 type route struct {
@@ -101,8 +106,13 @@ func (n *node) flushedSince(family lab.Family, since time.Time) bool {
 	})
 }
 
-// excused is the outcome of a request that failed between a flush and its repair.
-const excused lab.Outcome = "failed during a flush"
+// Outcomes beside the lab's.
+const (
+	// excused is for a request that failed between a flush and its repair.
+	excused lab.Outcome = "failed during a flush"
+	// late is for one that ran out of time, and was then served without being sent again.
+	late lab.Outcome = "served late"
+)
 
 // traffic is a stream of new connections on every route.
 type traffic map[route]*lab.Traffic
@@ -110,38 +120,48 @@ type traffic map[route]*lab.Traffic
 func (w *world) startTraffic() traffic {
 	all := traffic{}
 	for _, n := range w.nodes {
-		w.must(n.allRoutesServe())
+		w.must(lab.Eventually(w.t.Context(), patience, n.allRoutesServe))
 		for _, r := range n.routes {
-			all[r] = lab.StartTraffic(100*time.Millisecond, func() lab.Result { return n.ask(r) })
+			all[r] = lab.StartTraffic(*requestPause, func() lab.Result { return w.ask(n, r) })
 		}
 	}
 	return all
 }
 
-func (n *node) ask(r route) lab.Result {
+func (w *world) ask(n *node, r route) lab.Result {
 	began := time.Now()
-	result := r.from.Ask(r.request)
-	switch {
-	case result.Outcome == lab.Served:
-	case n.flushedSince(lab.FamilyOf(r.request.To.Addr()), began):
-		result.Outcome = excused
-	default:
-		result.Err = fmt.Errorf("at %s: %w", stamp(began), result.Err)
+	flow, result := r.from.Open(r.request)
+	defer flow.Close()
+	if result.Outcome == lab.Served {
+		return result
 	}
+	if n.flushedSince(lab.FamilyOf(r.request.To.Addr()), began) {
+		result.Outcome = excused
+		return result
+	}
+	// A starved machine delays packets and loses none, so its answer still comes.
+	if errors.Is(result.Err, os.ErrDeadlineExceeded) {
+		if result = flow.KeepWaiting(lateLimit); result.Outcome == lab.Served {
+			w.t.Logf("%s %s was served only after %v", stamp(began), r, time.Since(began))
+			result.Outcome = late
+			return result
+		}
+	}
+	evidence := w.evidence(n, result.Client)
+	w.t.Errorf("%s %s on %s, from %s, was %s\n%s", stamp(began), r, n.Name, result.Client, result, evidence)
 	return result
 }
 
 func (all traffic) judge(t *testing.T) {
-	served, duringFlush := 0, 0
+	total := map[lab.Outcome]int{}
 	for r, stream := range all {
 		tally := stream.Stop()
-		served, duringFlush = served+tally.Outcomes[lab.Served], duringFlush+tally.Outcomes[excused]
-		if err := tally.Only(lab.Served, excused); err != nil {
-			t.Errorf("%s: %v", r, err)
+		for outcome, count := range tally.Outcomes {
+			total[outcome] += count
 		}
 		if tally.Outcomes[lab.Served] == 0 {
 			t.Errorf("%s: no request was served", r)
 		}
 	}
-	t.Logf("%d requests to untouched Services were served; %d failed between a flush and its repair", served, duringFlush)
+	t.Logf("requests to untouched Services: %v", total)
 }

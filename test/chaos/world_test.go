@@ -8,7 +8,9 @@ import (
 	"regexp"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	corev1 "k8s.io/api/core/v1"
@@ -26,6 +28,8 @@ type world struct {
 	nodes   []*node
 	// mark is the last number that settle wrote.
 	mark int32
+	// failures counts the requests that evidence was asked for.
+	failures atomic.Int32
 }
 
 // node is a lab node with its proxy, a pod that serves and one that asks.
@@ -89,12 +93,15 @@ func (w *world) newNode(labNode *lab.Node, backend lab.Backend) *node {
 	w.must(err)
 	n.server, err = n.AddPod(n.Name + "-server")
 	w.must(err)
-	_, err = n.server.Serve(lab.TargetPort)
+	server, err := n.server.Serve(lab.TargetPort)
 	w.must(err)
+	// A flush loses the resets of the connections that are open, on any node of their path.
+	server.ProbeIdleClients(20 * time.Millisecond)
 	n.client, err = n.AddPod(n.Name + "-client")
 	w.must(err)
 	n.options.PathFirst, err = n.wrapRestore()
 	w.must(err)
+	w.capture(n)
 	return n
 }
 
