@@ -19,7 +19,6 @@ import (
 	"github.com/sluice/sluice/internal/daemon/config"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/host/sysctl"
-	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/internal/source/api"
 	"github.com/sluice/sluice/internal/source/manifest"
 	"github.com/sluice/sluice/pkg/proxier"
@@ -126,7 +125,8 @@ func (d *Daemon) startSource(ctx context.Context) error {
 	if d.recorder, err = newRecorder(connection, s.NodeName); err != nil {
 		return fmt.Errorf("set up the API client for events: %w", err)
 	}
-	source.Restart, source.ServiceCIDRs = host.MayHaveServiceRules(), s.Config.Mode == plan.ModeNFTables
+	source.Restart = host.MayHaveServiceRules()
+	source.ServiceCIDRs, source.NodeAddresses = s.Behavior().GuardsClusterIPs(), s.Behavior().MakesAddressesLocal()
 	source.Register(d.registry)
 	d.sourceStatus = source.Status
 	d.spawn(ctx, source.Run)
@@ -167,6 +167,7 @@ func (d *Daemon) newProxier(ctx context.Context) (*proxier.Proxier, error) {
 	}
 	// The rules depend on tcp_be_liberal, so the sysctls come first. On a kernel
 	// without conntrack's netlink module they appear only with the proxier's probes.
+	warnAboutSysctls(ctx, d.applyModeSysctls())
 	sysctlErr := d.applyConntrack()
 	p, err := proxier.New(ctx, settings)
 	if err == nil && sysctlErr != nil {

@@ -12,11 +12,25 @@ import (
 
 // InitOnly writes the sysctls that an unprivileged daemon cannot.
 func (d *Daemon) InitOnly(ctx context.Context) {
-	err := d.applyConntrack()
+	err := errors.Join(d.applyConntrack(), d.applyModeSysctls())
 	if d.Settings.LocalhostNodePorts() {
 		err = errors.Join(err, d.Kernel.Set(sysctl.RouteLocalnet, 1))
 	}
 	warnAboutSysctls(ctx, err)
+}
+
+// applyModeSysctls writes those that kube-proxy does in this mode. It leaves IPv6
+// forwarding alone, which would make the node ignore router advertisements.
+func (d *Daemon) applyModeSysctls() (err error) {
+	if d.Settings.Behavior().EnablesForwarding {
+		err = d.Kernel.Set("net/ipv4/ip_forward", 1)
+	}
+	if d.Settings.StrictARP() {
+		// The node then answers and asks only with the addresses of the link itself.
+		err = errors.Join(err,
+			d.Kernel.Set("net/ipv4/conf/all/arp_ignore", 1), d.Kernel.Set("net/ipv4/conf/all/arp_announce", 2))
+	}
+	return err
 }
 
 // applyConntrack writes the conntrack sysctls. They exist only once the module is

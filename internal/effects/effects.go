@@ -1,5 +1,5 @@
 // Package effects is all that follows the rules on a node: held NodePorts,
-// health-check ports, conntrack entries and probes. It works from committed plans,
+// health-check ports, local routes, conntrack entries and probes. It works from committed plans,
 // on goroutines of its own, so that a slow socket call cannot stall the writes.
 package effects
 
@@ -15,6 +15,7 @@ import (
 	"github.com/sluice/sluice/internal/ask/health"
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/effects/conntrack"
+	"github.com/sluice/sluice/internal/host/localroute"
 	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
@@ -24,8 +25,11 @@ import (
 
 // Config configures one IP family's Effects.
 type Config struct {
-	Family ipfamily.Family
-	Holder *nodeport.Holder
+	Family   ipfamily.Family
+	Behavior plan.Behavior
+	Holder   *nodeport.Holder
+	// Firewall is nil if the data plane has all the rules.
+	Firewall Firewall
 	// ProxyHealthy is what health-check ports say of the proxy itself.
 	ProxyHealthy func() bool
 	// OnListenError is told when a health-check port cannot be bound.
@@ -34,6 +38,13 @@ type Config struct {
 	OnConntrackPass func(deleted int, took time.Duration, err error)
 	// OnServing is called when the effects of a commit that set no Service aside are in place.
 	OnServing func()
+}
+
+// Firewall keeps rules beside the data plane's.
+type Firewall interface {
+	Run(ctx context.Context)
+	// Follow does not block. It calls tried, which may be nil, after its next attempt to write.
+	Follow(p *plan.Plan, touched []plan.Frontend, tried func())
 }
 
 // Effects follows one IP family's rules. Its methods leave work for Run,
@@ -46,6 +57,7 @@ type Effects struct {
 	// The rest belongs to Run.
 	config      Config
 	held        heldPorts
+	local       localAddresses
 	healthPorts *health.Ports
 	flows       *conntrack.Cleaner
 	last        *plan.Plan // of the last commit; nil before the first
@@ -58,7 +70,7 @@ func New(ctx context.Context, config Config) *Effects {
 		network = "tcp6"
 	}
 	return &Effects{
-		wake: make(chan struct{}, 1), config: config,
+		wake: make(chan struct{}, 1), config: config, local: localAddresses{family: config.Family},
 		held:        heldPorts{holder: config.Holder, frontends: map[plan.Frontend]bool{}},
 		healthPorts: health.NewPorts(ctx, health.PortsConfig{Network: network, ProxyHealthy: config.ProxyHealthy, OnListenError: config.OnListenError}),
 		flows:       conntrack.New(ctx, conntrack.Config{Family: config.Family, OnPass: config.OnConntrackPass}),
@@ -74,6 +86,12 @@ func (e *Effects) Run(ctx context.Context) {
 	defer cleaner.Wait()
 	defer stopCleaning()
 	defer e.healthPorts.Close()
+	defer e.local.close()
+	if firewall := e.config.Firewall; firewall != nil {
+		var keeper sync.WaitGroup
+		keeper.Go(func() { firewall.Run(ctx) })
+		defer keeper.Wait()
+	}
 
 	retries := time.NewTicker(time.Second)
 	defer retries.Stop()
@@ -83,6 +101,9 @@ func (e *Effects) Run(ctx context.Context) {
 		case <-e.wake:
 		case <-retries.C:
 			e.healthPorts.Retry()
+			if e.config.Behavior.MakesAddressesLocal() {
+				e.local.maintain(ctx)
+			}
 		}
 		e.mu.Lock()
 		work := e.work
@@ -109,12 +130,16 @@ func (e *Effects) later(do func(context.Context)) {
 // and reset where they should be refused.
 func (e *Effects) Leaving(frontends []plan.Frontend) {
 	const limit = 500 * time.Millisecond
-	if !slices.ContainsFunc(frontends, holdable) {
+	local := e.config.Behavior.MakesAddressesLocal() && len(frontends) > 0
+	if !local && !slices.ContainsFunc(frontends, holdable) {
 		return
 	}
 	paused := make(chan struct{})
 	e.later(func(context.Context) {
 		e.held.pause(frontends)
+		if local && e.last != nil {
+			e.local.leave(e.last, frontends)
+		}
 		close(paused)
 	})
 	select {
@@ -152,11 +177,29 @@ func (e *Effects) follow(ctx context.Context, c *dataplane.Commit) {
 			klog.FromContext(ctx).Error(err, "NodePorts will not work on localhost")
 		}
 	}
+	e.routeAddresses(ctx, c)
 	e.cleanFlows(c)
 	e.serveHealthChecks(c)
 	e.held.follow(c.Plan, c.Touched)
-	if e.last = c.Plan; len(c.SetAside) == 0 {
-		e.config.OnServing()
+	e.last = c.Plan
+	var serving func()
+	if len(c.SetAside) == 0 {
+		serving = e.config.OnServing
+	}
+	if firewall := e.config.Firewall; firewall != nil {
+		firewall.Follow(c.Plan, c.Touched, serving)
+	} else if serving != nil {
+		serving()
+	}
+}
+
+func (e *Effects) routeAddresses(ctx context.Context, c *dataplane.Commit) {
+	if e.config.Behavior.MakesAddressesLocal() {
+		e.local.follow(ctx, c.Plan, c.Touched)
+	} else if e.last == nil {
+		if err := localroute.EndLease(e.config.Family); err != nil {
+			klog.FromContext(ctx).Error(err, "The addresses that the ipvs mode made local stay so until their lease ends")
+		}
 	}
 }
 
@@ -180,7 +223,7 @@ func (e *Effects) cleanFlows(c *dataplane.Commit) {
 
 func (e *Effects) serveHealthChecks(c *dataplane.Commit) {
 	addresses := c.Plan.Node.NodePorts.Only
-	if c.Plan.Node.NodePorts.All {
+	if c.Plan.Node.NodePorts.All || c.Plan.Node.NodePorts.Unrestricted {
 		addresses = []netip.Addr{e.config.Family.Unspecified()}
 	}
 	e.healthPorts.SetAddresses(addresses)

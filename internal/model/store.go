@@ -16,6 +16,7 @@ import (
 type Store struct {
 	Snapshot
 	slices cow.Map[Name, *Slice]
+	nodes  cow.Map[Name, *nodeAddresses]
 }
 
 // Snapshot is the part of a Store that is for reading. What it returns is
@@ -30,6 +31,8 @@ type Snapshot struct {
 	versions  report.Versions
 
 	apiServers []netip.AddrPort
+
+	nodeAddresses NodeAddresses
 
 	listedServices, listedSlices, listedNode bool
 }
@@ -61,7 +64,8 @@ func compareSlices(a, b *Slice) int {
 
 // NewStore returns an empty Store.
 func NewStore() *Store {
-	return &Store{slices: cow.New[Name, *Slice](CompareNames), Snapshot: Snapshot{
+	nodes := cow.New[Name, *nodeAddresses](CompareNames)
+	return &Store{slices: cow.New[Name, *Slice](CompareNames), nodes: nodes, Snapshot: Snapshot{
 		services: cow.New[Name, *Service](CompareNames), byService: cow.New[*Slice, struct{}](compareSlices),
 		unproxied: cow.New[Name, bool](CompareNames), ranges: cow.New[Name, *serviceCIDR](CompareNames), counts: map[ipfamily.Family]int{},
 	}}
@@ -94,6 +98,7 @@ func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 	if u.apiServers != nil {
 		s.apiServers, nodeChanged = u.apiServers, true
 	}
+	nodeChanged = s.applyNodeAddresses(u) || nodeChanged
 	s.versions = u.versionsAfter(s.versions)
 	s.listedServices = s.listedServices || u.allServices
 	s.listedSlices = s.listedSlices || u.allSlices
@@ -114,7 +119,7 @@ func (s *Store) trackUnproxied(u *Update) {
 	}
 }
 
-func apply[T Service | Slice | serviceCIDR](objects cow.Map[Name, *T], changes []change[T], complete bool, changed func(name Name, old, current *T)) {
+func apply[T Service | Slice | serviceCIDR | nodeAddresses](objects cow.Map[Name, *T], changes []change[T], complete bool, changed func(name Name, old, current *T)) {
 	if complete && objects.Len() > 0 {
 		missing := maps.Collect(objects.All())
 		for _, c := range changes {

@@ -16,16 +16,17 @@ type Update struct {
 	services []change[Service]
 	slices   []change[Slice]
 	ranges   []change[serviceCIDR]
+	nodes    []change[nodeAddresses]
 	node     *Node
 	versions report.Versions
 
 	apiServers []netip.AddrPort // nil for no change
 
-	allServices, allSlices, allRanges, hasNode bool
+	allServices, allSlices, allRanges, allNodes, hasNode bool
 }
 
 // change sets the named object, or deletes it if value is nil.
-type change[T Service | Slice | serviceCIDR] struct {
+type change[T Service | Slice | serviceCIDR | nodeAddresses] struct {
 	name  Name
 	value *T
 	// unproxied marks a Service that exists, and has no value because it gets no rules.
@@ -93,6 +94,10 @@ func (u *Update) Merge(other *Update) {
 	if other.allRanges {
 		u.ranges = nil
 	}
+	if other.allNodes {
+		u.nodes = nil
+	}
+	u.nodes, u.allNodes = append(u.nodes, other.nodes...), u.allNodes || other.allNodes
 	u.ranges, u.allRanges = append(u.ranges, other.ranges...), u.allRanges || other.allRanges
 	u.services = append(u.services, other.services...)
 	u.slices = append(u.slices, other.slices...)

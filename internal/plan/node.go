@@ -18,26 +18,16 @@ type Node struct {
 	NodePorts NodePortAddresses
 	// ServiceCIDRs are the ranges of ClusterIPs. They are known only with GuardsClusterIPs.
 	ServiceCIDRs []netip.Prefix
-	APIServers   APIServers
+	// Cluster has the addresses of all Nodes. They are known only with MakesAddressesLocal.
+	Cluster    model.NodeAddresses
+	APIServers APIServers
 }
-
-// The modes of kube-proxy.
-const (
-	ModeIPTables = "iptables"
-	ModeNFTables = "nftables"
-	ModeIPVS     = "ipvs"
-)
-
-// Modes lists them.
-var Modes = []string{ModeIPTables, ModeNFTables, ModeIPVS}
 
 // Policy is the part of a Node that can shape the rules of every Service. It is
 // comparable, so that a data plane can tell when to render them all again.
 type Policy struct {
 	Family ipfamily.Family
-	// Mode is one of Modes. It changes no frontend's verdict, only what becomes of
-	// other traffic, and how a data plane prepares for a rollback to kube-proxy.
-	Mode          string
+	Behavior
 	MasqueradeAll bool
 	MasqueradeBit int
 	Pods          Detector
@@ -45,11 +35,6 @@ type Policy struct {
 	// LocalhostNodePorts serves NodePorts on 127.0.0.0/8, and guards that range.
 	LocalhostNodePorts bool
 }
-
-// GuardsClusterIPs reports whether a ClusterIP's other ports should be refused,
-// and unused addresses in the ServiceCIDRs dropped, as in kube-proxy's nftables
-// mode. Only the nftables data plane does so.
-func (p Policy) GuardsClusterIPs() bool { return p.Mode == ModeNFTables }
 
 // Detector tells traffic from pods, by its source or by the interface that it
 // came in on. The zero Detector cannot tell.
@@ -74,6 +59,16 @@ func (d Detector) IsPod(source netip.Addr, arrival string) bool {
 type NodePortAddresses struct {
 	All  bool
 	Only []netip.Addr
+	// Unrestricted says that Only stands for All. Health-check ports then still listen on any address.
+	Unrestricted bool
+}
+
+// ListNodePorts names each address that serves NodePorts. That is needed where the
+// kernel takes the addresses of Services for the node's own.
+func (n *Node) ListNodePorts() {
+	if n.NodePorts.All {
+		n.NodePorts = NodePortAddresses{Only: n.NodePortList(), Unrestricted: true}
+	}
 }
 
 // IsLocal reports whether an address is the node's own.

@@ -89,6 +89,7 @@ func NewPlanner(c Options) (*Planner, error) {
 // Plan returns one family's plan for a node with these addresses, without probes.
 func (s *Planner) Plan(objects model.Snapshot, family ipfamily.Family, addresses []netip.Addr) *Plan {
 	p := New(s.Node(family, objects.Node(), model.AddrsOf(addresses, family)))
+	p.Node.Cluster = objects.NodeAddresses()
 	for name := range objects.Names() {
 		p.Set(name, s.Resolve(objects.Entry(name), p.Node.Viewpoint, nil))
 	}
@@ -100,7 +101,7 @@ func (s *Planner) Policy(family ipfamily.Family) Policy {
 	cidrs := model.PrefixesOf(s.nodePortCIDRs, ipfamily.IPv4)
 	coversLoopback := len(cidrs) == 0 && !s.nodePortPrimary || model.Covers(cidrs, localhost)
 	return Policy{
-		Family: family, Mode: s.Mode, MasqueradeAll: s.MasqueradeAll, MasqueradeBit: s.MasqueradeBit,
+		Family: family, Behavior: BehaviorOf(s.Mode), MasqueradeAll: s.MasqueradeAll, MasqueradeBit: s.MasqueradeBit,
 		LocalhostNodePorts: s.LocalhostNodePorts && family == ipfamily.IPv4 && coversLoopback,
 	}
 }
@@ -123,6 +124,9 @@ func (s *Planner) Node(family ipfamily.Family, object *model.Node, addresses []n
 		n.Pods.Prefix = first(model.PrefixesOf(s.ClusterCIDRs, family)).Masked()
 	}
 	n.NodePorts = s.nodePortAddresses(n.Policy, addresses)
+	if n.MakesAddressesLocal() {
+		n.ListNodePorts()
+	}
 	return n
 }
 

@@ -66,7 +66,7 @@ func (p *Plan) Verdict(conn Connection) Verdict {
 	claim, ok := p.Winner(conn.Frontend)
 	switch n := &p.Node; {
 	case !ok || claim.Kind == HealthCheck:
-		return Verdict{Reason: NoSuchFrontend}
+		return Verdict{Action: p.unserved(conn.Frontend), Reason: NoSuchFrontend}
 	case claim.Kind == NodePort && conn.To.IsValid() && !n.ServesNodePorts(conn.To):
 		return Verdict{Reason: NotOnThisAddress}
 	case len(claim.Port.Cluster) == 0:
@@ -85,6 +85,7 @@ func (p Policy) forward(claim Claim, from Client) Verdict {
 	case claim.Kind == ClusterIP:
 		// Replies to anyone but a pod might not come back through this node.
 		v.LocalOnly, v.Masquerade = claim.LocalPolicy(), p.MasqueradeAll || p.Pods.CanTell() && !fromPod
+		v.Masquerade = v.Masquerade || from.Node && p.MarksNode()
 	case !claim.LocalPolicy():
 		v.Masquerade = true
 	case fromPod, from.Node:
@@ -92,7 +93,7 @@ func (p Policy) forward(claim Claim, from Client) Verdict {
 		// would have found a node with endpoints.
 		v.Masquerade = !fromPod
 	default:
-		v.LocalOnly = true
+		v.LocalOnly = !p.SendsAllToCluster(len(claim.Port.Local))
 	}
 	if v.LocalOnly {
 		if v.Endpoints = claim.Port.Local; len(v.Endpoints) == 0 {

@@ -119,8 +119,15 @@ func (w *Writer) adoptJumps(table string, s snapshot, outdated map[Chain]bool) {
 	_, readBefore := w.watch.lastRead[table]
 	for _, j := range w.jumpsIn(table) {
 		if present := s.jumps[j]; !outdated[j.From] {
+			if j.Last {
+				w.places[j], _ = placeLast(j, s.chains[j.From.Name])
+			}
 			if !present && !w.missing[j] && readBefore {
-				w.watch.found = append(w.watch.found, Drift{Chain: j.From, What: "lost its jump to " + j.target().Name, Kind: JumpLost})
+				what := "lost its jump to "
+				if w.places[j].copies > 0 {
+					what = "no longer ends with its jump to "
+				}
+				w.watch.found = append(w.watch.found, Drift{Chain: j.From, What: what + j.target().Name, Kind: JumpLost})
 			}
 			mark(w.missing, j, !present)
 		}

@@ -169,7 +169,7 @@ func (s *session) confirm(st step) {
 	have := s.have[st.chain]
 	switch st.action {
 	case insertJump:
-		delete(s.missing, Jump{st.chain, st.rules[0]})
+		delete(s.missing, Jump{st.chain, st.rules[0], st.place.last})
 		return
 	case create:
 		s.foreign[st.chain] = true

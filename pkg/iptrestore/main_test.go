@@ -30,7 +30,10 @@ type fixture struct {
 var (
 	top   = Chain{"nat", "T-TOP"}
 	gate  = Chain{"filter", "T-GATE"}
-	jumps = []Jump{{Chain{"nat", "OUTPUT"}, `-m comment --comment "a b" -j T-TOP`}, {Chain{"filter", "OUTPUT"}, "-j T-GATE"}}
+	jumps = []Jump{
+		{From: Chain{"nat", "OUTPUT"}, Rule: `-m comment --comment "a b" -j T-TOP`},
+		{From: Chain{"filter", "OUTPUT"}, Rule: "-j T-GATE"},
+	}
 )
 
 func nat(name string) Chain { return Chain{"nat", name} }

@@ -72,7 +72,7 @@ func (w *Writer) change(chain Chain) step {
 
 func (w *Writer) planJumps() []step {
 	missing := filter(w.config.Jumps, func(j Jump) bool { return w.missing[j] })
-	return jumpSteps(missing, func(target Chain) bool { return w.owns(target) || w.foreign[target] })
+	return jumpSteps(missing, w.places, func(target Chain) bool { return w.owns(target) || w.foreign[target] })
 }
 
 // calleesFirst orders the dirty chains so that each follows all that it jumps

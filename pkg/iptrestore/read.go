@@ -63,7 +63,9 @@ func (s snapshot) withNames(names []string) snapshot {
 func (k *Kernel) findJumps(ctx context.Context, jumps []Jump, s snapshot) (present map[Jump]bool, err error) {
 	present = map[Jump]bool{}
 	for _, j := range jumps {
-		if !s.opaque[j.From.Name] {
+		if j.Last && !s.opaque[j.From.Name] {
+			_, present[j] = placeLast(j, s.chains[j.From.Name])
+		} else if !s.opaque[j.From.Name] {
 			present[j] = slices.ContainsFunc(s.chains[j.From.Name], func(rule string) bool { return sameJump(rule, j.Rule) })
 		} else if present[j], err = k.driver.findJump(ctx, j); err != nil {
 			break

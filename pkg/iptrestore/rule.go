@@ -26,6 +26,9 @@ func compareChains(a, b Chain) int {
 type Jump struct {
 	From Chain
 	Rule string
+	// Last is for a jump that must not hide other programs' rules. It is kept behind
+	// every rule that may stop a packet, but ahead of one that stops all.
+	Last bool
 }
 
 var chainName = regexp.MustCompile(`^\w[\w.:/-]{0,27}$`)

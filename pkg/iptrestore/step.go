@@ -14,18 +14,19 @@ const (
 	replace     action = iota // create or empty the chain, then append the rules
 	appendRules               // to a chain that exists
 	deleteRules               // by their text
-	insertJump                // first in a shared chain
+	insertJump                // in a shared chain
 	create                    // a chain that is not ours, and so must not be emptied
 	remove                    // an empty chain
 )
 
-var commands = [...]string{replace: "-A ", appendRules: "-A ", deleteRules: "-D ", insertJump: "-I "}
+var commands = [...]string{replace: "-A ", appendRules: "-A ", deleteRules: "-D "}
 
 // step is one change to one chain.
 type step struct {
 	chain  Chain
 	action action
 	rules  []string
+	place  place // of insertJump
 	// phase separates commits: steps that are next to each other and have the
 	// same table and phase may commit together.
 	phase uint8
@@ -76,6 +77,10 @@ func writeSteps(to io.Writer, steps []step) error {
 				line("-N ", s.chain.Name)
 			case remove:
 				line("-X ", s.chain.Name)
+			case insertJump:
+				for _, command := range s.place.commands(s.chain.Name, s.rules[0]) {
+					line(command)
+				}
 			default:
 				for _, rule := range s.rules {
 					line(commands[s.action], s.chain.Name, " ", rule)
@@ -110,20 +115,24 @@ func Render(w io.Writer, chains map[Chain][]string, jumps []Jump) error {
 		}
 		steps = append(steps, step{chain: chain, action: replace, rules: chains[chain]})
 	}
-	steps = append(steps, jumpSteps(jumps, func(c Chain) bool { _, ok := chains[c]; return ok })...)
+	steps = append(steps, jumpSteps(jumps, nil, func(c Chain) bool { _, ok := chains[c]; return ok })...)
 	slices.SortStableFunc(steps, func(a, b step) int { return compareChains(Chain{Table: a.chain.Table}, Chain{Table: b.chain.Table}) })
 	return writeSteps(w, steps)
 }
 
 // jumpSteps inserts jumps, and first creates the targets that do not exist.
-func jumpSteps(jumps []Jump, exists func(Chain) bool) []step {
+func jumpSteps(jumps []Jump, places map[Jump]place, exists func(Chain) bool) []step {
 	var steps []step
-	for _, j := range jumps {
+	// The place of a Last jump counts the rules as they were read.
+	last := filter(jumps, func(j Jump) bool { return j.Last })
+	for _, j := range append(last, filter(jumps, func(j Jump) bool { return !j.Last })...) {
 		target := j.target()
 		if !exists(target) && !slices.ContainsFunc(steps, func(s step) bool { return s.chain == target }) {
 			steps = append(steps, step{chain: target, action: create})
 		}
-		steps = append(steps, step{chain: j.From, action: insertJump, rules: []string{j.Rule}})
+		at := places[j]
+		at.last = j.Last
+		steps = append(steps, step{chain: j.From, action: insertJump, rules: []string{j.Rule}, place: at})
 	}
 	return steps
 }

@@ -53,6 +53,7 @@ type Writer struct {
 
 	unread      map[string]bool // tables whose state is unknown
 	missing     map[Jump]bool
+	places      map[Jump]place // of the Last jumps, as last read
 	foreign     map[Chain]bool // the jump targets that are not ours, if they exist
 	maxSize     int            // of one restore; lowered when the kernel says so
 	timeouts    int            // in a row
@@ -88,8 +89,8 @@ func NewWriter(kernel *Kernel, config Config) (*Writer, error) {
 		kernel: kernel, driver: drivers[kernel.backend](kernel), config: config, tables: slices.Sorted(maps.Keys(config.Owned)),
 		want: map[Chain][]string{}, have: map[Chain]confirmed{}, dirty: map[Chain]bool{}, garbage: newGarbage(),
 		rules: map[string]int{}, unread: map[string]bool{}, missing: map[Jump]bool{}, foreign: map[Chain]bool{},
-		tryChains: map[string]Chain{},
-		maxSize:   nftChunkSize, baseTimeout: 10 * time.Second,
+		tryChains: map[string]Chain{}, places: map[Jump]place{},
+		maxSize: nftChunkSize, baseTimeout: 10 * time.Second,
 		retry: retry{policy: writeBackoff},
 		watch: watchState{edited: map[Chain]uint64{}, lastRead: map[string]tableRead{}, compared: make(chan struct{}, 1)},
 	}

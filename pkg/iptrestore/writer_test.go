@@ -98,7 +98,7 @@ func TestLargeLoadsAreChunkedOnlyOnNFT(t *testing.T) {
 
 func TestPostroutingIsWrittenBeforeTheChainsThatRelyOnIt(t *testing.T) {
 	b := newFixture(t, NFT)
-	b.w.config.Jumps = append(slices.Clone(jumps), Jump{nat("POSTROUTING"), "-j T-XZ"})
+	b.w.config.Jumps = append(slices.Clone(jumps), Jump{From: nat("POSTROUTING"), Rule: "-j T-XZ"})
 	for _, rules := range [][]string{nil, {"-j RETURN"}} {
 		b.writes()
 		for n := range nftChunkChains {

@@ -106,6 +106,7 @@ func (f *family) run(ctx context.Context, holder *nodeport.Holder) {
 	ctx, p := f.logging(ctx), f.proxier
 	f.effects = effects.New(ctx, effects.Config{
 		Family: f.name, Holder: holder, ProxyHealthy: func() bool { return p.Health().Healthy() },
+		Behavior: p.settings.planner.Policy(f.name).Behavior, Firewall: p.newFirewall(),
 		OnListenError: p.healthPortFailed, OnConntrackPass: f.metrics.ConntrackPass, OnServing: func() { f.serving.Store(true) },
 	})
 	var workers sync.WaitGroup

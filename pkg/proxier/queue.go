@@ -200,8 +200,9 @@ func (q *queue) Take() dataplane.Change {
 	node := q.proxier.settings.planner.Node(q.name, c.lastNode, addresses)
 	node.ServiceCIDRs = model.PrefixesOf(c.ServiceCIDRs(), q.name)
 	node.APIServers = c.APIServers()
+	node.Cluster = c.NodeAddresses()
 	if ipvsLink { // "Any local address" would serve NodePorts on the Services' addresses.
-		node.NodePorts = plan.NodePortAddresses{Only: node.NodePortList()}
+		node.ListNodePorts()
 	}
 	full := q.node == nil || node.Viewpoint != q.node.Viewpoint
 	if q.node = &node; full {

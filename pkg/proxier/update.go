@@ -30,6 +30,17 @@ func (u *Update) DeleteEndpointSlice(namespace, name string) {
 // SetNode gives this node's Node, or with nil says that there is none.
 func (u *Update) SetNode(n *corev1.Node) { u.model().SetNode(n) }
 
+// SetNodeAddresses adds or replaces the addresses of any of the cluster's Nodes.
+// The ipvs mode needs them, to tell a Service's address from a machine's.
+func (u *Update) SetNodeAddresses(n *corev1.Node) { u.model().SetNodeAddresses(n) }
+
+// DeleteNodeAddresses removes those of one Node.
+func (u *Update) DeleteNodeAddresses(name string) { u.model().DeleteNodeAddresses(name) }
+
+// ReplaceNodeAddresses is ReplaceServices for the addresses of Nodes. Before the
+// first such list, only ClusterIPs are made local to the node.
+func (u *Update) ReplaceNodeAddresses() { u.model().ReplaceNodeAddresses() }
+
 // ReplaceServices declares u a complete list of Services: any other is deleted.
 func (u *Update) ReplaceServices() { u.model().ReplaceServices() }
 

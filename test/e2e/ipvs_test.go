@@ -159,7 +159,11 @@ func (w *ipvsWorld) traces() lab.Rules {
 	w.Helper()
 	out, err := w.a.Run("sh", "-c", "ip address; ip route show table local; ip -6 route show table local; ipset list -n; iptables-nft-save; ip6tables-nft-save")
 	w.must(err)
-	return lab.Rules(strings.Split(out, "\n")).Matching(`kube-ipvs0|^KUBE-|KUBE-IPVS|KUBE-NODE-PORT|KUBE-LOAD|KUBE-SOURCE|firewall rules|^local (10\.(9[6-9]|1..)\.|fd00:10:96|203\.)`)
+	lines := strings.Split(out, "\n")
+	if w.isSluice(w.a) && !w.proxies[w.a].Exited() { // Sluice has its own routes for those addresses.
+		lines = slices.DeleteFunc(lines, func(line string) bool { return strings.Contains(line, "metric 2 ") })
+	}
+	return lab.Rules(lines).Matching(`kube-ipvs0|^KUBE-|KUBE-IPVS|KUBE-NODE-PORT|KUBE-LOAD|KUBE-SOURCE|firewall rules|^local (10\.(9[6-9]|1..)\.|fd00:10:96|203\.)`)
 }
 
 // expectOnlyForeign asserts that all of the ipvs mode is gone, and nothing else.

@@ -43,17 +43,24 @@ func (w *world) optionsFor(s setup, backend lab.Backend) lab.ProxyOptions {
 // placesWithRules returns where node a has Service rules, in either family.
 func (w *world) placesWithRules() (places []string) {
 	w.Helper()
+	tables, err := w.a.Run("nft", "list tables")
+	w.must(err)
+	hasTable := strings.Contains(tables, "kube-proxy")
 	for _, backend := range []lab.Backend{lab.NFT, lab.Legacy} {
+		chains := "^:(KUBE-(SERVICES|SVC|SEP|EXT|NODEPORTS|FORWARD|POSTROUTING)|SLUICE)"
+		if hasTable && backend == lab.NFT && w.isSluice(w.a) &&
+			!slices.Contains(w.proxies[w.a].Options.Flags, "--proxy-mode=nftables") {
+			chains = "^:(KUBE-(SERVICES|SVC|SEP|EXT|POSTROUTING)|SLUICE-0)" // The other modes have a part in the firewall.
+		}
 		if slices.ContainsFunc(lab.Families, func(family lab.Family) bool {
 			saved, err := w.a.Run(backend.Tool(family, "-save"))
 			w.must(err)
-			return len(lab.Rules(strings.Split(saved, "\n")).Matching("^:(KUBE-(SERVICES|SVC|SEP|EXT|NODEPORTS|FORWARD|POSTROUTING)|SLUICE)")) > 0
+			return len(lab.Rules(strings.Split(saved, "\n")).Matching(chains)) > 0
 		}) {
 			places = append(places, string(backend))
 		}
 	}
-	tables, err := w.a.Run("nft", "list tables")
-	if w.must(err); strings.Contains(tables, "kube-proxy") {
+	if hasTable {
 		places = append(places, inNFTables)
 	}
 	return places

@@ -121,11 +121,10 @@ func (f *Family) lookUp(frontend plan.Frontend, miss *report.Frontend) []match {
 }
 
 func (f *Family) noteGuard(frontend plan.Frontend, miss *report.Frontend) {
-	if !f.Plan.Node.GuardsClusterIPs() {
-		return
-	}
-	if path, err := f.Rules.Path(plan.Connection{Frontend: frontend, To: frontend.Addr}); err == nil && path.Stop != plan.Ignore {
-		miss.Notes = []string{fmt.Sprintf("the connection is %s, as are all to unused ports and addresses of the ServiceCIDRs", verdicts[path.Stop])}
+	verdict := f.Plan.Verdict(plan.Connection{Frontend: frontend, To: frontend.Addr})
+	if verdict.Action != plan.Ignore {
+		const note = "the connection is %s, since this mode guards the addresses of Services"
+		miss.Notes = []string{fmt.Sprintf(note, verdicts[verdict.Action])}
 	}
 }
 

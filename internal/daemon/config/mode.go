@@ -13,8 +13,8 @@ import (
 	"github.com/sluice/sluice/internal/plan"
 )
 
-// The proxy modes. A mode chooses a section of the settings and the defaults for
-// NodePort addresses and the scheduler. It only suggests a data plane.
+// The proxy modes. A mode chooses a section of the settings, the default scheduler
+// and a plan.Behavior. It only suggests a data plane.
 const (
 	modeIPTables = plan.ModeIPTables
 	modeIPVS     = plan.ModeIPVS
@@ -52,7 +52,7 @@ func (s *Settings) applyMode() {
 	c := s.Config
 	s.modeGiven = c.Mode != ""
 	orDefault(&c.Mode, modeIPTables)
-	if c.Mode == modeNFTables && len(c.NodePortAddresses) == 0 {
+	if s.Behavior().PrimaryNodePorts && len(c.NodePortAddresses) == 0 {
 		c.NodePortAddresses = []string{"primary"}
 	}
 	own := sectionOf(c)
@@ -94,9 +94,6 @@ func (s *Settings) validateMode(p *problems) {
 	if _, known := ipvsSchedulers[c.IPVS.Scheduler]; !known {
 		s.warnf("%s: Sluice has no scheduler like %q, and uses %s", describe("ipvs-scheduler"), c.IPVS.Scheduler, model.RoundRobin)
 	}
-	if c.IPVS.StrictARP {
-		s.warnf("%s has no effect: Sluice binds no Service address, and leaves the ARP sysctls as they are", describe("ipvs-strict-arp"))
-	}
 	for _, timeout := range []struct {
 		flag  string
 		value metav1.Duration
@@ -105,6 +102,14 @@ func (s *Settings) validateMode(p *problems) {
 			s.warnf("%s has no effect: connections time out by the conntrack settings", describe(timeout.flag))
 		}
 	}
+}
+
+// Behavior returns that of the mode.
+func (s *Settings) Behavior() plan.Behavior { return plan.BehaviorOf(string(s.Config.Mode)) }
+
+// StrictARP reports whether the node must not answer ARP for the addresses of Services.
+func (s *Settings) StrictARP() bool {
+	return s.Behavior().MakesAddressesLocal() && s.Config.IPVS.StrictARP
 }
 
 // scheduler returns the default for all Services.

@@ -41,7 +41,7 @@ func TestIPVSSchedulers(t *testing.T) {
 
 func TestIPVSSettingsWithoutEffectAreNamedOnce(t *testing.T) {
 	const section = "ipvs: {strictARP: true, tcpTimeout: 1m, tcpFinTimeout: 1m, udpTimeout: 1m}"
-	expectWarnings(t, mustLoad(t, configFlag(t, header+"mode: ipvs\n"+section)), "ipvs.strictARP", "ipvs.tcpTimeout", "ipvs.tcpFinTimeout", "ipvs.udpTimeout")
+	expectWarnings(t, mustLoad(t, configFlag(t, header+"mode: ipvs\n"+section)), "ipvs.tcpTimeout", "ipvs.tcpFinTimeout", "ipvs.udpTimeout")
 	expectWarnings(t, mustLoad(t, configFlag(t, header+section)))
 }
 

@@ -206,7 +206,7 @@ func (o *Options) defineNoEffect(fs *pflag.FlagSet) {
 	fs.StringVar(&c.ShowHiddenMetricsForVersion, "show-hidden-metrics-for-version", "", usage)
 	fs.String("boot-id-file", "/proc/sys/kernel/random/boot_id", usage)
 	fs.String("machine-id-file", "/etc/machine-id,/var/lib/dbus/machine-id", usage)
-	fs.BoolVar(&c.IPVS.StrictARP, "ipvs-strict-arp", false, usage)
+	fs.BoolVar(&c.IPVS.StrictARP, "ipvs-strict-arp", false, "In the ipvs mode, answer no ARP for Services' addresses.")
 	fs.DurationVar(&c.IPVS.TCPTimeout.Duration, "ipvs-tcp-timeout", 0, usage)
 	fs.DurationVar(&c.IPVS.TCPFinTimeout.Duration, "ipvs-tcpfin-timeout", 0, usage)
 	fs.DurationVar(&c.IPVS.UDPTimeout.Duration, "ipvs-udp-timeout", 0, usage)

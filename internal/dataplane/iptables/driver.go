@@ -40,7 +40,7 @@ func (d *Driver) Backend() string { return string(d.backend) }
 // options returns those for a kernel that has every feature.
 func (d *Driver) options(policy plan.Policy) rules.Options {
 	// On legacy a deletion is no quicker than a rewrite.
-	return rules.Options{Policy: policy, DropInvalid: true, Spare: d.backend != iptrestore.Legacy}
+	return rules.Options{Policy: policy, Spare: d.backend != iptrestore.Legacy}
 }
 
 // Open implements dataplane.Driver.
@@ -59,9 +59,7 @@ func (d *Driver) Open(ctx context.Context, config dataplane.Config) (dataplane.P
 	}
 	o.Lacks.Mangle = kernel.Supports(ctx, rules.Mangle) != nil // It would hold only an empty canary chain.
 	o.Accounting = host.StartAccounting(ctx, kernel)
-	if liberal, err := sysctl.Host.Get(sysctl.TCPBeLiberal); err == nil && liberal != 0 {
-		o.DropInvalid = false
-	}
+	o.Liberal = conntrackIsLiberal()
 	p.features.Accounting, p.pace.cheapDeletes = o.Accounting, o.Spare
 	p.writer, err = iptrestore.NewWriter(kernel, iptrestore.Config{
 		Owned: rules.Owned(*o), Jumps: rules.Jumps(*o), Lock: d.lock, ComparePeriod: config.SyncPeriod, Background: true,
@@ -81,11 +79,17 @@ func (d *Driver) Open(ctx context.Context, config dataplane.Config) (dataplane.P
 	return p, nil
 }
 
+func conntrackIsLiberal() bool {
+	liberal, err := sysctl.Host.Get(sysctl.TCPBeLiberal)
+	return err == nil && liberal != 0
+}
+
 // Preview implements dataplane.Driver.
 func (d *Driver) Preview(p *plan.Plan) dataplane.Preview { return d.preview(p) }
 
 func (d *Driver) preview(p *plan.Plan) view {
 	set := rules.New(d.options(p.Node.Policy), p.Node.NodePorts)
+	set.Plan().SetNode(p.Node)
 	for name, r := range p.Services() {
 		set.Set(name, rules.Even(r))
 	}

@@ -25,12 +25,14 @@ func randomPlan(t *rapid.T) *plan.Plan {
 	nodeIP := netip.MustParseAddr("192.0.2.1")
 	p := plan.New(plan.Node{
 		Policy: plan.Policy{
-			Family: ipfamily.IPv4, NodeIP: nodeIP, MasqueradeAll: rapid.Bool().Draw(t, "masquerade all"),
+			Behavior: plan.BehaviorOf(pick(t, "mode", plan.Modes...)),
+			Family:   ipfamily.IPv4, NodeIP: nodeIP, MasqueradeAll: rapid.Bool().Draw(t, "masquerade all"),
 			Pods: pick(t, "pods", plan.Detector{Prefix: netip.MustParsePrefix("10.244.0.0/16")}, plan.Detector{Interface: "veth+"},
 				plan.Detector{}, plan.Detector{Prefix: netip.MustParsePrefix("0.0.0.0/0")}),
 		},
 		Viewpoint: model.Viewpoint{Family: ipfamily.IPv4, NodeName: "here"},
 		Addresses: []netip.Addr{nodeIP}, NodePorts: plan.NodePortAddresses{All: true},
+		Cluster: model.NodeAddresses{Known: true, Addresses: pick(t, "nodes", nil, []netip.Addr{netip.MustParseAddr("198.51.100.2")})},
 	})
 	service := mt.Service("web", "10.96.0.1", func(s *corev1.Service) {
 		s.Spec.Type, s.Spec.Ports[0].NodePort, s.Spec.ExternalIPs = corev1.ServiceTypeLoadBalancer, 30080, []string{"198.51.100.2"}
@@ -57,7 +59,11 @@ func TestTheRulesFollowThePlan(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		p := randomPlan(t)
 		rendered := New(iptrestore.NFT).preview(p)
+		var frontends []plan.Frontend
 		for frontend := range p.Frontends() {
+			frontends = append(frontends, frontend, plan.Frontend{Addr: frontend.Addr, Port: 22, Protocol: model.TCP})
+		}
+		for _, frontend := range frontends {
 			for _, client := range clients {
 				conn := plan.Connection{Frontend: frontend, To: cmp.Or(frontend.Addr, p.Node.NodeIP), From: client}
 				got, err := rendered.follow(conn)

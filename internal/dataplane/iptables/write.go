@@ -142,7 +142,7 @@ func (p *plane) render(ctx context.Context) {
 	} else {
 		p.rules.Configure(p.options, change.Node.NodePorts)
 	}
-	p.rules.Plan().Node = change.Node
+	p.rules.Plan().SetNode(change.Node)
 	for _, s := range append(change.Services, p.returning()...) {
 		q, current := p.quarantined[s.Name], p.rules.Get(s.Name)
 		if q != nil && (s.Resolved == nil || s.Resolved.Service.UID != q.UID) {

@@ -24,7 +24,7 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-var policy = plan.Policy{Family: ipfamily.IPv4, Mode: plan.ModeIPTables, MasqueradeBit: 14}
+var policy = plan.Policy{Family: ipfamily.IPv4, Behavior: plan.BehaviorOf(plan.ModeIPTables), MasqueradeBit: 14}
 
 // queue is a dataplane.Queue that a test fills.
 type queue struct {

@@ -60,7 +60,8 @@ func (p *plane) take(ctx context.Context) {
 		return
 	}
 	change := p.Queue.Take()
-	p.plan.Node, p.staged.full = change.Node, p.staged.full || change.Full
+	p.plan.SetNode(change.Node)
+	p.staged.full = p.staged.full || change.Full
 	for _, s := range change.Services {
 		p.stage(s.Name, p.admit(ctx, s))
 	}

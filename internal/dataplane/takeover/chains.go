@@ -19,6 +19,7 @@ import (
 const (
 	markMasq      = "KUBE-MARK-MASQ"
 	proxyFirewall = "KUBE-PROXY-FIREWALL"
+	forward       = "KUBE-FORWARD"
 )
 
 // chainSet is chains by table, as in iptrestore.Config, and the jumps into them.
@@ -58,7 +59,8 @@ func ipvsChains() chainSet {
 // route_localnet still needs its guard.
 func serviceChains() chainSet {
 	var options rules.Options
-	set := chainSet{rules.Owned(options), append(rules.Jumps(options), ipvsFirewallJumps...)}
+	set := chainSet{rules.Owned(options), slices.Concat(rules.Jumps(options), ipvsFirewallJumps)}
+	set.jumps = append(set.jumps, rules.AcceptJump)
 	set.owned[rules.NAT] = append(set.owned[rules.NAT], ipvsChains().owned[rules.NAT]...)
 	return set
 }
@@ -109,10 +111,17 @@ func hasServiceChains(ctx context.Context, kernel *iptrestore.Kernel) (bool, err
 	return false, nil
 }
 
-// retireServiceChains keeps KUBE-MARK-MASQ if another program jumps to it, as
+// withoutFirewall leaves out the chains of a rules.Firewall.
+func (c chainSet) withoutFirewall() chainSet {
+	for table, kept := range rules.FirewallOwned() {
+		c.owned[table] = slices.DeleteFunc(c.owned[table], func(name string) bool { return slices.Contains(kept, name) })
+	}
+	return c
+}
+
+// retireChains keeps KUBE-MARK-MASQ if another program jumps to it, as
 // the CNI's portmap does. Every data plane masquerades what it marks.
-func retireServiceChains(ctx context.Context, kernel *iptrestore.Kernel) error {
-	set := serviceChains()
+func retireChains(ctx context.Context, kernel *iptrestore.Kernel, set chainSet) error {
 	names, err := kernel.Chains(ctx, rules.NAT)
 	if err != nil {
 		return err

@@ -8,6 +8,7 @@ import (
 
 	"github.com/sluice/sluice/internal/dataplane/takeover/ipvs"
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/host/localroute"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/report"
@@ -27,7 +28,8 @@ type InUse struct {
 // leftover is a place with Service rules that nobody maintains.
 type leftover struct {
 	report.Leftover
-	retire func(context.Context) error
+	// retire spares the mode's part in the firewall, in one backend.
+	retire func(ctx context.Context, firewall iptrestore.Backend) error
 }
 
 var ipvsLeftover = report.Leftover{Where: "IPVS (" + host.IPVSLink + ")", Remedy: "run sluice --cleanup on this node and restart the proxy, or reboot it"}
@@ -63,7 +65,12 @@ func findLeftovers(ctx context.Context, inUse string, family ipfamily.Family) (f
 						Where:  fmt.Sprintf("iptables-%s (%s)", backend, family),
 						Remedy: fmt.Sprintf("run sluice --cleanup --iptables-backend=%s on this node, or reboot it", backend),
 					},
-					func(ctx context.Context) error { return retireServiceChains(ctx, kernel) },
+					func(ctx context.Context, firewall iptrestore.Backend) error {
+						if backend == firewall {
+							return retireChains(ctx, kernel, serviceChains().withoutFirewall())
+						}
+						return retireChains(ctx, kernel, serviceChains())
+					},
 				})
 			}
 			return err
@@ -74,7 +81,7 @@ func findLeftovers(ctx context.Context, inUse string, family ipfamily.Family) (f
 		table := host.NftablesTable(family)
 		found = append(found, leftover{
 			report.Leftover{Where: "nftables table " + table, Remedy: "run nft delete table " + table + " on this node, or reboot it"},
-			func(context.Context) error { return host.DeleteNftablesTable(family) },
+			func(context.Context, iptrestore.Backend) error { return host.DeleteNftablesTable(family) },
 		})
 	}
 	return found, errors.Join(err, lookErr)
@@ -89,6 +96,9 @@ func Cleanup(ctx context.Context, only iptrestore.Backend, exclude []netip.Prefi
 		failures = append(failures, ipvs.RemoveServices(exclude))
 	}
 	for _, family := range ipfamily.All() {
+		if only == "" { // Before their guards go.
+			failures = append(failures, localroute.EndLease(family))
+		}
 		for _, backend := range host.Backends {
 			if only != "" && backend != only {
 				continue

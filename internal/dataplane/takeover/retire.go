@@ -92,6 +92,9 @@ func (t *Takeover) retireDue(ctx context.Context, surveyed bool) error {
 		if some {
 			err = t.retire(ctx, family)
 		}
+		if err == nil {
+			err = t.retireFirewalls(ctx, t.committedPlans()[family].Node.Policy)
+		}
 		failures = append(failures, err)
 		t.mu.Lock()
 		t.due[family], t.untried[family] = err != nil, false
@@ -103,7 +106,7 @@ func (t *Takeover) retireDue(ctx context.Context, surveyed bool) error {
 func (t *Takeover) retire(ctx context.Context, family ipfamily.Family) error {
 	found, failure := findLeftovers(ctx, t.config.Backend, family)
 	for _, l := range found {
-		if err := l.retire(ctx); err != nil {
+		if err := l.retire(ctx, t.firewallIn(ctx)); err != nil {
 			failure = errors.Join(failure, fmt.Errorf("%s: %w", l.Where, err))
 			continue
 		}

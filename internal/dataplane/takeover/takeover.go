@@ -34,6 +34,9 @@ const (
 type Config struct {
 	// Backend is that of the data plane in use, and Mode the proxy mode.
 	Backend, Mode string
+	// FirewallBackend finds where the mode's part in the firewall is kept beside the
+	// nftables data plane. It is nil if there is none.
+	FirewallBackend func(context.Context) (iptrestore.Backend, error)
 	// MetricsAddress is where a kube-proxy with the same settings would serve.
 	MetricsAddress string
 	// Wait and Retire turn the first and the last step on.
@@ -141,7 +144,8 @@ func (t *Takeover) Prepare(ctx context.Context, node plan.Policy) {
 		return
 	}
 	logger := klog.FromContext(ctx)
-	if t.config.Retire { // Only the drain removes those routes again.
+	// Only the drain removes those routes again. An address that stays local needs none.
+	if t.config.Retire && !node.MakesAddressesLocal() {
 		if err := ipvs.FixSources(node.Family, node.NodeIP); err != nil {
 			logger.Error(err, "The node's own connections to Services may fail until IPVS is drained")
 		}

@@ -37,6 +37,8 @@ type kind struct {
 	fieldSelectorOptional bool
 	// optional is set for a kind that an older cluster lacks or forbids. Its failures are no outage.
 	optional bool
+	// wanted says whether an optional kind is followed at all.
+	wanted func(*Source) bool
 
 	newObject func() object
 	// replace marks an update as the complete list of this kind.
@@ -86,9 +88,24 @@ func node(name string) kind {
 	}
 }
 
+// nodeAddresses is all Nodes, for their addresses.
+func nodeAddresses() kind {
+	return kind{
+		apiPath: "/api", groupVersion: corev1.SchemeGroupVersion, resource: "nodes", optional: true,
+		wanted: func(s *Source) bool { return s.NodeAddresses },
+
+		newObject:  func() object { return &corev1.Node{} },
+		replace:    (*model.Update).ReplaceNodeAddresses,
+		setVersion: func(*model.Update, string) {},
+		set:        func(u *model.Update, o object) { u.SetNodeAddresses(o.(*corev1.Node)) },
+		remove:     func(u *model.Update, o object) { u.DeleteNodeAddresses(o.GetName()) },
+	}
+}
+
 func serviceCIDRs() kind {
 	return kind{
 		apiPath: "/apis", groupVersion: networkingv1.SchemeGroupVersion, resource: "servicecidrs", optional: true,
+		wanted: func(s *Source) bool { return s.ServiceCIDRs },
 
 		newObject:  func() object { return &networkingv1.ServiceCIDR{} },
 		replace:    (*model.Update).ReplaceServiceCIDRs,

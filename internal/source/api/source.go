@@ -57,6 +57,8 @@ type Source struct {
 	Restart bool
 	// ServiceCIDRs, if set before Run, has those followed too.
 	ServiceCIDRs bool
+	// NodeAddresses does the same for the addresses of all Nodes.
+	NodeAddresses bool
 
 	host     string
 	logger   klog.Logger
@@ -86,7 +88,7 @@ func newSource(config *rest.Config, nodeName string, sink func(*model.Update), t
 	if err != nil {
 		return nil, fmt.Errorf("setting up the API client: %w", err)
 	}
-	for _, k := range []kind{services(), endpointSlices(), node(nodeName), serviceCIDRs()} {
+	for _, k := range []kind{services(), endpointSlices(), node(nodeName), serviceCIDRs(), nodeAddresses()} {
 		config.APIPath, config.GroupVersion = k.apiPath, &k.groupVersion
 		client, err := rest.RESTClientForConfigAndClient(config, httpClient)
 		if err != nil {
@@ -133,19 +135,42 @@ func (s *Source) Run(ctx context.Context) {
 	// The feeds log an outage once. A Reflector would log every attempt, with its URL.
 	ctx = klog.NewContext(ctx, logger.V(2))
 	var wg sync.WaitGroup
+	// Nothing is written before this node's own Node is in, so that waits for the
+	// others. A restart would else take routes away, and put them back.
+	nodesAnswered := make(chan struct{})
+	answered := sync.OnceFunc(func() { close(nodesAnswered) })
+	if !s.NodeAddresses {
+		answered()
+	}
 	for _, f := range s.feeds {
-		if f.optional && !s.ServiceCIDRs {
+		if f.optional && !f.wanted(s) {
 			continue
+		}
+		allNodes, ownNode := f.resource == "nodes" && f.optional, f.resource == "nodes" && !f.optional
+		if sink := f.sink; allNodes {
+			f.sink = func(u *model.Update) {
+				sink(u)
+				answered()
+			}
 		}
 		backoff := s.timing.backoff
 		reflector := cache.NewReflectorWithOptions(f, f.newObject(), f,
 			cache.ReflectorOptions{Name: f.resource, Logger: &logger, Backoff: &backoff})
 		delay := s.timing.backoff.DelayWithReset(clock.RealClock{}, backoffReset)
 		wg.Go(func() {
+			if ownNode {
+				select {
+				case <-nodesAnswered:
+				case <-ctx.Done():
+				}
+			}
 			for ; ctx.Err() == nil; sleep(ctx, delay()) {
 				// The feed has recorded the error.
 				if err := reflector.ListAndWatchWithContext(ctx); f.optional && (apierrors.IsNotFound(err) || apierrors.IsForbidden(err)) {
 					s.logger.V(1).Info("Doing without a kind of object", "resource", f.resource, "err", err)
+					if allNodes {
+						answered()
+					}
 					sleep(ctx, wait.Jitter(optionalRetry, 1))
 				}
 			}

@@ -53,6 +53,7 @@ func newCollector(nodeName string) *collector {
 	update := &model.Update{}
 	update.ReplaceServices()
 	update.ReplaceEndpointSlices()
+	update.ReplaceNodeAddresses()
 	update.SetNode(nil)
 	return &collector{result: Result{Update: update}, nodeName: nodeName, seen: map[objectKey]definition{}}
 }
@@ -221,6 +222,10 @@ func (c *collector) addEndpointSlice(v value) error {
 }
 
 func (c *collector) addNode(v value, h header) error {
+	// Of another node only the addresses matter, so a fault elsewhere in it is none.
+	var known corev1.Node
+	_ = json.Unmarshal(v.json, &known)
+	c.result.Update.SetNodeAddresses(&known)
 	if c.nodeName != "" && string(h.Metadata.Name) != strconv.Quote(c.nodeName) {
 		c.result.Nodes++
 		return nil

@@ -1,7 +1,6 @@
 package rules
 
 import (
-	"fmt"
 	"slices"
 	"strings"
 
@@ -23,7 +22,7 @@ func Jumps(o Options) []iptrestore.Jump {
 		}
 	}
 	say := func(what string) string { return o.comment("kubernetes", what) }
-	direct := len(refusalDispatch(o)) == 0
+	direct := !o.RollsBackToIPVS
 	if direct {
 		add(Filter, onlyNew+say("externally-visible service portals"), externalServices, "INPUT", "FORWARD")
 	}
@@ -36,6 +35,9 @@ func Jumps(o Options) []iptrestore.Jump {
 	add(NAT, say("service portals"), Services, "OUTPUT", "PREROUTING")
 	add(NAT, say("postrouting rules"), Postrouting, "POSTROUTING")
 	add(Filter, "", kubeletFirewall, "INPUT", "OUTPUT")
+	if o.Forward == plan.ForwardServices {
+		jumps = append(jumps, AcceptJump)
+	}
 	return jumps
 }
 
@@ -44,10 +46,11 @@ func Jumps(o Options) []iptrestore.Jump {
 // two that refuse connections. With jumps of their own, these would go on refusing
 // a Service that has since got endpoints.
 func refusalDispatch(o Options) []string {
-	if o.Mode != plan.ModeIPVS {
+	if !o.RollsBackToIPVS {
 		return nil
 	}
-	return []string{"-j " + Services, "-j " + externalServices}
+	// Health-check ports answer on guarded addresses too, so they come before the guards.
+	return []string{"-j " + externalServices, "-m addrtype --dst-type LOCAL -j " + NodePorts, "-j " + Services}
 }
 
 // IsUpstreams reports whether a rule of nat KUBE-SERVICES is one that only
@@ -61,43 +64,19 @@ func IsIPVSModes(rule string) bool { return strings.Contains(rule, "--match-set 
 
 // baseChains returns the chains that do not depend on any Service.
 func baseChains(o Options) map[iptrestore.Chain][]string {
-	bit := fmt.Sprintf("%#x", uint32(1)<<o.MasqueradeBit)
-	marked := "--mark " + bit + "/" + bit + " "
-	count := func(counter string) string {
-		if !o.Accounting {
-			return ""
-		}
-		return "-m nfacct --nfacct-name  " + counter + " " // iptables-save prints two spaces.
-	}
-
-	markHairpin, acceptHairpin := hairpinRules(o)
-	var forwarding []string
-	if o.DropInvalid {
-		forwarding = append(forwarding, "-m conntrack --ctstate INVALID "+count(InvalidCounter)+"-j DROP")
-	}
-	forwarding = append(forwarding,
-		"-m mark "+marked+"-j ACCEPT",
-		"-m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT")
-	forwarding = append(forwarding, acceptHairpin...)
-
-	masquerading := slices.Concat(markHairpin, []string{"-m mark ! " + marked + "-j RETURN"})
+	masquerading := slices.Concat(markHairpin(o), []string{"-m mark ! " + o.marked() + "-j RETURN"})
 	if o.Accounting && o.LocalhostNodePorts {
-		masquerading = append(masquerading, "-s "+loopback+" "+count(LocalhostCounter)+"-m conntrack --ctstate DNAT")
+		masquerading = append(masquerading, "-s "+loopback+" "+o.count(LocalhostCounter)+"-m conntrack --ctstate DNAT")
 	}
 	masquerade := "-j MASQUERADE --random-fully"
 	if o.Lacks.RandomFully {
 		masquerade = "-j MASQUERADE"
 	}
 	// The mark goes, or an encapsulated packet would be masqueraded again.
-	masquerading = append(masquerading, "-j MARK --set-xmark "+bit+"/0x0", masquerade)
+	masquerading = append(masquerading, "-j MARK --set-xmark "+o.masqueradeMark()+"/0x0", masquerade)
 
-	chains := map[iptrestore.Chain][]string{
-		nat(markMasq):    {"-j MARK --set-xmark " + bit + "/" + bit},
-		nat(Postrouting): masquerading,
-		filter(forward):  forwarding,
-
-		nat(canary): nil, filter(canary): nil,
-	}
+	chains := firewallChains(o)
+	chains[nat(Postrouting)], chains[nat(canary)], chains[filter(canary)] = masquerading, nil, nil
 	if !o.Lacks.Mangle {
 		chains[iptrestore.Chain{Table: Mangle, Name: canary}] = nil
 	}

@@ -17,18 +17,21 @@ const (
 	filterNodePorts
 	filterFirewall
 	filterHealthChecks
+	filterGuards // by address alone
+	filterAccepted
+	filterAcceptedNodePorts
 	treeCount
 )
 
 // frontendRules returns a frontend's rule for each tree, or "" for none.
 func frontendRules(o Options, f plan.Frontend, c plan.Claim) (rules [treeCount]string) {
+	rules = firewallRules(o, f, c)
 	match, name := leafMatch(f), portName(c.Service.Name, c.Port.ServicePort)
 	suffix := hash(portID(c.Service.Name, c.Port.ServicePort))
 	natTree, filterTree, local := natAddresses, filterExternal, c.LocalPolicy()
 	target, onNode := externalPrefix+suffix, ""
 	switch c.Kind {
 	case plan.HealthCheck:
-		rules[filterHealthChecks] = match + o.comment(name, "health check") + "-j ACCEPT"
 		return rules
 	case plan.ClusterIP:
 		filterTree, target = filterInternal, ClusterPrefix+suffix
@@ -46,7 +49,7 @@ func frontendRules(o Options, f plan.Frontend, c plan.Claim) (rules [treeCount]s
 		}
 		return rules
 	}
-	if local && len(c.Port.Local) == 0 {
+	if local && len(c.Port.Local) == 0 && (c.Kind == plan.ClusterIP || !o.SendsAllToCluster(0)) {
 		rules[filterTree] = match + onNode + o.comment(name, "has no local endpoints") + "-j DROP"
 		if c.Kind == plan.ClusterIP {
 			return rules
@@ -65,13 +68,9 @@ func frontendRules(o Options, f plan.Frontend, c plan.Claim) (rules [treeCount]s
 // packets untranslated. One rule holds only so many matches.
 func notAllowed(o Options, r *model.Resolved) (matches string) {
 	const most = 20
-	if allowed := o.AllowedSources(r); o.Mode == plan.ModeIPVS && len(allowed) <= most {
+	if allowed := o.AllowedSources(r); o.RollsBackToIPVS && len(allowed) <= most {
 		for _, source := range allowed {
-			text := source.String()
-			if source.IsSingleIP() {
-				text = source.Addr().String() // As iptables-save prints it.
-			}
-			matches += "-m conntrack ! --ctorigsrc " + text + " "
+			matches += "-m conntrack ! --ctorigsrc " + conntrackText(source) + " "
 		}
 	}
 	return matches

@@ -38,15 +38,13 @@ func HairpinMatch(family ipfamily.Family) string {
 	return `-m conntrack --ctstate DNAT -m bpf --bytecode "` + code + `" `
 }
 
-// hairpinRules returns the rules for nat POSTROUTING and for filter FORWARD.
-func hairpinRules(o Options) (postrouting, forwarding []string) {
+// markHairpin returns the rules for nat POSTROUTING.
+func markHairpin(o Options) []string {
 	if o.Lacks.BPF {
-		return nil, nil
+		return nil
 	}
-	match := HairpinMatch(o.Family)
-	// What the node sends to itself gets its reply anyway, and is often another
-	// program's redirect. FORWARD comes too early to see the mark.
-	return []string{"! -o lo " + match + "-j " + markMasq}, []string{match + "-j ACCEPT"}
+	// What the node sends to itself gets its reply anyway, and is often another program's redirect.
+	return []string{"! -o lo " + HairpinMatch(o.Family) + "-j " + markMasq}
 }
 
 // endpointChain is for a kernel without the bpf match. As in kube-proxy, every

@@ -45,12 +45,17 @@ const (
 	bucketPrefix  = ClusterPrefix + "8"
 	hairpinPrefix = endpointPrefix + "9"
 	filterPrefix  = "SLUICE-"
+	// accepted is a chain, and starts the names of all that a Firewall has below its roots.
+	accepted = filterPrefix + "ACCEPT"
 )
 
 // Owned returns the chains that belong to the proxy, for iptrestore.Config.
 func Owned(o Options) map[string][]string {
 	owned := map[string][]string{
-		Filter: {canary, Services, externalServices, NodePorts, proxyFirewall, forward, filterPrefix + "*"},
+		Filter: {
+			canary, Services, externalServices, NodePorts, proxyFirewall, forward,
+			filterPrefix + "0*", filterPrefix + "1*", accepted + "*", // "1" starts a helper chain of an earlier release.
+		},
 		NAT: {
 			canary, Services, NodePorts, Postrouting, markMasq,
 			ClusterPrefix + "*", LocalPrefix + "*", externalPrefix + "*", firewallPrefix + "*", endpointPrefix + "*",

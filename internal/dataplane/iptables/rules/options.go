@@ -12,9 +12,8 @@ import (
 // Options is everything besides the Services that shapes one family's rules.
 type Options struct {
 	plan.Policy
-	// DropInvalid drops forwarded packets that conntrack cannot place, since
-	// they would leave untranslated and reset their connection.
-	DropInvalid bool
+	// Liberal says that nf_conntrack_tcp_be_liberal is on. Invalid packets are then left alone.
+	Liberal bool
 	// Spare ends each list of endpoints with a second unconditional rule, so
 	// that any one endpoint can be withdrawn by deleting its rules.
 	Spare bool
@@ -29,6 +28,14 @@ const (
 	InvalidCounter   = "ct_state_invalid_dropped_pkts"
 	LocalhostCounter = "localhost_nps_accepted_pkts"
 )
+
+// count returns the match that counts packets in an nfacct object.
+func (o Options) count(counter string) string {
+	if !o.Accounting {
+		return ""
+	}
+	return "-m nfacct --nfacct-name  " + counter + " " // iptables-save prints two spaces.
+}
 
 // Lacks names the kernel features that the rules must do without.
 type Lacks struct{ Recent, Statistic, Comment, RandomFully, Mangle, BPF, Multiport bool }

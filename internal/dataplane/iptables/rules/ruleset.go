@@ -2,6 +2,7 @@ package rules
 
 import (
 	"maps"
+	"net/netip"
 	"slices"
 	"strconv"
 
@@ -20,6 +21,10 @@ var roots = [treeCount]iptrestore.Chain{
 	filterNodePorts:    filter(externalServices),
 	filterFirewall:     filter(proxyFirewall),
 	filterHealthChecks: filter(NodePorts),
+	filterGuards:       filter(Services),
+
+	filterAccepted:          filter(accepted),
+	filterAcceptedNodePorts: filter(accepted),
 }
 
 // Ruleset is all the chains of one family. A change costs time in proportion to
@@ -30,6 +35,7 @@ type Ruleset struct {
 	nodePorts plan.NodePortAddresses
 	services  map[model.Name]service
 	trees     [treeCount]tree
+	guards    guards
 	deleted   shrink.Deletions // of Services
 
 	changed    map[iptrestore.Chain]bool
@@ -43,15 +49,26 @@ type service struct {
 
 // New returns the rules of a cluster without Services.
 func New(o Options, nodePorts plan.NodePortAddresses) *Ruleset {
-	r := &Ruleset{View: newView(), plan: plan.New(plan.Node{}), services: map[model.Name]service{}, changed: map[iptrestore.Chain]bool{}}
-	for id := range r.trees {
-		prefix := filterPrefix + "0"
+	r := newRuleset()
+	r.Configure(o, nodePorts)
+	return r
+}
+
+func newRuleset() *Ruleset {
+	r := &Ruleset{
+		View: newView(), plan: plan.New(plan.Node{}), services: map[model.Name]service{}, changed: map[iptrestore.Chain]bool{},
+		guards: guards{chainOf: map[netip.Addr]string{}, users: map[string]int{}},
+	}
+	for id := range treeCount {
+		prefix, unused := filterPrefix+"0", 1 // of the hash's characters
 		if roots[id].Table == NAT {
 			prefix = TreePrefix
+		} else if slices.Contains(firewallTrees, id) {
+			prefix, unused = accepted+"-", 2
 		}
-		r.trees[id] = tree{nodes: map[key]node{}, name: func(k key) string { return prefix + hash(strconv.Itoa(id) + string(k))[1:] }}
+		name := func(k key) string { return prefix + hash(strconv.Itoa(int(id)) + string(k))[unused:] }
+		r.trees[id] = tree{nodes: map[key]node{}, name: name, original: roots[id].Name == accepted}
 	}
-	r.Configure(o, nodePorts)
 	return r
 }
 
@@ -132,35 +149,26 @@ func (s tableSink) drop(name string) { s.remove(iptrestore.Chain{Table: s.table,
 // frontends that may have changed since the last Flush.
 func (r *Ruleset) Flush() (chains []iptrestore.Chain, frontends []plan.Frontend) {
 	frontends = r.plan.Touched()
+	addresses := map[netip.Addr]bool{}
 	for _, f := range frontends {
-		r.dispatch(f)
-	}
-	for id := range r.trees {
-		r.rootsStale = r.trees[id].flush(tableSink{r, roots[id].Table}, r.options.Lacks) || r.rootsStale
-	}
-	if r.rootsStale {
-		tops := map[iptrestore.Chain][]string{}
-		for id, root := range roots {
-			tops[root] = append(tops[root], r.trees[id].root...)
+		var rules [treeCount]string
+		if claim, served := r.plan.Winner(f); served {
+			rules = frontendRules(r.options, f, claim)
 		}
-		tops[nat(Services)] = append(tops[nat(Services)], nodePortDispatch(r.options, r.nodePorts)...)
-		tops[filter(proxyFirewall)] = append(tops[filter(proxyFirewall)], refusalDispatch(r.options)...)
-		for chain, rules := range tops {
-			r.put(chain, rules, nil)
+		r.setLeaves(f, rules)
+		if r.options.Guard != plan.GuardNothing && f.Addr.IsValid() && !addresses[f.Addr] {
+			addresses[f.Addr] = true
+			r.guard(f.Addr)
 		}
 	}
-	chains = slices.Collect(maps.Keys(r.changed))
-	// A new map, since a cleared one keeps the size of the first, full pass.
-	r.changed, r.rootsStale = map[iptrestore.Chain]bool{}, false
-	return chains, frontends
+	if r.flushTrees() || r.rootsStale {
+		r.putRoots()
+	}
+	return r.takeChanged(), frontends
 }
 
-// dispatch gives the trees the rules of a frontend's winner.
-func (r *Ruleset) dispatch(f plan.Frontend) {
-	var rules [treeCount]string
-	if claim, served := r.plan.Winner(f); served {
-		rules = frontendRules(r.options, f, claim)
-	}
+// setLeaves gives the trees a frontend's rules.
+func (r *Ruleset) setLeaves(f plan.Frontend, rules [treeCount]string) {
 	k := keyOf(f)
 	for id := range treeCount {
 		// A NodePort and a health check of one number have the same key.
@@ -168,6 +176,37 @@ func (r *Ruleset) dispatch(f plan.Frontend) {
 			r.trees[id].set(k, f, rules[id])
 		}
 	}
+}
+
+// flushTrees reports whether any has changed.
+func (r *Ruleset) flushTrees() (changed bool) {
+	for id := range r.trees {
+		changed = r.trees[id].flush(tableSink{r, roots[id].Table}, r.options.Lacks) || changed
+	}
+	return changed
+}
+
+// putRoots renders the top-level chains.
+func (r *Ruleset) putRoots() {
+	tops := firewallRoots(r.options, &r.trees)
+	for id, root := range roots {
+		if !slices.Contains(firewallTrees, treeID(id)) {
+			tops[root] = append(tops[root], r.trees[id].root...)
+		}
+	}
+	tops[nat(Services)] = append(tops[nat(Services)], nodePortDispatch(r.options, r.nodePorts)...)
+	tops[filter(Services)] = append(tops[filter(Services)], unusedClusterIPs(&r.plan.Node)...)
+	tops[filter(proxyFirewall)] = append(tops[filter(proxyFirewall)], refusalDispatch(r.options)...)
+	for chain, rules := range tops {
+		r.put(chain, rules, nil)
+	}
+	r.rootsStale = false
+}
+
+func (r *Ruleset) takeChanged() []iptrestore.Chain {
+	chains := slices.Collect(maps.Keys(r.changed))
+	r.changed = map[iptrestore.Chain]bool{} // A cleared map would keep the size of the first, full pass.
+	return chains
 }
 
 // Standalone returns the rules that Set would add for v, with its frontends'

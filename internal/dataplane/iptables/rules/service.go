@@ -5,6 +5,8 @@ import (
 	"github.com/sluice/sluice/internal/plan"
 )
 
+const fromNode = "-m addrtype --src-type LOCAL "
+
 // chainSet collects nat chains by name.
 type chainSet map[string][]string
 
@@ -46,22 +48,24 @@ func (chains chainSet) addPort(o Options, v Version, index int) {
 
 // clusterIPMasquerade marks traffic whose replies would not come back through
 // this node. External frontends share the chain, hence the destination.
-func clusterIPMasquerade(o Options, r *model.Resolved) []string {
+func clusterIPMasquerade(o Options, r *model.Resolved) (rules []string) {
 	destination := "-d " + host(r.ClusterIP) + " "
+	if o.MarksNode() {
+		rules = []string{destination + fromNode + "-j " + markMasq}
+	}
 	switch fromPod, _ := o.podMatch(); {
 	case o.MasqueradeAll:
 		return []string{destination + "-j " + markMasq}
 	case fromPod == "":
-		return nil
+		return rules
 	case o.Pods.Interface != "":
-		return []string{destination + "! " + fromPod + "-j " + markMasq}
+		return append(rules, destination+"! "+fromPod+"-j "+markMasq)
 	default:
-		return []string{"! " + fromPod + destination + "-j " + markMasq}
+		return append(rules, "! "+fromPod+destination+"-j "+markMasq)
 	}
 }
 
 func externalChain(o Options, r *model.Resolved, p *model.Port, suffix string) []string {
-	const fromNode = "-m addrtype --src-type LOCAL "
 	toCluster := "-j " + ClusterPrefix + suffix
 	if !r.Service.ExternalLocal {
 		return []string{"-j " + markMasq, toCluster}
@@ -75,6 +79,9 @@ func externalChain(o Options, r *model.Resolved, p *model.Port, suffix string) [
 	rules = append(rules, fromNode+"-j "+markMasq, fromNode+toCluster)
 	if len(p.Local) > 0 {
 		rules = append(rules, "-j "+LocalPrefix+suffix)
+	}
+	if o.SendsAllToCluster(len(p.Local)) {
+		rules = append(rules, toCluster)
 	}
 	return rules
 }

@@ -27,11 +27,12 @@ const (
 // logarithm of their count. Its shape depends only on which frontends it has,
 // and a change renders only the chains on that frontend's path.
 type tree struct {
-	name    func(prefix key) string // of the chain for all keys with that prefix
-	leaves  []leaf                  // sorted by key
-	pending map[key]leaf            // an empty rule deletes
-	nodes   map[key]node            // the root's key is ""
-	root    []string
+	name     func(prefix key) string // of the chain for all keys with that prefix
+	original bool                    // it goes by the destination before DNAT
+	leaves   []leaf                  // sorted by key
+	pending  map[key]leaf            // an empty rule deletes
+	nodes    map[key]node            // the root's key is ""
+	root     []string
 }
 
 type leaf struct {
@@ -148,7 +149,11 @@ func (p *treePass) render(prefix key, leaves []leaf, depth int) []string {
 		}
 		// The match is as narrow as the group, so that other traffic stays out.
 		name := p.name(child)
-		rules = append(rules, p.lacks.rangeMatch(group[0].frontend, shared(group))+"-j "+name)
+		match := p.lacks.rangeMatch
+		if p.original {
+			match = originalMatch
+		}
+		rules = append(rules, match(group[0].frontend, shared(group))+"-j "+name)
 		n.children, p.kept[child] = append(n.children, child), true
 		if old, ok := p.nodes[child]; !ok || old.depth != depth+1 || p.changedUnder(child) {
 			p.sink.set(name, p.render(child, group, depth+1))

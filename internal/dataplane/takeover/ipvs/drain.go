@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/host/localroute"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
@@ -101,7 +102,7 @@ func (s *step) family(family ipfamily.Family, p *plan.Plan, drain bool) error {
 	if !drain {
 		return nil
 	}
-	return s.addresses(bound, needed)
+	return s.addresses(family, p, bound, needed)
 }
 
 func connections(servers []RealServer) (sum int) {
@@ -141,7 +142,12 @@ func (s *step) service(v VirtualService, owner owner) (open int, err error) {
 }
 
 // addresses removes those that neither IPVS nor a socket of the node still uses.
-func (s *step) addresses(bound, needed map[netip.Addr]bool) error {
+// One that stays local goes as soon as it has its route, which serves the sockets too.
+func (s *step) addresses(family ipfamily.Family, p *plan.Plan, bound, needed map[netip.Addr]bool) error {
+	routed, err := localroute.List(family, localroute.Leased)
+	if err != nil {
+		return err
+	}
 	var unused []netip.Addr
 	for addr := range bound {
 		if !needed[addr] || s.overdue() {
@@ -159,7 +165,9 @@ func (s *step) addresses(bound, needed map[netip.Addr]bool) error {
 		}
 	}
 	for _, addr := range unused {
-		if sources[addr] {
+		_, hasRoute := routed[addr]
+		staysLocal := p != nil && p.Node.MakesAddressesLocal() && p.Guarded(addr)
+		if !hasRoute && (sources[addr] || staysLocal && !s.overdue()) {
 			continue
 		}
 		if err := s.link.removeAddress(addr); err != nil {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"net"
 	"net/netip"
 	"slices"
@@ -14,15 +15,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/host/localroute"
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
-const (
-	// routeProtocol marks the routes of FixSources. No routing daemon has this number.
-	routeProtocol = 83
-	// aliasPrefix, and then a time, is the link's alias during a drain.
-	aliasPrefix = "sluice: draining since "
-)
+// aliasPrefix, and then a time, is the link's alias during a drain.
+const aliasPrefix = "sluice: draining since "
 
 // link is kube-ipvs0, whose addresses make the kernel hand Service traffic to IPVS.
 type link struct{ netlink.Link }
@@ -78,43 +76,38 @@ func FixSources(family ipfamily.Family, preferred netip.Addr) error {
 	if err := errors.Join(boundErr, ownErr); err != nil || len(bound) == 0 {
 		return err
 	}
-	sources := slices.DeleteFunc(slices.Clone(own), func(addr netip.Addr) bool { return !addr.IsGlobalUnicast() })
-	if len(sources) == 0 {
+	source := localroute.Source(own, preferred)
+	if !source.IsValid() {
 		return fmt.Errorf("the node has no %s address of its own", family)
 	}
-	source := sources[max(0, slices.Index(sources, preferred))]
+	routes, err := localroute.Open(family, localroute.Lasting) // The address needs it even after a rollback.
+	if err != nil {
+		return err
+	}
+	defer routes.Close()
 	for addr := range bound {
 		if slices.Contains(own, addr) {
 			continue
 		}
 		// Beside the kernel's route first, so that the address is never without one.
-		ours, kernels := localRoute(addr), localRoute(addr)
-		ours.Src = source.AsSlice()
-		kernels.LinkIndex, kernels.Protocol, kernels.Priority = l.Attrs().Index, unix.RTPROT_KERNEL, 0
-		if err := netlink.RouteReplace(ours); err != nil {
-			return fmt.Errorf("add a local route to %s: %w", addr, err)
+		if err := routes.Set(addr, source); err != nil {
+			return err
 		}
-		if err := unlessGone(netlink.RouteDel(kernels)); err != nil {
+		if err := unlessGone(netlink.RouteDel(&netlink.Route{
+			Dst: hostNetwork(addr), Table: unix.RT_TABLE_LOCAL, Type: unix.RTN_LOCAL, Scope: unix.RT_SCOPE_HOST,
+			LinkIndex: l.Attrs().Index, Protocol: unix.RTPROT_KERNEL,
+		})); err != nil {
 			return fmt.Errorf("delete the kernel's route to %s: %w", addr, err)
 		}
 	}
 	return nil
 }
 
-// localRoute goes through loopback, since IPv6 takes no route through a link that is down.
-func localRoute(addr netip.Addr) *netlink.Route {
-	const loopbackIndex = 1
-	return &netlink.Route{
-		Dst: hostNetwork(addr), Table: unix.RT_TABLE_LOCAL, Type: unix.RTN_LOCAL, Scope: unix.RT_SCOPE_HOST,
-		LinkIndex: loopbackIndex, Protocol: routeProtocol, Priority: 1,
-	}
-}
-
 func hostNetwork(addr netip.Addr) *net.IPNet { return netlink.NewIPNet(addr.AsSlice()) }
 
 // removeAddress takes the route first: the address is what a later try goes by.
 func (l *link) removeAddress(addr netip.Addr) error {
-	err := unlessGone(netlink.RouteDel(localRoute(addr)))
+	err := removeRoute(addr)
 	if err == nil {
 		err = unlessGone(netlink.AddrDel(l.Link, &netlink.Addr{IPNet: hostNetwork(addr)}))
 	}
@@ -124,31 +117,38 @@ func (l *link) removeAddress(addr netip.Addr) error {
 	return nil
 }
 
+// removeRoute undoes FixSources for one address.
+func removeRoute(addr netip.Addr) error {
+	routes, err := localroute.Open(ipfamily.Of(addr), localroute.Lasting)
+	if err != nil {
+		return err
+	}
+	defer routes.Close()
+	return routes.Delete(addr)
+}
+
 // StrayRoutes returns the addresses that have a route of FixSources, and are no
 // longer on kube-ipvs0: kube-proxy has removed them, after a rollback during a
 // drain. The node still takes them for its own.
 func StrayRoutes() (addrs []netip.Addr, err error) {
-	filter := &netlink.Route{Table: unix.RT_TABLE_LOCAL, Type: unix.RTN_LOCAL, Protocol: routeProtocol}
-	routes, err := netlink.RouteListFiltered(netlink.FAMILY_ALL, filter, netlink.RT_FILTER_TABLE|netlink.RT_FILTER_TYPE|netlink.RT_FILTER_PROTOCOL)
-	for _, route := range routes {
-		if addr, ok := netip.AddrFromSlice(route.Dst.IP); ok {
-			addrs = append(addrs, addr.Unmap())
-		}
-	}
-	l, linkErr := findLink()
+	l, err := findLink()
 	for _, family := range ipfamily.All() {
-		if l != nil && len(addrs) > 0 {
+		routes, listErr := localroute.List(family, localroute.Lasting)
+		err = errors.Join(err, listErr)
+		if l != nil && len(routes) > 0 {
 			bound, boundErr := l.addresses(family)
-			addrs, err = slices.DeleteFunc(addrs, func(addr netip.Addr) bool { return bound[addr] }), errors.Join(err, boundErr)
+			maps.DeleteFunc(routes, func(addr, _ netip.Addr) bool { return bound[addr] })
+			err = errors.Join(err, boundErr)
 		}
+		addrs = append(addrs, slices.SortedFunc(maps.Keys(routes), netip.Addr.Compare)...)
 	}
-	return addrs, errors.Join(err, linkErr)
+	return addrs, err
 }
 
 func removeStrayRoutes() error {
 	addrs, err := StrayRoutes()
 	for _, addr := range addrs {
-		err = errors.Join(err, unlessGone(netlink.RouteDel(localRoute(addr))))
+		err = errors.Join(err, removeRoute(addr))
 	}
 	return err
 }
