@@ -36,6 +36,7 @@ var checks = []check{
 	{"xtables-lock", onIPTables(checkLock)},
 	{"node-name", checkNodeName},
 	{"forwarding", checkForwarding},
+	{"firewall-policy", checkFirewallPolicy},
 	{"bridge-netfilter", checkBridge},
 	{"conntrack-fill", checkConntrack},
 	{"nodeport-ephemeral", checkEphemeralRange},

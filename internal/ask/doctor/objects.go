@@ -19,9 +19,10 @@ type service struct {
 	uid  types.UID
 	kind corev1.ServiceType
 	// exposed marks a NodePort or LoadBalancer Service that this proxy serves.
-	exposed    bool
-	ipv4, ipv6 bool
-	nodePorts  []port
+	exposed       bool
+	ipv4, ipv6    bool
+	nodePorts     []port
+	healthChecked bool // it has a healthCheckNodePort
 	// namedTargets are the ports whose targetPort is a name, if the Service selects pods.
 	namedTargets []corev1.ServicePort
 	deleted      time.Time
@@ -57,6 +58,7 @@ func newService(s *corev1.Service) service {
 		}
 	}
 	if s.Spec.HealthCheckNodePort != 0 {
+		result.healthChecked = true
 		result.nodePorts = append(result.nodePorts, port{int(s.Spec.HealthCheckNodePort), corev1.ProtocolTCP})
 	}
 	return result
