@@ -2,7 +2,7 @@
 # Installs what this machine lacks of the named groups, and nothing else.
 #
 #   iptables    both backends, iproute2 and util-linux
-#   tools       conntrack, nft, ipset and tcpdump
+#   tools       conntrack, nft and ipset
 #   gcc         a C compiler, which the race detector needs
 #   modules     the Go modules, since tests run without a network
 #   debian      three releases of iptables and nft, CNI plugins and firewalld, unpacked
@@ -223,7 +223,7 @@ group() {
 		packages "iptables-nft ip6tables-nft iptables-legacy ip6tables-legacy ip ss prlimit flock" \
 			"iptables iproute2 util-linux" "iptables-nft iptables-legacy iproute util-linux"
 		;;
-	tools) packages "conntrack nft ipset tcpdump" "conntrack nftables ipset tcpdump" "conntrack-tools nftables ipset tcpdump" ;;
+	tools) packages "conntrack nft ipset" "conntrack nftables ipset" "conntrack-tools nftables ipset" ;;
 	gcc) packages gcc "gcc libc6-dev" gcc ;;
 	modules) go mod download ;;
 	debian) debian tools-{bullseye,bookworm,trixie} neighbours ;;

@@ -8,38 +8,15 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
-	"time"
+	"testing"
 
 	"github.com/sluice/sluice/test/lab"
 )
 
-const (
-	// maxExplained bounds the disk and the time that evidence takes in a run that goes badly.
-	maxExplained = 20
-	// captureDelay is how long a packet may take to reach tcpdump's file.
-	captureDelay = 2 * time.Second
-)
-
-// capture records the headers of the node's packets, on all its links, in a ring
-// of files that holds the last few minutes.
-func (w *world) capture(n *node) {
-	w.must(os.Mkdir(n.captureDir(), 0o700))
-	cmd := exec.Command("tcpdump", "-i", "any", "-n", "-s", "128", "-B", "8192", "-Z", "root",
-		"-C", "10", "-W", "4", "-w", filepath.Join(n.captureDir(), n.Name+".pcap"),
-		fmt.Sprintf("not host %s and not host 127.0.0.1", lab.APIAddress))
-	tcpdump, err := n.Start(cmd, n.Dir)
-	w.must(err)
-	w.t.Cleanup(tcpdump.Kill)
-	w.must(lab.Eventually(w.t.Context(), patience, func() error {
-		if log := tcpdump.Log(); !strings.Contains(log, "listening on") {
-			return fmt.Errorf("tcpdump has not started on %s: %s", n.Name, log)
-		}
-		return nil
-	}))
-}
-
-func (n *node) captureDir() string { return filepath.Join(n.Dir, "capture") }
+// maxExplained bounds the disk and the time that evidence takes in a run that goes badly.
+const maxExplained = 20
 
 // evidence says what became of a client's request through a node: its conntrack
 // entries, its sockets and its packets. Call it at once, since entries expire.
@@ -52,39 +29,31 @@ func (w *world) evidence(through *node, client netip.AddrPort) string {
 	if err != nil {
 		return err.Error()
 	}
-	// What changes soonest is read first.
-	entries := map[*node]string{through: report(through.Namespace, "conntrack", "-L")}
-	ports := portsOf(client.Port(), entries[through])
-	mentions := regexp.MustCompile(`(?m)^.*[=:](` + strings.Join(ports, "|") + `)\b.*\n`)
+	entries := report(through.Namespace, "conntrack", "-L")
+	ports := portsOf(client.Port(), entries)
 	var found strings.Builder
 	for _, n := range w.nodes {
+		state := entries
 		if n != through {
-			entries[n] = report(n.Namespace, "conntrack", "-L")
+			state = report(n.Namespace, "conntrack", "-L")
 		}
-		state := entries[n] + report(n.server.Namespace, "ss", "-tanH")
-		fmt.Fprintf(&found, "entries on %s, and its server's sockets:\n", n.Name)
-		found.WriteString(strings.Join(mentions.FindAllString(state, -1), ""))
-		state += report(n.Namespace, "conntrack", "-S") + report(n.Namespace, "nstat", "-as")
-		state += report(n.server.Namespace, "nstat", "-as")
-		err = errors.Join(err, os.WriteFile(filepath.Join(dir, n.Name+".txt"), []byte(state), 0o600))
-	}
-	time.Sleep(captureDelay)
-	for _, n := range w.nodes {
-		err = errors.Join(err, os.CopyFS(dir, os.DirFS(n.captureDir())))
-	}
-	for _, n := range w.nodes {
-		files, _ := filepath.Glob(filepath.Join(dir, n.Name+".pcap*")) // The pattern is well formed.
-		fmt.Fprintf(&found, "packets on %s:\n", n.Name)
-		for _, file := range files {
-			// The newest file ends in the middle of a packet, which tcpdump calls an error.
-			packets, _ := n.Run("tcpdump", "-nS", "-r", file, "port "+strings.Join(ports, " or "))
-			found.WriteString(packets)
+		state += report(n.server.Namespace, "ss", "-tanH")
+		lines := slices.Concat(slices.Collect(strings.Lines(state)), n.capture.lines())
+		missed, statsErr := n.capture.missed()
+		fmt.Fprintf(&found, "on %s (the capture has missed %d packets):\n", n.Name, missed)
+		for _, line := range lines {
+			if mentions(line, ports) {
+				found.WriteString(line)
+			}
 		}
+		all := strings.Join(lines, "") + report(n.Namespace, "conntrack", "-S") +
+			report(n.Namespace, "nstat", "-as") + report(n.server.Namespace, "nstat", "-as")
+		err = errors.Join(err, statsErr, os.WriteFile(filepath.Join(dir, n.Name+".txt"), []byte(all), 0o600))
 	}
 	if err != nil {
 		fmt.Fprintln(&found, "some evidence is missing:", err)
 	}
-	return found.String() + "the captures, the whole tables and the kernel's counters are in " + dir
+	return found.String() + "all entries, sockets and recent packets, and the kernel's counters, are in " + dir
 }
 
 // portsOf returns a client's port, and those that conntrack's entries translate it to.
@@ -97,6 +66,13 @@ func portsOf(client uint16, entries string) []string {
 	return ports
 }
 
+func mentions(line string, ports []string) bool {
+	return slices.ContainsFunc(ports, func(port string) bool {
+		return strings.Contains(line, "port="+port+" ") || strings.Contains(line, ":"+port+" ") ||
+			strings.HasSuffix(line, ":"+port+"\n")
+	})
+}
+
 // report returns a command's output, or why it has none.
 func report(ns *lab.Namespace, name string, args ...string) string {
 	output, err := ns.Output(exec.Command(name, args...))
@@ -104,4 +80,28 @@ func report(ns *lab.Namespace, name string, args ...string) string {
 		return fmt.Sprintln(err)
 	}
 	return output
+}
+
+func TestEvidenceShowsWhereAPacketWasLost(t *testing.T) {
+	w := &world{t: t}
+	w.cluster = w.newCluster()
+	n := &node{Node: w.cluster.Nodes[0]}
+	w.nodes = []*node{n}
+	var err error
+	n.server, err = n.AddPod("server")
+	w.must(err)
+	w.capture(n)
+	t.Setenv("TMPDIR", t.TempDir())
+
+	for _, family := range lab.Families {
+		_, err := n.IPTables(lab.NFT, family, "-P", "FORWARD", "DROP")
+		w.must(err)
+		to := n.server.IPs.Port(family, lab.TargetPort)
+		client := w.cluster.Outside.Ask(lab.Request{To: to, Timeout: glance}).Client
+		evidence := w.evidence(n, client)
+		arrival := fmt.Sprintf("eth0 in  tcp %s > %s [SYN]", client, to)
+		if !strings.Contains(evidence, arrival) || strings.Contains(evidence, " out ") {
+			t.Errorf("want %q, and no packet that left, in:\n%s", arrival, evidence)
+		}
+	}
 }

@@ -41,6 +41,7 @@ type node struct {
 	// proxies has every process so far; the last one is running.
 	proxies []*lab.Proxy
 	routes  []route
+	capture *capture
 
 	mu      sync.Mutex
 	flushes []*flush

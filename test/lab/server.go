@@ -49,7 +49,8 @@ func (ns *Namespace) Serve(ports ...int32) (*Server, error) {
 }
 
 // ProbeIdleClients makes the server repeat its answer on each new TCP connection
-// whenever that has been idle so long. A client that has gone answers with a reset.
+// that has been idle so long, and then at doubling intervals. A client that has
+// gone answers with a reset.
 //
 // Without that, a connection whose reset was lost stays open for good, and the
 // next one with the same addresses and ports loses its first SYN to it. TCP's own
@@ -117,11 +118,12 @@ func (s *Server) answerStream(conn net.Conn) {
 	defer conn.Close()
 	defer context.AfterFunc(s.ctx, func() { conn.Close() })()
 	answer := s.answer(conn.RemoteAddr().(*net.TCPAddr).AddrPort(), conn.LocalAddr().(*net.TCPAddr).AddrPort())
-	for question := make([]byte, 1); ; {
+	idle := time.Duration(s.probeAfter.Load())
+	for question := make([]byte, 1); ; idle *= 2 {
 		if _, err := conn.Write(answer); err != nil {
 			return
 		}
-		if idle := time.Duration(s.probeAfter.Load()); idle > 0 {
+		if idle > 0 {
 			_ = conn.SetReadDeadline(time.Now().Add(idle)) // On a closed connection the read fails too.
 		}
 		if _, err := conn.Read(question); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
