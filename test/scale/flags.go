@@ -40,7 +40,7 @@ func (f *flags) register(cmd *cobra.Command) {
 	set.IntVar(&o.ChurnRate, "churn-rate", 20, "slice updates a second")
 	set.IntVar(&o.ProbeRate, "probe-rate", 2000, "probes a second right after a change")
 	set.IntVar(&o.ConntrackEntries, "conntrack-entries", 200_000, "size of the full conntrack table")
-	set.Float64Var(&o.StallSize, "stall-size", 1, "size of what the measurements stalls and affinity add, as a share of the usual")
+	set.Float64Var(&o.StallSize, "stall-size", 1, "size of what the measurements add to the profile, as a share of the usual")
 	set.DurationVar(&o.Churn, "churn", 30*time.Second, "length of each churn, and of a rollout")
 	set.DurationVar(&o.Idle, "idle", time.Minute, "length of the rest for idle CPU and API traffic")
 	set.DurationVar(&o.Hold, "hold", 30*time.Second, "length of the long hold of the xtables lock")

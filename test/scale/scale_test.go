@@ -64,7 +64,8 @@ func applies(metric results.Metric, proxy string) bool {
 		return proxy == results.SluiceLegacy
 	case results.StallRejected, results.RejectedReturn:
 		return proxy != results.SluiceNFTables
-	case results.RepairElement:
+	case results.RepairElement, results.RepairInChurn, results.RepairBesideNeighbour, results.FlushNoticed,
+		results.ReloadMemory, results.ListenedStartMemory:
 		return proxy == results.SluiceNFTables
 	default:
 		return true
@@ -80,6 +81,7 @@ func plausible(f results.Figure) bool {
 	case results.APIStartRequests, results.APIRestartRequests:
 		return f.Value >= 2 // Services and slices.
 	case results.KernelMemory, results.Remove, results.ChurnRemove, results.ConntrackRemove, results.LockShare,
+		results.ReloadMemory, results.ListenedStartMemory,
 		results.IdleCPU, results.NeighbourCPU, results.APIRestRequests, results.APIRestBytes:
 		return f.Value >= 0 // These can be over before anything is seen.
 	default:

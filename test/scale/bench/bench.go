@@ -51,6 +51,7 @@ var ownNodeSteps = []step{
 	{"stalls", (*session).measureStalls, (*session).isSluice},
 	{"affinity", (*session).measureAffinity, nil},
 	{"repair", (*session).measureRepairs, (*session).isSluice},
+	{"events", (*session).measureEvents, func(s *session) bool { return s.proxy.Mode == modeNFTables }},
 }
 
 func (s *session) isSluice() bool { return lab.IsSluice(s.proxy.Binary) }

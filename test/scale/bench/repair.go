@@ -12,12 +12,9 @@ import (
 	"github.com/sluice/sluice/test/scale/results"
 )
 
-// measureRepairs has another program write beside the proxy's rules, and then over them.
+// measureRepairs has another program write over the proxy's rules, and beside them.
 func (s *session) measureRepairs(ctx context.Context) error {
 	if err := s.startAlone(ctx, nil); err != nil {
-		return err
-	}
-	if err := s.measureNeighbour(ctx); err != nil {
 		return err
 	}
 	for range s.Starts {
@@ -33,7 +30,17 @@ func (s *session) measureRepairs(ctx context.Context) error {
 			return err
 		}
 	}
-	return nil
+	if s.proxy.Mode != modeNFTables {
+		return s.measureNeighbour(ctx)
+	}
+	// A busy neighbour comes last, since it slows the repairs after it.
+	if err := s.measureRepairsInChurn(ctx); err != nil {
+		return err
+	}
+	if err := s.measureNeighbour(ctx); err != nil {
+		return err
+	}
+	return s.measureRepairsBesideNeighbour(ctx)
 }
 
 // measureNeighbour adds and deletes a rule in the filter table, as a network plugin would.
@@ -64,8 +71,7 @@ func (s *session) measureNeighbour(ctx context.Context) error {
 
 // timeRepair counts from the end of the damage. It is an error if the proxy saw none.
 func (s *session) timeRepair(ctx context.Context, metric results.Metric, damage func() error, repaired watch) error {
-	const repairs = "sluice_repairs_total"
-	before, err := s.process.Metrics()
+	before, err := s.repairs()
 	if err != nil {
 		return err
 	}
@@ -79,11 +85,19 @@ func (s *session) timeRepair(ctx context.Context, metric results.Metric, damage 
 	if err := s.awaitQuiet(ctx); err != nil {
 		return err
 	}
-	after, err := s.process.Metrics()
-	if err == nil && after.Sum(repairs) == before.Sum(repairs) {
+	after, err := s.repairs()
+	if err == nil && after == before {
 		return errors.New("the proxy counted no repair")
 	}
 	return err
+}
+
+func (s *session) repairs() (float64, error) {
+	metrics, err := s.process.Metrics()
+	if err != nil {
+		return 0, err
+	}
+	return metrics.Sum("sluice_repairs_total"), nil
 }
 
 // flush removes all rules that lead to an endpoint.

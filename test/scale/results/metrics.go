@@ -76,6 +76,13 @@ const (
 	RepairFlush   Metric = "repair-flush"
 	RepairElement Metric = "repair-element"
 
+	RepairInChurn         Metric = "repair-in-churn"
+	RepairBesideNeighbour Metric = "repair-beside-neighbour"
+	FlushNoticed          Metric = "flush-noticed"
+
+	ReloadMemory        Metric = "reload-memory"
+	ListenedStartMemory Metric = "listened-start-memory"
+
 	FailedProbes Metric = "failed-probes"
 	APIWrite     Metric = "api-write"
 	ChurnRate    Metric = "churn-rate"
@@ -151,6 +158,11 @@ var descriptions = []description{
 	{NeighbourCPU, cores, "Repairs: CPU beside a busy neighbour", false},
 	{RepairFlush, seconds, "Repairs: from a flush until every Service answers", false},
 	{RepairElement, seconds, "Repairs: from a deleted element until its Service answers", false},
+	{RepairInChurn, seconds, "Repairs: worst for a deleted element while a huge Service changes", false},
+	{RepairBesideNeighbour, seconds, "Repairs: worst for a deleted element beside a busy neighbour", false},
+	{FlushNoticed, seconds, "Repairs: worst until a flush is noticed beside a busy neighbour", false},
+	{ReloadMemory, bytes, "Events: the kernel's peak memory for a neighbour's reload of a large set", true},
+	{ListenedStartMemory, bytes, "Events: the kernel's peak memory for a cold start beside a listener", false},
 	{FailedProbes, count, "Probes that failed on a Service with endpoints", false},
 	{APIWrite, seconds, "Harness: an API write at rest, from sent to answered", false},
 	{ChurnRate, count, "Harness: slice updates a second in churn", false},

@@ -79,6 +79,12 @@ var targets = []target{
 	{"", ConntrackTop, 3, 3, 3, &reference{Key: Key{Metric: ConntrackRest}}},
 	{"", RepairFlush, anyValue, anyValue, 3, nil},
 	{"", RepairElement, anyValue, anyValue, 3, nil},
+	{headlineProfile, RepairInChurn, anyValue, anyValue, 5, nil},
+	{headlineProfile, RepairBesideNeighbour, anyValue, anyValue, 60, nil},
+	{headlineProfile, FlushNoticed, anyValue, anyValue, 2, nil},
+	{headlineProfile, NeighbourCPU, anyValue, anyValue, 0.02, nil},
+	{"", ReloadMemory, anyValue, anyValue, 1.25, &reference{Key: Key{Proxy: UpstreamNFTables}}}, // A quarter for noise.
+	{headlineProfile, ListenedStartMemory, anyValue, anyValue, 200e6, nil},
 	{"", AffinityConnectHuge, anyValue, anyValue, 1.25, &reference{Key: Key{Metric: AffinityConnectSmall}}},
 	{headlineProfile, Compare, 30, 30, 30, nil},
 
