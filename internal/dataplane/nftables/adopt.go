@@ -28,25 +28,58 @@ func (p *plane) Adopt(context.Context) (dataplane.Adopted, error) {
 	if err := p.drift.readAtStart(); err != nil {
 		return dataplane.Adopted{}, err
 	}
-	p.adopted = p.mirror.adoption()
+	if err := p.adopt(); err != nil {
+		return dataplane.Adopted{}, err
+	}
 	return p.adopted.Adopted, nil
+}
+
+func (p *plane) adopt() error {
+	theirs, err := p.mirror.kubeProxyEndpoints()
+	if err == nil {
+		p.adopted = p.mirror.adoption(theirs)
+	}
+	return err
+}
+
+// kubeProxyEndpoints returns those of each Service port. kube-proxy has a chain
+// for each endpoint, or from 1.37, without affinity, a map inside the port's rule.
+func (m *mirror) kubeProxyEndpoints() (map[portName][]netip.AddrPort, error) {
+	endpoints, portChains := map[portName][]netip.AddrPort{}, map[portName][]string{}
+	for name, chain := range m.chains {
+		switch port, e, ok := parseKubeProxyName(name); {
+		case !ok || !chain.Used:
+		case e.IsValid():
+			endpoints[port] = append(endpoints[port], e)
+		default:
+			portChains[port] = append(portChains[port], name)
+		}
+	}
+	for port, chains := range portChains {
+		if len(endpoints[port]) > 0 {
+			continue
+		}
+		for _, chain := range chains {
+			inline, err := m.reader.InlineEndpoints(chain)
+			if err != nil {
+				return nil, err
+			}
+			endpoints[port] = append(endpoints[port], inline...)
+		}
+	}
+	return endpoints, nil
 }
 
 // adoption needs a mirror that has just read the whole table. After a rollback
 // the table has endpoints of both proxies, and a frontend's verdict says whose count.
-func (m *mirror) adoption() *adoption {
-	ours, theirs := map[plan.Frontend][]netip.AddrPort{}, map[portName][]netip.AddrPort{}
+func (m *mirror) adoption(theirs map[portName][]netip.AddrPort) *adoption {
+	ours := map[plan.Frontend][]netip.AddrPort{}
 	for set, elements := range m.contents {
 		for key, value := range elements {
 			if e, ok := layout.EndpointOf(set, ruleset.Element{Key: key, Value: value}); ok && key != "" {
 				f := m.layout.FrontendOf(set, key)
 				ours[f] = append(ours[f], e)
 			}
-		}
-	}
-	for name, chain := range m.chains {
-		if port, e, ok := parseKubeProxyName(name); ok && e.IsValid() && chain.Used {
-			theirs[port] = append(theirs[port], e)
 		}
 	}
 	a := &adoption{Adopted: dataplane.Adopted{Endpoints: map[plan.Frontend][]netip.AddrPort{}, Rules: m.size()}}

@@ -9,16 +9,11 @@ package nftables
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"io/fs"
-	"net/netip"
 	"sync"
 
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
 	"github.com/sluice/sluice/internal/dataplane/nftables/layout"
-	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/report"
@@ -98,44 +93,6 @@ func (d *Driver) release() {
 	defer d.mu.Unlock()
 	if d.planes--; d.planes == 0 {
 		_ = d.session.Close() // Nothing is left to do about it.
-	}
-}
-
-func cannotCarry(family ipfamily.Family, err error) error {
-	need := "Linux 5.10 or later with nf_tables and its modules for nat, masq, ct, fib, reject and numgen"
-	if errors.Is(err, fs.ErrPermission) {
-		need = "the capability NET_ADMIN"
-	}
-	return fmt.Errorf("the nftables data plane cannot serve %s here; it needs %s: %w", family, need, err)
-}
-
-// probe finds out what the kernel can do.
-func (p *plane) probe() error {
-	samples := sampleServices(p.Policy.Family)
-	_, err := p.try(samples...)
-	if err == nil {
-		return nil
-	}
-	p.layout.NoHash = true
-	if _, withoutHash := p.try(samples...); withoutHash != nil {
-		return err
-	}
-	p.features.Degraded = []report.Degradation{{Family: string(p.Policy.Family), Feature: "nft_hash", Consequence: "the source-hash scheduler picks at random"}}
-	return nil
-}
-
-// sampleServices need, between them, every kind of rule.
-func sampleServices(family ipfamily.Family) []*model.Resolved {
-	sample := func(addr netip.Addr, scheduler model.Scheduler, service *model.Service) *model.Resolved {
-		service.Name.Name = scheduler.String()
-		endpoints := []netip.AddrPort{netip.AddrPortFrom(addr, 2), netip.AddrPortFrom(addr, 3)}
-		port := model.Port{ServicePort: model.ServicePort{Protocol: model.TCP, Port: 1}, Cluster: endpoints, Local: endpoints, Serving: endpoints}
-		return &model.Resolved{Service: service, ClusterIP: addr, ExternalIPs: []netip.Addr{addr.Next()}, Scheduler: scheduler, Ports: []model.Port{port}}
-	}
-	addr := family.Unspecified().Next()
-	return []*model.Resolved{
-		sample(addr, model.SourceHash, &model.Service{}),
-		sample(addr.Next().Next(), model.RoundRobin, &model.Service{AffinitySeconds: 1, ExternalLocal: true}),
 	}
 }
 

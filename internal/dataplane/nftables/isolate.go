@@ -28,7 +28,7 @@ const (
 func (p *plane) try(services ...*model.Resolved) (whole bool, err error) {
 	alone := plan.New(p.plan.Node)
 	for _, r := range services {
-		alone.Set(r.Service.Name, r)
+		alone.Set(r.Service.Name, p.supported(r))
 	}
 	table := kernel.Table{Family: p.table.Family, Name: trialTable}
 	d := newDelta(newMirror(p.layout, nil), table, false)

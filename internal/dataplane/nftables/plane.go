@@ -27,6 +27,8 @@ type plane struct {
 	mirror   *mirror
 	drift    drift
 	features dataplane.Features
+	// affinityByHash says that the kernel forbids the rules for affinity.
+	affinityByHash bool
 
 	// plan is what is wanted, and written its snapshot at the last commit.
 	plan, written *plan.Plan

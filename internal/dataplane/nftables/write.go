@@ -68,7 +68,7 @@ func (p *plane) take(ctx context.Context) {
 }
 
 func (p *plane) stage(name model.Name, r *model.Resolved) {
-	p.plan.Set(name, r)
+	p.plan.Set(name, p.supported(r))
 	p.staged.services[name], p.staged.open = true, true
 }
 
@@ -125,7 +125,9 @@ func (p *plane) compare() (*delta, error) {
 		return nil, err
 	}
 	if p.written == nil && p.adopted == nil {
-		p.adopted = p.mirror.adoption()
+		if err := p.adopt(); err != nil {
+			return nil, err
+		}
 	}
 	var affected map[plan.Frontend]bool
 	if p.written != nil {
