@@ -181,7 +181,10 @@ func service(number int, pods ...int) *model.Resolved {
 	}
 	port.Serving = port.Cluster
 	return &model.Resolved{
-		Service: &model.Service{Name: model.Name{Namespace: "ns", Name: fmt.Sprint("s", number)}}, ClusterIP: address(12, 1+number), Ports: []model.Port{port},
+		Service: &model.Service{
+			Name: model.Name{Namespace: "ns", Name: fmt.Sprint("s", number)}, Ports: []model.ServicePort{port.ServicePort},
+		},
+		ClusterIP: address(12, 1+number), Ports: []model.Port{port},
 	}
 }
 
