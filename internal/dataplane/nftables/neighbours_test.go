@@ -114,11 +114,14 @@ func TestAnotherProgramsQueuedPacketsStay(t *testing.T) {
 			t.Fatalf("%s dropped the packet", what)
 		}
 	}
-	n.queue.set(service(0, 1), service(1, 66))
+	bad := service(0x3579, 2)
+	n.queue.set(service(0, 1), bad)
 	n.open(0)
 	after("the trial at the start")
 
-	n.session.poison = service(1).ClusterIP
+	n.session.poison = bad.ClusterIP
+	n.until(func(dataplane.Result) bool { return len(n.plane.(*plane).quarantined) > 0 })
+	n.session.poison = netip.Addr{}
 	n.until(committed)
 	after("a rejected first write, or the search for its cause")
 
