@@ -12,28 +12,37 @@ import (
 // allocates nothing, and what is missing or cut short reads as zero.
 type Attrs []byte
 
+// cut splits off the first attribute. Its payload is nil if there is none.
+func (a Attrs) cut() (kind uint16, payload, rest Attrs) {
+	const flags = unix.NLA_F_NESTED | unix.NLA_F_NET_BYTEORDER
+	if len(a) < unix.NLA_HDRLEN {
+		return 0, nil, nil
+	}
+	size := int(binary.NativeEndian.Uint16(a))
+	if size < unix.NLA_HDRLEN || size > len(a) {
+		return 0, nil, nil
+	}
+	padded := min(len(a), (size+unix.NLA_ALIGNTO-1)&^(unix.NLA_ALIGNTO-1))
+	return binary.NativeEndian.Uint16(a[2:]) &^ flags, a[unix.NLA_HDRLEN:size], a[padded:]
+}
+
 // All yields the type and payload of each attribute.
 func (a Attrs) All() iter.Seq2[uint16, Attrs] {
-	const flags = unix.NLA_F_NESTED | unix.NLA_F_NET_BYTEORDER
 	return func(yield func(uint16, Attrs) bool) {
-		for rest := a; len(rest) >= unix.NLA_HDRLEN; {
-			size := int(binary.NativeEndian.Uint16(rest))
-			if size < unix.NLA_HDRLEN || size > len(rest) || !yield(binary.NativeEndian.Uint16(rest[2:])&^flags, rest[unix.NLA_HDRLEN:size]) {
-				return
-			}
-			rest = rest[min(len(rest), (size+unix.NLA_ALIGNTO-1)&^(unix.NLA_ALIGNTO-1)):]
+		for kind, payload, rest := a.cut(); payload != nil && yield(kind, payload); {
+			kind, payload, rest = rest.cut()
 		}
 	}
 }
 
-// Get returns the payload of an attribute, or nil.
+// Get returns the payload of an attribute, or nil. It does not use All, which
+// allocates where it is inlined into the body of another iterator.
 func (a Attrs) Get(attribute uint16) Attrs {
-	for kind, payload := range a.All() {
-		if kind == attribute {
-			return payload
-		}
+	kind, payload, rest := a.cut()
+	for payload != nil && kind != attribute {
+		kind, payload, rest = rest.cut()
 	}
-	return nil
+	return payload
 }
 
 // Uint32 returns an attribute that holds a big-endian number.
