@@ -118,7 +118,7 @@ func (d *Daemon) startSource(ctx context.Context) error {
 		return err
 	}
 	connection.UserAgent = fmt.Sprintf("sluice/%s (%s/%s)", d.Version, runtime.GOOS, runtime.GOARCH)
-	source, err := api.New(connection, s.NodeName, d.relay.apply)
+	source, err := api.New(api.AroundServices(connection, d.relay.apply), s.NodeName, d.relay.apply)
 	if err != nil {
 		return fmt.Errorf("set up the API client: %w", err)
 	}

@@ -24,10 +24,12 @@ func (u *Update) DeleteServiceCIDR(name string) {
 // ReplaceServiceCIDRs is ReplaceServices for ServiceCIDRs.
 func (u *Update) ReplaceServiceCIDRs() { u.allRanges = true }
 
-// ServiceCIDRs returns the ranges of ClusterIPs, in both families.
+// ServiceCIDRs returns the ranges of ClusterIPs, in both families, less the addresses of API servers.
 func (s Snapshot) ServiceCIDRs() (prefixes []netip.Prefix) {
 	for _, object := range s.ranges.All() {
-		prefixes = append(prefixes, object.prefixes...)
+		for _, prefix := range object.prefixes {
+			prefixes = append(prefixes, around(prefix, s.apiServers)...)
+		}
 	}
 	return prefixes
 }

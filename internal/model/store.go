@@ -5,6 +5,7 @@ import (
 	"maps"
 	"net/netip"
 	"reflect"
+	"slices"
 	"strings"
 
 	"github.com/sluice/sluice/internal/model/cow"
@@ -31,6 +32,7 @@ type Snapshot struct {
 	versions  report.Versions
 
 	apiServers []netip.AddrPort
+	gateway    gateway
 
 	nodeAddresses NodeAddresses
 
@@ -43,6 +45,8 @@ type Entry struct {
 	Service   *Service
 	Slices    []*Slice
 	Unproxied bool // the Service exists, and gets no rules
+
+	apiServers []netip.AddrPort
 }
 
 // Change says that a Service's rules may differ now.
@@ -96,9 +100,10 @@ func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 	}
 	apply(s.ranges, u.ranges, u.allRanges, func(Name, *serviceCIDR, *serviceCIDR) { nodeChanged = true })
 	if u.apiServers != nil {
-		s.apiServers, nodeChanged = u.apiServers, true
+		changes, nodeChanged = append(changes, s.setAPIServers(u.apiServers)...), true
 	}
 	nodeChanged = s.applyNodeAddresses(u) || nodeChanged
+	s.followGateway(changes)
 	s.versions = u.versionsAfter(s.versions)
 	s.listedServices = s.listedServices || u.allServices
 	s.listedSlices = s.listedSlices || u.allSlices
@@ -185,13 +190,17 @@ func (s Snapshot) Versions() report.Versions { return s.versions }
 
 // Entry returns the named Service and its slices.
 func (s Snapshot) Entry(name Name) Entry {
-	var e Entry
+	e := Entry{apiServers: s.apiServers}
 	e.Service, _ = s.services.Get(name)
 	for slice := range s.byService.From(&Slice{Service: name}) {
 		if slice.Service != name {
 			break
 		}
 		e.Slices = append(e.Slices, slice)
+	}
+	if name == s.gateway.service && !slices.ContainsFunc(e.Slices, hasReady) &&
+		slices.ContainsFunc(s.gateway.slices, hasReady) {
+		e.Slices = s.gateway.slices
 	}
 	if e.Service == nil {
 		e.Unproxied, _ = s.unproxied.Get(name)

@@ -80,6 +80,9 @@ func Claims(r *model.Resolved) iter.Seq2[Frontend, Claim] {
 		more := true
 		claim := func(p *model.Port, kind Kind, port uint16, addrs ...netip.Addr) {
 			for _, addr := range addrs {
+				if len(p.Cluster) == 0 && kind != ClusterIP && slices.Contains(r.Spared, netip.AddrPortFrom(addr, port)) {
+					continue
+				}
 				more = more && (port == 0 || yield(Frontend{addr, port, p.Protocol, kind == HealthCheck}, Claim{r, p, kind}))
 			}
 		}

@@ -34,6 +34,7 @@ type View struct {
 	cut  context.CancelFunc
 	// listed has the clients and collections that were listed since the last cut.
 	listed map[string]bool
+	conns  map[net.Conn]bool // that are open
 }
 
 // NewView starts a view of one namespace.
@@ -58,6 +59,7 @@ func (cp *ControlPlane) NewView(namespace string) (*View, error) {
 	}
 	v.forward.Transport, v.forward.ErrorLog = transport, quiet
 	v.server = &http.Server{Handler: http.HandlerFunc(v.serve), ReadHeaderTimeout: time.Minute, ErrorLog: quiet}
+	v.conns, v.server.ConnState = map[net.Conn]bool{}, v.track
 	v.Resume()
 	if err := cp.writeKubeconfig(v.Kubeconfig, "https://"+listener.Addr().String(), cp.proxyToken); err != nil {
 		return nil, errors.Join(err, listener.Close())
@@ -76,6 +78,23 @@ func (v *View) Cut() {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	v.cut()
+}
+
+// Disconnect closes every connection, as a server does that restarts.
+func (v *View) Disconnect() {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	for conn := range v.conns {
+		_ = conn.Close() // The client may have been first.
+	}
+}
+
+func (v *View) track(conn net.Conn, state http.ConnState) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.conns[conn] = true; state == http.StateClosed {
+		delete(v.conns, conn)
+	}
 }
 
 // Resume serves again, as a server would whose history was compacted meanwhile:

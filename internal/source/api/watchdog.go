@@ -13,7 +13,10 @@ import (
 	"k8s.io/klog/v2"
 )
 
-const dialTimeout = 10 * time.Second
+const (
+	dialTimeout = 10 * time.Second
+	keepAlive   = 30 * time.Second
+)
 
 // watchdog sees every request. It notes when data arrives, and closes the
 // connection under a request that stays silent, so that the retry gets a new
@@ -35,7 +38,7 @@ type watchdog struct {
 func newWatchdog(config *rest.Config, silence time.Duration) *watchdog {
 	dial := config.Dial
 	if dial == nil {
-		dial = (&net.Dialer{Timeout: dialTimeout, KeepAlive: 30 * time.Second}).DialContext
+		dial = (&net.Dialer{Timeout: dialTimeout, KeepAlive: keepAlive}).DialContext
 	}
 	w := &watchdog{dialer: connrotation.NewDialer(dial), silence: silence, started: time.Now()}
 	config.Dial = w.dialer.DialContext
