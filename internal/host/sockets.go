@@ -14,6 +14,7 @@ import (
 type Socket struct {
 	Local netip.AddrPort
 	UID   int
+	Inode uint64
 	// Listening is set for a TCP listener, and Connected for a socket with a peer.
 	Listening, Connected bool
 }
@@ -33,7 +34,7 @@ func Sockets() ([]Socket, error) {
 		for _, s := range table {
 			if addr, ok := netip.AddrFromSlice(s.LocalAddr); ok && s.Inode != 0 {
 				open = append(open, Socket{
-					Local: netip.AddrPortFrom(addr.Unmap(), uint16(s.LocalPort)), UID: int(s.UID),
+					Local: netip.AddrPortFrom(addr.Unmap(), uint16(s.LocalPort)), UID: int(s.UID), Inode: s.Inode,
 					Listening: s.St == unix.BPF_TCP_LISTEN, Connected: s.RemPort != 0,
 				})
 			}

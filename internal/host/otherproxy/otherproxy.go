@@ -13,7 +13,6 @@ package otherproxy
 
 import (
 	"context"
-	"errors"
 	"os"
 	"sync/atomic"
 	"time"
@@ -32,31 +31,29 @@ const (
 // Find returns a running kube-proxy, or nil. metricsAddress, which may be empty,
 // is where it may serve besides the default.
 func Find(ctx context.Context, metricsAddress string) *report.OtherProxy {
-	found, _ := findKubeProxy(ctx, metricsAddress)
-	return found
+	return findKubeProxy(ctx, &metricsPorts{configured: metricsAddress})
 }
 
-func findKubeProxy(ctx context.Context, metricsAddress string) (*report.OtherProxy, error) {
-	found, err := askMetricsPorts(ctx, metricsAddress)
-	if found == nil {
-		found = findProcess()
+func findKubeProxy(ctx context.Context, ports *metricsPorts) *report.OtherProxy {
+	if found := ports.ask(ctx); found != nil {
+		return found
 	}
-	return found, err
+	return findProcess()
 }
 
 func trusted(uid int) bool { return uid == 0 || uid == os.Geteuid() }
 
 // Watcher looks for other proxies on behalf of a running one.
 type Watcher struct {
-	metricsAddress string
-	claim          claim
-	last           *report.OtherProxy
-	rewritten      atomic.Pointer[time.Time]
+	ports     metricsPorts
+	claim     claim
+	last      *report.OtherProxy
+	rewritten atomic.Pointer[time.Time]
 }
 
 // NewWatcher returns a Watcher that tells other Sluices the mode.
 func NewWatcher(mode, metricsAddress string) *Watcher {
-	return &Watcher{metricsAddress: metricsAddress, claim: claim{mode: mode}}
+	return &Watcher{ports: metricsPorts{configured: metricsAddress}, claim: claim{mode: mode}}
 }
 
 // Look returns the other proxy, or nil, and takes the node's claim if it is
@@ -64,10 +61,7 @@ func NewWatcher(mode, metricsAddress string) *Watcher {
 func (w *Watcher) Look(ctx context.Context) *report.OtherProxy {
 	found := w.claim.take()
 	if found == nil {
-		var err error
-		if found, err = findKubeProxy(ctx, w.metricsAddress); found == nil && errors.Is(err, errSilent) {
-			found = w.last // A proxy that is too busy to answer has not left.
-		}
+		found = findKubeProxy(ctx, &w.ports)
 	}
 	if found == nil && w.last != nil {
 		w.rewritten.Store(nil) // The author of any rewrite has left.

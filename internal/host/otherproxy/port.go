@@ -22,7 +22,7 @@ const maxAnswer = 32
 
 var (
 	defaultMetricsAddress = netip.MustParseAddrPort("127.0.0.1:10249")
-	errSilent             = errors.New("the port is open, but does not answer")
+	errSilent             = errors.New("the port does not answer")
 
 	client = &http.Client{
 		Transport:     &http.Transport{DisableKeepAlives: true},
@@ -30,20 +30,35 @@ var (
 	}
 )
 
-func askMetricsPorts(ctx context.Context, configured string) (*report.OtherProxy, error) {
+// metricsPorts asks for a kube-proxy where one may serve.
+type metricsPorts struct {
+	configured string // an address besides the default, or empty
+	// last is the proxy that answered last, and socket the inode on which it did.
+	last   *report.OtherProxy
+	socket uint64
+}
+
+// ask takes silence for an answer only from the very socket that has answered before.
+// A proxy that is too busy has not left, but a firewall is silent for one that has.
+func (m *metricsPorts) ask(ctx context.Context) *report.OtherProxy {
 	addresses := []netip.AddrPort{defaultMetricsAddress}
-	if address, err := netip.ParseAddrPort(configured); err == nil && reachable(address) != defaultMetricsAddress {
+	if address, err := netip.ParseAddrPort(m.configured); err == nil && reachable(address) != defaultMetricsAddress {
 		addresses = append(addresses, reachable(address))
 	}
-	var failures []error
 	for _, address := range addresses {
-		mode, err := askMode(ctx, address)
-		if slices.Contains(plan.Modes, mode) && hasTrustedListener(address) {
-			return &report.OtherProxy{Name: kubeProxy, Mode: mode, Evidence: "it answers /proxyMode on " + address.String()}, nil
+		switch mode, err := askMode(ctx, address); {
+		case slices.Contains(plan.Modes, mode):
+			if listeners := trustedListeners(address); len(listeners) > 0 {
+				evidence := "it answers /proxyMode on " + address.String()
+				m.last, m.socket = &report.OtherProxy{Name: kubeProxy, Mode: mode, Evidence: evidence}, listeners[0]
+				return m.last
+			}
+		case errors.Is(err, errSilent) && m.last != nil && slices.Contains(trustedListeners(address), m.socket):
+			return m.last
 		}
-		failures = append(failures, err)
 	}
-	return nil, errors.Join(failures...)
+	m.last = nil
+	return nil
 }
 
 // reachable turns a wildcard address into loopback.
@@ -89,12 +104,15 @@ func isOwnAddress(addr netip.Addr) bool {
 	return slices.Contains(own, addr)
 }
 
-// hasTrustedListener keeps an ordinary user, who can bind the port too, from
-// stopping the proxy.
-func hasTrustedListener(address netip.AddrPort) bool {
+// trustedListeners returns the inodes of the sockets that listen on an address. It
+// keeps an ordinary user, who can bind the port too, from stopping the proxy.
+func trustedListeners(address netip.AddrPort) (inodes []uint64) {
 	sockets, _ := host.Sockets() // Without the list there is no evidence.
-	return slices.ContainsFunc(sockets, func(s host.Socket) bool {
-		return s.Listening && trusted(s.UID) && s.Local.Port() == address.Port() &&
-			(s.Local.Addr() == address.Addr() || s.Local.Addr().IsUnspecified())
-	})
+	for _, s := range sockets {
+		if s.Listening && trusted(s.UID) && s.Local.Port() == address.Port() &&
+			(s.Local.Addr() == address.Addr() || s.Local.Addr().IsUnspecified()) {
+			inodes = append(inodes, s.Inode)
+		}
+	}
+	return inodes
 }
