@@ -81,7 +81,7 @@ func findLeftovers(ctx context.Context, inUse string, family ipfamily.Family) (f
 		table := host.NftablesTable(family)
 		found = append(found, leftover{
 			report.Leftover{Where: "nftables table " + table, Remedy: "run nft delete table " + table + " on this node, or reboot it"},
-			func(context.Context, iptrestore.Backend) error { return host.DeleteNftablesTable(family) },
+			func(context.Context, iptrestore.Backend) error { return deleteNftablesTable(family) },
 		})
 	}
 	return found, errors.Join(err, lookErr)
@@ -110,7 +110,7 @@ func Cleanup(ctx context.Context, only iptrestore.Backend, exclude []netip.Prefi
 			}
 		}
 		if only == "" {
-			failures = append(failures, host.DeleteNftablesTable(family))
+			failures = append(failures, deleteNftablesTable(family))
 		}
 	}
 	if only == "" {
