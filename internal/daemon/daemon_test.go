@@ -114,15 +114,17 @@ func TestDefaultEndpoints(t *testing.T) {
 	await(t, metricsURL+"/metrics/slis", 200, `kubernetes_healthcheck{name="ping",type="healthz"} 1`)
 	await(t, metricsURL+"/metrics", 200, "go_goroutines", "process_resident_memory_bytes", `version="v9.9.9"`,
 		`kubeproxy_proxy_healthz_total{code="200"}`, "kubeproxy_sync_proxy_rules_duration_seconds_bucket")
-	for _, path := range []string{"/statusz", "/flagz", "/debug/pprof/", "/debug/flags/v"} {
+	await(t, metricsURL+"/statusz", 200, "Binary version: v9.9.9")
+	await(t, metricsURL+"/flagz", 200, "\nprofiling=false\n")
+	for _, path := range []string{"/debug/pprof/", "/debug/flags/v"} {
 		await(t, metricsURL+path, 404)
 	}
 }
 
 func TestOptionalEndpoints(t *testing.T) {
-	start(t, newDaemon(t, manifests(t), "--profiling", "--feature-gates=ComponentStatusz=true,ComponentFlagz=true"))
-	await(t, metricsURL+"/statusz", 200, "Binary version: v9.9.9")
-	await(t, metricsURL+"/flagz", 200, "\nprofiling=true\n")
+	start(t, newDaemon(t, manifests(t), "--profiling", "--feature-gates=ComponentStatusz=false,ComponentFlagz=false"))
+	await(t, metricsURL+"/statusz", 404)
+	await(t, metricsURL+"/flagz", 404)
 	await(t, metricsURL+"/debug/pprof/goroutine?debug=1", 200, "goroutine profile")
 	must(t, ask(http.MethodPut, metricsURL+"/debug/flags/v", "0\n", 200, "verbosity to 0"))
 	must(t, ask(http.MethodPut, metricsURL+"/debug/flags/v", "loud", 400))

@@ -18,7 +18,7 @@ const (
 )
 
 // gateRelease is the Kubernetes release whose gate defaults apply.
-var gateRelease = version.MajorMinor(1, 34)
+var gateRelease = version.MajorMinor(1, 36)
 
 // resolveGates sets the gates that Sluice knows. Installers pass the whole
 // cluster's gates to every component, so the others only get a warning.
