@@ -16,15 +16,16 @@ func newNodesCommand(c *cluster) *cobra.Command {
 		Long: `Show each node's proxy, version, data plane and health, troubled nodes first.
 BEHIND counts the Services and EndpointSlices whose last change is not in the
 node's kernel, and gives the age of the oldest change that waits there.
+Windows, Fargate and virtual nodes cannot run Sluice, and are listed as skipped.
 
 Exit status:
-  0  every node is healthy
-  1  at least one is not
+  0  every node that is not skipped is healthy
+  1  at least one is not, or all are skipped
   2  bad command line
   3  the API server does not answer, or refuses`,
 		Example: `  kubectl sluice nodes
   kubectl sluice nodes -l node-proxy=sluice
-  kubectl sluice nodes -o json | jq -r '.nodes[] | select(.health != "healthy") | .name'`,
+  kubectl sluice nodes -o json | jq -r '.nodes[] | select(.health == "no proxy") | .name'`,
 		Args: cobra.NoArgs,
 	}
 	output := cli.AddOutputFlag(cmd)

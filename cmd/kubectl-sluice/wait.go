@@ -20,7 +20,8 @@ and its EndpointSlices as the API server has them now, or anything later.
 Otherwise name the nodes that lag, and why.
 
 kube-proxy does not tell what it has written. Its nodes are listed as unknown
-and not waited for; --sluice-only accepts that.
+and not waited for; --sluice-only accepts that. Windows, Fargate and virtual
+nodes cannot run Sluice, and are skipped.
 
 Exit status:
   0  every node has it

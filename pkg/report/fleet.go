@@ -81,6 +81,8 @@ const (
 	NodeStarting    NodeHealth = "starting"
 	NodeWarning     NodeHealth = "warning"
 	NodeHealthy     NodeHealth = "healthy"
+	// NodeSkipped is a node that cannot run Sluice, such as a Windows, Fargate or virtual one.
+	NodeSkipped NodeHealth = "skipped"
 )
 
 // FleetNode is one node, as seen from outside.

@@ -22,6 +22,26 @@ type node struct {
 	name  string
 	ready bool
 	pods  []Pod
+	// exempt says why this kind of node cannot run Sluice, or is empty.
+	exempt string
+}
+
+// whyExempt knows the nodes that have no Linux kernel for a DaemonSet to program.
+func whyExempt(n *corev1.Node) string {
+	system := cmp.Or(n.Labels[corev1.LabelOSStable], n.Status.NodeInfo.OperatingSystem, "linux")
+	virtual := slices.ContainsFunc(n.Spec.Taints, func(t corev1.Taint) bool {
+		return t.Key == "virtual-kubelet.io/provider"
+	})
+	switch {
+	case !strings.EqualFold(system, "linux"):
+		return "it does not run Linux"
+	case n.Labels["eks.amazonaws.com/compute-type"] == "fargate":
+		return "it is a Fargate node"
+	case virtual, n.Labels["type"] == "virtual-kubelet", n.Labels["liqo.io/type"] == "virtual-node",
+		n.Annotations["kwok.x-k8s.io/node"] == "fake":
+		return "it is a virtual node"
+	}
+	return ""
 }
 
 // Pod is the pod of a proxy.
@@ -57,9 +77,10 @@ func (c *Client) find(ctx context.Context, name string) ([]*node, error) {
 	_, err := list(ctx, c, nodes, func(page *corev1.NodeList) {
 		for i := range page.Items {
 			n := &page.Items[i]
-			byName[n.Name] = &node{name: n.Name, ready: slices.ContainsFunc(n.Status.Conditions, func(c corev1.NodeCondition) bool {
+			ready := slices.ContainsFunc(n.Status.Conditions, func(c corev1.NodeCondition) bool {
 				return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
-			})}
+			})
+			byName[n.Name] = &node{name: n.Name, ready: ready, exempt: whyExempt(n)}
 			found = append(found, byName[n.Name])
 		}
 	})
@@ -174,6 +195,8 @@ func (c *Client) ProxyOn(ctx context.Context, name string) (Pod, error) {
 // fault says why the node has no proxy to ask, or is empty.
 func (n *node) fault() string {
 	switch {
+	case n.exempt != "":
+		return n.exempt
 	case len(n.pods) == 0:
 		return "it has no proxy pod"
 	case n.pods[0].fault != "":

@@ -28,7 +28,8 @@ const (
 
 // worstFirst orders the nodes.
 var worstFirst = []report.NodeHealth{
-	report.NodeUnreachable, report.NodeNoProxy, report.NodeUnhealthy, report.NodeStarting, report.NodeWarning, report.NodeHealthy,
+	report.NodeUnreachable, report.NodeNoProxy, report.NodeUnhealthy, report.NodeStarting, report.NodeWarning,
+	report.NodeHealthy, report.NodeSkipped,
 }
 
 // Nodes asks every selected node once. A node that seems not to have heard of a
@@ -65,6 +66,9 @@ func (c *Client) Nodes(ctx context.Context) (report.Fleet, error) {
 }
 
 func (c *Client) describe(ctx context.Context, n *node, cluster *census) (report.FleetNode, error) {
+	if n.exempt != "" {
+		return report.FleetNode{Name: n.name, Health: report.NodeSkipped, Notes: []string{n.exempt}}, nil
+	}
 	row := report.FleetNode{Name: n.name, Health: report.NodeNoProxy}
 	if !n.ready {
 		row.Notes = append(row.Notes, notReady)

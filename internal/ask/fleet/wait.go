@@ -186,6 +186,9 @@ func (w *waiter) refind(ctx context.Context, n *node) *node {
 
 // check asks a node once. Its error ends the whole wait.
 func (w *waiter) check(ctx context.Context, n *node) (v verdict, answered bool, err error) {
+	if n.exempt != "" {
+		return verdict{skipped, n.exempt}, false, nil
+	}
 	if w.SkipNotReady && !n.ready {
 		return verdict{skipped, notReady}, false, nil
 	}

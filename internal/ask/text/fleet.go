@@ -24,12 +24,14 @@ func (p *Printer) Fleet(fleet report.Fleet) {
 		p.Line(line...)
 	}
 
-	proxies, troubled := map[string]int{}, 0
+	proxies, troubled, skipped := map[string]int{}, 0, 0
 	for _, n := range fleet.Nodes {
 		if n.Proxy != "" {
 			proxies[strings.TrimSpace(n.Proxy+" "+n.Version)]++
 		}
-		if n.Health != report.NodeHealthy {
+		if n.Health == report.NodeSkipped {
+			skipped++
+		} else if n.Health != report.NodeHealthy {
 			troubled++
 		}
 	}
@@ -37,9 +39,15 @@ func (p *Printer) Fleet(fleet report.Fleet) {
 	for _, proxy := range slices.Sorted(maps.Keys(proxies)) {
 		summary = append(summary, Plain(", %s on %s", number(proxies[proxy]), proxy))
 	}
+	if skipped > 0 {
+		summary = append(summary, Plain(", %s skipped", number(skipped)))
+	}
 	verdict := Good("all healthy")
-	if troubled > 0 {
+	switch {
+	case troubled > 0:
 		verdict = Bad("%s in trouble", number(troubled))
+	case skipped == len(fleet.Nodes):
+		verdict = Bad("none can run Sluice")
 	}
 	p.Line()
 	p.Line(append(summary, Plain(": "), verdict)...)
@@ -53,6 +61,8 @@ func fleetRow(n report.FleetNode) []Span {
 		style = Good
 	case report.NodeStarting, report.NodeWarning:
 		style = Warn
+	case report.NodeSkipped:
+		style = Dim
 	}
 	behind := ""
 	if b := n.Behind; b != nil {
