@@ -68,7 +68,12 @@ func frontendRules(o Options, f plan.Frontend, c plan.Claim) (rules [treeCount]s
 // packets untranslated. One rule holds only so many matches.
 func notAllowed(o Options, r *model.Resolved) (matches string) {
 	const most = 20
-	if allowed := o.AllowedSources(r); o.RollsBackToIPVS && len(allowed) <= most {
+	// This runs for each frontend, so it must not build a long list only to find it too long.
+	if !o.RollsBackToIPVS || len(r.SourceRanges) > most ||
+		len(r.LoadBalancerIPs) > most && model.Covers(r.SourceRanges, o.NodeIP) {
+		return ""
+	}
+	if allowed := o.AllowedSources(r); len(allowed) <= most {
 		for _, source := range allowed {
 			matches += "-m conntrack ! --ctorigsrc " + conntrackText(source) + " "
 		}
