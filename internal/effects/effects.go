@@ -15,6 +15,7 @@ import (
 	"github.com/sluice/sluice/internal/ask/health"
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/effects/conntrack"
+	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/host/localroute"
 	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/internal/model"
@@ -205,6 +206,11 @@ func (e *Effects) routeAddresses(ctx context.Context, c *dataplane.Commit) {
 
 func (e *Effects) cleanFlows(c *dataplane.Commit) {
 	e.flows.SetNodePortAddresses(c.Plan.Node.NodePortList())
+	if c.Plan.Node.NodePorts.All {
+		e.flows.SetLocal(host.IsLocal)
+	} else {
+		e.flows.SetLocal(nil)
+	}
 	for _, f := range c.Touched {
 		flow := conntrack.Frontend{Protocol: uint8(f.Protocol), Addr: f.Addr, Port: f.Port}
 		switch claim, served := c.Plan.Winner(f); {

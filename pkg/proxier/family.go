@@ -112,7 +112,7 @@ func (f *family) run(ctx context.Context, holder *nodeport.Holder) {
 	var workers sync.WaitGroup
 	defer workers.Wait()
 	workers.Go(func() { f.effects.Run(ctx) })
-	workers.Go(func() { wait.UntilWithContext(ctx, f.readAddresses, tick) })
+	workers.Go(func() { f.followAddresses(ctx) })
 	f.queue.restartClock() // A wait for another proxy made nothing late.
 	f.leaveIPVS(ctx)
 	f.adopt(ctx) // While the lists arrive.
@@ -146,13 +146,5 @@ func (f *family) loop(ctx context.Context) {
 			}
 			due.Reset(time.Until(at))
 		}
-	}
-}
-
-func (f *family) readAddresses(ctx context.Context) {
-	if addresses, err := host.Addresses(f.name); err != nil {
-		klog.FromContext(ctx).V(2).Info("Keeping the addresses last seen", "err", err)
-	} else {
-		f.queue.setAddresses(addresses, ipvs.Present())
 	}
 }

@@ -80,6 +80,14 @@ func (c *Cleaner) Remove(f Frontend, last []netip.AddrPort) {
 // served. An IPv4 loopback address stands for all of 127.0.0.0/8.
 func (c *Cleaner) SetNodePortAddresses(addrs []netip.Addr) { c.state.setNodeAddrs(addrs) }
 
+// SetLocal says that NodePorts are also served wherever isLocal holds, as on an
+// address that only a route makes the node's. With nil they are not.
+func (c *Cleaner) SetLocal(isLocal func(netip.Addr) bool) {
+	c.state.mu.Lock()
+	defer c.state.mu.Unlock()
+	c.state.isLocal = isLocal
+}
+
 // Rescan makes the next Commit examine every frontend's flows, as the first one
 // does. It is for repairs: flows may have begun while rules were missing.
 func (c *Cleaner) Rescan() { c.state.rescan() }

@@ -49,6 +49,8 @@ type state struct {
 	serving   map[Frontend][]netip.AddrPort
 	deleted   shrink.Deletions // from serving
 	nodeAddrs map[netip.Addr]bool
+	isLocal   func(netip.Addr) bool // nil unless NodePorts are served on every local address
+	routed    map[netip.Addr]bool   // what isLocal has said in this pass
 	changes   map[Frontend]*change
 	rescanAt  time.Time // While set, every frontend counts as just appeared.
 	started   bool
@@ -215,6 +217,7 @@ func (s *state) settle(start time.Time) {
 func (s *state) filters() []filter {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.routed = nil // A pass begins.
 	var (
 		tcp, tcpNodePort bool
 		udp              []filter
@@ -257,12 +260,30 @@ func (s *state) stale(f flow) bool {
 		return !s.rescanAt.IsZero() && s.bypassesNodePort(f)
 	}
 	keep, drop := s.judge(Frontend{f.protocol, f.dst.Addr(), f.dst.Port()}, f)
-	if !keep && s.nodeAddrs[nodeAddrKey(f.dst.Addr())] {
-		var dropNodePort bool
-		keep, dropNodePort = s.judge(Frontend{Protocol: f.protocol, Port: f.dst.Port()}, f)
-		drop = drop || dropNodePort
+	listed := s.nodeAddrs[nodeAddrKey(f.dst.Addr())]
+	if keep || !listed && s.isLocal == nil {
+		return drop
 	}
-	return drop && !keep
+	keepNodePort, dropNodePort := s.judge(Frontend{Protocol: f.protocol, Port: f.dst.Port()}, f)
+	asNodePort := (drop || dropNodePort) && !keepNodePort
+	// The kernel is asked only where its answer matters.
+	if asNodePort != drop && (listed || s.routedHere(f.dst.Addr())) {
+		return asNodePort
+	}
+	return drop
+}
+
+// routedHere reports whether NodePorts are served on an address that is on none of the node's links.
+func (s *state) routedHere(addr netip.Addr) bool {
+	local, known := s.routed[addr]
+	if !known {
+		if s.routed == nil {
+			s.routed = map[netip.Addr]bool{}
+		}
+		local = !addr.IsLoopback() && s.isLocal(addr)
+		s.routed[addr] = local
+	}
+	return local
 }
 
 // bypassesNodePort reports whether the node itself answered a flow to a NodePort.

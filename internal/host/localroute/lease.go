@@ -21,7 +21,7 @@ import (
 const leaseLink = "sluice-lease"
 
 // leaseAddress is a loopback address, which no other program takes for the node's.
-var leaseAddress = net.IPv4(127, protocol, 0, 1)
+var leaseAddress = net.IPv4(127, Protocol, 0, 1)
 
 // Renew makes Leased routes last for that long from now. It reports whether each
 // must also be Set again for that.

@@ -18,8 +18,8 @@ import (
 )
 
 const (
-	// protocol marks these routes. No routing daemon has this number.
-	protocol      = 83
+	// Protocol marks these routes. No routing daemon has this number.
+	Protocol      = 83
 	loopbackIndex = 1
 )
 
@@ -61,7 +61,7 @@ func (t *Table) header(bits int, scope byte) []byte {
 	if t.family == ipfamily.IPv6 {
 		family = unix.AF_INET6
 	}
-	return []byte{family, byte(bits), 0, 0, unix.RT_TABLE_LOCAL, protocol, scope, unix.RTN_LOCAL, 0, 0, 0, 0}
+	return []byte{family, byte(bits), 0, 0, unix.RT_TABLE_LOCAL, Protocol, scope, unix.RTN_LOCAL, 0, 0, 0, 0}
 }
 
 func number(attribute uint16, value uint32) netlink.Attribute {
