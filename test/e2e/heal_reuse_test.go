@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"os/exec"
 	"strings"
 	"testing"
 	"time"
@@ -51,6 +52,49 @@ func TestASourcePortThatWasUsedDuringAFlushWorksAfterIt(t *testing.T) {
 			})
 			if result := w.outside.Ask(request); result.Outcome != lab.Served {
 				w.Errorf("%s was %s: %v", request, result, err)
+			}
+		}
+	})
+}
+
+// The reset of a connection that ends during a flush does not reach the pod, under
+// any proxy. Once the pod has found that out, the entry that is left does no harm.
+func TestASourcePortWhoseResetWasLostInAFlushWorksAfterIt(t *testing.T) {
+	scenario(t, func(w *world) {
+		web := w.exposed(ready(w.b1))
+		w.servers[w.b1].ProbeIdleClients(20 * time.Millisecond)
+		w.start("--iptables-sync-period=1s")
+		requests := nodePort(w.a, web).over(lab.TCP).requests()
+		var flows []*lab.Flow
+		for i, request := range requests {
+			flow, result := w.outside.Open(request)
+			w.Cleanup(flow.Close)
+			w.must(result.Err)
+			flows, requests[i].FromPort = append(flows, flow), result.Client.Port()
+		}
+
+		w.whileFrozen(func() {
+			w.flushFrozen("flush table TABLE", ownedTables...)
+			w.awaitConntrackOff()
+			for _, flow := range flows {
+				flow.Close()
+			}
+			w.eventually(func() error {
+				open, err := w.b1.Output(exec.Command("ss", "-tnH"))
+				if open != "" {
+					return fmt.Errorf("the pod still has %s", open)
+				}
+				return err
+			})
+		})
+
+		w.await(w.outside, nodePort(w.a, web), masqueradedTo(w.b1))
+		for _, request := range requests {
+			if !w.tracksAsEstablished(request.FromPort) {
+				w.Errorf("the flush left no entry for port %d", request.FromPort)
+			}
+			if result := w.outside.Ask(request); result.Outcome != lab.Served {
+				w.Errorf("%s was %s", request, result)
 			}
 		}
 	})
