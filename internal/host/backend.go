@@ -3,9 +3,11 @@
 package host
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"slices"
 
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
@@ -19,26 +21,42 @@ var (
 )
 
 // DetectBackend returns the backend in which the kubelet keeps its hint chains.
-// Without a hint it returns nft if that works, and else legacy. It takes no lock
+// Without a hint it returns nft if the node has that, and else legacy. It takes no lock
 // and creates no table.
+//
+// It fails if it cannot look where a hint may be. The error wraps
+// iptrestore.ErrUnsupported only if the node is known to lack both backends.
 func DetectBackend(ctx context.Context) (backend iptrestore.Backend, hinted bool, err error) {
 	var usable []iptrestore.Backend
-	var failures []error
+	var lacking, denied error
 	for _, backend := range Backends {
+		var unseen error
 		for _, family := range Families {
 			names, err := chains(ctx, backend, family, rules.Mangle)
 			if err != nil {
-				failures = append(failures, fmt.Errorf("%s, %s: %w", backend, family, err))
-				continue
+				err = fmt.Errorf("%s, %s: %w", backend, family, err)
 			}
-			if slices.Contains(names, "KUBE-IPTABLES-HINT") || slices.Contains(names, "KUBE-KUBELET-CANARY") {
+			switch {
+			case slices.Contains(names, "KUBE-IPTABLES-HINT") || slices.Contains(names, "KUBE-KUBELET-CANARY"):
 				return backend, true, nil
+			case err == nil:
+				usable = append(usable, backend)
+			case errors.Is(err, iptrestore.ErrUnsupported):
+				lacking = errors.Join(lacking, err)
+			case errors.Is(err, fs.ErrPermission): // That will not pass, and rules out the backend.
+				denied = errors.Join(denied, err)
+			default:
+				unseen = errors.Join(unseen, err)
 			}
-			usable = append(usable, backend)
+		}
+		if unseen != nil {
+			return "", false, fmt.Errorf("cannot tell which iptables backend the node uses "+
+				"(this needs iptables and CAP_NET_ADMIN, or --iptables-backend): %w", unseen)
 		}
 	}
 	if len(usable) == 0 {
-		return "", false, fmt.Errorf("no iptables backend works (this needs iptables and CAP_NET_ADMIN): %w", errors.Join(failures...))
+		const format = "no iptables backend works (this needs iptables and CAP_NET_ADMIN): %w"
+		return "", false, fmt.Errorf(format, cmp.Or(denied, lacking))
 	}
 	return usable[0], false, nil
 }

@@ -43,7 +43,7 @@ func (w *Writer) Apply(ctx context.Context, prepare func()) (Result, error) {
 		if prepare != nil {
 			prepare()
 		}
-		return s.run(ctx, w.plan())
+		return s.crossCheck(ctx, s.run(ctx, w.plan()))
 	})
 	if w.retry.record(ctx, err); err == nil {
 		w.filterLast = false

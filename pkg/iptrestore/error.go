@@ -31,6 +31,9 @@ type Error struct {
 
 	message string
 	line    string // of the input, if iptables named one
+	code    int    // of the exit
+	// muteTable is the table whose commit failed, if iptables gave no reason.
+	muteTable string
 }
 
 func (e *Error) Error() string { return e.message }
@@ -54,26 +57,51 @@ var (
 	lineNumber   = regexp.MustCompile(`\bline:? (\d{1,9})\b`)
 	systemFaults = []string{
 		"Permission denied", "Operation not permitted", "can't open lock file",
-		"Cannot allocate memory", "Memory allocation problem", "No buffer space",
-		"Resource temporarily unavailable", "Too many open files",
 		"unable to initialize table", "Failed to initialize", "Could not fetch rule set generation id",
 	}
+	// shortage has the words of glibc, musl, the dynamic linker and iptables for resources that have run out.
+	shortage = regexp.MustCompile(`(?i)cannot allocate memory|out of memory|memory allocation|\bOOM\b|` +
+		`failed to map segment|no buffer space|resource temporarily unavailable|too many open files`)
+	muteFailure = regexp.MustCompile(`line \d+ failed\.?$`)
+	missingSet  = regexp.MustCompile(`\bSet \S+ doesn't exist`)
 )
 
+func mentionsShortage(stderr string) bool { return shortage.MatchString(stderr) }
+
+// MissingSet reports whether iptables failed because a rule names an ipset that does
+// not exist. That is no fault of the rule, so the Cause is CauseSystem.
+func MissingSet(err error) bool {
+	return CauseOf(err) == CauseSystem && missingSet.MatchString(err.Error())
+}
+
+// refused reports whether iptables said that it, or the kernel, has no such extension or option.
+func refused(err error) bool {
+	const badParameter, wrongVersion = 2, 3
+	e, ok := errors.AsType[*Error](err)
+	return ok && e.Cause == CauseRejected && (e.code == badParameter || e.code == wrongVersion ||
+		strings.Contains(e.message, "No chain/target/match") || strings.Contains(e.message, "(No such file or directory)"))
+}
+
 func classify(program string, exitCode int, stderr string, input []byte) *Error {
-	e := &Error{Cause: CauseRejected}
+	e := &Error{Cause: CauseRejected, code: exitCode}
 	switch {
 	case strings.Contains(stderr, "holding the xtables lock"):
 		e.Cause = CauseLock
 	case strings.Contains(stderr, "Message too long"):
 		e.Cause = CauseTooLong
-	case exitCode > 4 || slices.ContainsFunc(systemFaults, func(s string) bool { return strings.Contains(stderr, s) }):
+	case exitCode > 4, mentionsShortage(stderr), missingSet.MatchString(stderr),
+		slices.ContainsFunc(systemFaults, func(s string) bool { return strings.Contains(stderr, s) }):
 		e.Cause = CauseSystem
 	}
 	e.message = fmt.Sprintf("%s exited with %d: %s", program, exitCode, strings.Join(strings.Fields(stderr), " "))
 	if m := lineNumber.FindStringSubmatch(stderr); m != nil && e.Cause == CauseRejected {
 		n, _ := strconv.Atoi(m[1]) // At most nine digits.
-		if e.line = inputLine(input, n); e.line != "" {
+		var table string
+		e.line, table = inputLine(input, n)
+		if e.line == "COMMIT" && muteFailure.MatchString(stderr) {
+			e.muteTable = table
+		}
+		if e.line != "" {
 			e.Chain = chainOfLine(e.line)
 			e.message += fmt.Sprintf(" [line %d: %s]", n, e.line)
 		}
@@ -81,13 +109,17 @@ func classify(program string, exitCode int, stderr string, input []byte) *Error 
 	return e
 }
 
-func inputLine(input []byte, number int) string {
+// inputLine returns a line of iptables-restore's input, and the table that it is about.
+func inputLine(input []byte, number int) (text, table string) {
 	for line := range bytes.Lines(input) {
+		if line[0] == '*' {
+			table = string(bytes.TrimSpace(line[1:]))
+		}
 		if number--; number == 0 {
-			return string(bytes.TrimSpace(line))
+			return string(bytes.TrimSpace(line)), table
 		}
 	}
-	return ""
+	return "", ""
 }
 
 func chainOfLine(line string) string {

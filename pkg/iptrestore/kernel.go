@@ -45,7 +45,7 @@ type Kernel struct {
 }
 
 // Open finds the backend's programs, such as iptables-nft-restore, in PATH or
-// the sbin folders.
+// the sbin folders. The error wraps ErrUnsupported if the node is known to lack the backend.
 func Open(ctx context.Context, backend Backend, family Family) (*Kernel, error) {
 	if drivers[backend] == nil {
 		return nil, fmt.Errorf("unknown iptables backend %q: want %s or %s", backend, NFT, Legacy)
@@ -62,14 +62,29 @@ func Open(ctx context.Context, backend Backend, family Family) (*Kernel, error) 
 	}
 	k.iptables, k.restore, k.save = findProgram(name), findProgram(name+"-restore"), findProgram(name+"-save")
 	if k.iptables == "" || k.restore == "" || k.save == "" {
-		return nil, fmt.Errorf("%s with its -restore and -save is not in PATH or an sbin folder: %w", name, exec.ErrNotFound)
+		const format = "%w: %s with its -restore and -save is not in PATH or an sbin folder: %w"
+		return nil, fmt.Errorf(format, ErrUnsupported, name, exec.ErrNotFound)
 	}
-	tool, err := k.tool()
-	if err != nil {
+	if err := k.readVersion(ctx); err != nil {
 		return nil, err
 	}
-	k.version[0], k.version[1], k.version[2] = tool.GetIptablesVersion()
-	return k, ctx.Err()
+	return k, nil
+}
+
+func (k *Kernel) readVersion(ctx context.Context) error {
+	var text strings.Builder
+	out, err := command{path: k.iptables, args: []string{"--version"}, stdout: &text, timeout: readTimeout}.run(ctx)
+	switch {
+	case strings.Contains(out.stderr, "Protocol not supported"): // The kernel has no netlink for netfilter.
+		return fmt.Errorf("%w: %s", ErrUnsupported, out.stderr)
+	case err != nil:
+		return err
+	}
+	_, number, _ := strings.Cut(text.String(), " v")
+	if _, err := fmt.Sscanf(number, "%d.%d.%d", &k.version[0], &k.version[1], &k.version[2]); err != nil {
+		return fmt.Errorf("%s --version printed %q: %w", k.iptables, text.String(), err)
+	}
+	return nil
 }
 
 // tool runs single commands. On legacy each of them takes the xtables lock.
@@ -106,29 +121,40 @@ func (k *Kernel) Version() string {
 	return fmt.Sprintf("%d.%d.%d", k.version[0], k.version[1], k.version[2])
 }
 
-// ErrUnsupported is what Supports returns when the answer is no.
+// ErrUnsupported is positive evidence that iptables or the kernel lacks something.
+// An error that may pass, such as a killed program or a lack of memory, never wraps it.
 var ErrUnsupported = errors.New("not supported")
+
+// probeChain is a name that never stays in the kernel.
+const probeChain = "IPTRESTORE-PROBE"
 
 // Supports returns nil if iptables and the kernel have every match and target
 // of the rules, and an error that wraps ErrUnsupported if not. It commits
 // nothing, but on legacy it makes the kernel create the table if there is none.
 func (k *Kernel) Supports(ctx context.Context, table string, rules ...string) error {
-	const chain = "IPTRESTORE-PROBE"
 	if err := checkRules(rules); err != nil {
 		return err
 	}
-	input := render([]step{{chain: Chain{table, chain}, action: replace, rules: rules}})
+	input := render([]step{{chain: Chain{table, probeChain}, action: replace, rules: rules}})
 	out, err := k.runRestore(ctx, command{args: []string{"--test"}, stdin: input, timeout: readTimeout})
 	switch {
-	case CauseOf(err) == CauseRejected:
+	case refused(err):
 		return fmt.Errorf("%w: %w", ErrUnsupported, err)
-	case err != nil:
-		return err
-	case strings.Contains(out.stderr, "missing kernel module"):
+	case strings.Contains(out.stderr, "missing kernel module") && !mentionsShortage(out.stderr):
 		// From 1.8.8 iptables only warns, and leaves the refusal to the commit.
 		return fmt.Errorf("%w: %s", ErrUnsupported, out.stderr)
+	case strings.Contains(out.stderr, "unable to initialize table") && k.lacksTable(ctx, table):
+		return fmt.Errorf("%w: %w", ErrUnsupported, err)
 	}
-	return nil
+	return err
+}
+
+// lacksTable asks iptables itself, since iptables-restore does not say why it cannot have a table.
+func (k *Kernel) lacksTable(ctx context.Context, table string) bool {
+	c := command{path: k.iptables, args: []string{"-t", table, "-S", "OUTPUT"}, stdout: io.Discard, timeout: readTimeout}
+	k.driver.lockOptions(&c)
+	out, _ := c.run(ctx) // Only these words are evidence.
+	return strings.Contains(out.stderr, "do you need to insmod?")
 }
 
 const readTimeout = 30 * time.Second

@@ -10,11 +10,17 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/sluice/sluice/internal/host/nfnetlink"
 )
 
 // Chains returns the names of a table's chains, or none if there is no table.
 func (k *Kernel) Chains(ctx context.Context, table string) ([]string, error) {
-	return k.driver.chainNames(ctx, table)
+	names, err := k.driver.chainNames(ctx, table)
+	if k.backend == NFT && nfnetlink.Absent(err) {
+		err = fmt.Errorf("nf_tables is %w: %w", ErrUnsupported, err)
+	}
+	return names, err
 }
 
 // Rules returns the rules of those of the chains that exist and can be read.

@@ -55,7 +55,7 @@ func (s *session) try(ctx context.Context, table string, chains map[Chain][]stri
 		}
 		s.tryChains[table] = helper
 	}
-	err := s.run(ctx, []step{{chain: helper, action: replace, rules: rules}})
+	err := s.runTrial(ctx, step{chain: helper, action: replace, rules: rules})
 	if CauseOf(err) == CauseRejected {
 		delete(s.unread, table) // A refused commit has changed nothing.
 	}

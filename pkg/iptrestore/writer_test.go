@@ -273,7 +273,8 @@ func TestConvergeGivesUpOnARuleThatCannotLoad(t *testing.T) {
 			b.set(top, rule)
 			ctx, cancel := context.WithTimeout(b.Context(), time.Minute)
 			err := b.w.Converge(ctx)
-			if writes := len(b.writes()); CauseOf(err) != CauseRejected || ctx.Err() != nil || writes != 2 {
+			attempts := filter(b.writes(), func(input string) bool { return strings.Contains(input, rule) })
+			if writes := len(attempts); CauseOf(err) != CauseRejected || ctx.Err() != nil || writes != 2 {
 				b.Errorf("%s: got %v after %d writes", rule, err, writes)
 			}
 			cancel()

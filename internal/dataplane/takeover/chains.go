@@ -3,11 +3,8 @@ package takeover
 import (
 	"context"
 	"errors"
-	"os/exec"
 	"slices"
 	"strings"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/host"
@@ -86,7 +83,7 @@ func inBackend(ctx context.Context, backend iptrestore.Backend, family ipfamily.
 	if err == nil {
 		err = visit(kernel)
 	}
-	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, unix.EPROTONOSUPPORT) {
+	if errors.Is(err, iptrestore.ErrUnsupported) {
 		return nil
 	}
 	return err
