@@ -4,8 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
+	"time"
 
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/host/ipset"
+	"github.com/sluice/sluice/internal/host/nfnetlink"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/report"
@@ -20,7 +24,7 @@ type feature struct {
 }
 
 func features(family ipfamily.Family) []feature {
-	return []feature{
+	all := []feature{
 		{name: "conntrack", rule: "-m conntrack --ctstate NEW"},
 		{name: "addrtype", rule: "-m addrtype --dst-type LOCAL"},
 		{name: "mark", rule: "-m mark --mark 0x1/0x1 -j MARK --set-xmark 0x1/0x1"},
@@ -31,9 +35,17 @@ func features(family ipfamily.Family) []feature {
 		{"statistic", "-m statistic --mode random --probability 0.5", func(l *rules.Lacks) { l.Statistic = true }, "each Service port uses only one of its endpoints"},
 		{"comment", "-m comment --comment probe", func(l *rules.Lacks) { l.Comment = true }, "rules carry no Service names"},
 		{"random-fully", "-j MASQUERADE --random-fully", func(l *rules.Lacks) { l.RandomFully = true }, "masqueraded connections that start together may collide on a source port"},
-		{"bpf", rules.HairpinMatch(family), func(l *rules.Lacks) { l.BPF = true }, "each endpoint needs a chain of its own, which makes writes slower"},
+		{"bpf", rules.HairpinMatch(family), func(l *rules.Lacks) { l.BPF = true }, "each endpoint needs a chain of its own, which makes writes slower, and IPv6 has no source-hash"},
 		{"multiport", "-p tcp -m multiport --dports 1:2", func(l *rules.Lacks) { l.Multiport = true }, "a new connection passes the rules of all ports of its address in turn"},
 	}
+	if family == ipfamily.IPv4 {
+		all = append(all, feature{
+			"cluster", "-m cluster --cluster-local-nodemask 1 --cluster-total-nodes 2 --cluster-hash-seed 1",
+			func(l *rules.Lacks) { l.Cluster = true },
+			"source-hash needs the bpf match, takes more memory, and picks other endpoints than on nodes with it",
+		})
+	}
+	return all
 }
 
 // Features probes the matches and targets that the rules use. It returns what
@@ -50,25 +62,77 @@ func Features(ctx context.Context, kernel *iptrestore.Kernel) (rules.Lacks, []re
 	for i, f := range features {
 		all[i] = f.rule
 	}
-	if err := kernel.Supports(ctx, rules.Filter, all...); !errors.Is(err, iptrestore.ErrUnsupported) {
+	degrade := func(name, consequence string) {
+		degraded = append(degraded, report.Degradation{Family: string(kernel.Family()), Feature: name, Consequence: consequence})
+	}
+	switch err := kernel.Supports(ctx, rules.Filter, all...); {
+	case err == nil:
+		features = nil
+	case !errors.Is(err, iptrestore.ErrUnsupported):
 		return lacks, nil, err
 	}
 	for _, f := range features {
-		switch err := kernel.Supports(ctx, rules.Filter, f.rule); {
+		switch err := probe(ctx, kernel, rules.Filter, f.rule); {
 		case err == nil:
-		case f.lack == nil || !errors.Is(err, iptrestore.ErrUnsupported):
+		case !errors.Is(err, iptrestore.ErrUnsupported):
+			return lacks, degraded, fmt.Errorf("look for the iptables extension %s: %w", f.name, err)
+		case f.lack == nil:
 			return lacks, degraded, fmt.Errorf("the iptables extension %s is needed: %w", f.name, err)
 		default:
 			f.lack(&lacks)
-			degraded = append(degraded, report.Degradation{Family: string(kernel.Family()), Feature: f.name, Consequence: f.consequence})
+			degrade(f.name, f.consequence)
 		}
+	}
+	hasSets, err := hasIPSets(ctx, kernel)
+	if err != nil {
+		return lacks, degraded, fmt.Errorf("look for ipset: %w", err)
+	}
+	if lacks.IPSet = !hasSets; lacks.IPSet {
+		degrade("set", "ClientIP affinity holds only about 100 clients of each endpoint")
 	}
 	return lacks, degraded, nil
 }
 
+// probe is Kernel.Supports, but believes a no only the second time: iptables says
+// the same when a module fails to load just once.
+func probe(ctx context.Context, kernel *iptrestore.Kernel, table string, texts ...string) error {
+	const pause = 100 * time.Millisecond
+	if err := kernel.Supports(ctx, table, texts...); !errors.Is(err, iptrestore.ErrUnsupported) {
+		return err
+	}
+	time.Sleep(pause)
+	return kernel.Supports(ctx, table, texts...)
+}
+
+// Has reports whether the kernel has a table, and the matches and targets of some
+// rules. It fails if it cannot tell.
+func Has(ctx context.Context, kernel *iptrestore.Kernel, table string, texts ...string) (bool, error) {
+	err := probe(ctx, kernel, table, texts...)
+	if errors.Is(err, iptrestore.ErrUnsupported) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// hasIPSets creates no set. An iptables that gets as far as missing one has all that it takes.
+func hasIPSets(ctx context.Context, kernel *iptrestore.Kernel) (bool, error) {
+	for _, rule := range []string{"-m set --match-set SLUICE-PROBE src", "-j SET --add-set SLUICE-PROBE src --exist"} {
+		if has, err := Has(ctx, kernel, rules.Filter, rule); !has && !iptrestore.MissingSet(err) {
+			return false, err
+		}
+	}
+	return ipset.Supported(kernel.Family())
+}
+
 // StartAccounting creates the nfacct objects that rules.Options.Accounting
 // needs, and reports whether the kernel can count in them.
-func StartAccounting(ctx context.Context, kernel *iptrestore.Kernel) bool {
-	return ensureCounter(rules.InvalidCounter) == nil && ensureCounter(rules.LocalhostCounter) == nil &&
-		kernel.Supports(ctx, rules.Filter, "-m nfacct --nfacct-name "+rules.InvalidCounter) == nil
+func StartAccounting(ctx context.Context, kernel *iptrestore.Kernel) (bool, error) {
+	for _, name := range []string{rules.InvalidCounter, rules.LocalhostCounter} {
+		if err := ensureCounter(name); nfnetlink.Absent(err) || errors.Is(err, fs.ErrPermission) {
+			return false, nil
+		} else if err != nil {
+			return false, fmt.Errorf("create the nfacct object %s: %w", name, err)
+		}
+	}
+	return Has(ctx, kernel, rules.Filter, "-m nfacct --nfacct-name "+rules.InvalidCounter)
 }

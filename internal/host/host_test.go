@@ -50,8 +50,8 @@ func TestCountedPackets(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if !StartAccounting(t.Context(), kernel) {
-		t.Fatal("this test needs a kernel with the nfacct match")
+	if counts, err := StartAccounting(t.Context(), kernel); !counts {
+		t.Fatal("this test needs a kernel with the nfacct match: ", err)
 	}
 	rule := " OUTPUT -p udp -m nfacct --nfacct-name " + rules.LocalhostCounter
 	change(t, "iptables-nft -A"+rule, "iptables-nft -D"+rule)

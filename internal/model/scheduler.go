@@ -39,24 +39,16 @@ func askedScheduler(annotations map[string]string) string {
 type Scheduling struct {
 	// Default is for Services that ask for nothing, or for something wrong.
 	Default Scheduler
-	// CanHash says that the data plane has SourceHash.
-	CanHash bool
 }
 
 // Choose returns the scheduler for a wish, which may be empty, and the reason if
 // that is not met.
 func (s Scheduling) Choose(asked string) (scheduler Scheduler, reason string) {
-	fallback := s.Default
-	if fallback == SourceHash && !s.CanHash {
-		fallback = RoundRobin
-	}
 	switch wish, known := ParseScheduler(asked); {
 	case asked == "":
-		return fallback, ""
+		return s.Default, ""
 	case !known:
-		return fallback, AnnotationScheduler + " must be one of " + strings.Join(schedulerNames, ", ")
-	case wish == SourceHash && !s.CanHash:
-		return fallback, "only the nftables data plane can hash"
+		return s.Default, AnnotationScheduler + " must be one of " + strings.Join(schedulerNames, ", ")
 	default:
 		return wish, ""
 	}

@@ -15,10 +15,9 @@ func TestAWishForASchedulerFallsBack(t *testing.T) {
 		{Scheduling{}, "", Random, ""},
 		{Scheduling{}, " round-robin\n", RoundRobin, ""},
 		{Scheduling{Default: RoundRobin}, "random", Random, ""},
-		{Scheduling{CanHash: true}, "source-hash", SourceHash, ""},
-		{Scheduling{}, "source-hash", Random, "nftables"},
-		{Scheduling{Default: SourceHash}, "", RoundRobin, ""},
-		{Scheduling{Default: SourceHash, CanHash: true}, "rr", SourceHash, "must be one of"},
+		{Scheduling{}, "source-hash", SourceHash, ""},
+		{Scheduling{Default: SourceHash}, "", SourceHash, ""},
+		{Scheduling{Default: SourceHash}, "rr", SourceHash, "must be one of"},
 		{Scheduling{}, strings.Repeat("round-robin", 1000), Random, "must be one of"},
 	} {
 		asked := askedScheduler(map[string]string{AnnotationScheduler: c.asked})

@@ -50,9 +50,6 @@ func offline(config Config, u *Update) (*settings, model.Snapshot, error) {
 	store := model.NewStore()
 	store.Apply(u.model())
 	s, err := newSettings(config)
-	if err == nil {
-		s.planner.Scheduling.CanHash = planes.CanHash(planes.Offline(s.choice()))
-	}
 	return s, store.Snapshot, err
 }
 

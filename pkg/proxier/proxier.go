@@ -96,12 +96,8 @@ func (p *Proxier) chooseDataplane(ctx context.Context) error {
 	}); err != nil {
 		return err
 	}
-	s.planner.Scheduling.CanHash = planes.CanHash(p.driver)
-	scheduler, _ := s.planner.Scheduling.Choose("")
+	scheduler := s.planner.Scheduling.Default
 	p.logger.Info("Chose the data plane", "mode", s.planner.Mode, "dataplane", p.driver.Name(), "scheduler", scheduler.String())
-	if fallback, falls := s.defaultFallback(); falls {
-		p.logger.Error(nil, "Services cannot have the configured scheduler", "asked", fallback.Asked, "used", fallback.Used, "reason", fallback.Reason)
-	}
 	return nil
 }
 

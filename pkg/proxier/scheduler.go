@@ -26,13 +26,6 @@ func (s *settings) fallback(service *model.Service) (report.SchedulerFallback, b
 	return report.SchedulerFallback{Service: service.Name.String(), Asked: service.Scheduler, Used: used.String(), Reason: reason}, true
 }
 
-// defaultFallback is fallback for the node's default.
-func (s *settings) defaultFallback() (report.SchedulerFallback, bool) {
-	asked := s.planner.Scheduling.Default.String()
-	used, reason := s.planner.Scheduling.Choose(asked)
-	return report.SchedulerFallback{Asked: asked, Used: used.String(), Reason: reason}, reason != ""
-}
-
 // after returns the fallbacks after some changes, and logs the new ones.
 func (known fallbacks) after(logger klog.Logger, s *settings, objects model.Snapshot, changes []model.Change) fallbacks {
 	next, copied := known, false
@@ -56,11 +49,8 @@ func (known fallbacks) after(logger klog.Logger, s *settings, objects model.Snap
 	return next
 }
 
-// list puts the node's default first, if that falls back too.
-func (known fallbacks) list(s *settings) (all []report.SchedulerFallback) {
-	if fallback, falls := s.defaultFallback(); falls {
-		all = append(all, fallback)
-	}
+// list sorts by Service.
+func (known fallbacks) list() (all []report.SchedulerFallback) {
 	for _, name := range slices.SortedFunc(maps.Keys(known), model.CompareNames) {
 		all = append(all, known[name])
 	}
@@ -70,9 +60,6 @@ func (known fallbacks) list(s *settings) (all []report.SchedulerFallback) {
 // schedulerNotes returns explain's notes on a Service, which may be nil.
 func (s *settings) schedulerNotes(service *model.Service) []string {
 	fallback, falls := s.fallback(service)
-	if service != nil && service.Scheduler == "" {
-		fallback, falls = s.defaultFallback()
-	}
 	if !falls {
 		return nil
 	}

@@ -33,5 +33,5 @@ func newSettings(c Config) (*settings, error) {
 }
 
 func (s *settings) choice() planes.Choice {
-	return planes.Choice{Mode: s.Mode, Dataplane: s.Dataplane, Backend: s.Backend, Scheduler: s.planner.Scheduling.Default}
+	return planes.Choice{Mode: s.Mode, Dataplane: s.Dataplane, Backend: s.Backend}
 }

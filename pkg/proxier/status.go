@@ -56,12 +56,12 @@ func (p *Proxier) Status() Status { return p.snapshot().Status }
 
 func (p *Proxier) snapshot() (s metrics.Snapshot) {
 	c, h, probes := p.cluster.Load(), p.Health(), p.probes.Stats()
-	scheduler, _ := p.settings.planner.Scheduling.Choose("")
+	scheduler := p.settings.planner.Scheduling.Default
 	s.Status = Status{
 		Time: time.Now(), Started: p.started, Node: p.settings.NodeName, NodeMissing: c.NodeMissing(), Backend: p.driver.Backend(),
 		Healthy: h.Healthy(), Synced: h.Ready, Ports: report.Ports{Mode: string(p.settings.NodePortHold)},
 		Ejected: effects.Ejections(probes),
-		Mode:    p.settings.planner.Mode, Dataplane: p.driver.Name(), Scheduler: scheduler.String(), SchedulerFallbacks: c.fallbacks.list(p.settings),
+		Mode:    p.settings.planner.Mode, Dataplane: p.driver.Name(), Scheduler: scheduler.String(), SchedulerFallbacks: c.fallbacks.list(),
 	}
 	s.Committed = p.committedVersions(c) // Before the quarantines, which qualify it.
 	p.takeover.Describe(&s.Status)

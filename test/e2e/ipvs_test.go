@@ -267,7 +267,7 @@ func TestGuestIPVSToNFTables(t *testing.T) {
 	w.must(result.Err)
 	endOld := w.converseAll("opened before the swap")
 
-	w.startSluice()
+	w.startSluice("--dataplane=nftables")
 	w.awaitDrain()
 	w.expectRulesIn(inNFTables)
 	w.setEndpoints(moving, w.b2.Endpoint)
@@ -286,7 +286,7 @@ func TestGuestIPVSToNFTables(t *testing.T) {
 	w.connects.expectOnly(lab.Served)
 
 	t.Log("straight back from nftables")
-	w.startSluice()
+	w.startSluice("--dataplane=nftables")
 	w.startUpstream()
 	w.expectChangesFollowed()
 }

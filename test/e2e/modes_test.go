@@ -23,8 +23,8 @@ func TestTheModeChoosesAddressesAndSuggestsAPlane(t *testing.T) {
 		{"--proxy-mode=nftables", "nftables on nftables, random", false, false},
 		{"--proxy-mode=nftables --dataplane=iptables", "nftables on iptables, random", false, false},
 		{"--proxy-mode=ipvs", "ipvs on iptables, round-robin", true, false},
-		{"--proxy-mode=ipvs --ipvs-scheduler=mh", "ipvs on nftables, source-hash", true, false},
-		{"--proxy-mode=ipvs --ipvs-scheduler=sh --dataplane=iptables", "ipvs on iptables, round-robin", true, false},
+		{"--proxy-mode=ipvs --ipvs-scheduler=mh", "ipvs on iptables, source-hash", true, false},
+		{"--proxy-mode=ipvs --ipvs-scheduler=sh --dataplane=nftables", "ipvs on nftables, source-hash", true, false},
 	} {
 		inWorld(t, c.flags, func(w *world) {
 			web, empty := w.service("web", ready(w.b1), asNodePort), w.service("empty", nil, asNodePort)
@@ -100,11 +100,7 @@ func TestAWrongSchedulerFallsBack(t *testing.T) {
 
 		w.update(web, askForScheduler("source-hash"))
 		w.settle()
-		if string(w.backend) == inNFTables {
-			expect("source-hash", false)
-		} else {
-			expect("random", true)
-		}
+		expect("source-hash", false)
 	})
 }
 

@@ -88,12 +88,14 @@ func TestRoundRobinGivesEachEndpointItsTurn(t *testing.T) {
 }
 
 func TestSourceHashIsTheSameOnEveryNodeAndMovesFewClients(t *testing.T) {
-	backendScenario(t, lab.NFTables, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		const clients = 1500
 		members := w.replicas(10)
 		web := w.service("web", members, asNodePort, askForScheduler("source-hash"))
 		w.addClientRanges()
 		w.start()
+		w.start()
+		w.expectSeries("sluice_writes_total", 0)
 		w.startOn(w.b, w.options())
 
 		for _, family := range lab.Families {
@@ -106,17 +108,55 @@ func TestSourceHashIsTheSameOnEveryNodeAndMovesFewClients(t *testing.T) {
 			if n := moved(before[:200], w.endpointsOfClients(200, via(w.b, lab.UDP))); n > 0 {
 				w.Errorf("%s: %d clients get another endpoint on the other node", family, n)
 			}
-			got, err := explain(w.proxies[w.a], via(w.a, lab.TCP), clientRanges[family].Addr().Next())
-			if w.must(err); len(got.Endpoints) != 1 || got.Endpoints[0].Address.Addr() != before[0] {
-				w.Errorf("explain names %+v, and the client reached %s", got.Endpoints, before[0])
+			shares := map[netip.Addr]int{}
+			for _, endpoint := range before {
+				shares[endpoint]++
+			}
+			// The nftables plane's table is coarser.
+			counts := slices.Sorted(maps.Values(shares))
+			if w.backend != lab.NFTables && (len(counts) != 10 || counts[0] < clients*7/100 || counts[9] > clients*13/100) {
+				w.Errorf("%s: ten endpoints got %v clients", family, counts)
+			}
+			client := clientRanges[family].Addr()
+			for _, reached := range before[:20] {
+				client = client.Next()
+				got, err := explain(w.proxies[w.a], via(w.a, lab.TCP), client)
+				if w.must(err); len(got.Endpoints) != 1 || got.Endpoints[0].Address.Addr() != reached {
+					w.Errorf("explain names %+v, and the client reached %s", got.Endpoints, reached)
+				}
 			}
 
 			for _, gone := range []int{0, 4, 9} {
 				w.setEndpoints(web, slices.Delete(slices.Clone(members), gone, gone+1)...)
 				w.settle()
-				if n := moved(before, w.endpointsOfClients(clients, via(w.a, lab.TCP))); n < clients/20 || n > clients*15/100 {
-					w.Errorf("%s: %d of %d clients moved when one of ten endpoints left, want 5%% to 15%%", family, n, clients)
+				own := shares[netip.MustParseAddr(members[gone](family).Addresses[0])]
+				n := moved(before, w.endpointsOfClients(clients, via(w.a, lab.TCP)))
+				if n < own || n-own >= clients/20 {
+					w.Errorf("%s: %d of %d clients moved when an endpoint left with %d, want under 5%% more", family, n, clients, own)
 				}
+			}
+		}
+	})
+}
+
+func TestTheSourceHashOfALargeServiceAndWithoutTheClusterMatch(t *testing.T) {
+	iptablesScenario(t, func(w *world) {
+		members := w.replicas(300)
+		web := w.service("web", members, askForScheduler("source-hash"))
+		w.addClientRanges()
+		for _, options := range []lab.ProxyOptions{w.options(), w.lacking("cluster")} {
+			w.setEndpoints(web, members...)
+			w.startOn(w.a, options)
+			clients := throng{w, clusterIP(web), 300}
+			first := clients.visit()
+			// By chance about 190 are reached in each family.
+			if got := len(slices.Compact(slices.SortedFunc(slices.Values(first), netip.Addr.Compare))); got < 340 {
+				w.Errorf("%d clients reached only %d endpoints", len(first), got)
+			}
+			w.setEndpoints(web, members[1:]...)
+			w.settle()
+			if n := moved(first, clients.visit()); n >= len(first)/20 {
+				w.Errorf("%d of %d clients moved when one endpoint left", n, len(first))
 			}
 		}
 	})

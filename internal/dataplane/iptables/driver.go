@@ -14,6 +14,7 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/dataplane/quarantine"
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/host/ipset"
 	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/iptrestore"
@@ -37,7 +38,8 @@ func (*Driver) Name() string { return "iptables" }
 // Backend implements dataplane.Driver.
 func (d *Driver) Backend() string { return string(d.backend) }
 
-// options returns those for a kernel that has every feature.
+// options returns those for a kernel that has every feature. The rules name no ipset
+// or nfacct object, so that a preview can be loaded as it is.
 func (d *Driver) options(policy plan.Policy) rules.Options {
 	// On legacy a deletion is no quicker than a rewrite.
 	return rules.Options{Policy: policy, Spare: d.backend != iptrestore.Legacy}
@@ -57,8 +59,15 @@ func (d *Driver) Open(ctx context.Context, config dataplane.Config) (dataplane.P
 	if o.Lacks, p.features.Degraded, err = host.Features(ctx, kernel); err != nil {
 		return nil, err
 	}
-	o.Lacks.Mangle = kernel.Supports(ctx, rules.Mangle) != nil // It would hold only an empty canary chain.
-	o.Accounting = host.StartAccounting(ctx, kernel)
+	hasMangle, err := host.Has(ctx, kernel, rules.Mangle) // It would hold only an empty canary chain.
+	if err != nil {
+		return nil, err
+	}
+	if o.Accounting, err = host.StartAccounting(ctx, kernel); err != nil {
+		return nil, err
+	}
+	o.Lacks.Mangle, o.ClientSets = !hasMangle, !o.Lacks.IPSet
+	p.sets = ipset.NewKeeper(o.Family, rules.ClientSetPrefix(o.Family))
 	o.Liberal = conntrackIsLiberal()
 	p.features.Accounting, p.pace.cheapDeletes = o.Accounting, o.Spare
 	p.writer, err = iptrestore.NewWriter(kernel, iptrestore.Config{

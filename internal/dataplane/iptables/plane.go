@@ -10,6 +10,7 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/dataplane/iptables/trace"
 	"github.com/sluice/sluice/internal/dataplane/quarantine"
+	"github.com/sluice/sluice/internal/host/ipset"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
@@ -20,6 +21,7 @@ type plane struct {
 	features dataplane.Features
 	options  rules.Options
 	writer   *iptrestore.Writer
+	sets     *ipset.Keeper
 	rules    *rules.Ruleset // nil before the first write
 
 	// adopted is what an earlier proxy left, from the first write until it is committed.
@@ -106,6 +108,7 @@ func (p *plane) Check(ctx context.Context, suspicious bool) ([]string, error) {
 	if suspicious {
 		p.writer.RequestCompare()
 	}
+	p.sets.Tend(ctx)
 	found, err := p.writer.Watch(ctx)
 	if len(found) == 0 || p.rules == nil {
 		return nil, err

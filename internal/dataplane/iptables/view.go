@@ -29,6 +29,7 @@ func (v view) follow(conn plan.Connection) (trace.Result, error) {
 	return trace.Follow(v.rules.Chain, rules.Jumps(v.rules.Options()), trace.Packet{
 		Source: conn.From.Addr, Destination: conn.To, Protocol: conn.Frontend.Protocol, Port: conn.Frontend.Port,
 		Interface: conn.From.Interface, FromNode: conn.From.Node, ToNode: !conn.Frontend.Addr.IsValid() || v.node.IsLocal(conn.To),
+		OneClient: conn.From.Addr.IsValid(),
 	})
 }
 

@@ -59,6 +59,7 @@ func (p *plane) stage(name model.Name, v rules.Version, rewritten bool) {
 
 // flush hands what was staged to the writer.
 func (p *plane) flush(ctx context.Context) {
+	p.createSets(ctx)
 	chains, frontends := p.rules.Flush()
 	for _, chain := range chains {
 		if texts, wanted := p.rules.Chain(chain); !wanted {

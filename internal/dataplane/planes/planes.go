@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
+	"time"
 
 	"k8s.io/klog/v2"
 
@@ -13,7 +15,6 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/dataplane/nftables"
 	"github.com/sluice/sluice/internal/host"
-	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
@@ -27,8 +28,6 @@ const (
 type Choice struct {
 	Mode, Dataplane string
 	Backend         iptrestore.Backend
-	// Scheduler is that of Services that ask for none.
-	Scheduler model.Scheduler
 }
 
 // candidates returns the data planes to try, the best first. A second one is
@@ -39,35 +38,56 @@ func (c Choice) candidates() []string {
 		return []string{c.Dataplane}
 	case c.Mode == IPTables, c.Mode == NFTables:
 		return []string{c.Mode}
-	case c.Scheduler == model.SourceHash:
-		return []string{NFTables, IPTables}
 	case c.Backend != "":
 		return []string{IPTables}
 	}
 	return []string{IPTables, NFTables}
 }
 
-// Choose calls open with the driver of each candidate, until that works.
+// Choose calls open with the driver of the first candidate. It turns to the next only on
+// positive evidence that the node lacks the first. After any other error it fails: a
+// node that is merely in trouble must not move to another plane, and retire its rules.
 func Choose(ctx context.Context, c Choice, open func(dataplane.Driver) error) error {
 	var failure error
 	for _, name := range c.candidates() {
-		driver, err := detect(ctx, name, c.Backend)
-		if err == nil {
-			err = open(driver)
-		}
+		err := retry(ctx, func() error {
+			driver, err := detect(ctx, name, c.Backend)
+			if err != nil {
+				return err
+			}
+			return open(driver)
+		})
 		if err == nil {
 			if failure != nil {
-				klog.FromContext(ctx).Error(failure, "The node cannot carry the first choice of data plane, so Sluice uses the other instead", "dataplane", name)
+				klog.FromContext(ctx).Error(failure,
+					"The node cannot carry the first choice of data plane, so Sluice uses the other instead", "dataplane", name)
 			}
 			return nil
 		}
 		failure = errors.Join(failure, fmt.Errorf("the %s data plane: %w", name, err))
-		// A node that is only slow must not end up on another plane than its neighbours.
-		if cause := iptrestore.CauseOf(err); ctx.Err() != nil || cause == iptrestore.CauseTimeout || cause == iptrestore.CauseLock {
+		if !errors.Is(err, iptrestore.ErrUnsupported) {
 			break
 		}
 	}
 	return failure
+}
+
+// retry spares the pod a restart if an error passes within a second or two.
+func retry(ctx context.Context, attempt func() error) error {
+	const firstPause, lastPause = 100 * time.Millisecond, time.Second
+	for pause := firstPause; ; pause *= 2 {
+		err := attempt()
+		lasting := errors.Is(err, iptrestore.ErrUnsupported) || errors.Is(err, fs.ErrPermission)
+		if err == nil || lasting || iptrestore.CauseOf(err) == iptrestore.CauseTimeout || pause > lastPause {
+			return err
+		}
+		klog.FromContext(ctx).Error(err, "Cannot look at the kernel; trying again", "in", pause)
+		select {
+		case <-ctx.Done():
+			return err
+		case <-time.After(pause):
+		}
+	}
 }
 
 func detect(ctx context.Context, name string, backend iptrestore.Backend) (_ dataplane.Driver, err error) {
@@ -81,9 +101,6 @@ func detect(ctx context.Context, name string, backend iptrestore.Backend) (_ dat
 
 // Offline returns the first choice without a look at the kernel, for a preview.
 func Offline(c Choice) dataplane.Driver { return newDriver(c.candidates()[0], c.Backend) }
-
-// CanHash reports whether a driver has the scheduler model.SourceHash.
-func CanHash(driver dataplane.Driver) bool { return driver.Name() == NFTables }
 
 func newDriver(name string, backend iptrestore.Backend) dataplane.Driver {
 	if name == NFTables {

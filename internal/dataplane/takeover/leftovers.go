@@ -5,9 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"strings"
 
+	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/dataplane/takeover/ipvs"
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/host/ipset"
 	"github.com/sluice/sluice/internal/host/localroute"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
@@ -66,10 +69,15 @@ func findLeftovers(ctx context.Context, inUse string, family ipfamily.Family) (f
 						Remedy: fmt.Sprintf("run sluice --cleanup --iptables-backend=%s on this node, or reboot it", backend),
 					},
 					func(ctx context.Context, firewall iptrestore.Backend) error {
+						chains := serviceChains()
 						if backend == firewall {
-							return retireChains(ctx, kernel, serviceChains().withoutFirewall())
+							chains = chains.withoutFirewall()
 						}
-						return retireChains(ctx, kernel, serviceChains())
+						// The two backends share the sets.
+						if err := retireChains(ctx, kernel, chains); err != nil || inUse != nftablesBackend {
+							return err
+						}
+						return destroyClientSets(family)
 					},
 				})
 			}
@@ -85,6 +93,11 @@ func findLeftovers(ctx context.Context, inUse string, family ipfamily.Family) (f
 		})
 	}
 	return found, errors.Join(err, lookErr)
+}
+
+// destroyClientSets destroys the ipsets in which the iptables plane keeps affinity.
+func destroyClientSets(family ipfamily.Family) error {
+	return ipset.Destroy(func(name string) bool { return strings.HasPrefix(name, rules.ClientSetPrefix(family)) })
 }
 
 // Cleanup removes the Service rules of Sluice and of kube-proxy, in every mode
@@ -110,7 +123,7 @@ func Cleanup(ctx context.Context, only iptrestore.Backend, exclude []netip.Prefi
 			}
 		}
 		if only == "" {
-			failures = append(failures, deleteNftablesTable(family))
+			failures = append(failures, deleteNftablesTable(family), destroyClientSets(family))
 		}
 	}
 	if only == "" {

@@ -1,7 +1,6 @@
 package rules
 
 import (
-	"fmt"
 	"net/netip"
 
 	"golang.org/x/net/bpf"
@@ -30,12 +29,7 @@ func HairpinMatch(family ipfamily.Family) string {
 			bpf.LoadAbsolute{Off: source + size + at, Size: word},
 			bpf.JumpIfX{Cond: bpf.JumpEqual, SkipFalse: 4*wordsLeft + 1}) // To the last instruction.
 	}
-	raw, _ := bpf.Assemble(append(program, bpf.RetConstant{Val: 1}, bpf.RetConstant{Val: 0})) // All of these are valid.
-	code := fmt.Sprint(len(raw))
-	for _, i := range raw {
-		code += fmt.Sprintf(",%d %d %d %d", i.Op, i.Jt, i.Jf, i.K)
-	}
-	return `-m conntrack --ctstate DNAT -m bpf --bytecode "` + code + `" `
+	return "-m conntrack --ctstate DNAT " + bpfMatch(append(program, bpf.RetConstant{Val: 1}, bpf.RetConstant{Val: 0}))
 }
 
 // markHairpin returns the rules for nat POSTROUTING.
@@ -50,7 +44,7 @@ func markHairpin(o Options) []string {
 // endpointChain is for a kernel without the bpf match. As in kube-proxy, every
 // endpoint then has a chain that looks at the source before it translates.
 func (p picker) endpointChain(e netip.AddrPort) string {
-	name := hairpinPrefix + hash(portID(p.service.Name, p.port.ServicePort) + e.String())[1:]
+	name := hairpinPrefix + p.endpointHash(e)[1:]
 	p.chains[name] = []string{"-s " + host(e.Addr()) + " -j " + markMasq, p.dnat("", e)}
 	return name
 }

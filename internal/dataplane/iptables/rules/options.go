@@ -20,6 +20,9 @@ type Options struct {
 	// Accounting counts packets in the nfacct objects InvalidCounter and
 	// LocalhostCounter, which must exist.
 	Accounting bool
+	// ClientSets keeps the clients of Services with affinity in ipsets too, which
+	// must exist: see Ruleset.ChangedSets.
+	ClientSets bool
 	Lacks      Lacks
 }
 
@@ -38,7 +41,7 @@ func (o Options) count(counter string) string {
 }
 
 // Lacks names the kernel features that the rules must do without.
-type Lacks struct{ Recent, Statistic, Comment, RandomFully, Mangle, BPF, Multiport bool }
+type Lacks struct{ Recent, Statistic, Comment, RandomFully, Mangle, BPF, Multiport, Cluster, IPSet bool }
 
 // podMatch returns the test for "from a pod", which is empty if all traffic is.
 func (o Options) podMatch() (match string, ok bool) {

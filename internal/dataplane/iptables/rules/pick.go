@@ -46,15 +46,20 @@ type picker struct {
 // render writes chain with an even spread over set, less the rules of the
 // endpoints that are no longer in current.
 func (p picker) render(chain string, head []string, set, current []netip.AddrPort) {
-	if p.Lacks.Statistic {
+	hashed := p.hashes(p.scheduler)
+	if p.Lacks.Statistic && !hashed {
 		set = set[:1]
 	}
 	rules := slices.Grow(slices.Clone(head), len(set)+1)
-	for _, e := range set {
-		if p.sticky() && model.Contains(current, e) {
-			// --update, not --rcheck: each connection restarts the timeout.
-			rules = append(rules, p.choose(p.recent("--update --seconds "+strconv.Itoa(int(p.service.AffinitySeconds))+" --reap", e), e))
+	if p.sticky() {
+		rules = append(rules, p.recall(model.Intersect(set, current))...)
+	}
+	if hashed { // Without buckets, since most clients would move when their number changes.
+		for _, d := range p.hashDraws(set) {
+			rules = p.add(rules, d.matches, d.endpoint, current)
 		}
+		p.chains[chain] = rules
+		return
 	}
 	split := buckets(set)
 	if len(split) == 1 {
@@ -79,23 +84,41 @@ func (p picker) render(chain string, head []string, set, current []netip.AddrPor
 
 func (p picker) sticky() bool { return p.service.AffinitySeconds > 0 && !p.Lacks.Recent }
 
+// recall returns the rules that send a known client to its endpoint.
+func (p picker) recall(endpoints []netip.AddrPort) (rules []string) {
+	check := "--update" // Each connection restarts the timeout.
+	if p.ClientSets {
+		check = "--rcheck" // The endpoint's chain does that.
+	}
+	check += " --seconds " + strconv.Itoa(int(p.service.AffinitySeconds)) + " --reap"
+	for _, e := range endpoints {
+		rules = append(rules, p.choose(p.recent(check, e), e))
+	}
+	if p.ClientSets {
+		rules = append(rules, p.recallFromSets(endpoints)...)
+	}
+	return rules
+}
+
+// add appends the rule that gives e a new client who passes matches, unless e was withdrawn.
+func (p picker) add(rules []string, matches string, e netip.AddrPort, current []netip.AddrPort) []string {
+	if !model.Contains(current, e) {
+		return rules
+	}
+	if p.sticky() && !p.ClientSets {
+		matches += p.recent("--set", e) // After the dice, or it would record every client.
+	}
+	return append(rules, p.choose(matches, e))
+}
+
 // spread appends a rule for each endpoint that takes its share of what is left.
 func (p picker) spread(rules []string, chain string, set, current []netip.AddrPort) []string {
-	add := func(e netip.AddrPort, matches string) {
-		if !model.Contains(current, e) {
-			return
-		}
-		if p.sticky() {
-			matches += p.recent("--set", e) // After the dice, or it would record every client.
-		}
-		rules = append(rules, p.choose(matches, e))
-	}
 	share := p.shares(chain, len(set))
 	for i, e := range set {
-		add(e, share(i))
+		rules = p.add(rules, share(i), e, current)
 	}
 	if p.Spare && len(set) > 1 {
-		add(set[0], "")
+		rules = p.add(rules, "", set[0], current)
 	}
 	return rules
 }
@@ -123,7 +146,10 @@ func (p picker) shares(chain string, n int) func(i int) string {
 
 // choose returns the rule that sends a packet to e if it passes matches.
 func (p picker) choose(matches string, e netip.AddrPort) string {
-	if p.Lacks.BPF {
+	switch {
+	case p.ClientSets && p.sticky():
+		return matches + "-j " + p.rememberingChain(e)
+	case p.Lacks.BPF:
 		return matches + "-j " + p.endpointChain(e)
 	}
 	return p.dnat(matches, e)

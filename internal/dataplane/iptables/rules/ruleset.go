@@ -35,6 +35,7 @@ type Ruleset struct {
 	nodePorts plan.NodePortAddresses
 	services  map[model.Name]service
 	trees     [treeCount]tree
+	sets      setLedger
 	guards    guards
 	deleted   shrink.Deletions // of Services
 
@@ -95,9 +96,10 @@ func (r *Ruleset) Get(name model.Name) Version { return r.services[name].Version
 // Set replaces one Service's rules.
 func (r *Ruleset) Set(name model.Name, v Version) {
 	var names []string
+	o := r.sets.admit(r.options, name, v)
 	for i := 0; v.base != nil && i < len(v.base.Ports); i++ {
 		chains, owner := chainSet{}, &Owner{name, v.base.Ports[i].ServicePort}
-		chains.addPort(r.options, v, i)
+		chains.addPort(o, v, i)
 		for chain, rules := range chains {
 			r.put(nat(chain), rules, owner)
 			names = append(names, chain)
@@ -212,6 +214,7 @@ func (r *Ruleset) takeChanged() []iptrestore.Chain {
 // Standalone returns the rules that Set would add for v, with its frontends'
 // rules in the top-level chains: enough to ask whether the kernel takes them.
 func (o Options) Standalone(v Version) map[iptrestore.Chain][]string {
+	o.ClientSets = false // They may not exist yet.
 	chains := map[iptrestore.Chain][]string{}
 	for name, rules := range serviceChains(o, v) {
 		chains[nat(name)] = rules

@@ -146,7 +146,8 @@ func TestNodesStartTheirRoundsAtDifferentEndpoints(t *testing.T) {
 func TestAWithdrawalOnlyDeletesRulesAndStaysFair(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		o := rules.Options{Spare: rapid.Bool().Draw(t, "spare"), Lacks: rules.Lacks{BPF: rapid.Bool().Draw(t, "no bpf")}}
-		scheduler := rapid.SampledFrom(schedulers).Draw(t, "scheduler")
+		o.ClientSets = rapid.Bool().Draw(t, "sets")
+		scheduler := rapid.SampledFrom(append(schedulers, model.SourceHash)).Draw(t, "scheduler")
 		endpoints := members(rapid.SampledFrom([]int{1, 2, 3, 5, 15, 140}).Draw(t, "endpoints"))
 		service := mt.Service("web", "10.96.0.1")
 		if rapid.Bool().Draw(t, "sticky") {

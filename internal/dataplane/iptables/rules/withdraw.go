@@ -62,7 +62,7 @@ func (o Options) Withdraw(v Version, next *model.Resolved) (Version, Withdrawal)
 			return
 		}
 		*set, result = staying, max(result, Withdrawn)
-		if o.Lacks.Statistic || o.largestShare(base, staying) > 2/float64(max(len(next), 1))+1e-9 {
+		if o.Lacks.Statistic || o.largestShare(v.base.Scheduler, base, staying) > 2/float64(max(len(next), 1))+1e-9 {
 			result = MustRewrite
 		}
 	}
@@ -83,26 +83,37 @@ func (o Options) Withdraw(v Version, next *model.Resolved) (Version, Withdrawal)
 	return Version{Current: &kept, base: v.base}, result
 }
 
-// largestShare follows a packet through the rules that picker.spread leaves. It
+// largestShare follows a packet through the rules that picker.render leaves. It
 // returns more than any share can be if the packet may pass them all.
-func (o Options) largestShare(base, staying []netip.AddrPort) float64 {
+func (o Options) largestShare(scheduler model.Scheduler, base, staying []netip.AddrPort) float64 {
 	const fallsThrough = 3
-	largest := 0.0
-	for _, bucket := range buckets(base) {
-		left, first := float64(len(bucket))/float64(len(base)), 0.0
-		for i, e := range bucket {
-			if model.Contains(staying, e) {
-				share := left / float64(len(bucket)-i)
-				largest, left = max(largest, share), left-share
-				if i == 0 {
-					first = share
-				}
+	shares, largest := make(map[netip.AddrPort]float64, len(staying)), 0.0
+	groups, drawsOf := [][]netip.AddrPort{base}, o.hashDraws
+	if !o.hashes(scheduler) {
+		groups, drawsOf = buckets(base), o.evenDraws
+	}
+	for _, group := range groups {
+		left := float64(len(group)) / float64(len(base))
+		for _, d := range drawsOf(group) {
+			if model.Contains(staying, d.endpoint) {
+				shares[d.endpoint] += left * d.part
+				largest, left = max(largest, shares[d.endpoint]), left*(1-d.part)
 			}
 		}
-		if left > 0 && (!o.Spare || first == 0) {
+		if left > 0 {
 			return fallsThrough
 		}
-		largest = max(largest, first+left)
 	}
 	return largest
+}
+
+// evenDraws describes the rules of picker.spread.
+func (o Options) evenDraws(set []netip.AddrPort) (draws []draw) {
+	for i, e := range set {
+		draws = append(draws, draw{endpoint: e, part: 1 / float64(len(set)-i)})
+	}
+	if o.Spare && len(set) > 1 {
+		draws = append(draws, draw{endpoint: set[0], part: 1})
+	}
+	return draws
 }

@@ -18,10 +18,15 @@ import (
 type rule struct {
 	tests       []func(Packet) bool
 	probability float64
+	hashes      []hashTest
 	target      string
 	endpoint    netip.AddrPort // of DNAT
 	setsMark    bool           // of MARK
 	needsMark   *bool
+
+	// Of the cluster match being read.
+	nodeMask, nodes uint32
+	otherNodes      bool
 
 	// What the rule asks for, if it asks for exactly one.
 	destination netip.Addr
@@ -30,10 +35,9 @@ type rule struct {
 }
 
 // Options that change neither whether a rule matches nor where the packet goes.
-// The only --bytecode is beside --ctstate DNAT, which no untranslated packet has.
 var (
-	inertFlags  = []string{"--set", "--reap", "--rsource", "--random-fully"}
-	inertValues = []string{"-m", "--bytecode", "--comment", "--mode", "--packet", "--name", "--mask", "--seconds", "--reject-with", "--nfacct-name"}
+	inertFlags  = []string{"--set", "--reap", "--rsource", "--random-fully", "--exist"}
+	inertValues = []string{"-m", "--comment", "--mode", "--packet", "--name", "--mask", "--seconds", "--reject-with", "--nfacct-name"}
 )
 
 // parse fails on any option that it cannot model.
@@ -47,6 +51,9 @@ func parse(text string) (rule, error) {
 			continue
 		case option == "--update", option == "--rcheck": // The client is taken to be new.
 			r.test(negate, func(Packet) bool { return false })
+		case (option == "--match-set" || option == "--add-set") && len(words) > 2:
+			words = words[2:] // The set, and the address that is looked up in it.
+			r.test(negate, func(Packet) bool { return option == "--add-set" })
 		case slices.Contains(inertFlags, option):
 		case len(words) == 1:
 			return r, fmt.Errorf("rule %q: %s has no value", text, option)
@@ -103,6 +110,10 @@ func (r *rule) option(option, value string, negate bool) (err error) {
 			err = errors.New("--every 0 is no share")
 		}
 		r.probability = 1 / float64(every)
+	case "--cluster-local-nodemask", "--cluster-total-nodes", "--cluster-hash-seed":
+		return r.cluster(option, value, negate)
+	case "--bytecode":
+		return r.bytecode(value)
 	case "--to-destination":
 		r.endpoint, err = netip.ParseAddrPort(value)
 	case "-j", "-g":

@@ -23,6 +23,9 @@ type Packet struct {
 	Port                uint16
 	Interface           string // that it came in on
 	FromNode, ToNode    bool
+	// OneClient has a source hash applied to Source. Otherwise that stands for many
+	// clients like it, and each endpoint gets its share of them.
+	OneClient bool
 }
 
 // Result is what becomes of many such packets.
@@ -138,7 +141,7 @@ func (w *walker) walk(chain iptrestore.Chain, texts []string, t traffic, depth i
 		if r, w.err = parse(text); w.err != nil || !r.matches(w.packet) {
 			continue
 		}
-		hit := t.times(r.probability)
+		hit := t.times(r.share(w.packet))
 		if r.needsMark != nil && *r.needsMark {
 			hit.unmarked = 0
 		} else if r.needsMark != nil {
@@ -163,7 +166,7 @@ func (w *walker) walk(chain iptrestore.Chain, texts []string, t traffic, depth i
 // act carries out a rule's target, and returns the traffic that goes on.
 func (w *walker) act(table string, r rule, t traffic, depth int) traffic {
 	switch r.target {
-	case "":
+	case "", "SET":
 		return t
 	case "MARK":
 		if r.setsMark {

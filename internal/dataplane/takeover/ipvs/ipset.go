@@ -1,25 +1,21 @@
 package ipvs
 
 import (
-	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
+	"slices"
 	"strings"
-	"time"
 
 	"github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink/nl"
-	"golang.org/x/sys/unix"
-	"k8s.io/apimachinery/pkg/util/wait"
 
+	"github.com/sluice/sluice/internal/host/ipset"
 	"github.com/sluice/sluice/internal/host/nfnetlink"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
-
-// This file speaks to ipset itself: vishvananda/netlink's functions for it panic
-// on an error that is no errno.
 
 // frontendSets are kube-proxy's ipsets of frontends that can have one of the
 // node's addresses. Those of bare ports have their protocol here.
@@ -43,13 +39,12 @@ func setName(family ipfamily.Family, set string) string {
 }
 
 func setRequest(command uint8, flags netlink.HeaderFlags, name string) netlink.Message {
-	version, _ := netlink.MarshalAttributes([]netlink.Attribute{{Type: nl.IPSET_ATTR_PROTOCOL, Data: []byte{nl.IPSET_PROTOCOL}}}) // Its size is fixed.
-	return nfnetlink.Request(unix.NFNL_SUBSYS_IPSET, command, unix.AF_INET, flags, version, nfnetlink.String(nl.IPSET_ATTR_SETNAME, name))
+	return ipset.Request(command, flags, ipset.Named(name))
 }
 
 // unlessNoSet drops the errors for a missing set, and for a kernel without ipset.
 func unlessNoSet(err error) error {
-	if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPROTONOSUPPORT) {
+	if nfnetlink.Absent(err) {
 		return nil
 	}
 	return unlessGone(err)
@@ -103,34 +98,13 @@ func decodeMember(d *netlink.AttributeDecoder, protocol model.Protocol) plan.Fro
 	return f
 }
 
-// destroySets tries for a few seconds: the kernel lets go of a set some time
-// after the last rule that used it was deleted.
+// destroySets destroys kube-proxy's.
 func destroySets() error {
-	var left []string
+	names := map[string]bool{}
 	for _, family := range ipfamily.All() {
-		for set := range frontendSets {
-			left = append(left, setName(family, set))
-		}
-		for _, set := range otherSets {
-			left = append(left, setName(family, set))
+		for _, set := range slices.AppendSeq(slices.Clone(otherSets), maps.Keys(frontendSets)) {
+			names[setName(family, set)] = true
 		}
 	}
-	conn, err := nfnetlink.Dial()
-	if err != nil {
-		return unlessNoSet(err)
-	}
-	defer conn.Close()
-	if wait.ExponentialBackoff(wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Steps: 6}, func() (bool, error) {
-		tried := left
-		left = nil
-		for _, name := range tried {
-			if _, failure := conn.Execute(setRequest(nl.IPSET_CMD_DESTROY, netlink.Acknowledge, name)); unlessNoSet(failure) != nil {
-				left, err = append(left, name), failure
-			}
-		}
-		return len(left) == 0, nil
-	}) != nil {
-		return fmt.Errorf("destroy the ipsets %s, which other programs' rules may use: %w", strings.Join(left, ", "), err)
-	}
-	return nil
+	return ipset.Destroy(func(name string) bool { return names[name] })
 }
