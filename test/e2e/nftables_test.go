@@ -61,7 +61,7 @@ func TestEveryChangeToTheNFTablesTableIsRepaired(t *testing.T) {
 		w.start(neverCompare)
 		rules := w.tables("nat")
 		element := strings.Fields(rules["IPv4 nat"].Matching(`^-A @endpoints-`)[0])
-		endpoints, key := element[1][1:], strings.Join(element[2:9], " ")
+		endpoints, key := element[1][1:], strings.Join(element[2:7], " ")
 
 		for i, damage := range []string{
 			"flush ruleset",

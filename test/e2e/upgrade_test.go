@@ -103,6 +103,9 @@ func (w *world) upgradeAndBack(release string) {
 	}
 	served.expectOnly(lab.Served)
 	rejected.expectOnly(lab.Refused)
+	if !onIPTables { // That release cannot read the affinity sets, so clients move once.
+		backends = crowd.visit()
+	}
 	crowd.expectStillAt(backends)
 }
 

@@ -3,16 +3,11 @@ package nftables
 import (
 	"context"
 	"net/netip"
-	"slices"
 	"strconv"
 	"strings"
 
-	"k8s.io/klog/v2"
-
 	"github.com/sluice/sluice/internal/dataplane"
-	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
 	"github.com/sluice/sluice/internal/dataplane/nftables/layout"
-	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 )
@@ -73,15 +68,7 @@ func (m *mirror) kubeProxyEndpoints() (map[portName][]netip.AddrPort, error) {
 // adoption needs a mirror that has just read the whole table. After a rollback
 // the table has endpoints of both proxies, and a frontend's verdict says whose count.
 func (m *mirror) adoption(theirs map[portName][]netip.AddrPort) *adoption {
-	ours := map[plan.Frontend][]netip.AddrPort{}
-	for set, elements := range m.contents {
-		for key, value := range elements {
-			if e, ok := layout.EndpointOf(set, ruleset.Element{Key: key, Value: value}); ok && key != "" {
-				f := m.layout.FrontendOf(set, key)
-				ours[f] = append(ours[f], e)
-			}
-		}
-	}
+	ours := m.layout.Served(m.contents)
 	a := &adoption{Adopted: dataplane.Adopted{Endpoints: map[plan.Frontend][]netip.AddrPort{}, Rules: m.size()}}
 	for set, elements := range m.contents {
 		for key, chain := range elements {
@@ -89,12 +76,12 @@ func (m *mirror) adoption(theirs map[portName][]netip.AddrPort) *adoption {
 				continue
 			}
 			f := m.layout.FrontendOf(set, key)
-			endpoints := ours[f]
+			endpoints := ours(f, chain)
 			if port, _, ok := parseKubeProxyName(chain); ok {
-				endpoints, a.fromKubeProxy = slices.Clone(theirs[port]), true
+				endpoints, a.fromKubeProxy = model.Union(theirs[port], nil), true
 			}
-			if slices.SortFunc(endpoints, netip.AddrPort.Compare); len(endpoints) > 0 {
-				a.Endpoints[f] = slices.Compact(endpoints)
+			if len(endpoints) > 0 {
+				a.Endpoints[f] = endpoints
 			}
 		}
 	}
@@ -131,55 +118,4 @@ func parseKubeProxyName(name string) (port portName, endpoint netip.AddrPort, ok
 	number, _ := strconv.ParseUint(numberText, 10, 16) // A Service's own chains have no endpoint.
 	port = portName{model.Name{Namespace: words[0], Name: words[1]}, model.ParseProtocol(words[2]), words[3]}
 	return port, netip.AddrPortFrom(addr, uint16(number)), true
-}
-
-// inheritAffinity copies kube-proxy's clients into the affinity maps, just
-// before those are used. Without it clients would move once, which is no reason
-// to fail a write.
-func (p *plane) inheritAffinity(ctx context.Context) {
-	entries, err := p.kubeProxyClients()
-	batch := kernel.NewBatch(p.table)
-	for set, byClient := range entries {
-		var list []kernel.Entry
-		for _, e := range byClient {
-			list = append(list, e)
-		}
-		batch.FlushSet(set.Name) // What it has is from before a rollback.
-		batch.AddEntries(&set.Set, list[:min(len(list), layout.AffinityCapacity)])
-	}
-	if err == nil {
-		_, err = p.session.Commit(batch)
-	}
-	if err != nil {
-		klog.FromContext(ctx).Error(err, "Cannot take over kube-proxy's ClientIP affinity; clients may move once")
-	}
-}
-
-// kubeProxyClients reads kube-proxy's sets, of which each endpoint has one. Where
-// a client has different pods on a Service's ports, the one last used wins.
-func (p *plane) kubeProxyClients() (map[*layout.Set]map[string]kernel.Entry, error) {
-	entries := map[*layout.Set]map[string]kernel.Entry{}
-	for name := range p.mirror.sets {
-		named, endpoint, ok := parseKubeProxyName(name)
-		r := p.plan.Service(named.service)
-		port := r.Port(model.ServicePort{Name: named.name, Protocol: named.protocol})
-		if !ok || port == nil || r.Service.AffinitySeconds == 0 || !model.Contains(port.Cluster, endpoint) && !model.Contains(port.Local, endpoint) {
-			continue
-		}
-		pinned := p.layout.Pinner(r, port)
-		err := p.mirror.reader.Elements(name, func(e kernel.Entry) {
-			client, _ := netip.AddrFromSlice([]byte(e.Key))
-			set, element := pinned(client, endpoint.Addr())
-			if entries[set] == nil {
-				entries[set] = map[string]kernel.Entry{}
-			}
-			if e.Left > entries[set][element.Key].Left {
-				entries[set][element.Key] = kernel.Entry{Element: element, Left: e.Left}
-			}
-		})
-		if err != nil {
-			return nil, err
-		}
-	}
-	return entries, nil
 }

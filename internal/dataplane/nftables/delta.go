@@ -18,7 +18,7 @@ import (
 //   - prepare adds sets and chains that nothing leads to yet;
 //   - change is what packets notice;
 //   - finish takes back the refusals of frontends that have endpoints now, and
-//     deletes the base chains whose work others have taken over.
+//     deletes the base chains and the data of routes that others have replaced.
 //
 // The steps are apart because a packet can straddle a commit. It would find a
 // chain empty that came with the element leading to it, or miss both a new
@@ -215,12 +215,15 @@ func (d *delta) fill(change, finish *kernel.Batch) {
 	for _, name := range d.strayHooks() {
 		finish.DeleteChain(name)
 	}
+	rerouted := len(d.rewrites) > 0 || slices.ContainsFunc(sets, func(set *layout.Set) bool {
+		return set.Role == layout.Dispatch && len(d.sets[set].replace)+len(d.sets[set].unwanted) > 0
+	})
 	for _, set := range slices.Backward(sets) {
 		var unwanted []ruleset.Element
 		for key := range d.sets[set].unwanted {
 			unwanted = append(unwanted, ruleset.Element{Key: key})
 		}
-		if set.Role == layout.Refusals {
+		if set.Role == layout.Refusals || set.Role == layout.Data && rerouted {
 			finish.DeleteElements(&set.Set, unwanted)
 		} else {
 			change.DeleteElements(&set.Set, unwanted)

@@ -96,8 +96,8 @@ func (d *Driver) release() {
 	}
 }
 
-// Counters reads how many connections have come to a frontend since its verdict
-// last changed. It returns nil if the kernel has no count for it.
+// Counters reads how many connections have come to a frontend since it was
+// written. It returns nil if the kernel has no count for it.
 func Counters(family ipfamily.Family, f plan.Frontend) (*report.Counters, error) {
 	reader, err := kernel.NewReader(kernel.Table{Family: family, Name: layout.Table})
 	if err != nil {

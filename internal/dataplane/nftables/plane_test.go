@@ -5,10 +5,12 @@ import (
 	"math"
 	"net/netip"
 	"testing"
+	"time"
 
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
 	"github.com/sluice/sluice/internal/dataplane/nftables/layout"
+	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
 	"github.com/sluice/sluice/internal/model"
 )
 
@@ -106,12 +108,11 @@ func TestAFullAffinityMapStillServes(t *testing.T) {
 	n.open(0)
 	n.write(sticky)
 
-	pinned, batch := layout.New(policy.Family).Pinner(sticky, &sticky.Ports[0]), kernel.NewBatch(n.plane.(*plane).table)
-	var set *layout.Set
+	// One of the sets is enough. The client is none of those in it.
+	set, batch := layout.New(policy.Family).MemoryOf(sticky).High, kernel.NewBatch(n.plane.(*plane).table)
 	entries := make([]kernel.Entry, layout.AffinityCapacity)
 	for i := range entries {
-		set, entries[i].Element = pinned(address(13, i), pod(1))
-		entries[i].Left = math.MaxInt32 << 10
+		entries[i].Key, entries[i].Left = string(ruleset.Bytes{}.Addr(address(13, i)).Addr(pod(1))), time.Hour
 	}
 	batch.AddEntries(&set.Set, entries)
 	_, err := n.session.Commit(batch)

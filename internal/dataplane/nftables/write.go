@@ -167,11 +167,14 @@ func (p *plane) send(ctx context.Context, d *delta, result *dataplane.Result) er
 	if err := commit(d.prepare); err != nil {
 		return err
 	}
-	if p.adopted != nil && p.adopted.fromKubeProxy && !d.anew {
+	if p.adopted != nil && !d.anew {
 		p.inheritAffinity(ctx)
 	}
 	if err := commit(change); err != nil {
 		return err
+	}
+	if len(d.rewrites) > 0 { // A time-out is part of a rule.
+		p.shortenAffinity(ctx)
 	}
 	return commit(finish)
 }

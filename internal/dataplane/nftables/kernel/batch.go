@@ -215,6 +215,13 @@ func (b *Batch) AddSet(set *ruleset.Set) {
 			e.uint32(unix.NFTA_SET_DATA_TYPE, shape.dataType)
 			e.uint32(unix.NFTA_SET_DATA_LEN, shape.dataSize)
 		}
+		if set.Counts {
+			const expression = 17 // NFTA_SET_EXPR
+			e.nested(expression, func() { e.name(unix.NFTA_EXPR_NAME, "counter") })
+		}
+		if data := set.UserData(); data != nil {
+			e.bytes(unix.NFTA_SET_USERDATA, string(data))
+		}
 		if shape.capacity > 0 {
 			e.uint32(unix.NFTA_SET_GC_INTERVAL, uint32(gcInterval.Milliseconds()))
 			e.nested(unix.NFTA_SET_DESC, func() { e.uint32(unix.NFTA_SET_DESC_SIZE, shape.capacity) })
@@ -234,7 +241,7 @@ func (b *Batch) FlushSet(name string) {
 	b.message(unix.NFT_MSG_DELSETELEM, 0, func(e *encoder) { e.name(unix.NFTA_SET_ELEM_LIST_SET, name) })
 }
 
-// AddElements adds elements. One that has a verdict also gets a counter.
+// AddElements adds elements.
 func (b *Batch) AddElements(set *ruleset.Set, elements []ruleset.Element) {
 	b.inChunks(set, elements, unix.NFT_MSG_NEWSETELEM)
 }
@@ -258,24 +265,6 @@ func (b *Batch) inChunks(set *ruleset.Set, elements []ruleset.Element, operation
 				}
 			})
 		}
-		b.mayCut()
-	}
-}
-
-// Entry is an element that expires.
-type Entry struct {
-	ruleset.Element
-	Left time.Duration
-}
-
-// AddEntries is AddElements for a map whose elements expire.
-func (b *Batch) AddEntries(set *ruleset.Set, entries []Entry) {
-	for chunk := range slices.Chunk(entries, elementsPerMessage) {
-		b.elementList(unix.NFT_MSG_NEWSETELEM, set, len(chunk), func(e *encoder, i int) {
-			e.key(chunk[i].Key)
-			e.value(set, chunk[i].Value)
-			e.bytes(unix.NFTA_SET_ELEM_TIMEOUT, string(binary.BigEndian.AppendUint64(nil, uint64(max(1, chunk[i].Left.Milliseconds())))))
-		})
 		b.mayCut()
 	}
 }

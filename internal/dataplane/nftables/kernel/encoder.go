@@ -3,6 +3,7 @@ package kernel
 import (
 	"encoding/binary"
 	"iter"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -37,6 +38,11 @@ func (e *encoder) name(kind uint16, name string) { e.bytes(kind, name+"\x00") }
 func (e *encoder) uint32(kind uint16, n uint32) {
 	e.header(kind, 4)
 	*e = binary.BigEndian.AppendUint32(*e, n)
+}
+
+func (e *encoder) duration(kind uint16, d time.Duration) {
+	e.header(kind, 8)
+	*e = binary.BigEndian.AppendUint64(*e, uint64(d.Milliseconds()))
 }
 
 func (e *encoder) nested(kind uint16, attributes func()) {
@@ -79,7 +85,6 @@ func (e *encoder) value(set *ruleset.Set, value string) {
 			e.name(unix.NFTA_VERDICT_CHAIN, value)
 		})
 	})
-	e.nested(unix.NFTA_SET_ELEM_EXPR, func() { e.name(unix.NFTA_EXPR_NAME, "counter") })
 }
 
 // verdictGoto is NFT_GOTO, which is negative.

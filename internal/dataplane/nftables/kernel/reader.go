@@ -174,6 +174,10 @@ func (r *Reader) Elements(set string, visit func(Entry)) error {
 		for _, element := range a.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 			e := Entry{Left: time.Duration(uint64Of(element.Get(unix.NFTA_SET_ELEM_EXPIRATION))) * time.Millisecond}
 			e.Key, e.Value = string(element.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE)), valueOf(element.Get(unix.NFTA_SET_ELEM_DATA))
+			// No Element has a counter beside its verdict, as those of earlier releases had: nft cannot load that.
+			if e.Value != "" && element.Get(unix.NFTA_SET_ELEM_EXPR) != nil {
+				e.Value += " with a statement"
+			}
 			visit(e)
 		}
 	}, nfnetlink.String(unix.NFTA_SET_ELEM_LIST_SET, set))

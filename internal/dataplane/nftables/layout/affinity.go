@@ -1,81 +1,200 @@
 package layout
 
 import (
-	"hash/fnv"
+	"math/bits"
 	"net/netip"
 	"slices"
-	"time"
 
 	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/internal/plan"
 )
 
-// pin says where a Service's clients are remembered: in a map that packets
-// fill, from the client and a number for the Service to a pod's address.
+// sticky is a list with affinity. Its rules look in the Memory for the client's
+// token, or draw one, and then remember it and translate it to an endpoint.
 //
-// An entry counts only while that address is a member of the frontend, which
-// takes a second look-up by the result of the first. nft has no variables, so
-// the address is parked in the packet's destination, where DNAT would put it
-// anyway. An endpoint that leaves thus loses its clients at once, and no entry
-// has to be found and deleted.
-type pin struct {
-	clients *Set
-	id      uint32
-	timeout time.Duration
+// Each step needs the result of the one before. nft has no variables, so that is
+// parked in the packet's destination, which DNAT overwrites in the end.
+//
+// The tokens of one bucket are linked by elements, and a remembered token counts
+// only if those links lead to it. An endpoint that leaves thus loses its clients
+// at once, and no entry has to be found and deleted.
+type sticky struct {
+	list  *list
+	scope scope
+	*listShard
+	Memory
+
+	cached []token
 }
 
-func (l *Layout) pinOf(claim plan.Claim) *pin {
-	h := fnv.New64a()
-	_, _ = h.Write([]byte(claim.Service.Name.String() + "/" + portGroup(claim))) // It cannot fail.
-	sum := h.Sum64()
-	return &pin{l.clients[sum%clientShards], uint32(sum >> 32), time.Duration(claim.Service.AffinitySeconds) * time.Second}
+// A list's kinds of element in the links, added to its listID.
+const (
+	// From a bucket to its first token, and from each token to the next.
+	nextEndpoint listID = iota
+	// The same without the addresses that have several endpoints, of which a pod's token names none.
+	nextPod
+	// From a token to its endpoint's address. DNAT leaves a packet as it is if the
+	// endpoint is the frontend itself, so it must have that address by then.
+	ownAddress
+)
+
+// A list's kinds of element in the members.
+const (
+	byToken listID = iota
+	byOwnAddress
+)
+
+func (s *sticky) name(role string) string { return s.list.ownName(string(s.scope) + "-" + role) }
+
+func (s *sticky) sets() []*Set { return []*Set{s.slots, s.links, s.members, s.High, s.low, s.tokens} }
+
+func (s *sticky) chains() []ruleset.Chain {
+	return append(s.sharedChains(),
+		ruleset.Chain{Name: s.name("known-endpoint"), Rules: func() []ruleset.Rule { return s.walk(nextEndpoint, 0) }},
+		ruleset.Chain{Name: s.name("known-pod"), Rules: func() []ruleset.Rule { return s.walk(nextPod, portBits) }},
+		ruleset.Chain{Name: s.name("draw"), Rules: s.drawRules},
+		ruleset.Chain{Name: s.name("choose"), Rules: s.chooseRules},
+	)
 }
 
-// portGroup names the first port that shares a pod with this one. Ports that are
-// served by different pods are remembered apart, or each would undo the other's choice.
-func portGroup(claim plan.Claim) string {
-	for i := range claim.Ports {
-		if other := &claim.Ports[i]; other == claim.Port || shareAddress(other.Serving, claim.Port.Serving) {
-			return other.Name + "/" + other.Protocol.String()
+func (s *sticky) listTrail() trail { return s.Memory.listTrail(s.list.claim.Port, s.scope) }
+
+// memberTokens returns a token for each endpoint.
+func (s *sticky) memberTokens() []token {
+	if s.cached == nil {
+		s.cached = s.listTokens(s.list.claim.Port, s.scope)
+	}
+	return s.cached
+}
+
+func (s *sticky) park(t token) ruleset.Rule {
+	return s.layout.ip.Readdress(s.layout.ip.Address(s.layout.addr(t)))
+}
+
+func (s *sticky) keepBucket() ruleset.Rule {
+	return s.layout.ip.Readdress(ruleset.Masked(s.layout.ip.Destination, s.layout.addr(bucketBits)))
+}
+
+// parkedKey is the key of one kind of element for what is parked.
+func (s *sticky) parkedKey(kind listID) ruleset.Tuple {
+	return (s.list.id + kind).tuple().With(s.layout.ip.Destination)
+}
+
+func (s *sticky) followLink(kind listID) ruleset.Rule {
+	return s.layout.ip.ReaddressBy(s.parkedKey(kind), &s.links.Set)
+}
+
+// rules are those of the list's chain.
+func (s *sticky) rules() []ruleset.Rule {
+	bucket := func(t trail) ruleset.Rule { return ruleset.Join(s.remember(s.low, t), s.remember(s.High, t|lowDigit)) }
+	return slices.Concat([]ruleset.Rule{
+		ruleset.Jump(s.name("choose")),
+		ruleset.Join(s.remember(s.tokens, 0), s.remember(s.tokens, portBits)),
+		s.keepBucket(), bucket(s.listTrail()), bucket(s.podTrail()),
+		ruleset.Jump(s.name("known-endpoint")), // It leads from the bucket back to the token.
+	}, s.send(), s.fallback())
+}
+
+// send translates to the endpoint of the parked token.
+func (s *sticky) send() []ruleset.Rule {
+	return []ruleset.Rule{
+		ruleset.Join(s.followLink(ownAddress), s.list.send(s.parkedKey(byOwnAddress), s.members)),
+		s.list.send(s.parkedKey(byToken), s.members),
+	}
+}
+
+// fallback serves a client for which the Memory has no room, or whose endpoint has left just now.
+func (s *sticky) fallback() []ruleset.Rule {
+	restore := s.layout.ip.Readdress(s.layout.ip.OriginalDestination)
+	return slices.Concat([]ruleset.Rule{ruleset.Jump(s.name("draw"))}, s.send(), []ruleset.Rule{restore})
+}
+
+// chooseRules park the token of the client's endpoint, or else that of its pod on
+// another port, or else a drawn one. A trail that leads nowhere is forgotten, so
+// that an endpoint which returns does not take its clients back.
+func (s *sticky) chooseRules() (rules []ruleset.Rule) {
+	found := ruleset.Join(ruleset.Equals(s.layout.ip.Destination, ruleset.IsNot, s.layout.addr(0)), ruleset.Return)
+	recall := func(t trail, walk string) {
+		for _, order := range []string{rising, falling} {
+			rules = append(rules, ruleset.Join(s.park(t), ruleset.Jump(s.findChain(order))), ruleset.Jump(walk), found)
+		}
+		rules = append(rules, ruleset.Join(s.park(t), ruleset.Jump(s.forgetChain())))
+	}
+	recall(s.listTrail(), s.name("known-endpoint"))
+	recall(s.podTrail(), s.name("known-pod"))
+	return append(rules, ruleset.Goto(s.name("draw")))
+}
+
+// walk goes from the parked bucket to the token in it for which the client has an
+// entry, with those bits set. It parks zero if there is none.
+func (s *sticky) walk(kind listID, with token) []ruleset.Rule {
+	var sizes [bucketBits + 1]uint
+	for _, t := range s.memberTokens() {
+		sizes[t&bucketBits]++
+	}
+	// The number of steps is rounded up, so that few changes of endpoints change it.
+	steps := max(smallestClass, 1<<bits.Len(slices.Max(sizes[:])-1))
+	step := ruleset.Join(s.followLink(kind), ruleset.In(s.entry(with), ruleset.Is, &s.tokens.Set), ruleset.Return)
+	return slices.Concat([]ruleset.Rule{s.keepBucket()}, slices.Repeat([]ruleset.Rule{step}, steps), []ruleset.Rule{s.park(0)})
+}
+
+func (s *sticky) drawRules() (rules []ruleset.Rule) {
+	for _, d := range s.list.draws() {
+		key := s.list.id.tuple().With(s.list.value(d, s.layout.ip.Source))
+		rules = append(rules, ruleset.Join(s.layout.ip.ReaddressBy(key, &s.slots.Set), ruleset.Return))
+	}
+	return rules
+}
+
+func (s *sticky) elements(set *Set, yield func(ruleset.Element)) {
+	id, addr := s.list.id, s.layout.addr
+	switch set {
+	case s.slots:
+		for slot, i := range s.list.slots() {
+			key := id.bytes().Number(slot)
+			yield(element(key, key.Addr(addr(s.memberTokens()[i]))))
+		}
+	case s.links:
+		s.linkElements(yield)
+	case s.members:
+		for i, e := range s.list.endpoints {
+			key := (id + byToken).bytes().Addr(addr(s.memberTokens()[i]))
+			if s.mayBeFrontend(i) {
+				key = (id + byOwnAddress).bytes().Addr(e.Addr())
+			}
+			yield(element(key, key.Addr(e.Addr()).Port(e.Port())))
 		}
 	}
-	return ""
 }
 
-func shareAddress(a, b []netip.AddrPort) bool {
-	return slices.ContainsFunc(a, func(e netip.AddrPort) bool {
-		_, found := slices.BinarySearchFunc(b, e, func(x, y netip.AddrPort) int { return x.Addr().Compare(y.Addr()) })
-		return found
-	})
-}
-
-func (p *picker) clientKey() ruleset.Tuple {
-	return ruleset.Tuple{p.layout.ip.Source, ruleset.Constant(p.pin.id)}
-}
-
-// recallRules sends a known client to its pod, or forgets a pod that has left.
-func (p *picker) recallRules() []ruleset.Rule {
-	ip, clients := p.layout.ip, &p.pin.clients.Set
-	recall := ip.Readdress(p.clientKey(), clients)
-	return []ruleset.Rule{
-		ruleset.Join(recall, ruleset.Jump(p.bind.Name)),
-		ruleset.Join(recall, ruleset.Forget(clients, p.clientKey(), ip.Destination)),
+func (s *sticky) linkElements(yield func(ruleset.Element)) {
+	id, addr, endpoints := s.list.id, s.layout.addr, s.list.endpoints
+	var last [nextPod + 1][bucketBits + 1]token
+	link := func(kind listID, t token) {
+		previous := &last[kind][t&bucketBits]
+		key := (id + kind).bytes().Addr(addr(max(*previous, t&bucketBits)))
+		yield(element(key, key.Addr(addr(t))))
+		*previous = t
+	}
+	for i, t := range s.memberTokens() {
+		link(nextEndpoint, t)
+		own := endpoints[i].Addr()
+		if (i == 0 || endpoints[i-1].Addr() != own) && (i+1 == len(endpoints) || endpoints[i+1].Addr() != own) {
+			link(nextPod, t)
+		}
+		if s.mayBeFrontend(i) {
+			key := (id + ownAddress).bytes().Addr(addr(t))
+			yield(element(key, key.Addr(own)))
+		}
 	}
 }
 
-// bindRules sends the connection to the parked address, if that is a member.
-// The second rule serves a client for which the map has no room.
-func (p *picker) bindRules() []ruleset.Rule {
-	ip := p.layout.ip
-	send := ip.DNAT(p.sets.originalKey.With(ruleset.Constant(p.list), ip.Destination), &p.shard.members.Set)
-	return []ruleset.Rule{ruleset.Join(ruleset.Remember(&p.pin.clients.Set, p.clientKey(), ip.Destination, p.pin.timeout), send), send}
-}
-
-// Pinner returns a function for the entry that keeps a client of a Service's port on a pod.
-func (l *Layout) Pinner(r *model.Resolved, port *model.Port) func(client, pod netip.Addr) (*Set, ruleset.Element) {
-	pin := l.pinOf(plan.Claim{Resolved: r, Port: port})
-	return func(client, pod netip.Addr) (*Set, ruleset.Element) {
-		return pin.clients, ruleset.Element{Key: string(ruleset.Bytes{}.Addr(client).Number(pin.id)), Value: string(ruleset.Bytes{}.Addr(pod))}
+// mayBeFrontend reports whether an endpoint has the number of the Service's port
+// or of its NodePort. Of one address it holds for one endpoint at most.
+func (s *sticky) mayBeFrontend(i int) bool {
+	port, e := s.list.claim.Port, s.list.endpoints[i]
+	if e.Port() == port.Port {
+		return true
 	}
+	return e.Port() == port.NodePort && !model.Contains(s.list.endpoints, netip.AddrPortFrom(e.Addr(), port.Port))
 }

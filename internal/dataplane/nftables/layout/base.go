@@ -59,7 +59,7 @@ func (l *Layout) base(n *plan.Node) Part {
 			chain(serviceCheck, ruleset.Dispatch(&l.addresses.refusals.Set)),
 			chain(nodePortCheck, ruleset.Join(l.toNodePortAddress(n), ruleset.Dispatch(&l.nodePorts.refusals.Set))),
 			chain(clusterIPsCheck, guard...),
-			chain(services, ruleset.Dispatch(&l.addresses.dispatch.Set), ruleset.Join(l.toNodePortAddress(n), ruleset.Dispatch(&l.nodePorts.dispatch.Set))),
+			chain(services, l.addresses.lookUp(), ruleset.Join(l.toNodePortAddress(n), l.nodePorts.lookUp())),
 			{Name: hairpin, Rules: func() []ruleset.Rule { return l.hairpinRules(n) }},
 			chain(masquerading,
 				ruleset.Join(ruleset.Translated, ruleset.Leaving, ruleset.Jump(hairpin)),
@@ -73,7 +73,7 @@ func (l *Layout) base(n *plan.Node) Part {
 			hooked("filter-forward", "filter", unix.NF_INET_FORWARD, 0, check(serviceCheck), check(clusterIPsCheck)),
 			hooked("filter-output", "filter", unix.NF_INET_LOCAL_OUT, 0, check(serviceCheck), check(clusterIPsCheck)),
 		},
-		Sets: []*Set{l.addresses.dispatch, l.addresses.refusals, l.nodePorts.dispatch, l.nodePorts.refusals, l.clusterIPs, l.nodePortIPs, l.sameDigit},
+		Sets: []*Set{l.addresses.dispatch, l.addresses.refusals, l.nodePorts.dispatch, l.nodePorts.refusals, l.addresses.counters, l.nodePorts.counters, l.clusterIPs, l.nodePortIPs, l.sameDigit},
 		Elements: func(set *Set, yield func(ruleset.Element)) {
 			switch {
 			case set == l.sameDigit:

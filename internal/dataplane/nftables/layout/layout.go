@@ -4,8 +4,8 @@
 //
 // The kernel checks a whole table again whenever it gets a new rule or a new
 // verdict, but not when it gets plain data. So endpoints are data, in maps from
-// a frontend and a slot to an address, and the rules that draw a slot are shared
-// by all frontends of about the same size.
+// a list and a slot to an address. A port has each list once, whatever the number
+// of its frontends. Ports with one frontend also share the rules that draw a slot.
 //
 // The table, its filter chains and its top-level maps have kube-proxy's names.
 // After a rollback kube-proxy refills those and empties our other chains, so
@@ -28,16 +28,17 @@ const Table = "kube-proxy"
 const ownPrefix = "service-sluice/"
 
 // The time to read a set grows with the square of its size, so those that hold
-// endpoints come in shards. There are at most 2,768 NodePorts by default.
+// endpoints or clients come in shards.
 const (
-	addressShards  = 128
-	nodePortShards = 16
-	clientShards   = 128
+	addressShards = 128
+	listShards    = 128
+	clientShards  = 128
 )
 
-// AffinityCapacity is the number of clients that one affinity map holds. As a
-// multiple of 65,536 it makes the kernel start with a small hash table.
-const AffinityCapacity = 1 << 18
+// AffinityCapacity is the number of entries that one set of clients holds. A client
+// takes one for its Service and one for each port. As a multiple of 65,536 it makes
+// the kernel start with a small hash table.
+const AffinityCapacity = 1 << 19
 
 // Role says what a set is for, and so when in a change it must be written.
 type Role uint8
@@ -69,23 +70,33 @@ type Layout struct {
 
 	addresses, nodePorts               frontendSets
 	clusterIPs, nodePortIPs, sameDigit *Set
-	clients                            []*Set
+
+	byAddress [addressShards]*Set // frontend and slot to endpoint
+	lists     [listShards]*listShard
+	clients   [clientShards]clientShard
 }
 
 // frontendSets has the sets for frontends with an address, or for NodePorts.
 type frontendSets struct {
-	key ruleset.Tuple
-	// originalKey still finds the frontend once the packet has been readdressed.
-	originalKey        ruleset.Tuple
+	key                ruleset.Tuple
 	dispatch, refusals *Set
-	shards             []shard
+	// counters has every frontend. The other two must be declared as kube-proxy declares
+	// them, without counters, and nft then loads no element that has one.
+	counters *Set
 }
 
-type shard struct {
-	endpoints *Set // frontend and slot to endpoint
-	// In its place, a Service with affinity has:
-	addresses *Set // frontend and slot to address
-	members   *Set // frontend, list and address to endpoint
+// lookUp counts a connection to a frontend, and follows its verdict.
+func (s *frontendSets) lookUp() ruleset.Rule {
+	return ruleset.Join(ruleset.In(s.key, ruleset.Is, &s.counters.Set), ruleset.Dispatch(&s.dispatch.Set))
+}
+
+// listShard has maps whose keys start with a listID.
+type listShard struct {
+	endpoints *Set // slot to endpoint
+	// In its place, a list with affinity has:
+	slots   *Set // slot to token
+	links   *Set // address to address
+	members *Set // token or address to endpoint
 }
 
 // New returns a family's Layout.
@@ -93,37 +104,49 @@ func New(family ipfamily.Family) *Layout {
 	ip := ruleset.For(family)
 	l := &Layout{ip: ip, sets: map[string]*Set{}}
 	address, port := ruleset.Tuple{ip.Destination}, ruleset.Tuple{ruleset.Protocol, ruleset.Port}
-	l.addresses = l.frontendSets("service-ips", "no-endpoint-services", "", address.With(port...), addressShards)
-	l.addresses.originalKey = ruleset.Tuple{ip.OriginalDestination}.With(port...)
-	l.nodePorts = l.frontendSets("service-nodeports", "no-endpoint-nodeports", "nodeport-", port, nodePortShards)
+	l.addresses = l.frontendSets("service-ips", "no-endpoint-services", address.With(port...))
+	l.nodePorts = l.frontendSets("service-nodeports", "no-endpoint-nodeports", port)
 	l.clusterIPs = l.add(Guard, ruleset.Set{Name: "cluster-ips", Key: address})
 	l.nodePortIPs = l.add(Data, ruleset.Set{Name: "nodeport-ips", Key: address})
 	l.sameDigit = l.add(Data, ruleset.Set{Name: "same-digit", Key: address.With(address...)})
-	for i := range clientShards {
-		key := ruleset.Tuple{ip.Source, ruleset.Constant(0)}
-		l.clients = append(l.clients, l.add(Affinity, ruleset.Set{Name: fmt.Sprint("clients-", i), Key: key, Data: address, Capacity: AffinityCapacity}))
-	}
+	l.addShards()
+	l.addFormerSets()
 	return l
 }
 
-func (l *Layout) frontendSets(dispatch, refusals, prefix string, key ruleset.Tuple, shards int) frontendSets {
-	sets := frontendSets{
-		key: key, originalKey: key,
+func (l *Layout) frontendSets(dispatch, refusals string, key ruleset.Tuple) frontendSets {
+	return frontendSets{
+		key:      key,
 		dispatch: l.add(Dispatch, ruleset.Set{Name: dispatch, Key: key, Verdicts: true}),
 		refusals: l.add(Refusals, ruleset.Set{Name: refusals, Key: key, Verdicts: true}),
+		counters: l.add(Data, ruleset.Set{Name: "counted-" + dispatch, Key: key, Counts: true}),
 	}
-	slot, address := key.With(ruleset.Constant(0)), ruleset.Tuple{l.ip.Destination}
-	for i := range shards {
-		data := func(name string, key, data ruleset.Tuple) *Set {
-			return l.add(Data, ruleset.Set{Name: fmt.Sprint(prefix, name, "-", i), Key: key, Data: data})
+}
+
+func (l *Layout) addShards() {
+	number, address := ruleset.Constant(0), ruleset.Tuple{l.ip.Destination}
+	endpoint, list := address.With(ruleset.Port), listID(0).tuple()
+	data := func(name string, i int, key, data ruleset.Tuple) *Set {
+		return l.add(Data, ruleset.Set{Name: fmt.Sprint(name, "-", i), Key: key, Data: data})
+	}
+	clients := func(name string, i int) *Set {
+		key := ruleset.Tuple{l.ip.Source, l.ip.Destination}
+		return l.add(Affinity, ruleset.Set{Name: fmt.Sprint("clients-", name, "-", i), Key: key, Capacity: AffinityCapacity})
+	}
+	for i := range l.byAddress {
+		l.byAddress[i] = data("endpoints-by-address", i, l.addresses.key.With(number), endpoint)
+	}
+	for i := range l.lists {
+		l.lists[i] = &listShard{
+			endpoints: data("endpoints-by-list", i, list.With(number), endpoint),
+			slots:     data("token-slots", i, list.With(number), address),
+			links:     data("token-links", i, list.With(address...), address),
+			members:   data("token-endpoints", i, list.With(address...), endpoint),
 		}
-		sets.shards = append(sets.shards, shard{
-			endpoints: data("endpoints", slot, address.With(ruleset.Port)),
-			addresses: data("addresses", slot, address),
-			members:   data("members", slot.With(address...), address.With(ruleset.Port)),
-		})
 	}
-	return sets
+	for i := range l.clients {
+		l.clients[i] = clientShard{i, clients("high", i), clients("low", i), clients("token", i)}
+	}
 }
 
 func (l *Layout) add(role Role, set ruleset.Set) *Set {

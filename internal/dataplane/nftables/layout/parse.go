@@ -10,8 +10,8 @@ import (
 	"github.com/sluice/sluice/internal/plan"
 )
 
-// ownerOf is the inverse of ownName.
-func ownerOf(chain string) (plan.Frontend, bool) {
+// ownerIn is the inverse of ownName.
+func ownerIn(chain string) (plan.Frontend, bool) {
 	words := strings.Split(chain, "/")
 	if len(words) != 5 {
 		return plan.Frontend{}, false
@@ -31,17 +31,40 @@ func (l *Layout) FrontendOf(set *Set, key string) plan.Frontend {
 	return plan.Frontend{Addr: f.Addr, Port: f.Port, Protocol: model.Protocol(f.Protocol)}
 }
 
-// EndpointOf returns the endpoint of an element, or false for a set that has none.
-func EndpointOf(set *Set, e ruleset.Element) (netip.AddrPort, bool) {
-	if len(set.Data) != 2 {
-		return netip.AddrPort{}, false
+// Served reads back the endpoints in a table's elements. It returns a function for
+// those of a frontend whose verdict is that chain. They are sorted, and must not be changed.
+func (l *Layout) Served(contents map[*Set]map[string]string) func(plan.Frontend, string) []netip.AddrPort {
+	byFrontend, byList := map[plan.Frontend][]netip.AddrPort{}, map[listID][]netip.AddrPort{}
+	for set, elements := range contents {
+		for key, value := range elements {
+			if len(set.Data) != 2 || key == "" {
+				continue
+			}
+			fields := set.Data.Parse(value)
+			e := netip.AddrPortFrom(fields.Addr, fields.Port)
+			if set.Key[0].Text == ruleset.Constant(0).Text {
+				byList[listIDIn(key)] = append(byList[listIDIn(key)], e)
+			} else {
+				f := l.FrontendOf(set, key)
+				byFrontend[f] = append(byFrontend[f], e)
+			}
+		}
 	}
-	f := set.Data.Parse(e.Value)
-	return netip.AddrPortFrom(f.Addr, f.Port), true
+	byOwner := map[plan.Frontend][]netip.AddrPort{}
+	return func(f plan.Frontend, chain string) []netip.AddrPort {
+		owner, named := ownerIn(chain)
+		if _, known := byOwner[owner]; named && !known {
+			byOwner[owner] = model.Union(byList[listIDOf(owner, clusterScope)], byList[listIDOf(owner, localScope)])
+		}
+		if named && len(byOwner[owner]) > 0 {
+			return byOwner[owner]
+		}
+		return model.Union(byFrontend[f], nil)
+	}
 }
 
-// Counted returns the top-level maps that can have a frontend, and its key in them.
+// Counted returns the sets that count a frontend's connections, and its key in them.
 func (l *Layout) Counted(f plan.Frontend) (sets []*Set, key string) {
 	s, k := l.locate(f)
-	return []*Set{s.dispatch, s.refusals}, string(k)
+	return []*Set{s.counters}, string(k)
 }

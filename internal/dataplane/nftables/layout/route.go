@@ -1,10 +1,12 @@
 package layout
 
 import (
+	"crypto/sha256"
 	"fmt"
 	"hash/crc32"
 	"iter"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
@@ -20,15 +22,20 @@ type route struct {
 	frontend plan.Frontend
 	claim    plan.Claim
 
-	sets  *frontendSets
-	shard shard
-	key   string
+	// owner is the frontend, of all of the port's, whose Part has the elements of the
+	// port's lists, and after which the port's chains are named.
+	owner plan.Frontend
+
+	sets *frontendSets
+	key  string
+	hash uint32 // of the key
 	// The frontend's element is in top, and has this verdict.
 	top     *Set
 	verdict string
-	// gates are the chains ahead of the pickers, in the packet's order.
-	gates   []ruleset.Chain
-	pickers []*picker
+	// gates are the chains ahead of the lists, in the packet's order.
+	gates []ruleset.Chain
+	// lists are those that the frontend leads to, and held those whose elements it has.
+	lists, held []*list
 	// guards says that this frontend, of all at its ClusterIP, has the element for that address.
 	guards bool
 }
@@ -57,7 +64,7 @@ func (l *Layout) Parts(p *plan.Plan) iter.Seq2[plan.Frontend, Part] {
 			if guards {
 				guarded = f.Addr
 			}
-			if claim.Kind != plan.HealthCheck && !yield(f, l.newRoute(&p.Node, f, claim, guards).Part) {
+			if claim.Kind != plan.HealthCheck && !yield(f, l.newRoute(p, f, claim, guards).Part) {
 				return
 			}
 		}
@@ -88,6 +95,11 @@ func Affected(touched []plan.Frontend, plans ...*plan.Plan) map[plan.Frontend]bo
 			}
 		}
 	}
+	for r := range contestants(touched, plans) {
+		for f := range plan.Claims(r) {
+			affected[f] = true
+		}
+	}
 	return affected
 }
 
@@ -97,7 +109,7 @@ func (l *Layout) route(p *plan.Plan, f plan.Frontend) *route {
 		return nil
 	}
 	first, _ := firstAtClusterIP(p, f.Addr)
-	return l.newRoute(&p.Node, f, claim, first == f)
+	return l.newRoute(p, f, claim, first == f)
 }
 
 // locate returns the sets for a frontend, and its key in them.
@@ -110,39 +122,41 @@ func (l *Layout) locate(f plan.Frontend) (*frontendSets, ruleset.Bytes) {
 }
 
 // newRoute follows plan.Verdict.
-func (l *Layout) newRoute(n *plan.Node, f plan.Frontend, claim plan.Claim, guards bool) *route {
+func (l *Layout) newRoute(p *plan.Plan, f plan.Frontend, claim plan.Claim, guards bool) *route {
+	n := &p.Node
 	guards = guards && n.GuardsClusterIPs()
 	sets, key := l.locate(f)
 	r := &route{
 		layout: l, node: n, frontend: f, claim: claim, guards: guards,
-		sets: sets, shard: sets.shards[crc32.ChecksumIEEE(key)%uint32(len(sets.shards))], key: string(key), top: sets.dispatch,
+		sets: sets, owner: ownerOf(p, f, claim), key: string(key), hash: crc32.ChecksumIEEE(key), top: sets.dispatch,
 	}
-	switch port := claim.Port; {
-	case len(port.Cluster) == 0:
+	switch {
+	case len(claim.Port.Cluster) == 0:
 		r.top, r.verdict = sets.refusals, rejectChain
 	case claim.Kind == plan.ClusterIP && !claim.LocalPolicy():
-		r.verdict = r.pick("cluster-ip", mainList, port.Cluster, r.markAllButPods)
+		r.verdict = r.pick("cluster-ip", clusterScope, r.markAllButPods)
 	case claim.Kind == plan.ClusterIP:
-		r.verdict = r.pick("cluster-ip", mainList, port.Local, r.markAllButPods)
+		r.verdict = r.pick("cluster-ip", localScope, r.markAllButPods)
 	case !claim.LocalPolicy():
-		r.verdict = r.pick("external", mainList, port.Cluster, r.markAll)
+		r.verdict = r.pick("external", clusterScope, r.markAll)
 	default:
 		r.splitByClient()
 	}
 	if claim.Restricted() && r.top == sets.dispatch {
 		r.restrict()
 	}
-	r.Sets, r.Elements = append(r.Sets, r.top), r.elements
+	r.holdLists()
+	r.Sets, r.Elements = append(r.Sets, r.top, sets.counters), r.elements
 	if guards {
 		r.Sets = append(r.Sets, l.clusterIPs)
 	}
 	return r
 }
 
-// ownName names a chain that only this frontend uses. No text from the API
+// ownName names a chain that only this port uses. No text from the API
 // gets into a name.
 func (r *route) ownName(role string) string {
-	f, where := r.frontend, "nodeport"
+	f, where := r.owner, "nodeport"
 	if f.Addr.IsValid() {
 		where = strings.ReplaceAll(f.Addr.String(), ":", "_")
 	}
@@ -180,8 +194,8 @@ func (r *route) fromPod(op ruleset.Op) ruleset.Rule {
 
 // splitByClient is the Local external policy, which does not hold for pods and the node.
 func (r *route) splitByClient() {
-	cluster := ruleset.Goto(r.pick("cluster", mainList, r.claim.Port.Cluster, nil))
-	local := r.pick("local", localList, r.claim.Port.Local, nil)
+	cluster := ruleset.Goto(r.pick("cluster", clusterScope, nil))
+	local := r.pick("local", localScope, nil)
 	r.gate("policy", func() (rules []ruleset.Rule) {
 		if r.node.Pods.CanTell() {
 			rules = append(rules, ruleset.Join(r.fromPod(ruleset.Is), cluster))
@@ -194,25 +208,31 @@ func (r *route) splitByClient() {
 	})
 }
 
+// restrict puts the Service's source ranges, which all of its ports share, ahead of the route.
 func (r *route) restrict() {
-	next := r.verdict
-	r.gate("sources", func() (rules []ruleset.Rule) {
+	sum := sha256.Sum256([]byte(r.claim.Service.Name.String()))
+	ranges := ruleset.Chain{Name: fmt.Sprintf("%sranges/%x", ownPrefix, sum[:12]), Rules: func() (rules []ruleset.Rule) {
 		for _, allowed := range r.node.AllowedSources(r.claim.Resolved) {
-			rules = append(rules, ruleset.Join(ruleset.Within(r.layout.ip.Source, ruleset.Is, allowed), ruleset.Goto(next)))
+			rules = append(rules, ruleset.Join(ruleset.Within(r.layout.ip.Source, ruleset.Is, allowed), ruleset.Return))
 		}
 		return append(rules, ruleset.Drop)
-	})
+	}}
+	r.Chains, r.gates = append(r.Chains, ranges), slices.Insert(r.gates, 0, ranges)
+	next := r.verdict
+	r.gate("sources", func() []ruleset.Rule { return []ruleset.Rule{ruleset.Jump(ranges.Name), ruleset.Goto(next)} })
 }
 
 func (r *route) elements(set *Set, yield func(ruleset.Element)) {
 	switch set {
 	case r.top:
 		yield(ruleset.Element{Key: r.key, Value: r.verdict})
+	case r.sets.counters:
+		yield(ruleset.Element{Key: r.key})
 	case r.layout.clusterIPs:
 		yield(ruleset.Element{Key: string(ruleset.Bytes{}.Addr(r.frontend.Addr))})
 	default:
-		for _, p := range r.pickers {
-			p.elements(set, yield)
+		for _, l := range r.held {
+			l.elements(set, yield)
 		}
 	}
 }

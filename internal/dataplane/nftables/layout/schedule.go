@@ -2,6 +2,7 @@ package layout
 
 import (
 	"iter"
+	"maps"
 	"math/bits"
 	"net/netip"
 	"slices"
@@ -24,7 +25,6 @@ import (
 // little but its own clients.
 type schedule struct {
 	scheduler model.Scheduler
-	list      uint32
 	endpoints []netip.AddrPort
 }
 
@@ -34,7 +34,7 @@ const (
 	// filled, so that many misses are rarer than any one value of the generator.
 	maxDraws = 32
 
-	sparseStart      = 1 << 23 // within a list
+	sparseStart      = 1 << 23
 	smallestSparse   = 256
 	slotsPerEndpoint = 4
 )
@@ -59,7 +59,7 @@ func (s schedule) sparseSize() uint32 {
 
 func (s schedule) draws() (draws []draw) {
 	add := func(modulus, offset uint32) {
-		draws = append(draws, draw{modulus, s.list + offset, uint32(len(draws) + 1)})
+		draws = append(draws, draw{modulus, offset, uint32(len(draws) + 1)})
 	}
 	if s.scheduler == model.SourceHash {
 		for range maxDraws {
@@ -94,11 +94,11 @@ func (s schedule) value(d draw, source ruleset.Value) ruleset.Value {
 	return ruleset.Random(d.modulus, d.offset)
 }
 
-// slots yields each filled slot with its endpoint.
-func (s schedule) slots() iter.Seq2[uint32, netip.AddrPort] {
-	return func(yield func(uint32, netip.AddrPort) bool) {
-		for i, e := range s.endpoints {
-			if !yield(s.list+uint32(i), e) {
+// slots yields each filled slot with the index of its endpoint.
+func (s schedule) slots() iter.Seq2[uint32, int] {
+	return func(yield func(uint32, int) bool) {
+		for i := range s.endpoints {
+			if !yield(uint32(i), i) {
 				return
 			}
 		}
@@ -115,7 +115,7 @@ func (s schedule) slots() iter.Seq2[uint32, netip.AddrPort] {
 				if taken[slot] || round >= slotsPerEndpoint && has[i] {
 					continue
 				}
-				if taken[slot], has[i] = true, true; !yield(s.list+sparseStart+slot, e) {
+				if taken[slot], has[i] = true, true; !yield(sparseStart+slot, i) {
 					return
 				}
 			}
@@ -125,14 +125,10 @@ func (s schedule) slots() iter.Seq2[uint32, netip.AddrPort] {
 
 // hashed returns a client's endpoint under a source hash, and the draw that finds it.
 func (s schedule) hashed(client netip.Addr) (netip.AddrPort, int) {
-	filled := map[uint32]netip.AddrPort{}
-	for slot, e := range s.slots() {
-		filled[slot] = e
-	}
-	draws := s.draws()
+	filled, draws := maps.Collect(s.slots()), s.draws()
 	for i, d := range draws {
 		if e, ok := filled[ruleset.HashOf(client, d.seed, d.modulus, d.offset)]; ok {
-			return e, i
+			return s.endpoints[e], i
 		}
 	}
 	return s.endpoints[0], len(draws) - 1

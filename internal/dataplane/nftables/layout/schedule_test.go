@@ -15,13 +15,13 @@ func TestRemovingOneOfTenHashedEndpointsMovesFewClients(t *testing.T) {
 	const clients = 10_000
 	random := rand.New(rand.NewPCG(1, 2))
 	landings := func(endpoints []netip.AddrPort) (landed []netip.AddrPort) {
-		s := schedule{model.SourceHash, mainList, endpoints}
+		s := schedule{model.SourceHash, endpoints}
 		filled, draws := maps.Collect(s.slots()), s.draws()
 		for i := range clients {
 			client := netip.AddrFrom4([4]byte{100, 64, byte(i >> 8), byte(i)})
 			for _, d := range draws {
 				if e, ok := filled[ruleset.HashOf(client, d.seed, d.modulus, d.offset)]; ok {
-					landed = append(landed, e)
+					landed = append(landed, endpoints[e])
 					break
 				}
 			}

@@ -38,20 +38,21 @@ func (v View) Path(conn plan.Connection) (path dataplane.Path, err error) {
 	lookUps := slices.Concat(base[services], base[serviceCheck], base[nodePortCheck])
 	at := slices.IndexFunc(lookUps, func(rule report.Rule) bool { return strings.HasSuffix(rule.Text, "@"+r.top.Name) })
 	path.Rules = []report.Rule{lookUps[at], {Table: Table, Chain: "@" + r.top.Name, Index: 1, Text: r.top.Format(ruleset.Element{Key: r.key, Value: r.verdict})}}
+	if verdict.Reason == plan.SourceNotAllowed {
+		r.gates = r.gates[:2] // The port's gate, and the Service's ranges.
+	}
 	for _, gate := range r.gates {
-		if path.Rules = append(path.Rules, listed(gate)...); verdict.Reason == plan.SourceNotAllowed {
-			break
-		}
+		path.Rules = append(path.Rules, listed(gate)...)
 	}
 	switch verdict.Action {
 	case plan.Reject:
 		path.Rules = append(path.Rules, base[rejectChain]...)
 	case plan.Forward:
-		p := r.pickers[0]
+		l := r.lists[0]
 		if verdict.LocalOnly {
-			p = r.pickers[len(r.pickers)-1]
+			l = r.lists[len(r.lists)-1]
 		}
-		p.follow(conn.From.Addr, &path)
+		l.follow(conn.From.Addr, &path)
 		if verdict.Masquerade {
 			path.Rules = append(path.Rules, base[masquerading][1:]...)
 		}
@@ -70,17 +71,21 @@ func (v View) guard(to netip.Addr) plan.Action {
 	return plan.Ignore
 }
 
-func (p *picker) follow(client netip.Addr, path *dataplane.Path) {
-	rules, opening, drawn := listed(p.chain), len(p.opening()), 0
-	if p.scheduler == model.SourceHash && client.IsValid() {
+func (l *list) follow(client netip.Addr, path *dataplane.Path) {
+	rules, opening, drawn := listed(ruleset.Chain{Name: l.name, Rules: l.rules}), len(l.opening()), 0
+	if l.scheduler == model.SourceHash && client.IsValid() {
 		var endpoint netip.AddrPort
-		endpoint, drawn = p.hashed(client)
+		endpoint, drawn = l.hashed(client)
 		path.Shares = map[netip.AddrPort]float64{endpoint: 1}
 	}
-	path.Rules = append(append(path.Rules, rules[:opening]...), rules[opening+drawn])
-	if p.pin != nil {
-		path.Rules = append(path.Rules, listed(p.bind)...)
+	if l.sticky == nil {
+		path.Rules = append(append(path.Rules, rules[:opening]...), rules[opening+drawn])
+		return
 	}
+	// The way of a new client, up to the first attempt to send it.
+	draws := listed(ruleset.Chain{Name: l.sticky.name("draw"), Rules: l.sticky.drawRules})
+	end := len(rules) - len(l.sticky.fallback())
+	path.Rules = slices.Concat(path.Rules, rules[:opening+1], draws[drawn:drawn+1], rules[opening+1:end])
 }
 
 func listed(chain ruleset.Chain) (rules []report.Rule) {
@@ -121,16 +126,26 @@ func (v View) Chain(name string) (dataplane.Chain, bool) {
 	if !MayHave(name) {
 		return dataplane.Chain{}, false
 	}
-	if f, ok := ownerOf(name); ok {
-		r := v.Layout.route(v.Plan, f)
-		if r == nil || !slices.ContainsFunc(r.Chains, func(c ruleset.Chain) bool { return c.Name == name }) {
-			return dataplane.Chain{}, false
-		}
-		return dataplane.Chain{Service: r.claim.Service.Name, Port: r.claim.Port.ServicePort}, true
+	if owner, ok := ownerIn(name); ok {
+		return v.portChain(owner, name)
 	}
 	for chain := range v.chains() {
 		if chain.Name == name {
 			return dataplane.Chain{Rules: listed(chain)}, true
+		}
+	}
+	return dataplane.Chain{}, false
+}
+
+// portChain looks for a chain among those of all frontends of the owner's port.
+func (v View) portChain(owner plan.Frontend, name string) (dataplane.Chain, bool) {
+	winner, _ := v.Plan.Winner(owner)
+	for f, claim := range plan.Claims(winner.Resolved) {
+		if claim.Port != winner.Port {
+			continue
+		}
+		if slices.ContainsFunc(v.Layout.Part(v.Plan, f).Chains, func(c ruleset.Chain) bool { return c.Name == name }) {
+			return dataplane.Chain{Service: claim.Service.Name, Port: claim.Port.ServicePort}, true
 		}
 	}
 	return dataplane.Chain{}, false

@@ -85,7 +85,9 @@ type Set struct {
 	Name      string
 	Key, Data Tuple
 	Verdicts  bool
-	// Capacity, if set, makes a map that packets fill, with entries that expire.
+	// Counts gives each element a counter of the packets that match it.
+	Counts bool
+	// Capacity, if set, makes a set that packets fill, with entries that expire.
 	Capacity uint32
 }
 
@@ -112,6 +114,9 @@ func (s *Set) Declaration() []string {
 	}
 	if s.Capacity > 0 {
 		return []string{line, fmt.Sprint("size ", s.Capacity), "flags dynamic,timeout"}
+	}
+	if s.Counts {
+		return []string{line, "counter"}
 	}
 	return []string{line}
 }

@@ -5,7 +5,6 @@ import (
 	"net"
 	"net/netip"
 	"strings"
-	"time"
 
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
@@ -36,8 +35,8 @@ var (
 	Return     = statement("return", &expr.Verdict{Kind: expr.VerdictReturn})
 	Drop       = statement("drop", &expr.Verdict{Kind: expr.VerdictDrop})
 	Masquerade = statement("masquerade fully-random", &expr.Masq{FullyRandom: true})
-	ResetTCP   = statement("meta l4proto 6 reject with tcp reset",
-		Protocol.load(first)[0], Is.compare([]byte{unix.IPPROTO_TCP}), &expr.Reject{Type: unix.NFT_REJECT_TCP_RST})
+	ResetTCP   = Join(OfProtocol(unix.IPPROTO_TCP),
+		statement("reject with tcp reset", &expr.Reject{Type: unix.NFT_REJECT_TCP_RST}))
 
 	New        = conntrack("ct state new", expr.CtKeySTATE, expr.CtStateBitNEW, IsNot)
 	Unanswered = conntrack("ct state & (established | related) == 0", expr.CtKeySTATE, expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED, Is)
@@ -58,6 +57,11 @@ func conntrack(text string, key expr.CtKey, bits uint32, zero Op) Rule {
 
 func local(which string, fib *expr.Fib) Rule {
 	return statement("fib "+which+" type local", fib, Is.compare(native(unix.RTN_LOCAL)))
+}
+
+// OfProtocol matches an IP protocol number.
+func OfProtocol(number uint8) Rule {
+	return Rule{fmt.Sprint(Protocol.Text, " ", number), append(Protocol.load(first), Is.compare([]byte{number}))}
 }
 
 // ArrivedOn matches an interface by its name, or by a prefix followed by "+".
@@ -81,14 +85,14 @@ func Within(addr Value, op Op, prefix netip.Prefix) Rule {
 
 // In matches the members of a set.
 func In(key Tuple, op Op, set *Set) Rule {
-	exprs, _ := key.load()
-	return Rule{key.String() + " " + string(op) + "@" + set.Name, append(exprs, &expr.Lookup{SourceRegister: first, SetName: set.Name, Invert: op == IsNot})}
+	lookup := &expr.Lookup{SourceRegister: first, SetName: set.Name, Invert: op == IsNot}
+	return Rule{key.String() + " " + string(op) + "@" + set.Name, append(key.load(), lookup)}
 }
 
 // lookUp ends the rule if the map lacks the key.
 func lookUp(key Tuple, set *Set, into uint32) []expr.Any {
-	exprs, _ := key.load()
-	return append(exprs, &expr.Lookup{SourceRegister: first, SetName: set.Name, DestRegister: into, IsDestRegSet: true})
+	lookup := &expr.Lookup{SourceRegister: first, SetName: set.Name, DestRegister: into, IsDestRegSet: true}
+	return append(key.load(), lookup)
 }
 
 // Dispatch follows the verdict that a map has for the packet.
@@ -135,43 +139,4 @@ func (ip IP) Reject() Rule {
 func (ip IP) DNAT(key Tuple, set *Set) Rule {
 	nat := &expr.NAT{Type: expr.NATTypeDestNAT, Family: ip.protocol, RegAddrMin: first, RegProtoMin: first + ip.Destination.registers()}
 	return Rule{"dnat " + ip.Word + " to " + key.String() + " map @" + set.Name, append(lookUp(key, set, first), nat)}
-}
-
-// Readdress overwrites this one packet's destination with the address that a map has for the key.
-func (ip IP) Readdress(key Tuple, set *Set) Rule {
-	return ip.readdress(key.String()+" map @"+set.Name, lookUp(key, set, first))
-}
-
-// RestoreAddress undoes Readdress.
-func (ip IP) RestoreAddress() Rule {
-	return ip.readdress(ip.OriginalDestination.Text, ip.OriginalDestination.load(first))
-}
-
-func (ip IP) readdress(text string, load []expr.Any) Rule {
-	return Rule{ip.Destination.Text + " set " + text, append(load, &expr.Payload{
-		OperationType: expr.PayloadWrite, SourceRegister: first,
-		Base: expr.PayloadBaseNetworkHeader, Offset: ip.destinationOffset, Len: ip.Destination.kind.Bytes,
-		CsumType: ip.checksum, CsumOffset: ip.checksumOffset, CsumFlags: unix.NFT_PAYLOAD_L4CSUM_PSEUDOHDR,
-	})}
-}
-
-// Remember adds an entry to a map, or renews the one that is there without
-// changing its value. It ends the rule if the map is full.
-func Remember(set *Set, key Tuple, value Value, timeout time.Duration) Rule {
-	text := fmt.Sprintf("update @%s { %s timeout %s : %s }", set.Name, key, seconds(timeout), value.Text)
-	return Rule{text, dynamic(unix.NFT_DYNSET_OP_UPDATE, set, key, value, timeout)}
-}
-
-func seconds(d time.Duration) string { return fmt.Sprint(int64(d/time.Second), "s") }
-
-// Forget deletes an entry of a map. The kernel asks for a value, and ignores it.
-func Forget(set *Set, key Tuple, value Value) Rule {
-	const opDelete = 2 // NFT_DYNSET_OP_DELETE
-	return Rule{fmt.Sprintf("delete @%s { %s : %s }", set.Name, key, value.Text), dynamic(opDelete, set, key, value, 0)}
-}
-
-func dynamic(operation uint32, set *Set, key Tuple, value Value, timeout time.Duration) []expr.Any {
-	exprs, next := key.load()
-	return append(append(exprs, value.load(next)...),
-		&expr.Dynset{Operation: operation, SetName: set.Name, SrcRegKey: first, SrcRegData: next, Timeout: timeout})
 }

@@ -2,7 +2,6 @@ package ruleset
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 
@@ -17,8 +16,7 @@ import (
 const first = unix.NFT_REG32_00
 
 // number is the type under which the kernel keeps a drawn number: 32 bits in
-// the host's order, which every nft can print. The exact type would need a
-// "typeof" annotation, and those have crashed older nft programs on the host.
+// the host's order, which every nft can print. nft 0.9.8 aborts on the exact type.
 var number = nftables.TypeMark
 
 // Value is something that a rule reads of a packet, or computes.
@@ -26,6 +24,8 @@ type Value struct {
 	Text string
 	kind nftables.SetDatatype
 	load func(register uint32) []expr.Any
+	// example is set for the Values that sets are declared with.
+	example example
 }
 
 func (v Value) registers() uint32 { return (v.kind.Bytes + 3) / 4 }
@@ -58,28 +58,29 @@ func (t Tuple) join(describe func(Value) string) string {
 
 func (t Tuple) String() string { return t.join(func(v Value) string { return v.Text }) }
 
-// load fills the registers from first on, and returns the next free one.
-func (t Tuple) load() (exprs []expr.Any, next uint32) {
-	next = first
+// load fills the registers from first on.
+func (t Tuple) load() (exprs []expr.Any) {
+	next := uint32(first)
 	for _, v := range t {
 		exprs = append(exprs, v.load(next)...)
 		next += v.registers()
 	}
-	return exprs, next
+	return exprs
 }
 
-func payload(text string, kind nftables.SetDatatype, base expr.PayloadBase, offset uint32) Value {
+func payload(text string, kind nftables.SetDatatype, base expr.PayloadBase, offset uint32, e example) Value {
 	return Value{text, kind, func(register uint32) []expr.Any {
 		return []expr.Any{&expr.Payload{DestRegister: register, Base: base, Offset: offset, Len: kind.Bytes}}
-	}}
+	}, e}
 }
 
 // The Values that both families share.
 var (
 	Protocol = Value{"meta l4proto", nftables.TypeInetProto, func(register uint32) []expr.Any {
 		return []expr.Any{&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: register}}
-	}}
-	Port = payload("th dport", nftables.TypeInetService, expr.PayloadBaseTransportHeader, 2)
+	}, exampleOf(kindMeta, unix.NFT_META_L4PROTO)}
+	Port = payload("th dport", nftables.TypeInetService, expr.PayloadBaseTransportHeader, 2,
+		exampleOf(kindPayload, headerTransport, fieldPort))
 )
 
 // IP has what differs between the families.
@@ -100,24 +101,19 @@ type IP struct {
 func For(family ipfamily.Family) IP {
 	ip := IP{Word: "ip", protocol: unix.NFPROTO_IPV4, destinationOffset: 16, checksum: expr.CsumTypeInet, checksumOffset: 10, portUnreachable: 3}
 	kind, original := nftables.TypeIPAddr, expr.CtKey(unix.NFT_CT_DST_IP)
+	destination := exampleOf(kindPayload, headerIPv4, fieldIPv4Destination)
 	if family == ipfamily.IPv6 {
+		destination = exampleOf(kindPayload, headerIPv6, fieldIPv6Destination)
 		ip = IP{Word: "ip6", protocol: unix.NFPROTO_IPV6, destinationOffset: 24, portUnreachable: 4}
 		kind, original = nftables.TypeIP6Addr, unix.NFT_CT_DST_IP6
 	}
-	ip.Source = payload(ip.Word+" saddr", kind, expr.PayloadBaseNetworkHeader, ip.destinationOffset-kind.Bytes)
-	ip.Destination = payload(ip.Word+" daddr", kind, expr.PayloadBaseNetworkHeader, ip.destinationOffset)
+	const header = expr.PayloadBaseNetworkHeader
+	ip.Source = payload(ip.Word+" saddr", kind, header, ip.destinationOffset-kind.Bytes, nil)
+	ip.Destination = payload(ip.Word+" daddr", kind, header, ip.destinationOffset, destination)
 	ip.OriginalDestination = Value{"ct original " + ip.Word + " daddr", kind, func(register uint32) []expr.Any {
-		// Not the key that serves both families: nft crashes on that in a concatenation.
 		return []expr.Any{&expr.Ct{Key: original, Register: register}}
-	}}
+	}, nil}
 	return ip
-}
-
-// Masked keeps some bits of an address.
-func Masked(addr Value, mask netip.Addr) Value {
-	return Value{addr.Text + " & " + mask.String(), addr.kind, func(register uint32) []expr.Any {
-		return append(addr.load(register), and(register, mask.AsSlice()))
-	}}
 }
 
 func and(register uint32, mask []byte) *expr.Bitwise {
@@ -127,8 +123,10 @@ func and(register uint32, mask []byte) *expr.Bitwise {
 func numgen(word string, kind, modulus, offset uint32) Value {
 	return Value{fmt.Sprint("numgen ", word, " mod ", modulus, offsetText(offset)), number, func(register uint32) []expr.Any {
 		return []expr.Any{&expr.Numgen{Register: register, Type: kind, Modulus: modulus, Offset: offset}}
-	}}
+	}, drawExample}
 }
+
+var drawExample = exampleOf(kindNumgen, unix.NFT_NG_RANDOM, 1, 0)
 
 func offsetText(offset uint32) string {
 	if offset == 0 {
@@ -157,5 +155,5 @@ func Hash(of Value, seed, modulus, offset uint32) Value {
 		return append(of.load(register), &expr.Hash{
 			SourceRegister: register, DestRegister: register, Length: of.kind.Bytes, Modulus: modulus, Seed: seed, Offset: offset,
 		})
-	}}
+	}, nil}
 }

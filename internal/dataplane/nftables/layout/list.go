@@ -1,0 +1,169 @@
+package layout
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"net/netip"
+	"strconv"
+
+	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
+	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/plan"
+)
+
+// scope says which of a port's endpoints a list has. It is part of the names of the list's chains.
+type scope string
+
+const (
+	clusterScope scope = "cluster"
+	localScope   scope = "local"
+)
+
+func (s scope) of(port *model.Port) []netip.AddrPort {
+	if s == localScope {
+		return port.Local
+	}
+	return port.Cluster
+}
+
+// scopesOf returns those to which some frontend of a port leads.
+func scopesOf(r *model.Resolved, port *model.Port) (scopes []scope) {
+	if plan.UsesCluster(r, port) {
+		scopes = append(scopes, clusterScope)
+	}
+	if plan.UsesLocal(r, port) {
+		scopes = append(scopes, localScope)
+	}
+	return scopes
+}
+
+// listID starts the keys of a list that has a chain of its own. Its lowest bits
+// are zero, to tell apart the list's kinds of element in one map.
+type listID uint64
+
+const listKinds listID = 4
+
+func listIDOf(owner plan.Frontend, s scope) listID {
+	sum := sha256.Sum256([]byte(owner.String() + "/" + string(s)))
+	return listID(binary.BigEndian.Uint64(sum[:])) &^ (listKinds - 1)
+}
+
+// listIDIn returns the listID with which a key starts.
+func listIDIn(key string) listID {
+	high, low := binary.NativeEndian.Uint32([]byte(key[:4])), binary.NativeEndian.Uint32([]byte(key[4:8]))
+	return (listID(high)<<32 | listID(low)) &^ (listKinds - 1)
+}
+
+func (id listID) tuple() ruleset.Tuple {
+	return ruleset.Tuple{ruleset.Constant(uint32(id >> 32)), ruleset.Constant(uint32(id))}
+}
+
+func (id listID) bytes() ruleset.Bytes {
+	return make(ruleset.Bytes, 0, 64).Number(uint32(id >> 32)).Number(uint32(id))
+}
+
+// list is a port's endpoints in one scope, and the chain that chooses among them.
+//
+// Most ports have one frontend. The packet's destination is then the key of the
+// list, so that one chain serves many. A list that several frontends share has
+// its key in its rules, and so a chain of its own.
+type list struct {
+	*route
+	schedule
+	name string // of the chain
+	// prelude returns the rules that come first. It may be nil.
+	prelude func() []ruleset.Rule
+
+	id     listID // zero under a shared chain
+	set    *Set
+	sticky *sticky // in place of the set, with affinity
+}
+
+// newList returns a list that has endpoints. The role names the prelude of a shared chain.
+func (r *route) newList(role string, s scope) *list {
+	l := &list{route: r, schedule: schedule{r.claim.Scheduler, s.of(r.claim.Port)}}
+	if l.scheduler == model.SourceHash && r.layout.NoHash {
+		l.scheduler = model.Random
+	}
+	affinity := r.claim.Service.AffinitySeconds > 0
+	// Round-robin keeps its count in the rule.
+	if !affinity && l.scheduler != model.RoundRobin && !r.claim.External(r.claim.Port) {
+		l.set = r.layout.byAddress[r.hash%addressShards]
+		l.name = ownPrefix + role + "/" + l.scheduler.String() + "-" + strconv.Itoa(int(l.class())) + "/" + l.set.Name
+		return l
+	}
+	l.id, l.name = listIDOf(r.owner, s), r.ownName(string(s)+"-endpoints")
+	if shard := r.layout.lists[l.id/listKinds%listShards]; affinity {
+		l.sticky = &sticky{list: l, scope: s, listShard: shard, Memory: r.layout.MemoryOf(r.claim.Resolved)}
+	} else {
+		l.set = shard.endpoints
+	}
+	return l
+}
+
+func (l *list) chains() []ruleset.Chain {
+	own := ruleset.Chain{Name: l.name, Rules: l.rules}
+	if l.sticky != nil {
+		return append(l.sticky.chains(), own)
+	}
+	return []ruleset.Chain{own}
+}
+
+func (l *list) sets() []*Set {
+	if l.sticky != nil {
+		return l.sticky.sets()
+	}
+	return []*Set{l.set}
+}
+
+func (l *list) opening() []ruleset.Rule {
+	if l.prelude == nil {
+		return nil
+	}
+	return l.prelude()
+}
+
+func (l *list) rules() []ruleset.Rule {
+	rules := l.opening()
+	if l.sticky != nil {
+		return append(rules, l.sticky.rules()...)
+	}
+	for _, d := range l.draws() {
+		slot := l.value(d, l.layout.ip.Source)
+		if l.id == 0 {
+			rules = append(rules, l.layout.ip.DNAT(l.layout.addresses.key.With(slot), &l.set.Set))
+		} else {
+			rules = append(rules, l.send(l.id.tuple().With(slot), l.set))
+		}
+	}
+	return rules
+}
+
+// send is DNAT by a key that has no port. nft then wants the protocol named.
+func (l *list) send(key ruleset.Tuple, set *Set) ruleset.Rule {
+	return ruleset.Join(ruleset.OfProtocol(uint8(l.frontend.Protocol)), l.layout.ip.DNAT(key, &set.Set))
+}
+
+func (l *list) elements(set *Set, yield func(ruleset.Element)) {
+	if l.sticky != nil {
+		l.sticky.elements(set, yield)
+	}
+	if set != l.set {
+		return
+	}
+	prefix := l.id.bytes()
+	if l.id == 0 {
+		prefix = append(prefix[:0], l.key...)
+	}
+	for slot, i := range l.slots() {
+		key, e := prefix.Number(slot), l.endpoints[i]
+		yield(element(key, key.Addr(e.Addr()).Port(e.Port())))
+	}
+}
+
+// element makes one string of a key and of the key followed by a value, which
+// halves the allocations of a full load.
+func element(key, both ruleset.Bytes) ruleset.Element {
+	text := string(both)
+	return ruleset.Element{Key: text[:len(key)], Value: text[len(key):]}
+}
