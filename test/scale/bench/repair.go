@@ -53,6 +53,9 @@ func (s *session) measureNeighbour(ctx context.Context) error {
 	if _, err := s.node.IPTables(backend, lab.IPv4, "-N", chain); err != nil {
 		return err
 	}
+	if err := s.awaitQuiet(ctx); err != nil {
+		return err
+	}
 	measured := s.meter()
 	for end := time.Now().Add(s.Churn); time.Now().Before(end); {
 		for _, verb := range []string{"-A", "-D"} {
