@@ -137,6 +137,7 @@ func (f *Flow) Ask() Result {
 			return f.broken(err)
 		}
 	}
+	f.connecting = time.Time{} // The send has shown that the handshake is over, however long it took.
 	return f.await(f.request.Timeout)
 }
 

@@ -106,20 +106,22 @@ func (t *table) deleteIf(e attrs, stale func(flow) bool, open func() (connection
 			return false, nil
 		}
 	}
-	if f.protocol == unix.IPPROTO_TCP && f.replied {
-		local, err := open()
-		if err != nil {
-			t.log.V(2).Info("Cannot tell whether a connection is open, so its conntrack entry stays", "err", err)
-		}
-		if err != nil || local[connection{f.dst, e.client()}] {
-			return false, nil
-		}
+	if f.protocol == unix.IPPROTO_TCP && f.replied && t.mayBeOpen(connection{f.dst, e.client()}, open) {
+		return false, nil
 	}
 	if _, err := t.requests.Execute(t.message(nl.IPCTNL_MSG_CT_DELETE, netlink.Acknowledge, id)); err != nil {
 		return false, unlessGone("delete", err)
 	}
 	t.log.V(4).Info("Deleted a stale conntrack entry", "protocol", f.protocol, "frontend", f.dst, "backend", f.backend)
 	return true, nil
+}
+
+func (t *table) mayBeOpen(c connection, open func() (connections, error)) bool {
+	local, err := open()
+	if err != nil {
+		t.log.V(2).Info("Cannot tell whether a connection is open, so its conntrack entry stays", "err", err)
+	}
+	return err != nil || local[c]
 }
 
 func unlessGone(verb string, err error) error {
