@@ -32,19 +32,20 @@ func (o Options) hashMatch(seed uint32, part float64) (matches string, exact flo
 		return bpfMatch(hashProgram(o.Family, seed, uint32(part*math.MaxUint32))), part
 	}
 	// One match is too coarse for most parts, which are then a product.
-	const small, tolerance = 1. / 16, 1.016
+	const small, large, tolerance = 1. / 32, 0.7, 1.016
 	exact = 1
-	and := func(f fraction) {
-		matches, exact, part, seed = matches+f.match(seed), exact*f.value(), part/f.value(), seed+1
+	and := func(f fraction, seed uint32) {
+		matches, exact, part = matches+f.match(seed), exact*f.value(), part/f.value()
 	}
-	for part < small {
-		and(fraction{n: 1, of: 16})
+	for ; part*tolerance < small; seed++ {
+		and(fraction{n: 1, of: 32}, seed)
 	}
-	if first := atLeast(part/tolerance, false); first.n > 0 {
-		and(first)
+	// Many endpoints of a large Service have a large rest. The trim alone follows it in finer steps.
+	if first := atLeast(part/tolerance, false); first.n > 0 && (exact == 1 || part < large) {
+		and(first, seed)
 	}
 	if trim := atLeast(part/tolerance, true); trim.n > 0 && part*tolerance < 1 {
-		and(trim)
+		and(trim, seed+seedsPerDraw/2)
 	}
 	return matches, exact
 }

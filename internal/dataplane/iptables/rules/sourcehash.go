@@ -18,7 +18,7 @@ import (
 // between endpoints that stay when another leaves. So there are three rounds. The
 // first two place most clients, with chances that are the same for any n. An
 // endpoint's last draw has the chance that completes its share. That makes up to 22
-// rules more than there are endpoints, and moves about 4% at most.
+// rules more than there are endpoints, and moves under 5%.
 var roundChances = []float64{1. / 16, 1. / 5, 1}
 
 // draw is a rule that takes a part of the connections that get as far as it.

@@ -73,7 +73,7 @@ func winners(draws []draw, clients int) []netip.AddrPort {
 
 func TestFewClientsLeaveAnEndpointThatStays(t *testing.T) {
 	const clients = 5000
-	for _, n := range []int{2, 3, 4, 5, 6, 7, 8, 10, 15, 17, 25, 33, 129} {
+	for _, n := range []int{2, 3, 4, 5, 6, 7, 8, 10, 15, 17, 25, 33, 40, 50, 65, 129} {
 		var o Options
 		before, order, most := winners(o.hashDraws(pods(n)), clients), contenders(pods(n)), 0
 		for _, gone := range []int{0, 1, n / 2, n - 1} { // The ends are the worst.
