@@ -51,7 +51,7 @@ func (p *plane) inheritAffinity(ctx context.Context) {
 		_, err = p.session.Commit(batch)
 	}
 	if err != nil {
-		klog.FromContext(ctx).Error(err, "Cannot take over the earlier proxy's ClientIP affinity; clients may move once")
+		klog.FromContext(ctx).Error(err, "Cannot take over ClientIP affinity; clients may move once")
 	}
 }
 

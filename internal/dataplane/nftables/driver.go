@@ -104,11 +104,6 @@ func Counters(family ipfamily.Family, f plan.Frontend) (*report.Counters, error)
 		return nil, err
 	}
 	defer reader.Close()
-	sets, key := layout.New(family).Counted(f)
-	for _, set := range sets {
-		if counters, err := reader.Counters(set.Name, key); err != nil || counters != nil {
-			return counters, err
-		}
-	}
-	return nil, nil
+	set, key := layout.New(family).Counted(f)
+	return reader.Counters(set.Name, key)
 }

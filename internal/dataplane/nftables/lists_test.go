@@ -50,7 +50,7 @@ func TestAServiceCostsTheSumOfItsParts(t *testing.T) {
 		}
 		result := n.write(wide(addresses, ranges, affinity, span(0, endpoints-1)...))
 		if written := result.Written[layout.Table]; result.Transactions != 1 || written > ports*each {
-			t.Errorf("affinity %d: removing an endpoint took %d changes in %d transactions", affinity, written, result.Transactions)
+			t.Errorf("affinity %d: a removal took %d changes in %d transactions", affinity, written, result.Transactions)
 		}
 		n.write(wide(addresses, ranges, affinity, 7))
 		for _, number := range []int{0, 100, 100 + addresses - 1} {
@@ -147,7 +147,11 @@ func TestNoFirstPacketSlipsThroughWhileAServiceChangesItsForm(t *testing.T) {
 	_, err := n.Run("nft", `table ip count {
 		counter served {}
 		counter slipped {}
-		chain output { type filter hook output priority 10; ip daddr 11.0.0.0/8 counter name served drop; udp sport 9 counter name slipped drop; }
+		chain output {
+			type filter hook output priority 10
+			ip daddr 11.0.0.0/8 counter name served drop
+			udp sport 9 counter name slipped drop
+		}
 	}`)
 	n.must(err)
 	var socket *net.UDPConn
@@ -186,5 +190,23 @@ func TestAnEndpointThatReturnsTakesNoClientsBack(t *testing.T) {
 	time.Sleep(50 * time.Millisecond) // Forgetting takes a moment.
 	if after := n.visitAll(1, 2, 3); !slices.Equal(before, after) {
 		t.Errorf("clients moved:\nfrom %v\n  to %v", before, after)
+	}
+}
+
+// BenchmarkWideService has 100 addresses, 10 ports and 1,000 endpoints, of which one comes and goes.
+func BenchmarkWideService(b *testing.B) {
+	for name, affinity := range map[string]int32{"plain": 0, "affinity": 3600} {
+		b.Run(name, func(b *testing.B) {
+			n := newNode(b)
+			n.open(0)
+			load := n.write(wide(100, 0, affinity, span(0, 1000)...)).Duration
+			var changes time.Duration
+			for i := 0; b.Loop(); i++ {
+				changes += n.write(wide(100, 0, affinity, span(1-i%2, 999+i%2)...)).Duration
+			}
+			b.ReportMetric(0, "ns/op") // It has the rests between writes.
+			b.ReportMetric(load.Seconds(), "s/load")
+			b.ReportMetric(1000*changes.Seconds()/float64(b.N), "ms/change")
+		})
 	}
 }

@@ -135,7 +135,8 @@ func (s *sticky) walk(kind listID, with token) []ruleset.Rule {
 	// The number of steps is rounded up, so that few changes of endpoints change it.
 	steps := max(smallestClass, 1<<bits.Len(slices.Max(sizes[:])-1))
 	step := ruleset.Join(s.followLink(kind), ruleset.In(s.entry(with), ruleset.Is, &s.tokens.Set), ruleset.Return)
-	return slices.Concat([]ruleset.Rule{s.keepBucket()}, slices.Repeat([]ruleset.Rule{step}, steps), []ruleset.Rule{s.park(0)})
+	rules := append([]ruleset.Rule{s.keepBucket()}, slices.Repeat([]ruleset.Rule{step}, steps)...)
+	return append(rules, s.park(0))
 }
 
 func (s *sticky) drawRules() (rules []ruleset.Rule) {

@@ -14,9 +14,10 @@ func (l *Layout) addFormerSets() {
 	endpoint := ruleset.Tuple{l.ip.Destination, ruleset.Port}
 	add := func(prefix string, frontend ruleset.Tuple, shards int) {
 		slot := frontend.With(ruleset.Constant(0))
+		member := slot.With(l.ip.Destination)
 		for i := range shards {
 			l.add(Data, ruleset.Set{Name: fmt.Sprint(prefix, "endpoints-", i), Key: slot, Data: endpoint})
-			l.add(Data, ruleset.Set{Name: fmt.Sprint(prefix, "members-", i), Key: slot.With(l.ip.Destination), Data: endpoint})
+			l.add(Data, ruleset.Set{Name: fmt.Sprint(prefix, "members-", i), Key: member, Data: endpoint})
 		}
 	}
 	add("", l.addresses.key, 128)

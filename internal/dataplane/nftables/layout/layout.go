@@ -130,8 +130,8 @@ func (l *Layout) addShards() {
 		return l.add(Data, ruleset.Set{Name: fmt.Sprint(name, "-", i), Key: key, Data: data})
 	}
 	clients := func(name string, i int) *Set {
-		key := ruleset.Tuple{l.ip.Source, l.ip.Destination}
-		return l.add(Affinity, ruleset.Set{Name: fmt.Sprint("clients-", name, "-", i), Key: key, Capacity: AffinityCapacity})
+		name, key := fmt.Sprint("clients-", name, "-", i), ruleset.Tuple{l.ip.Source, l.ip.Destination}
+		return l.add(Affinity, ruleset.Set{Name: name, Key: key, Capacity: AffinityCapacity})
 	}
 	for i := range l.byAddress {
 		l.byAddress[i] = data("endpoints-by-address", i, l.addresses.key.With(number), endpoint)

@@ -52,7 +52,8 @@ func (l *Layout) MemoryOf(r *model.Resolved) Memory {
 func (m Memory) podTrail() trail { return trail(m.seed) &^ bucketBits }
 
 func (m Memory) listTrail(port *model.Port, s scope) trail {
-	sum := sha256.Sum256([]byte(m.service.Service.Name.String() + "/" + port.Name + "/" + port.Protocol.String() + "/" + string(s)))
+	name := m.service.Service.Name.String() + "/" + port.Name + "/" + port.Protocol.String() + "/" + string(s)
+	sum := sha256.Sum256([]byte(name))
 	return trail(binary.BigEndian.Uint32(sum[:])) &^ bucketBits
 }
 
@@ -130,8 +131,9 @@ func (m Memory) sharedChains() (chains []ruleset.Chain) {
 		chains = append(chains,
 			ruleset.Chain{Name: high, Rules: func() []ruleset.Rule { return m.tryDigits(order, m.High, 4) }},
 			ruleset.Chain{Name: m.findChain(order), Rules: func() []ruleset.Rule {
-				unknown := ruleset.Equals(ruleset.Masked(ip.Destination, m.layout.addr(highDigit)), ruleset.Is, m.layout.addr(0))
-				return append([]ruleset.Rule{ruleset.Jump(high), ruleset.Join(unknown, ruleset.Return)}, m.tryDigits(order, m.low, 0)...)
+				digit := ruleset.Masked(ip.Destination, m.layout.addr(highDigit))
+				unknown := ruleset.Join(ruleset.Equals(digit, ruleset.Is, m.layout.addr(0)), ruleset.Return)
+				return append([]ruleset.Rule{ruleset.Jump(high), unknown}, m.tryDigits(order, m.low, 0)...)
 			}})
 	}
 	return append(chains, ruleset.Chain{Name: m.forgetChain(), Rules: func() []ruleset.Rule {

@@ -63,8 +63,8 @@ func (l *Layout) Served(contents map[*Set]map[string]string) func(plan.Frontend,
 	}
 }
 
-// Counted returns the sets that count a frontend's connections, and its key in them.
-func (l *Layout) Counted(f plan.Frontend) (sets []*Set, key string) {
-	s, k := l.locate(f)
-	return []*Set{s.counters}, string(k)
+// Counted returns the set that counts a frontend's connections, and its key in it.
+func (l *Layout) Counted(f plan.Frontend) (set *Set, key string) {
+	sets, k := l.locate(f)
+	return sets.counters, string(k)
 }

@@ -211,7 +211,8 @@ func (r *route) splitByClient() {
 // restrict puts the Service's source ranges, which all of its ports share, ahead of the route.
 func (r *route) restrict() {
 	sum := sha256.Sum256([]byte(r.claim.Service.Name.String()))
-	ranges := ruleset.Chain{Name: fmt.Sprintf("%sranges/%x", ownPrefix, sum[:12]), Rules: func() (rules []ruleset.Rule) {
+	name := fmt.Sprintf("%sranges/%x", ownPrefix, sum[:12])
+	ranges := ruleset.Chain{Name: name, Rules: func() (rules []ruleset.Rule) {
 		for _, allowed := range r.node.AllowedSources(r.claim.Resolved) {
 			rules = append(rules, ruleset.Join(ruleset.Within(r.layout.ip.Source, ruleset.Is, allowed), ruleset.Return))
 		}

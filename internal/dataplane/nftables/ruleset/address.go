@@ -39,7 +39,8 @@ func Equals(addr Value, op Op, constant netip.Addr) Rule {
 	if op == Is {
 		operator = "== "
 	}
-	return Rule{addr.Text + " " + operator + constant.String(), append(addr.load(first), op.compare(constant.AsSlice()))}
+	text := addr.Text + " " + operator + constant.String()
+	return Rule{text, append(addr.load(first), op.compare(constant.AsSlice()))}
 }
 
 // Readdress overwrites this one packet's destination.
