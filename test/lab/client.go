@@ -131,6 +131,7 @@ func (f *Flow) KeepWaiting(limit time.Duration) Result { return f.await(limit) }
 
 // Ask makes one more request on the flow.
 func (f *Flow) Ask() Result {
+	f.connecting = time.Time{} // A repeated SYN was the loss of an earlier request.
 	if _, err := unix.SendmsgN(f.fd, []byte{'?'}, nil, nil, unix.MSG_NOSIGNAL); err != nil {
 		// A local DROP and a local REJECT both fail the send; only one answers.
 		if !errors.Is(err, unix.EPERM) {
