@@ -176,3 +176,16 @@ func TestAnAPIServerBehindAService(t *testing.T) {
 		w.settle()
 	})
 }
+
+// A real ServiceCIDR would give addresses to the other worlds, so its rule is written here, as a release wrote it.
+func TestTheRuleOfAServiceCIDRDoesNotKeepSluiceFromTheAPIServer(t *testing.T) {
+	backendScenario(t, lab.NFTables, func(w *world) {
+		w.service("web", ready(w.b1))
+		w.must(w.start("--proxy-mode=nftables").Stop())
+		rule := fmt.Sprintf("add rule ip kube-proxy cluster-ips-check ip daddr %s/24 drop", lab.APIAddress)
+		_, err := w.a.Run("nft", rule)
+		w.must(err)
+		w.start("--proxy-mode=nftables")
+		w.awaitLog("Reached the API server only past the node's rules")
+	})
+}
