@@ -87,9 +87,9 @@ func (p *Plan) setClaims(f Frontend, claims []Claim) {
 }
 
 // Touched returns the frontends that may have come, gone or changed since its
-// last call.
+// last call. They are sorted, so that looking them all up stays within the CPU's caches.
 func (p *Plan) Touched() []Frontend {
-	frontends := slices.Collect(maps.Keys(p.touched))
+	frontends := slices.SortedFunc(maps.Keys(p.touched), Frontend.Compare)
 	p.touched = map[Frontend]bool{} // A cleared map would keep the size of the first, full pass.
 	return frontends
 }
