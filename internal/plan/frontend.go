@@ -77,21 +77,25 @@ func Claims(r *model.Resolved) iter.Seq2[Frontend, Claim] {
 		if r == nil {
 			return
 		}
-		more := true
-		claim := func(p *model.Port, kind Kind, port uint16, addrs ...netip.Addr) {
+		// claim reports whether the caller wants more.
+		claim := func(p *model.Port, kind Kind, port uint16, addrs ...netip.Addr) bool {
 			for _, addr := range addrs {
-				if len(p.Cluster) == 0 && kind != ClusterIP && slices.Contains(r.Spared, netip.AddrPortFrom(addr, port)) {
-					continue
+				spared := len(p.Cluster) == 0 && kind != ClusterIP &&
+					slices.Contains(r.Spared, netip.AddrPortFrom(addr, port))
+				f := Frontend{addr, port, p.Protocol, kind == HealthCheck}
+				if port != 0 && !spared && !yield(f, Claim{r, p, kind}) {
+					return false
 				}
-				more = more && (port == 0 || yield(Frontend{addr, port, p.Protocol, kind == HealthCheck}, Claim{r, p, kind}))
 			}
+			return true
 		}
 		for i := range r.Ports {
 			p := &r.Ports[i]
-			claim(p, ClusterIP, p.Port, r.ClusterIP)
-			claim(p, ExternalIP, p.Port, r.ExternalIPs...)
-			claim(p, LoadBalancer, p.Port, r.LoadBalancerIPs...)
-			claim(p, NodePort, p.NodePort, netip.Addr{})
+			more := claim(p, ClusterIP, p.Port, r.ClusterIP) && claim(p, ExternalIP, p.Port, r.ExternalIPs...) &&
+				claim(p, LoadBalancer, p.Port, r.LoadBalancerIPs...) && claim(p, NodePort, p.NodePort, netip.Addr{})
+			if !more {
+				return
+			}
 		}
 		claim(healthCheckPort, HealthCheck, r.Service.HealthCheckPort, netip.Addr{})
 	}
