@@ -18,12 +18,17 @@ this node does. It reads kube-proxy's rules from the kernel, in any mode, and
 compares them with Sluice's plan, frontend by frontend. Nothing is changed.
 
 The settings and credentials are kube-proxy's own. A frontend that differs is
-checked again for --settle, so that a change under way is no alarm. The report
-also lists the Services that a deliberate difference touches.
+checked again for --settle, so that a change under way is no alarm.
+
+The report also lists the deliberate differences that apply on this node, with
+the Services, settings or other programs' rules that they touch. A major one may
+cut off connections or admit new ones; a minor one changes which endpoint is
+chosen, or how a connection fails. While either applies, it does not say "agree".
 
 Exit status:
-  0  all frontends agree
-  1  some differ, or Sluice would refuse kube-proxy's settings
+  0  all frontends agree, but for minor deliberate differences
+  1  some differ, a major deliberate difference applies, or Sluice would refuse
+     kube-proxy's settings
   2  bad command line
   3  no kube-proxy runs here, or its rules or the API server cannot be read`
 
@@ -80,7 +85,7 @@ func (c *compareCommand) run(cmd *cobra.Command, _ []string) (err error) {
 	if err := c.output.Print(cmd, report, func(p *text.Printer) { report.Print(p, c.all) }); err != nil {
 		return err
 	}
-	if len(report.Differences) > 0 {
+	if report.Differs() {
 		return cli.ExitError{Code: cli.ExitBadAnswer}
 	}
 	return nil

@@ -27,7 +27,7 @@ func (w *world) playCompare(where string, flags ...string) {
 	web := w.exposed(ready(w.a1, w.b1), sourceRanges("192.0.2.100/32", "198.51.100.0/24", "2001:db8::100/128"))
 	w.service("local", ready(w.a1, w.b1), asNodePort, externalLocal, affinity(60))
 	w.service("elsewhere", ready(w.b1), asNodePort, externalLocal, internalLocal)
-	empty := w.service("empty", nil, asLoadBalancer, sourceRanges("198.51.100.0/24"))
+	empty := w.service("empty", nil, asLoadBalancer, sourceRanges("198.51.100.0/24", "2001:db8:9::/48"))
 	w.setIngress(empty, ingress(lab.ParseIPs("203.0.113.7", "2001:db8:1::7"), corev1.LoadBalancerIPModeVIP)...)
 	doomed := w.service("doomed", ready(w.b1))
 	proxy := w.start(flags...)
@@ -107,5 +107,30 @@ func TestCompareNeedsAKubeProxy(t *testing.T) {
 		w.awaitCommand(3, "no kube-proxy is visible", "compare")
 		w.start()
 		w.awaitCommand(3, "is Sluice", "compare")
+	})
+}
+
+func TestCompareSaysAgreeOnlyWhileNoDeliberateDifferenceApplies(t *testing.T) {
+	t.Parallel()
+	variant(t, "nftables", upstreamBinary, lab.NFT, func(w *world) {
+		expect := func(status int, agree bool, phrases ...string) {
+			w.Helper()
+			w.settle()
+			out := w.runSluice(status, "compare")
+			w.expectPhrases(out, phrases...)
+			report := decode[compare.Report](w, w.runSluice(status, "compare", "-o", "json"))
+			if strings.Contains(out, " agree") != agree || report.Agree != agree {
+				w.Errorf("want agree to be %t, got %t and:\n%s", agree, report.Agree, out)
+			}
+		}
+		web := w.exposed(ready(w.a1, w.b1))
+		w.start("--proxy-mode=nftables")
+		expect(0, true, "NodePorts: a socket holds each")
+
+		w.update(web, affinity(60))
+		expect(0, false, "1 minor deliberate difference", "one pod for all ports")
+
+		w.iptables("-t", "nat", "-A", "PREROUTING", "-j", "CONNMARK", "--set-mark", "0x80")
+		expect(1, false, "1 major deliberate difference", "IPv6, iptables-nft: -t nat -A PREROUTING -j CONNMARK")
 	})
 }

@@ -28,57 +28,86 @@ func hasNodePort(p model.Port) bool { return p.NodePort != 0 }
 
 func empty(p model.Port) bool { return len(p.Cluster) == 0 }
 
-// rows are those of docs/differences.md that touch some Services and not others.
-var rows = []struct {
+// A row is one of docs/differences.md that touches some Services and not others.
+type row struct {
 	area, change string
 	touches      func(subject) bool
-}{
-	{"Two Services with one address and port", "the winner is chosen by rule, and may be another", isContested},
-	{"Source ranges of one IP family", "the load balancer admits nobody in the other: add a range for it", subject.Closed},
-	{"A load balancer's address in `externalIPs`", "its source ranges apply there too", func(s subject) bool {
-		return s.mode != modeNFTables && s.RestrictsSources &&
-			len(model.Without(s.LoadBalancerIPs, s.listedExternalIPs())) < len(s.LoadBalancerIPs)
-	}},
-	{"`primary` in a family in which the Node has no address", "their NodePorts are closed in it", func(s subject) bool {
-		n := &s.plan.Node
-		return !n.NodeIP.IsValid() && !n.NodePorts.All && len(n.NodePorts.Only) == 0 && s.hasPort(hasNodePort)
-	}},
-	{"Slice owned by an earlier Service of the same name", "its endpoints are set aside", func(s subject) bool {
-		return s.hasPort(func(p model.Port) bool {
-			return slices.ContainsFunc(s.entry.Describe(p.ServicePort, s.plan.Node.Viewpoint), func(d model.Description) bool { return d.Stale })
-		})
-	}},
-	{"Labels that hide an object", "it or a slice of it is hidden from kube-proxy, and not from Sluice", func(s subject) bool {
-		return s.Service.StrayLabel || slices.ContainsFunc(s.entry.Slices, func(slice *model.Slice) bool { return slice.StrayLabel })
-	}},
-	{"Copies of an endpoint that disagree", "the ready one wins", hasDisagreeingCopies},
-	{"Choosing an endpoint", "their annotation chooses a scheduler", func(s subject) bool { return s.Service.Scheduler != "" }},
-	{"A source outside the ranges of an empty load balancer, in mode nftables", "it is refused, not dropped", func(s subject) bool {
-		return s.mode == modeNFTables && len(s.LoadBalancerIPs) > 0 && s.RestrictsSources && s.hasPort(empty)
-	}},
-	{"ClientIP affinity in mode nftables", "a client gets one pod for all ports", func(s subject) bool {
-		return s.mode == modeNFTables && s.Service.AffinitySeconds > 0 && len(s.Ports) > 1
-	}},
-	{"Local traffic policies in mode ipvs", "they follow the API, as in kube-proxy's other modes", func(s subject) bool {
-		return s.mode == modeIPVS && (s.Service.InternalLocal || s.Service.ExternalLocal)
-	}},
-	{"`externalIPs`", "they are turned off by a feature gate", func(s subject) bool {
-		return len(s.ExternalIPs) == 0 && len(model.Without(s.listedExternalIPs(), s.LoadBalancerIPs)) > 0
-	}},
-	{"TCP to a Service without endpoints", "a reset in place of ICMP", func(s subject) bool {
-		return s.hasPort(func(p model.Port) bool { return empty(p) && p.Protocol == model.TCP })
-	}},
-	{"The node's own connects to an empty load balancer IP or externalIP", "they are rejected", func(s subject) bool {
-		return s.mode == modeIPTables && len(s.LoadBalancerIPs)+len(s.ExternalIPs) > 0 && s.hasPort(empty)
-	}},
-	{"Dead endpoints of `default/kubernetes`", "endpoints are probed, and dead ones left out", func(s subject) bool { return s.probed }},
-	{"NodePorts", "a socket holds each, so that no other program takes it", func(s subject) bool {
-		return s.hasPort(hasNodePort)
-	}},
-	{"healthCheckNodePort addresses", "they follow the node's addresses", func(s subject) bool { return s.Service.HealthCheckPort != 0 }},
-	{"Stale UDP flows", "they are cleared in more cases", func(s subject) bool {
-		return s.hasPort(func(p model.Port) bool { return p.Protocol == model.UDP })
-	}},
+}
+
+// rows has them by their Impact. A Minor one that does change a frontend's verdict or
+// endpoints shows as a Difference too.
+var rows = map[Impact][]row{
+	Major: {
+		{"Source ranges of one IP family",
+			"the load balancer admits nobody in the other: add a range for it", subject.Closed},
+		{"A load balancer's address in `externalIPs`", "its source ranges apply there too", func(s subject) bool {
+			return s.mode != modeNFTables && s.RestrictsSources &&
+				len(model.Without(s.LoadBalancerIPs, s.listedExternalIPs())) < len(s.LoadBalancerIPs)
+		}},
+		{"`primary` in a family in which the Node has no address",
+			"their NodePorts are closed in it", func(s subject) bool {
+				n := &s.plan.Node
+				return !n.NodeIP.IsValid() && !n.NodePorts.All && len(n.NodePorts.Only) == 0 && s.hasPort(hasNodePort)
+			}},
+		{"Slice owned by an earlier Service of the same name", "its endpoints are set aside", hasStaleSlice},
+		{"Labels that hide an object",
+			"it or a slice of it is hidden from kube-proxy, and not from Sluice", func(s subject) bool {
+				stray := func(slice *model.Slice) bool { return slice.StrayLabel }
+				return s.Service.StrayLabel || slices.ContainsFunc(s.entry.Slices, stray)
+			}},
+		{"`externalIPs`", "they are turned off by a feature gate", func(s subject) bool {
+			return len(s.ExternalIPs) == 0 && len(model.Without(s.listedExternalIPs(), s.LoadBalancerIPs)) > 0
+		}},
+	},
+	Minor: {
+		{"Two Services with one address and port", "the winner is chosen by rule, and may be another", isContested},
+		{"Copies of an endpoint that disagree", "the ready one wins", hasDisagreeingCopies},
+		{"Choosing an endpoint", "their annotation chooses a scheduler", func(s subject) bool {
+			return s.Service.Scheduler != ""
+		}},
+		{"A source outside the ranges of an empty load balancer, in mode nftables",
+			"it is refused, not dropped", func(s subject) bool {
+				return s.mode == modeNFTables && len(s.LoadBalancerIPs) > 0 && s.RestrictsSources && s.hasPort(empty)
+			}},
+		{"The node's own connects to an empty load balancer IP or externalIP",
+			"they are rejected", func(s subject) bool {
+				return s.mode == modeIPTables && len(s.LoadBalancerIPs)+len(s.ExternalIPs) > 0 && s.hasPort(empty)
+			}},
+		{"ClientIP affinity in mode nftables", "a client gets one pod for all ports", func(s subject) bool {
+			return s.mode == modeNFTables && s.Service.AffinitySeconds > 0 && len(s.Ports) > 1
+		}},
+		{"Local traffic policies in mode ipvs",
+			"they follow the API, as in kube-proxy's other modes", func(s subject) bool {
+				return s.mode == modeIPVS && (s.Service.InternalLocal || s.Service.ExternalLocal)
+			}},
+		{"Modes", "without IPVS, a client that affinity or a hash keeps to one pod may move once", func(s subject) bool {
+			return s.mode == modeIPVS && (s.Service.AffinitySeconds > 0 || s.Scheduler == model.SourceHash)
+		}},
+	},
+	Harmless: {
+		{"TCP to a Service without endpoints", "a reset in place of ICMP", func(s subject) bool {
+			return s.hasPort(func(p model.Port) bool { return empty(p) && p.Protocol == model.TCP })
+		}},
+		{"Dead endpoints of `default/kubernetes`", "endpoints are probed, and dead ones left out", func(s subject) bool {
+			return s.probed
+		}},
+		{"NodePorts", "a socket holds each, so that no other program takes it", func(s subject) bool {
+			return s.hasPort(hasNodePort)
+		}},
+		{"healthCheckNodePort addresses", "they follow the node's addresses", func(s subject) bool {
+			return s.Service.HealthCheckPort != 0
+		}},
+		{"Stale UDP flows", "they are cleared in more cases", func(s subject) bool {
+			return s.hasPort(func(p model.Port) bool { return p.Protocol == model.UDP })
+		}},
+	},
+}
+
+func hasStaleSlice(s subject) bool {
+	return s.hasPort(func(p model.Port) bool {
+		described := s.entry.Describe(p.ServicePort, s.plan.Node.Viewpoint)
+		return slices.ContainsFunc(described, func(d model.Description) bool { return d.Stale })
+	})
 }
 
 func isContested(s subject) bool {
@@ -104,26 +133,28 @@ func hasDisagreeingCopies(s subject) bool {
 	return false
 }
 
-// affected returns the rows that touch any Service, and the number of Services.
+// affected returns the rows that touch any Service, the gravest first, and the number of Services.
 func (c *cluster) affected(mode string, probed []string) (found []Affected, services int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	all, touched := map[model.Name]bool{}, make([][]string, len(rows))
+	all, subjects := map[model.Name]bool{}, []subject{}
 	for p := range maps.Values(c.plans) {
 		for name, r := range p.Services() {
 			all[name] = true
-			s := subject{r, c.store.Entry(name), p.Plan, mode, slices.Contains(probed, name.String())}
-			for i, row := range rows {
-				if row.touches(s) {
-					touched[i] = append(touched[i], name.String())
-				}
-			}
+			subjects = append(subjects, subject{r, c.store.Entry(name), p.Plan, mode, slices.Contains(probed, name.String())})
 		}
 	}
-	found = []Affected{}
-	for i, names := range touched {
-		if slices.Sort(names); len(names) > 0 {
-			found = append(found, Affected{rows[i].area, rows[i].change, slices.Compact(names)})
+	for _, impact := range impacts {
+		for _, row := range rows[impact] {
+			var names []string
+			for _, s := range subjects {
+				if row.touches(s) {
+					names = append(names, s.Service.Name.String())
+				}
+			}
+			if slices.Sort(names); len(names) > 0 {
+				found = append(found, Affected{Area: row.area, Change: row.change, Impact: impact, Services: slices.Compact(names)})
+			}
 		}
 	}
 	return found, len(all)

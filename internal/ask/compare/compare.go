@@ -1,7 +1,8 @@
 // Package compare tells beforehand whether Sluice would treat a cluster's
 // Services as the kube-proxy on this node does. It reads kube-proxy's rules from
 // the kernel, follows each kind of client to each frontend through them, and holds
-// the outcome against the plan that Sluice would make. It changes nothing.
+// the outcome against the plan that Sluice would make. It also checks which
+// deliberate differences apply on this node. It changes nothing.
 package compare
 
 import (
@@ -16,6 +17,8 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/ask/running"
+	"github.com/sluice/sluice/internal/daemon/config"
+	"github.com/sluice/sluice/internal/dataplane/planes"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/internal/source/api"
@@ -64,9 +67,9 @@ func Run(ctx context.Context, options Options) (Report, error) {
 	if err != nil {
 		return Report{}, fmt.Errorf("%w: %w", ErrRefused, err)
 	}
-	config := settings.Plan()
-	config.NodeName = cmp.Or(options.NodeName, config.NodeName)
-	planner, err := plan.NewPlanner(config)
+	planning := settings.Plan()
+	planning.NodeName = cmp.Or(options.NodeName, planning.NodeName)
+	planner, err := plan.NewPlanner(planning)
 	if err != nil {
 		return Report{}, fmt.Errorf("%w: %w", ErrRefused, err)
 	}
@@ -76,7 +79,7 @@ func Run(ctx context.Context, options Options) (Report, error) {
 		}
 	}
 	c := &comparison{Options: options, cluster: &cluster{planner: planner, store: model.NewStore()}}
-	source, err := api.New(options.Credentials, config.NodeName, c.cluster.apply)
+	source, err := api.New(options.Credentials, planning.NodeName, c.cluster.apply)
 	if err != nil {
 		return Report{}, err
 	}
@@ -90,15 +93,36 @@ func Run(ctx context.Context, options Options) (Report, error) {
 	if err := c.cluster.await(ctx, source, options.Timeout); err != nil {
 		return Report{}, err
 	}
-	r := Report{Node: config.NodeName, Proxy: running.Describe(proxy.Proc), Mode: c.kernel.mode, Rules: c.kernel.where(), Warnings: settings.Warnings}
+	r := Report{Node: planning.NodeName, Proxy: running.Describe(proxy.Proc), Mode: c.kernel.mode, Rules: c.kernel.where(), Warnings: settings.Warnings}
 	if err := c.run(ctx, &r); err != nil {
 		return Report{}, err
 	}
 	if c.cluster.nodeMissing() {
 		r.Warnings = append(r.Warnings, fmt.Sprintf("there is no Node %q; check --hostname-override", r.Node))
 	}
-	r.Affected, r.Services = c.cluster.affected(r.Mode, settings.Proxier().ProbeServices)
+	ofNode, err := c.node(settings).affected(ctx)
+	if err != nil {
+		return Report{}, err
+	}
+	ofServices, services := c.cluster.affected(r.Mode, settings.Proxier().ProbeServices)
+	r.Services, r.Affected = services, append(append([]Affected{}, ofNode...), ofServices...)
+	r.Agree = !r.Differs() && r.count(Minor) == 0
 	return r, nil
+}
+
+func (c *comparison) node(settings *config.Settings) node {
+	var plans []*plan.Plan
+	for _, family := range ipfamily.All() {
+		if p := c.cluster.newest(family); p != nil {
+			plans = append(plans, p)
+		}
+	}
+	own := settings.Proxier()
+	return node{
+		mode: c.kernel.mode, plane: planes.Offline(planes.Choice{Mode: own.Mode, Dataplane: own.Dataplane}).Name(),
+		ipvs: settings.Config.IPVS, lacksScheduler: settings.LacksScheduler(),
+		neighbours: newNeighbours(c.kernel.backend, plans),
+	}
 }
 
 func findKubeProxy() (running.Proxy, error) {

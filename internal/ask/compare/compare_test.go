@@ -1,8 +1,10 @@
 package compare
 
 import (
+	"maps"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -17,7 +19,7 @@ func TestEveryRowIsInTheManual(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, row := range rows {
+	for _, row := range slices.Concat(slices.Collect(maps.Values(rows))...) {
 		if !strings.Contains(string(page), "\n| "+row.area+" |") {
 			t.Errorf("docs/differences.md has no row %q", row.area)
 		}

@@ -34,7 +34,7 @@ type kernelRules interface {
 // kernel reads the rules of one mode.
 type kernel struct {
 	mode string
-	// backend is for the iptables mode, exclude for ipvs, and the rest for nftables.
+	// backend is for the iptables and ipvs modes, exclude for ipvs, and the rest for nftables.
 	backend iptrestore.Backend
 	exclude []netip.Prefix
 	conn    *nfnetlink.Conn
@@ -47,6 +47,7 @@ func openKernel(ctx context.Context, config *v1alpha1.KubeProxyConfiguration) (k
 	case modeNFTables:
 		k.tables = map[ipfamily.Family]*nftRules{}
 		k.conn, err = nfnetlink.Dial()
+		return k, err
 	case modeIPVS:
 		for _, text := range config.IPVS.ExcludeCIDRs {
 			if cidr, ok := model.ParsePrefix(text); ok {
@@ -55,11 +56,11 @@ func openKernel(ctx context.Context, config *v1alpha1.KubeProxyConfiguration) (k
 		}
 	default:
 		k.mode = modeIPTables
-		if k.backend, err = running.Backend(ctx); err != nil {
-			err = fmt.Errorf("find kube-proxy's rules: %w", err)
-		}
 	}
-	return k, err
+	if k.backend, err = running.Backend(ctx); err != nil {
+		return nil, fmt.Errorf("find kube-proxy's rules: %w", err)
+	}
+	return k, nil
 }
 
 func (k *kernel) close() {

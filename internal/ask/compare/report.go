@@ -29,6 +29,8 @@ type Report struct {
 	Rechecked   int          `json:"rechecked"`
 	Differences []Difference `json:"differences"`
 	Affected    []Affected   `json:"affected"`
+	// Agree says that there is no Difference, and that all of Affected is Harmless.
+	Agree bool `json:"agree"`
 	// Warnings are those that Sluice would log about kube-proxy's settings.
 	Warnings []string `json:"warnings,omitempty"`
 }
@@ -65,12 +67,43 @@ func forwarded(endpoints []netip.AddrPort) Fate {
 	return Fate{report.Forwarded, slices.Compact(endpoints)}
 }
 
-// Affected is a deliberate difference, with this cluster's Services that it touches.
+// Affected is a deliberate difference that applies here.
 type Affected struct {
 	// Area is the first cell of its row in docs/differences.md.
-	Area     string   `json:"area"`
-	Change   string   `json:"change"`
+	Area   string `json:"area"`
+	Change string `json:"change"`
+	Impact Impact `json:"impact"`
+	// Services are those that it touches. A difference of the whole node has none,
+	// but Causes: the settings or other programs' rules that make it apply.
 	Services []string `json:"services"`
+	Causes   []string `json:"causes,omitempty"`
+}
+
+// Impact says how much a deliberate difference changes.
+type Impact string
+
+// The impacts.
+const (
+	// Major may cut off connections that work, or admit some that are stopped.
+	Major Impact = "major"
+	// Minor changes which usable endpoint a connection gets, or how a hopeless one fails.
+	Minor Impact = "minor"
+	// Harmless changes nothing for a client, but that it gets over a fault sooner.
+	Harmless Impact = "harmless"
+)
+
+var impacts = []Impact{Major, Minor, Harmless}
+
+// Differs reports whether the swap needs a closer look: a frontend differs, or a Major difference applies.
+func (r Report) Differs() bool { return len(r.Differences) > 0 || r.count(Major) > 0 }
+
+func (r Report) count(impact Impact) (n int) {
+	for _, a := range r.Affected {
+		if a.Impact == impact {
+			n++
+		}
+	}
+	return n
 }
 
 // Print writes the report for people. Unless all is set, it cuts long lists short.
@@ -92,15 +125,32 @@ func (r Report) Print(p *text.Printer, all bool) {
 		p.Line(text.Bold("Deliberate differences that touch this cluster"))
 	}
 	for _, a := range r.Affected {
-		p.Line(text.Plain("  %s: %s", strings.ReplaceAll(a.Area, "`", ""), a.Change))
-		p.Line(text.Dim("    %s", list(a.Services, all)))
+		a.print(p, all)
 	}
 	p.Line()
 	compared := text.Count(r.Frontends, "frontend") + " of " + text.Count(r.Services, "Service")
-	if len(r.Differences) == 0 {
-		p.Line(text.Good("Sluice and kube-proxy agree"), text.Plain(" on %s.", compared))
-	} else {
+	switch {
+	case len(r.Differences) > 0:
 		p.Line(text.Bad("%s", text.Count(len(r.Differences), "difference")), text.Plain(" in %s.", compared))
+	case r.Differs():
+		p.Line(text.Bad("%s", text.Count(r.count(Major), "major deliberate difference")),
+			text.Plain(" on this node. No other in %s.", compared))
+	case !r.Agree:
+		p.Line(text.Warn("%s", text.Count(r.count(Minor), "minor deliberate difference")),
+			text.Plain(" on this node. No other in %s.", compared))
+	default:
+		p.Line(text.Good("Sluice and kube-proxy agree"), text.Plain(" on %s.", compared))
+	}
+}
+
+func (a Affected) print(p *text.Printer, all bool) {
+	label := map[Impact]text.Span{Major: text.Bad("major  "), Minor: text.Warn("minor  ")}[a.Impact]
+	p.Line(text.Plain("  "), label, text.Plain("%s: %s", strings.ReplaceAll(a.Area, "`", ""), a.Change))
+	for _, cause := range a.Causes {
+		p.Line(text.Dim("    %s", cause))
+	}
+	if len(a.Services) > 0 {
+		p.Line(text.Dim("    %s", list(a.Services, all)))
 	}
 }
 
