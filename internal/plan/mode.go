@@ -33,6 +33,9 @@ type Behavior struct {
 
 	// PrimaryNodePorts makes the Node's primary addresses the default for NodePorts.
 	PrimaryNodePorts bool
+	// StopsNodePortsAnywhere refuses or drops a NodePort that lacks endpoints on all of
+	// the node's addresses, and not only on those that serve NodePorts.
+	StopsNodePortsAnywhere bool
 	// RollsBackToIPVS says that the kube-proxy of a rollback serves packets
 	// untranslated, and refills only some of the filter table's chains.
 	RollsBackToIPVS bool
@@ -77,7 +80,7 @@ func BehaviorOf(mode string) Behavior {
 			MasqueradesNode: true, TrustsUnknownClients: true, RollsBackToIPVS: true,
 		}
 	}
-	return Behavior{Forward: ForwardMasqueraded, UsesIPTables: true, DropsInvalid: true}
+	return Behavior{Forward: ForwardMasqueraded, UsesIPTables: true, DropsInvalid: true, StopsNodePortsAnywhere: true}
 }
 
 // MakesAddressesLocal reports whether each guarded address is local to the node.

@@ -91,8 +91,8 @@ func baseChains(o Options) map[iptrestore.Chain][]string {
 	return chains
 }
 
-// nodePortDispatch returns the last rules of nat KUBE-SERVICES.
-func nodePortDispatch(o Options, addresses plan.NodePortAddresses) []string {
+// nodePortDispatch returns the rules that lead to a chain from the addresses that serve NodePorts.
+func nodePortDispatch(o Options, addresses plan.NodePortAddresses, chain string) []string {
 	if addresses.All {
 		except := ""
 		switch {
@@ -101,11 +101,11 @@ func nodePortDispatch(o Options, addresses plan.NodePortAddresses) []string {
 		case !o.LocalhostNodePorts:
 			except = "! -d " + loopback + " "
 		}
-		return []string{except + "-m addrtype --dst-type LOCAL -j " + NodePorts}
+		return []string{except + "-m addrtype --dst-type LOCAL -j " + chain}
 	}
 	var rules []string
 	for _, addr := range addresses.Only {
-		rules = append(rules, "-d "+host(addr)+" -j "+NodePorts)
+		rules = append(rules, "-d "+host(addr)+" -j "+chain)
 	}
 	return rules
 }

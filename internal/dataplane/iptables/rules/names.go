@@ -45,6 +45,8 @@ const (
 	bucketPrefix  = ClusterPrefix + "8"
 	hairpinPrefix = endpointPrefix + "9"
 	filterPrefix  = "SLUICE-"
+	// stoppedNodePorts has the root of filterNodePorts, unless that applies on every address.
+	stoppedNodePorts = filterPrefix + "0NODEPORTS"
 	// accepted is a chain, and starts the names of all that a Firewall has below its roots.
 	accepted = filterPrefix + "ACCEPT"
 )

@@ -192,11 +192,15 @@ func (r *Ruleset) flushTrees() (changed bool) {
 func (r *Ruleset) putRoots() {
 	tops := firewallRoots(r.options, &r.trees)
 	for id, root := range roots {
+		rules := r.trees[id].root
+		if treeID(id) == filterNodePorts && !r.options.StopsNodePortsAnywhere {
+			tops[filter(stoppedNodePorts)], rules = rules, nodePortDispatch(r.options, r.nodePorts, stoppedNodePorts)
+		}
 		if !slices.Contains(firewallTrees, treeID(id)) {
-			tops[root] = append(tops[root], r.trees[id].root...)
+			tops[root] = append(tops[root], rules...)
 		}
 	}
-	tops[nat(Services)] = append(tops[nat(Services)], nodePortDispatch(r.options, r.nodePorts)...)
+	tops[nat(Services)] = append(tops[nat(Services)], nodePortDispatch(r.options, r.nodePorts, NodePorts)...)
 	tops[filter(Services)] = append(tops[filter(Services)], unusedClusterIPs(&r.plan.Node)...)
 	tops[filter(proxyFirewall)] = append(tops[filter(proxyFirewall)], refusalDispatch(r.options)...)
 	for chain, rules := range tops {

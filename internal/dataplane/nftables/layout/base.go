@@ -57,7 +57,7 @@ func (l *Layout) base(n *plan.Node) Part {
 			// The kernel limits the rate of ICMP errors, so most of a burst of connects would time out.
 			chain(rejectChain, ruleset.ResetTCP, l.ip.Reject()),
 			chain(serviceCheck, ruleset.Dispatch(&l.addresses.refusals.Set)),
-			chain(nodePortCheck, ruleset.Join(l.toNodePortAddress(n), ruleset.Dispatch(&l.nodePorts.refusals.Set))),
+			chain(nodePortCheck, ruleset.Join(l.toStoppedNodePort(n), ruleset.Dispatch(&l.nodePorts.refusals.Set))),
 			chain(clusterIPsCheck, guard...),
 			chain(services, l.addresses.lookUp(), ruleset.Join(l.toNodePortAddress(n), l.nodePorts.lookUp())),
 			{Name: hairpin, Rules: func() []ruleset.Rule { return l.hairpinRules(n) }},
@@ -94,6 +94,14 @@ func loopback(family ipfamily.Family) netip.Prefix {
 		return netip.PrefixFrom(netip.IPv6Loopback(), 128)
 	}
 	return netip.MustParsePrefix("127.0.0.0/8")
+}
+
+// toStoppedNodePort matches the addresses on which a NodePort without endpoints is refused or dropped.
+func (l *Layout) toStoppedNodePort(n *plan.Node) ruleset.Rule {
+	if n.StopsNodePortsAnywhere {
+		return ruleset.ToNode
+	}
+	return l.toNodePortAddress(n)
 }
 
 func (l *Layout) toNodePortAddress(n *plan.Node) ruleset.Rule {
