@@ -48,9 +48,12 @@ func (l *Layout) base(n *plan.Node) Part {
 		input = append(input, ruleset.Join(ruleset.Within(l.ip.Destination, ruleset.Is, loopback(n.Family)),
 			ruleset.Within(l.ip.Source, ruleset.IsNot, loopback(n.Family)), ruleset.Unanswered, ruleset.Unchanged, ruleset.Drop))
 	}
-	guard := []ruleset.Rule{ruleset.Join(ruleset.In(l.clusterIPs.Key, ruleset.Is, &l.clusterIPs.Set), ruleset.Goto(rejectChain))}
-	for _, cidr := range n.ServiceCIDRs {
-		guard = append(guard, ruleset.Join(ruleset.Within(l.ip.Destination, ruleset.Is, cidr), ruleset.Drop))
+	sets := []*Set{
+		l.addresses.dispatch, l.addresses.refusals, l.nodePorts.dispatch, l.nodePorts.refusals,
+		l.addresses.counters, l.nodePorts.counters, l.clusterIPs, l.nodePortIPs, l.sameDigit,
+	}
+	if n.MakesAddressesLocal() {
+		input, sets = append(input, check(clusterIPsCheck)), append(sets, l.healthChecks)
 	}
 	return Part{
 		Chains: []ruleset.Chain{
@@ -58,7 +61,7 @@ func (l *Layout) base(n *plan.Node) Part {
 			chain(rejectChain, ruleset.ResetTCP, l.ip.Reject()),
 			chain(serviceCheck, ruleset.Dispatch(&l.addresses.refusals.Set)),
 			chain(nodePortCheck, ruleset.Join(l.toStoppedNodePort(n), ruleset.Dispatch(&l.nodePorts.refusals.Set))),
-			chain(clusterIPsCheck, guard...),
+			chain(clusterIPsCheck, l.guardRules(n)...),
 			chain(services, l.addresses.lookUp(), ruleset.Join(l.toNodePortAddress(n), l.nodePorts.lookUp())),
 			{Name: hairpin, Rules: func() []ruleset.Rule { return l.hairpinRules(n) }},
 			chain(masquerading,
@@ -73,7 +76,7 @@ func (l *Layout) base(n *plan.Node) Part {
 			hooked("filter-forward", "filter", unix.NF_INET_FORWARD, 0, check(serviceCheck), check(clusterIPsCheck)),
 			hooked("filter-output", "filter", unix.NF_INET_LOCAL_OUT, 0, check(serviceCheck), check(clusterIPsCheck)),
 		},
-		Sets: []*Set{l.addresses.dispatch, l.addresses.refusals, l.nodePorts.dispatch, l.nodePorts.refusals, l.addresses.counters, l.nodePorts.counters, l.clusterIPs, l.nodePortIPs, l.sameDigit},
+		Sets: sets,
 		Elements: func(set *Set, yield func(ruleset.Element)) {
 			switch {
 			case set == l.sameDigit:
@@ -84,6 +87,33 @@ func (l *Layout) base(n *plan.Node) Part {
 				}
 			}
 		},
+	}
+}
+
+// guardRules stop the connections to guarded addresses that no frontend has taken.
+func (l *Layout) guardRules(n *plan.Node) (rules []ruleset.Rule) {
+	if n.MakesAddressesLocal() {
+		// A flow that IPVS carries during a drain is new for as long as it has no answer.
+		rules = append(rules, ruleset.Join(ruleset.Confirmed, ruleset.Return),
+			ruleset.Join(ruleset.In(l.healthChecks.Key, ruleset.Is, &l.healthChecks.Set), ruleset.Return))
+	}
+	guarded := ruleset.In(l.clusterIPs.Key, ruleset.Is, &l.clusterIPs.Set)
+	rules = append(rules, ruleset.Join(guarded, ruleset.Goto(rejectChain)))
+	for _, cidr := range n.ServiceCIDRs {
+		rules = append(rules, ruleset.Join(ruleset.Within(l.ip.Destination, ruleset.Is, cidr), ruleset.Drop))
+	}
+	return rules
+}
+
+// healthCheck returns the Part of a health-check port, which answers on guarded addresses too.
+func (l *Layout) healthCheck(n *plan.Node, f plan.Frontend) Part {
+	if !n.MakesAddressesLocal() {
+		return Part{}
+	}
+	key := ruleset.Bytes{}.Protocol(uint8(f.Protocol)).Port(f.Port)
+	return Part{
+		Sets:     []*Set{l.healthChecks},
+		Elements: func(_ *Set, yield func(ruleset.Element)) { yield(ruleset.Element{Key: string(key)}) },
 	}
 }
 

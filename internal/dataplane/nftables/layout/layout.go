@@ -49,7 +49,7 @@ const (
 	Data     Role = iota // what rules look up
 	Refusals             // frontends without endpoints
 	Dispatch             // frontends with endpoints
-	Guard                // ClusterIPs, whose other ports are refused
+	Guard                // addresses whose other ports are refused
 	Affinity             // filled by packets
 )
 
@@ -70,6 +70,7 @@ type Layout struct {
 
 	addresses, nodePorts               frontendSets
 	clusterIPs, nodePortIPs, sameDigit *Set
+	healthChecks                       *Set
 
 	byAddress [addressShards]*Set // frontend and slot to endpoint
 	lists     [listShards]*listShard
@@ -107,6 +108,7 @@ func New(family ipfamily.Family) *Layout {
 	l.addresses = l.frontendSets("service-ips", "no-endpoint-services", address.With(port...))
 	l.nodePorts = l.frontendSets("service-nodeports", "no-endpoint-nodeports", port)
 	l.clusterIPs = l.add(Guard, ruleset.Set{Name: "cluster-ips", Key: address})
+	l.healthChecks = l.add(Data, ruleset.Set{Name: "health-check-ports", Key: port})
 	l.nodePortIPs = l.add(Data, ruleset.Set{Name: "nodeport-ips", Key: address})
 	l.sameDigit = l.add(Data, ruleset.Set{Name: "same-digit", Key: address.With(address...)})
 	l.addShards()

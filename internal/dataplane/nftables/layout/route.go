@@ -36,7 +36,7 @@ type route struct {
 	gates []ruleset.Chain
 	// lists are those that the frontend leads to, and held those whose elements it has.
 	lists, held []*list
-	// guards says that this frontend, of all at its ClusterIP, has the element for that address.
+	// guards says that this frontend, of all at a guarded address, has the element for that address.
 	guards bool
 }
 
@@ -45,6 +45,9 @@ type route struct {
 func (l *Layout) Part(p *plan.Plan, f plan.Frontend) Part {
 	if f == (plan.Frontend{}) {
 		return l.base(&p.Node)
+	}
+	if _, served := p.Winner(f); served && f.HealthCheck {
+		return l.healthCheck(&p.Node, f)
 	}
 	if r := l.route(p, f); r != nil {
 		return r.Part
@@ -60,9 +63,12 @@ func (l *Layout) Parts(p *plan.Plan) iter.Seq2[plan.Frontend, Part] {
 		}
 		var guarded netip.Addr
 		for f, claim := range p.Frontends() {
-			guards := claim.Kind == plan.ClusterIP && f.Addr != guarded
+			guards := p.Node.Guards(f.Addr, claim.Kind) && f.Addr != guarded
 			if guards {
 				guarded = f.Addr
+			}
+			if f.HealthCheck && !yield(f, l.healthCheck(&p.Node, f)) {
+				return
 			}
 			if claim.Kind != plan.HealthCheck && !yield(f, l.newRoute(p, f, claim, guards).Part) {
 				return
@@ -71,11 +77,11 @@ func (l *Layout) Parts(p *plan.Plan) iter.Seq2[plan.Frontend, Part] {
 	}
 }
 
-// firstAtClusterIP returns the frontend that has the element for a ClusterIP.
-func firstAtClusterIP(p *plan.Plan, addr netip.Addr) (plan.Frontend, bool) {
+// firstGuarding returns the frontend that has the element for a guarded address.
+func firstGuarding(p *plan.Plan, addr netip.Addr) (plan.Frontend, bool) {
 	if addr.IsValid() {
 		for f, claim := range p.FrontendsAt(addr) {
-			if claim.Kind == plan.ClusterIP {
+			if p.Node.Guards(addr, claim.Kind) {
 				return f, true
 			}
 		}
@@ -84,13 +90,13 @@ func firstAtClusterIP(p *plan.Plan, addr netip.Addr) (plan.Frontend, bool) {
 }
 
 // Affected returns the frontends whose Parts may differ between two plans, given
-// those whose claims do. The element for a ClusterIP may pass to another port.
+// those whose claims do. The element for a guarded address may pass to another port.
 func Affected(touched []plan.Frontend, plans ...*plan.Plan) map[plan.Frontend]bool {
 	affected := make(map[plan.Frontend]bool, len(touched))
 	for _, f := range touched {
 		affected[f] = true
 		for _, p := range plans {
-			if first, ok := firstAtClusterIP(p, f.Addr); ok {
+			if first, ok := firstGuarding(p, f.Addr); ok {
 				affected[first] = true
 			}
 		}
@@ -108,7 +114,7 @@ func (l *Layout) route(p *plan.Plan, f plan.Frontend) *route {
 	if !ok || claim.Kind == plan.HealthCheck {
 		return nil
 	}
-	first, _ := firstAtClusterIP(p, f.Addr)
+	first, _ := firstGuarding(p, f.Addr)
 	return l.newRoute(p, f, claim, first == f)
 }
 
@@ -124,7 +130,6 @@ func (l *Layout) locate(f plan.Frontend) (*frontendSets, ruleset.Bytes) {
 // newRoute follows plan.Verdict.
 func (l *Layout) newRoute(p *plan.Plan, f plan.Frontend, claim plan.Claim, guards bool) *route {
 	n := &p.Node
-	guards = guards && n.GuardsClusterIPs()
 	sets, key := l.locate(f)
 	r := &route{
 		layout: l, node: n, frontend: f, claim: claim, guards: guards,
@@ -171,14 +176,17 @@ func (r *route) gate(role string, rules func() []ruleset.Rule) {
 
 func (r *route) markAll() []ruleset.Rule { return []ruleset.Rule{ruleset.Mark(masqueradeBit(r.node))} }
 
-func (r *route) markAllButPods() []ruleset.Rule {
+func (r *route) markAllButPods() (rules []ruleset.Rule) {
+	if r.node.MarksNode() {
+		rules = []ruleset.Rule{ruleset.Join(ruleset.FromNode, ruleset.Mark(masqueradeBit(r.node)))}
+	}
 	switch {
 	case r.node.MasqueradeAll:
 		return r.markAll()
 	case r.node.Pods.CanTell():
-		return []ruleset.Rule{ruleset.Join(r.fromPod(ruleset.IsNot), ruleset.Mark(masqueradeBit(r.node)))}
+		return append(rules, ruleset.Join(r.fromPod(ruleset.IsNot), ruleset.Mark(masqueradeBit(r.node))))
 	}
-	return nil
+	return rules
 }
 
 func (r *route) fromPod(op ruleset.Op) ruleset.Rule {
@@ -201,6 +209,9 @@ func (r *route) splitByClient() {
 			rules = append(rules, ruleset.Join(r.fromPod(ruleset.Is), cluster))
 		}
 		rules = append(rules, ruleset.Join(ruleset.FromNode, ruleset.Mark(masqueradeBit(r.node)), cluster))
+		if r.node.SendsAllToCluster(len(r.claim.Port.Local)) {
+			return append(rules, cluster)
+		}
 		if local == ruleset.Dropped {
 			return append(rules, ruleset.Drop)
 		}

@@ -29,7 +29,7 @@ type View struct {
 func (v View) Path(conn plan.Connection) (path dataplane.Path, err error) {
 	verdict, r := v.Plan.Verdict(conn), v.Layout.route(v.Plan, conn.Frontend)
 	if r == nil || verdict.Action == plan.Ignore {
-		return dataplane.Path{Stop: v.guard(conn.Frontend.Addr)}, nil
+		return dataplane.Path{Stop: verdict.Action}, nil
 	}
 	base := map[string][]report.Rule{}
 	for _, chain := range v.Layout.base(&v.Plan.Node).Chains {
@@ -58,17 +58,6 @@ func (v View) Path(conn plan.Connection) (path dataplane.Path, err error) {
 		}
 	}
 	return path, nil
-}
-
-// guard says what cluster-ips-check does with a connection that no Service takes.
-func (v View) guard(to netip.Addr) plan.Action {
-	if _, used := firstAtClusterIP(v.Plan, to); used && v.Plan.Node.GuardsClusterIPs() {
-		return plan.Reject
-	}
-	if model.Covers(v.Plan.Node.ServiceCIDRs, to) {
-		return plan.Drop
-	}
-	return plan.Ignore
 }
 
 func (l *list) follow(client netip.Addr, path *dataplane.Path) {

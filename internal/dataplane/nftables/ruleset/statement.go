@@ -41,6 +41,7 @@ var (
 	New        = conntrack("ct state new", expr.CtKeySTATE, expr.CtStateBitNEW, IsNot)
 	Unanswered = conntrack("ct state & (established | related) == 0", expr.CtKeySTATE, expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED, Is)
 	Translated = conntrack("ct status dnat", expr.CtKeySTATUS, statusDNAT, IsNot)
+	Confirmed  = conntrack("ct status confirmed", expr.CtKeySTATUS, statusConfirmed, IsNot)
 	Unchanged  = conntrack("ct status & dnat == 0", expr.CtKeySTATUS, statusDNAT, Is)
 
 	FromNode = local("saddr", &expr.Fib{Register: first, FlagSADDR: true, ResultADDRTYPE: true})
@@ -49,7 +50,10 @@ var (
 	Leaving = onInterface("oifname", expr.MetaKeyOIFNAME, IsNot, "lo")
 )
 
-const statusDNAT = 1 << 5 // IPS_DST_NAT
+const (
+	statusConfirmed = 1 << 3 // IPS_CONFIRMED
+	statusDNAT      = 1 << 5 // IPS_DST_NAT
+)
 
 func conntrack(text string, key expr.CtKey, bits uint32, zero Op) Rule {
 	return statement(text, &expr.Ct{Key: key, Register: first}, and(first, native(bits)), zero.compare(native(0)))
