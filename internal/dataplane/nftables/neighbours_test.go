@@ -74,7 +74,8 @@ func TestTransactionsAreBoundedAndKeepFrontendsWorking(t *testing.T) {
 		return n.until(committed)
 	}
 	write(0)
-	traffic := n.client.Traffic(lab.Request{To: netip.AddrPortFrom(service(services/2).ClusterIP, 80)}, time.Millisecond)
+	request := lab.Request{To: netip.AddrPortFrom(service(services/2).ClusterIP, 80)}
+	traffic := n.client.Traffic(request, time.Millisecond)
 	result := write(each)
 	if written := dataplane.Total(result.Written); written < 2*bound || written > result.Transactions*bound {
 		t.Errorf("%d changes took %d transactions", written, result.Transactions)
