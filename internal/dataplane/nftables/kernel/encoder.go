@@ -108,7 +108,6 @@ func messagesOf(data []byte) iter.Seq[message] {
 
 func (m message) kind() uint16                { return native.Uint16(m[4:]) }
 func (m message) sequence() uint32            { return native.Uint32(m[8:]) }
-func (m message) protocol() uint8             { return m[unix.NLMSG_HDRLEN] }
 func (m message) attributes() nfnetlink.Attrs { return nfnetlink.Attrs(m[unix.NLMSG_HDRLEN+4:]) }
 
 // The kinds of object.
