@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/sluice/sluice/test/lab"
@@ -27,8 +28,21 @@ func (t throng) visit() (endpoints []netip.Addr) {
 	requests := t.to.over(lab.TCP).requests()
 	slices.SortFunc(requests, func(a, b lab.Request) int { return a.To.Compare(b.To) })
 	for _, request := range requests {
-		request.Timeout = patience
-		endpoints = append(endpoints, t.w.endpointsOfClients(t.clients, request)...)
+		request.Timeout, request.From = patience, clientRanges[lab.FamilyOf(request.To.Addr())].Addr()
+		reached := make([]netip.Addr, t.clients)
+		var group errgroup.Group
+		group.SetLimit(16)
+		for i := range reached {
+			request.From = request.From.Next()
+			own := request
+			group.Go(func() error {
+				result := t.w.outside.Ask(own)
+				reached[i] = result.Endpoint.Addr()
+				return result.Err
+			})
+		}
+		t.w.must(group.Wait())
+		endpoints = append(endpoints, reached...)
 	}
 	return endpoints
 }
