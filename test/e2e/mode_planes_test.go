@@ -108,7 +108,8 @@ func TestTheIPVSModeObeysNetworkPolicies(t *testing.T) {
 		w.iptables("-A", "FORWARD", "-p", "tcp", "--dport", fmt.Sprint(lab.TargetPort), "-j", "DROP")
 		w.eventually(func() error {
 			for _, family := range lab.Families {
-				if rules := w.rules(family, "filter").Matching("^-A FORWARD"); !strings.HasSuffix(rules.String(), "ACCEPT") {
+				rules := w.rules(family, "filter").Matching("^-A FORWARD")
+				if !strings.HasSuffix(rules.String(), "ACCEPT") {
 					return fmt.Errorf("the accept is not last:\n%s", rules)
 				}
 			}

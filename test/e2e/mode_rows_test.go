@@ -136,10 +136,12 @@ func addressesAreLocal(w modeWorld) {
 	w.eventually(func() error { return w.healthCheck(balancerIPs, web) })
 }
 
-// The lab's hosts know each other for good, so the outside host asks for nothing else.
+// The outside host gets a subnet, so that it must ask who has each address.
 func theNodeAnswersARP(w modeWorld) {
 	first, second := lab.ParseIPs("192.0.2.201"), lab.ParseIPs("192.0.2.202")
-	w.service("web", ready(w.a1), func(s *corev1.Service) { s.Spec.ExternalIPs = append(first.Strings(), second.Strings()...) })
+	w.service("web", ready(w.a1), func(s *corev1.Service) {
+		s.Spec.ExternalIPs = append(first.Strings(), second.Strings()...)
+	})
 	w.must(w.outside.AddAddress("eth0", netip.MustParsePrefix("192.0.2.200/29")))
 	w.run()
 	w.is(lab.Served, w.outside, at(first, lab.ServicePort))
@@ -170,7 +172,8 @@ func servicesPassTheForwardPolicy(w modeWorld) {
 	// Another program's port forward is no Service's traffic.
 	for family, ip := range w.a2.IPs {
 		to := netip.AddrPortFrom(ip, uint16(lab.TargetPort)).String()
-		_, err := w.a.IPTables(w.backend, family, strings.Fields("-t nat -A PREROUTING -p tcp --dport 2222 -j DNAT --to "+to)...)
+		rule := strings.Fields("-t nat -A PREROUTING -p tcp --dport 2222 -j DNAT --to " + to)
+		_, err := w.a.IPTables(w.backend, family, rule...)
 		w.must(err)
 	}
 	for _, scheduler := range []string{"rr", "sh"} {

@@ -16,7 +16,8 @@ import (
 func (w *world) ping(from *lab.Namespace, to netip.Addr) bool {
 	w.Helper()
 	network := "ip4:1"
-	var request, reply, refusal icmp.Type = ipv4.ICMPTypeEcho, ipv4.ICMPTypeEchoReply, ipv4.ICMPTypeDestinationUnreachable
+	var request, reply, refusal icmp.Type
+	request, reply, refusal = ipv4.ICMPTypeEcho, ipv4.ICMPTypeEchoReply, ipv4.ICMPTypeDestinationUnreachable
 	if to.Is6() {
 		network = "ip6:58"
 		request, reply, refusal = ipv6.ICMPTypeEchoRequest, ipv6.ICMPTypeEchoReply, ipv6.ICMPTypeDestinationUnreachable

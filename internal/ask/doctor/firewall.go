@@ -28,7 +28,7 @@ type closedChain struct {
 
 // checkFirewallPolicy looks for a policy of DROP that the proxy's rules do not get past.
 func checkFirewallPolicy(ctx context.Context, e *exam) (Outcome, error) {
-	outcome := pass("No policy of DROP keeps the node from forwarding Service traffic, or from answering health checks.")
+	outcome := pass("No policy of DROP stops forwarded Service traffic, or health checks.")
 	for _, family := range e.familiesInUse() {
 		inNFTables, nftErr := closedInNFTables(family.name)
 		inLegacy, legacyErr := closedInLegacy(ctx, family.name)
@@ -51,8 +51,8 @@ func checkFirewallPolicy(ctx context.Context, e *exam) (Outcome, error) {
 	}
 	if outcome.Result != Pass {
 		outcome.Finding = "A chain has the policy DROP, and the proxy has no rule in it."
-		outcome.Consequence = "Unless the chain's own rules accept them, connections to NodePorts and load balancers, " +
-			"and health checks, are lost. An accept in another table does not help."
+		outcome.Consequence = "Unless the chain's own rules accept them, connections to NodePorts " +
+			"and load balancers, and health checks, are lost. An accept in another table does not help."
 		outcome.Fix = "Accept translated connections where the node forwards " +
 			"(`iptables -A FORWARD -m conntrack --ctstate DNAT -j ACCEPT`, or `ct status dnat accept` in nft), " +
 			"and the NodePort range in its input; or change the policy."

@@ -35,7 +35,9 @@ type Firewall struct {
 
 // NewFirewall returns a Firewall that does nothing until Run.
 func NewFirewall(backend func(context.Context) (iptrestore.Backend, error), syncPeriod time.Duration) *Firewall {
-	return &Firewall{backend: backend, syncPeriod: syncPeriod, wake: make(chan struct{}, 1), touched: map[plan.Frontend]bool{}}
+	return &Firewall{
+		backend: backend, syncPeriod: syncPeriod, wake: make(chan struct{}, 1), touched: map[plan.Frontend]bool{},
+	}
 }
 
 // Follow takes a committed plan, and does not block. tried, unless it is nil or
@@ -94,7 +96,7 @@ func (f *Firewall) Run(ctx context.Context) {
 			compared, err = f.writer.Compared(), f.write(ctx, p, touched)
 		}
 		if err != nil && !failing && ctx.Err() == nil {
-			logger.Error(err, "Cannot write the mode's rules in iptables, so a policy of DROP there stops Service traffic; retrying")
+			logger.Error(err, "Cannot write the mode's rules in iptables, which pass a policy of DROP; retrying")
 		}
 		failing = err != nil || failing && (f.writer == nil || f.writer.Dirty())
 		if tried != nil {

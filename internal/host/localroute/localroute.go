@@ -68,7 +68,9 @@ func number(attribute uint16, value uint32) netlink.Attribute {
 	return netlink.Attribute{Type: attribute, Data: nlenc.Uint32Bytes(value)}
 }
 
-func (t *Table) change(command netlink.HeaderType, flags netlink.HeaderFlags, to netip.Addr, more ...netlink.Attribute) error {
+func (t *Table) change(
+	command netlink.HeaderType, flags netlink.HeaderFlags, to netip.Addr, more ...netlink.Attribute,
+) error {
 	route := []netlink.Attribute{{Type: unix.RTA_DST, Data: to.AsSlice()}, number(unix.RTA_PRIORITY, uint32(t.kind))}
 	attributes, err := netlink.MarshalAttributes(append(route, more...))
 	if err != nil {

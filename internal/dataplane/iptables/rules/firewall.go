@@ -31,7 +31,9 @@ func FirewallJumps(o Options) []iptrestore.Jump {
 }
 
 // AcceptJump ends the chain FORWARD under plan.ForwardServices.
-var AcceptJump = iptrestore.Jump{From: filter("FORWARD"), Rule: "-m conntrack --ctstate DNAT -j " + accepted, Last: true}
+var AcceptJump = iptrestore.Jump{
+	From: filter("FORWARD"), Rule: "-m conntrack --ctstate DNAT -j " + accepted, Last: true,
+}
 
 func (o Options) masqueradeMark() string { return fmt.Sprintf("%#x", uint32(1)<<o.MasqueradeBit) }
 
@@ -65,8 +67,8 @@ func firewallChains(o Options) map[iptrestore.Chain][]string {
 func firewallRoots(o Options, trees *[treeCount]tree) map[iptrestore.Chain][]string {
 	chains := map[iptrestore.Chain][]string{filter(NodePorts): trees[filterHealthChecks].root}
 	if o.Forward == plan.ForwardServices {
-		chains[filter(accepted)] = slices.Concat(
-			[]string{"-m mark " + o.marked() + "-j ACCEPT"}, trees[filterAccepted].root, trees[filterAcceptedNodePorts].root)
+		chains[filter(accepted)] = slices.Concat([]string{"-m mark " + o.marked() + "-j ACCEPT"},
+			trees[filterAccepted].root, trees[filterAcceptedNodePorts].root)
 	}
 	return chains
 }
