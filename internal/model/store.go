@@ -3,8 +3,10 @@ package model
 import (
 	"iter"
 	"maps"
+	"net/netip"
 	"reflect"
 	"slices"
+	"strings"
 
 	"github.com/sluice/sluice/internal/model/cow"
 	"github.com/sluice/sluice/pkg/ipfamily"
@@ -15,18 +17,24 @@ import (
 type Store struct {
 	Snapshot
 	slices cow.Map[Name, *Slice]
+	nodes  cow.Map[Name, *nodeAddresses]
 }
 
 // Snapshot is the part of a Store that is for reading. What it returns is
 // immutable and may be kept.
 type Snapshot struct {
 	services  cow.Map[Name, *Service]
-	byService cow.Map[Name, []*Slice]
-	unproxied cow.Map[Name, bool] // Services that get no rules
+	byService cow.Map[*Slice, struct{}] // sorted by Service, then name
+	unproxied cow.Map[Name, bool]       // Services that get no rules
 	ranges    cow.Map[Name, *serviceCIDR]
 	node      *Node
 	counts    map[ipfamily.Family]int // of Services
 	versions  report.Versions
+
+	apiServers []netip.AddrPort
+	gateway    gateway
+
+	nodeAddresses NodeAddresses
 
 	listedServices, listedSlices, listedNode bool
 }
@@ -37,6 +45,8 @@ type Entry struct {
 	Service   *Service
 	Slices    []*Slice
 	Unproxied bool // the Service exists, and gets no rules
+
+	apiServers []netip.AddrPort
 }
 
 // Change says that a Service's rules may differ now.
@@ -45,12 +55,22 @@ type Change struct {
 	Families  []ipfamily.Family // those concerned
 	Endpoints bool              // a slice changed, not the Service
 	Triggered int64             // as in Slice, if that changed
+
+	removed, added *Slice // the versions of a slice that the Service lost and gained
+}
+
+func compareSlices(a, b *Slice) int {
+	if c := CompareNames(a.Service, b.Service); c != 0 {
+		return c
+	}
+	return strings.Compare(a.Name, b.Name)
 }
 
 // NewStore returns an empty Store.
 func NewStore() *Store {
-	return &Store{slices: cow.New[Name, *Slice](CompareNames), Snapshot: Snapshot{
-		services: cow.New[Name, *Service](CompareNames), byService: cow.New[Name, []*Slice](CompareNames),
+	nodes := cow.New[Name, *nodeAddresses](CompareNames)
+	return &Store{slices: cow.New[Name, *Slice](CompareNames), nodes: nodes, Snapshot: Snapshot{
+		services: cow.New[Name, *Service](CompareNames), byService: cow.New[*Slice, struct{}](compareSlices),
 		unproxied: cow.New[Name, bool](CompareNames), ranges: cow.New[Name, *serviceCIDR](CompareNames), counts: map[ipfamily.Family]int{},
 	}}
 }
@@ -64,7 +84,7 @@ func (s *Store) Copy() Snapshot {
 }
 
 // Apply takes in an Update, and returns what it really changed. nodeChanged is
-// for what concerns no one Service: the Node, and the ServiceCIDRs.
+// for what concerns no one Service: the Node, the ServiceCIDRs and the API servers.
 func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 	apply(s.services, u.services, u.allServices, func(name Name, old, current *Service) {
 		families := append(s.count(old, -1), s.count(current, +1)...)
@@ -79,6 +99,11 @@ func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
 		s.node = u.node
 	}
 	apply(s.ranges, u.ranges, u.allRanges, func(Name, *serviceCIDR, *serviceCIDR) { nodeChanged = true })
+	if u.apiServers != nil {
+		changes, nodeChanged = append(changes, s.setAPIServers(u.apiServers)...), true
+	}
+	nodeChanged = s.applyNodeAddresses(u) || nodeChanged
+	s.followGateway(changes)
 	s.versions = u.versionsAfter(s.versions)
 	s.listedServices = s.listedServices || u.allServices
 	s.listedSlices = s.listedSlices || u.allSlices
@@ -99,7 +124,7 @@ func (s *Store) trackUnproxied(u *Update) {
 	}
 }
 
-func apply[T Service | Slice | serviceCIDR](objects cow.Map[Name, *T], changes []change[T], complete bool, changed func(name Name, old, current *T)) {
+func apply[T Service | Slice | serviceCIDR | nodeAddresses](objects cow.Map[Name, *T], changes []change[T], complete bool, changed func(name Name, old, current *T)) {
 	if complete && objects.Len() > 0 {
 		missing := maps.Collect(objects.All())
 		for _, c := range changes {
@@ -135,26 +160,22 @@ func (s *Store) count(service *Service, delta int) (families []ipfamily.Family) 
 	return families
 }
 
-// reindex files a slice under its Service, which a label edit can change. The
-// lists are copied on write, because Entries share them.
+// reindex files a slice under its Service, which a label edit can change.
 func (s *Store) reindex(changes []Change, old, current *Slice) []Change {
-	if old != nil {
-		list, _ := s.byService.Get(old.Service)
-		if list = filter(list, func(other *Slice) bool { return other != old }); len(list) > 0 {
-			s.byService.Set(old.Service, list)
-		} else {
-			s.byService.Delete(old.Service)
-		}
-		if current == nil || current.Service != old.Service || current.Family != old.Family {
-			changes = append(changes, Change{Service: old.Service, Families: []ipfamily.Family{old.Family}, Endpoints: true})
-		}
+	if old != nil && (current == nil || current.Service != old.Service || current.Family != old.Family) {
+		s.byService.Delete(old)
+		changes = append(changes, Change{
+			Service: old.Service, Families: []ipfamily.Family{old.Family}, Endpoints: true, removed: old,
+		})
 	}
 	if current == nil {
 		return changes
 	}
-	list, _ := s.byService.Get(current.Service)
-	s.byService.Set(current.Service, append(slices.Clip(list), current))
-	c := Change{Service: current.Service, Families: []ipfamily.Family{current.Family}, Endpoints: true}
+	c := Change{Service: current.Service, Families: []ipfamily.Family{current.Family}, Endpoints: true, added: current}
+	if _, replaced := s.byService.Get(current); replaced {
+		c.removed = old
+	}
+	s.byService.Set(current, struct{}{})
 	if old == nil || old.Triggered != current.Triggered {
 		c.Triggered = current.Triggered
 	}
@@ -169,9 +190,18 @@ func (s Snapshot) Versions() report.Versions { return s.versions }
 
 // Entry returns the named Service and its slices.
 func (s Snapshot) Entry(name Name) Entry {
-	var e Entry
+	e := Entry{apiServers: s.apiServers}
 	e.Service, _ = s.services.Get(name)
-	e.Slices, _ = s.byService.Get(name)
+	for slice := range s.byService.From(&Slice{Service: name}) {
+		if slice.Service != name {
+			break
+		}
+		e.Slices = append(e.Slices, slice)
+	}
+	if name == s.gateway.service && !slices.ContainsFunc(e.Slices, hasReady) &&
+		slices.ContainsFunc(s.gateway.slices, hasReady) {
+		e.Slices = s.gateway.slices
+	}
 	if e.Service == nil {
 		e.Unproxied, _ = s.unproxied.Get(name)
 	}

@@ -2,6 +2,7 @@ package model
 
 import (
 	"cmp"
+	"net/netip"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -15,14 +16,17 @@ type Update struct {
 	services []change[Service]
 	slices   []change[Slice]
 	ranges   []change[serviceCIDR]
+	nodes    []change[nodeAddresses]
 	node     *Node
 	versions report.Versions
 
-	allServices, allSlices, allRanges, hasNode bool
+	apiServers []netip.AddrPort // nil for no change
+
+	allServices, allSlices, allRanges, allNodes, hasNode bool
 }
 
 // change sets the named object, or deletes it if value is nil.
-type change[T Service | Slice | serviceCIDR] struct {
+type change[T Service | Slice | serviceCIDR | nodeAddresses] struct {
 	name  Name
 	value *T
 	// unproxied marks a Service that exists, and has no value because it gets no rules.
@@ -90,12 +94,19 @@ func (u *Update) Merge(other *Update) {
 	if other.allRanges {
 		u.ranges = nil
 	}
+	if other.allNodes {
+		u.nodes = nil
+	}
+	u.nodes, u.allNodes = append(u.nodes, other.nodes...), u.allNodes || other.allNodes
 	u.ranges, u.allRanges = append(u.ranges, other.ranges...), u.allRanges || other.allRanges
 	u.services = append(u.services, other.services...)
 	u.slices = append(u.slices, other.slices...)
 	u.allServices = u.allServices || other.allServices
 	u.allSlices = u.allSlices || other.allSlices
 	u.versions = other.versionsAfter(u.versions)
+	if other.apiServers != nil {
+		u.apiServers = other.apiServers
+	}
 	if other.hasNode {
 		u.node, u.hasNode = other.node, true
 	}

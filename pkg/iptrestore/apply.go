@@ -43,7 +43,7 @@ func (w *Writer) Apply(ctx context.Context, prepare func()) (Result, error) {
 		if prepare != nil {
 			prepare()
 		}
-		return s.run(ctx, w.plan())
+		return s.crossCheck(ctx, s.run(ctx, w.plan()))
 	})
 	if w.retry.record(ctx, err); err == nil {
 		w.filterLast = false
@@ -169,7 +169,7 @@ func (s *session) confirm(st step) {
 	have := s.have[st.chain]
 	switch st.action {
 	case insertJump:
-		delete(s.missing, Jump{st.chain, st.rules[0]})
+		delete(s.missing, Jump{st.chain, st.rules[0], st.place.last})
 		return
 	case create:
 		s.foreign[st.chain] = true

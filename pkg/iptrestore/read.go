@@ -10,11 +10,17 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/sluice/sluice/internal/host/nfnetlink"
 )
 
 // Chains returns the names of a table's chains, or none if there is no table.
 func (k *Kernel) Chains(ctx context.Context, table string) ([]string, error) {
-	return k.driver.chainNames(ctx, table)
+	names, err := k.driver.chainNames(ctx, table)
+	if k.backend == NFT && nfnetlink.Absent(err) {
+		err = fmt.Errorf("nf_tables is %w: %w", ErrUnsupported, err)
+	}
+	return names, err
 }
 
 // Rules returns the rules of those of the chains that exist and can be read.
@@ -63,7 +69,9 @@ func (s snapshot) withNames(names []string) snapshot {
 func (k *Kernel) findJumps(ctx context.Context, jumps []Jump, s snapshot) (present map[Jump]bool, err error) {
 	present = map[Jump]bool{}
 	for _, j := range jumps {
-		if !s.opaque[j.From.Name] {
+		if j.Last && !s.opaque[j.From.Name] {
+			_, present[j] = placeLast(j, s.chains[j.From.Name])
+		} else if !s.opaque[j.From.Name] {
 			present[j] = slices.ContainsFunc(s.chains[j.From.Name], func(rule string) bool { return sameJump(rule, j.Rule) })
 		} else if present[j], err = k.driver.findJump(ctx, j); err != nil {
 			break

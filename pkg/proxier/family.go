@@ -106,12 +106,13 @@ func (f *family) run(ctx context.Context, holder *nodeport.Holder) {
 	ctx, p := f.logging(ctx), f.proxier
 	f.effects = effects.New(ctx, effects.Config{
 		Family: f.name, Holder: holder, ProxyHealthy: func() bool { return p.Health().Healthy() },
+		Behavior: p.settings.planner.Policy(f.name).Behavior, Firewall: p.newFirewall(),
 		OnListenError: p.healthPortFailed, OnConntrackPass: f.metrics.ConntrackPass, OnServing: func() { f.serving.Store(true) },
 	})
 	var workers sync.WaitGroup
 	defer workers.Wait()
 	workers.Go(func() { f.effects.Run(ctx) })
-	workers.Go(func() { wait.UntilWithContext(ctx, f.readAddresses, tick) })
+	workers.Go(func() { f.followAddresses(ctx) })
 	f.queue.restartClock() // A wait for another proxy made nothing late.
 	f.leaveIPVS(ctx)
 	f.adopt(ctx) // While the lists arrive.
@@ -145,13 +146,5 @@ func (f *family) loop(ctx context.Context) {
 			}
 			due.Reset(time.Until(at))
 		}
-	}
-}
-
-func (f *family) readAddresses(ctx context.Context) {
-	if addresses, err := host.Addresses(f.name); err != nil {
-		klog.FromContext(ctx).V(2).Info("Keeping the addresses last seen", "err", err)
-	} else {
-		f.queue.setAddresses(addresses, ipvs.Present())
 	}
 }

@@ -9,7 +9,6 @@
 package proxier
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -97,12 +96,8 @@ func (p *Proxier) chooseDataplane(ctx context.Context) error {
 	}); err != nil {
 		return err
 	}
-	s.planner.Scheduling.CanHash = planes.CanHash(p.driver)
-	scheduler, _ := s.planner.Scheduling.Choose("")
+	scheduler := s.planner.Scheduling.Default
 	p.logger.Info("Chose the data plane", "mode", s.planner.Mode, "dataplane", p.driver.Name(), "scheduler", scheduler.String())
-	if fallback, falls := s.defaultFallback(); falls {
-		p.logger.Error(nil, "Services cannot have the configured scheduler", "asked", fallback.Asked, "used", fallback.Used, "reason", fallback.Reason)
-	}
 	return nil
 }
 
@@ -148,7 +143,7 @@ func (p *Proxier) Apply(u *Update) {
 		effects.SpareHostPorts(holder, ports)
 	}
 	before := p.cluster.Load()
-	c := &cluster{Snapshot: p.store.Copy(), lastNode: cmp.Or(p.store.Node(), before.lastNode)}
+	c := &cluster{Snapshot: p.store.Copy(), lastNode: p.store.Node().After(before.lastNode)}
 	c.fallbacks = before.fallbacks.after(p.logger, p.settings, c.Snapshot, changes)
 	p.cluster.Store(c)
 	if nodeChanged {

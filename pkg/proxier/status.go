@@ -56,12 +56,12 @@ func (p *Proxier) Status() Status { return p.snapshot().Status }
 
 func (p *Proxier) snapshot() (s metrics.Snapshot) {
 	c, h, probes := p.cluster.Load(), p.Health(), p.probes.Stats()
-	scheduler, _ := p.settings.planner.Scheduling.Choose("")
+	scheduler := p.settings.planner.Scheduling.Default
 	s.Status = Status{
 		Time: time.Now(), Started: p.started, Node: p.settings.NodeName, NodeMissing: c.NodeMissing(), Backend: p.driver.Backend(),
 		Healthy: h.Healthy(), Synced: h.Ready, Ports: report.Ports{Mode: string(p.settings.NodePortHold)},
 		Ejected: effects.Ejections(probes),
-		Mode:    p.settings.planner.Mode, Dataplane: p.driver.Name(), Scheduler: scheduler.String(), SchedulerFallbacks: c.fallbacks.list(p.settings),
+		Mode:    p.settings.planner.Mode, Dataplane: p.driver.Name(), Scheduler: scheduler.String(), SchedulerFallbacks: c.fallbacks.list(),
 	}
 	s.Committed = p.committedVersions(c) // Before the quarantines, which qualify it.
 	p.takeover.Describe(&s.Status)
@@ -101,7 +101,7 @@ func (f *family) describe(c *cluster, out *metrics.Snapshot) {
 	}
 	out.Families = append(out.Families, family)
 	out.Conflicts = append(out.Conflicts, s.conflicts...)
-	out.LeftOpen = append(out.LeftOpen, s.leftOpen...)
+	out.Closed = append(out.Closed, s.closed...)
 	out.Degraded = append(out.Degraded, s.features.Degraded...)
 	out.Repairs = append(out.Repairs, s.repairs...)
 	out.Lock = cmp.Or(s.lock, out.Lock)

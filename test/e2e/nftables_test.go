@@ -61,13 +61,13 @@ func TestEveryChangeToTheNFTablesTableIsRepaired(t *testing.T) {
 		w.start(neverCompare)
 		rules := w.tables("nat")
 		element := strings.Fields(rules["IPv4 nat"].Matching(`^-A @endpoints-`)[0])
-		endpoints, key := element[1][1:], strings.Join(element[2:9], " ")
+		endpoints, key := element[1][1:], strings.Join(element[2:7], " ")
 
 		for i, damage := range []string{
 			"flush ruleset",
 			"flush table TABLE",
 			"add table TABLE { flags dormant; }",
-			"delete chain TABLE nat-prerouting",
+			"delete chain TABLE service-sluice/nat-prerouting",
 			"insert rule TABLE services drop",
 			"add chain TABLE filter-forward { policy drop; }",
 			"add chain TABLE stray { type filter hook prerouting priority 0; policy drop; }",

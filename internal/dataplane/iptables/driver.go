@@ -14,6 +14,7 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/dataplane/quarantine"
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/host/ipset"
 	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/iptrestore"
@@ -37,10 +38,11 @@ func (*Driver) Name() string { return "iptables" }
 // Backend implements dataplane.Driver.
 func (d *Driver) Backend() string { return string(d.backend) }
 
-// options returns those for a kernel that has every feature.
+// options returns those for a kernel that has every feature. The rules name no ipset
+// or nfacct object, so that a preview can be loaded as it is.
 func (d *Driver) options(policy plan.Policy) rules.Options {
 	// On legacy a deletion is no quicker than a rewrite.
-	return rules.Options{Policy: policy, DropInvalid: true, Spare: d.backend != iptrestore.Legacy}
+	return rules.Options{Policy: policy, Spare: d.backend != iptrestore.Legacy}
 }
 
 // Open implements dataplane.Driver.
@@ -57,11 +59,16 @@ func (d *Driver) Open(ctx context.Context, config dataplane.Config) (dataplane.P
 	if o.Lacks, p.features.Degraded, err = host.Features(ctx, kernel); err != nil {
 		return nil, err
 	}
-	o.Lacks.Mangle = kernel.Supports(ctx, rules.Mangle) != nil // It would hold only an empty canary chain.
-	o.Accounting = host.StartAccounting(ctx, kernel)
-	if liberal, err := sysctl.Host.Get(sysctl.TCPBeLiberal); err == nil && liberal != 0 {
-		o.DropInvalid = false
+	hasMangle, err := host.Has(ctx, kernel, rules.Mangle) // It would hold only an empty canary chain.
+	if err != nil {
+		return nil, err
 	}
+	if o.Accounting, err = host.StartAccounting(ctx, kernel); err != nil {
+		return nil, err
+	}
+	o.Lacks.Mangle, o.ClientSets = !hasMangle, !o.Lacks.IPSet
+	p.sets = ipset.NewKeeper(o.Family, rules.ClientSetPrefix(o.Family))
+	o.Liberal = conntrackIsLiberal()
 	p.features.Accounting, p.pace.cheapDeletes = o.Accounting, o.Spare
 	p.writer, err = iptrestore.NewWriter(kernel, iptrestore.Config{
 		Owned: rules.Owned(*o), Jumps: rules.Jumps(*o), Lock: d.lock, ComparePeriod: config.SyncPeriod, Background: true,
@@ -81,11 +88,17 @@ func (d *Driver) Open(ctx context.Context, config dataplane.Config) (dataplane.P
 	return p, nil
 }
 
+func conntrackIsLiberal() bool {
+	liberal, err := sysctl.Host.Get(sysctl.TCPBeLiberal)
+	return err == nil && liberal != 0
+}
+
 // Preview implements dataplane.Driver.
 func (d *Driver) Preview(p *plan.Plan) dataplane.Preview { return d.preview(p) }
 
 func (d *Driver) preview(p *plan.Plan) view {
 	set := rules.New(d.options(p.Node.Policy), p.Node.NodePorts)
+	set.Plan().SetNode(p.Node)
 	for name, r := range p.Services() {
 		set.Set(name, rules.Even(r))
 	}

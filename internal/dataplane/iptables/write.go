@@ -59,6 +59,7 @@ func (p *plane) stage(name model.Name, v rules.Version, rewritten bool) {
 
 // flush hands what was staged to the writer.
 func (p *plane) flush(ctx context.Context) {
+	p.createSets(ctx)
 	chains, frontends := p.rules.Flush()
 	for _, chain := range chains {
 		if texts, wanted := p.rules.Chain(chain); !wanted {
@@ -142,7 +143,7 @@ func (p *plane) render(ctx context.Context) {
 	} else {
 		p.rules.Configure(p.options, change.Node.NodePorts)
 	}
-	p.rules.Plan().Node = change.Node
+	p.rules.Plan().SetNode(change.Node)
 	for _, s := range append(change.Services, p.returning()...) {
 		q, current := p.quarantined[s.Name], p.rules.Get(s.Name)
 		if q != nil && (s.Resolved == nil || s.Resolved.Service.UID != q.UID) {

@@ -3,22 +3,17 @@
 //
 // Package layout says what the table should hold. A plane keeps the last plan
 // that it wrote, so a change is the difference between two plans for the
-// frontends that changed. It reads the kernel only at the start, and then those
-// chains and sets that another program or a failed write may have changed.
+// frontends that changed. It reads the kernel only at the start, after a failed
+// write, and after another program has committed.
 package nftables
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"io/fs"
-	"net/netip"
 	"sync"
 
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
 	"github.com/sluice/sluice/internal/dataplane/nftables/layout"
-	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/report"
@@ -31,8 +26,7 @@ const Name = "nftables"
 type session interface {
 	Commit(*kernel.Batch) (int, error)
 	Try(*kernel.Batch) (bool, error)
-	Watch(kernel.Table) <-chan struct{}
-	Events(kernel.Table) kernel.Events
+	ForeignCommits() (uint32, error)
 	Close() error
 }
 
@@ -102,57 +96,14 @@ func (d *Driver) release() {
 	}
 }
 
-func cannotCarry(family ipfamily.Family, err error) error {
-	need := "Linux 5.10 or later with nf_tables and its modules for nat, masq, ct, fib, reject and numgen"
-	if errors.Is(err, fs.ErrPermission) {
-		need = "the capability NET_ADMIN"
-	}
-	return fmt.Errorf("the nftables data plane cannot serve %s here; it needs %s: %w", family, need, err)
-}
-
-// probe finds out what the kernel can do.
-func (p *plane) probe() error {
-	samples := sampleServices(p.Policy.Family)
-	_, err := p.try(samples...)
-	if err == nil {
-		return nil
-	}
-	p.layout.NoHash = true
-	if _, withoutHash := p.try(samples...); withoutHash != nil {
-		return err
-	}
-	p.features.Degraded = []report.Degradation{{Family: string(p.Policy.Family), Feature: "nft_hash", Consequence: "the source-hash scheduler picks at random"}}
-	return nil
-}
-
-// sampleServices need, between them, every kind of rule.
-func sampleServices(family ipfamily.Family) []*model.Resolved {
-	sample := func(addr netip.Addr, scheduler model.Scheduler, service *model.Service) *model.Resolved {
-		service.Name.Name = scheduler.String()
-		endpoints := []netip.AddrPort{netip.AddrPortFrom(addr, 2), netip.AddrPortFrom(addr, 3)}
-		port := model.Port{ServicePort: model.ServicePort{Protocol: model.TCP, Port: 1}, Cluster: endpoints, Local: endpoints, Serving: endpoints}
-		return &model.Resolved{Service: service, ClusterIP: addr, ExternalIPs: []netip.Addr{addr.Next()}, Scheduler: scheduler, Ports: []model.Port{port}}
-	}
-	addr := family.Unspecified().Next()
-	return []*model.Resolved{
-		sample(addr, model.SourceHash, &model.Service{}),
-		sample(addr.Next().Next(), model.RoundRobin, &model.Service{AffinitySeconds: 1, ExternalLocal: true}),
-	}
-}
-
-// Counters reads how many connections have come to a frontend since its verdict
-// last changed. It returns nil if the kernel has no count for it.
+// Counters reads how many connections have come to a frontend since it was
+// written. It returns nil if the kernel has no count for it.
 func Counters(family ipfamily.Family, f plan.Frontend) (*report.Counters, error) {
 	reader, err := kernel.NewReader(kernel.Table{Family: family, Name: layout.Table})
 	if err != nil {
 		return nil, err
 	}
 	defer reader.Close()
-	sets, key := layout.New(family).Counted(f)
-	for _, set := range sets {
-		if counters, err := reader.Counters(set.Name, key); err != nil || counters != nil {
-			return counters, err
-		}
-	}
-	return nil, nil
+	set, key := layout.New(family).Counted(f)
+	return reader.Counters(set.Name, key)
 }

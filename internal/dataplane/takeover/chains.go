@@ -3,11 +3,8 @@ package takeover
 import (
 	"context"
 	"errors"
-	"os/exec"
 	"slices"
 	"strings"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/host"
@@ -19,6 +16,7 @@ import (
 const (
 	markMasq      = "KUBE-MARK-MASQ"
 	proxyFirewall = "KUBE-PROXY-FIREWALL"
+	forward       = "KUBE-FORWARD"
 )
 
 // chainSet is chains by table, as in iptrestore.Config, and the jumps into them.
@@ -58,7 +56,8 @@ func ipvsChains() chainSet {
 // route_localnet still needs its guard.
 func serviceChains() chainSet {
 	var options rules.Options
-	set := chainSet{rules.Owned(options), append(rules.Jumps(options), ipvsFirewallJumps...)}
+	set := chainSet{rules.Owned(options), slices.Concat(rules.Jumps(options), ipvsFirewallJumps)}
+	set.jumps = append(set.jumps, rules.AcceptJump)
 	set.owned[rules.NAT] = append(set.owned[rules.NAT], ipvsChains().owned[rules.NAT]...)
 	return set
 }
@@ -84,7 +83,7 @@ func inBackend(ctx context.Context, backend iptrestore.Backend, family ipfamily.
 	if err == nil {
 		err = visit(kernel)
 	}
-	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, unix.EPROTONOSUPPORT) {
+	if errors.Is(err, iptrestore.ErrUnsupported) {
 		return nil
 	}
 	return err
@@ -109,10 +108,17 @@ func hasServiceChains(ctx context.Context, kernel *iptrestore.Kernel) (bool, err
 	return false, nil
 }
 
-// retireServiceChains keeps KUBE-MARK-MASQ if another program jumps to it, as
+// withoutFirewall leaves out the chains of a rules.Firewall.
+func (c chainSet) withoutFirewall() chainSet {
+	for table, kept := range rules.FirewallOwned() {
+		c.owned[table] = slices.DeleteFunc(c.owned[table], func(name string) bool { return slices.Contains(kept, name) })
+	}
+	return c
+}
+
+// retireChains keeps KUBE-MARK-MASQ if another program jumps to it, as
 // the CNI's portmap does. Every data plane masquerades what it marks.
-func retireServiceChains(ctx context.Context, kernel *iptrestore.Kernel) error {
-	set := serviceChains()
+func retireChains(ctx context.Context, kernel *iptrestore.Kernel, set chainSet) error {
 	names, err := kernel.Chains(ctx, rules.NAT)
 	if err != nil {
 		return err

@@ -5,9 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"strings"
 
+	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/dataplane/takeover/ipvs"
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/host/ipset"
+	"github.com/sluice/sluice/internal/host/localroute"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/report"
@@ -27,7 +31,8 @@ type InUse struct {
 // leftover is a place with Service rules that nobody maintains.
 type leftover struct {
 	report.Leftover
-	retire func(context.Context) error
+	// retire spares the mode's part in the firewall, in one backend.
+	retire func(ctx context.Context, firewall iptrestore.Backend) error
 }
 
 var ipvsLeftover = report.Leftover{Where: "IPVS (" + host.IPVSLink + ")", Remedy: "run sluice --cleanup on this node and restart the proxy, or reboot it"}
@@ -63,7 +68,17 @@ func findLeftovers(ctx context.Context, inUse string, family ipfamily.Family) (f
 						Where:  fmt.Sprintf("iptables-%s (%s)", backend, family),
 						Remedy: fmt.Sprintf("run sluice --cleanup --iptables-backend=%s on this node, or reboot it", backend),
 					},
-					func(ctx context.Context) error { return retireServiceChains(ctx, kernel) },
+					func(ctx context.Context, firewall iptrestore.Backend) error {
+						chains := serviceChains()
+						if backend == firewall {
+							chains = chains.withoutFirewall()
+						}
+						// The two backends share the sets.
+						if err := retireChains(ctx, kernel, chains); err != nil || inUse != nftablesBackend {
+							return err
+						}
+						return destroyClientSets(family)
+					},
 				})
 			}
 			return err
@@ -74,10 +89,15 @@ func findLeftovers(ctx context.Context, inUse string, family ipfamily.Family) (f
 		table := host.NftablesTable(family)
 		found = append(found, leftover{
 			report.Leftover{Where: "nftables table " + table, Remedy: "run nft delete table " + table + " on this node, or reboot it"},
-			func(context.Context) error { return host.DeleteNftablesTable(family) },
+			func(context.Context, iptrestore.Backend) error { return deleteNftablesTable(family) },
 		})
 	}
 	return found, errors.Join(err, lookErr)
+}
+
+// destroyClientSets destroys the ipsets in which the iptables plane keeps affinity.
+func destroyClientSets(family ipfamily.Family) error {
+	return ipset.Destroy(func(name string) bool { return strings.HasPrefix(name, rules.ClientSetPrefix(family)) })
 }
 
 // Cleanup removes the Service rules of Sluice and of kube-proxy, in every mode
@@ -89,6 +109,9 @@ func Cleanup(ctx context.Context, only iptrestore.Backend, exclude []netip.Prefi
 		failures = append(failures, ipvs.RemoveServices(exclude))
 	}
 	for _, family := range ipfamily.All() {
+		if only == "" { // Before their guards go.
+			failures = append(failures, localroute.EndLease(family))
+		}
 		for _, backend := range host.Backends {
 			if only != "" && backend != only {
 				continue
@@ -100,7 +123,7 @@ func Cleanup(ctx context.Context, only iptrestore.Backend, exclude []netip.Prefi
 			}
 		}
 		if only == "" {
-			failures = append(failures, host.DeleteNftablesTable(family))
+			failures = append(failures, deleteNftablesTable(family), destroyClientSets(family))
 		}
 	}
 	if only == "" {

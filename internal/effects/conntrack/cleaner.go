@@ -4,18 +4,19 @@
 // NAT rules see only a flow's first packet. A UDP flow, or a TCP connect that is
 // still retrying, therefore keeps going to an endpoint that has left, or to none
 // if it began before the rules. Deleting its entry lets the rules decide again.
-// TCP entries that have seen a reply, and other protocols, are never touched.
+// Other protocols are never touched, and a TCP entry that has seen a reply only
+// if it leads past a NodePort's rules to a socket that is gone.
 package conntrack
 
 import (
 	"context"
 	"net/netip"
-	"runtime"
 	"time"
 
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
+	"github.com/sluice/sluice/internal/host/cputime"
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
@@ -78,6 +79,14 @@ func (c *Cleaner) Remove(f Frontend, last []netip.AddrPort) {
 // SetNodePortAddresses records the local addresses on which NodePorts are
 // served. An IPv4 loopback address stands for all of 127.0.0.0/8.
 func (c *Cleaner) SetNodePortAddresses(addrs []netip.Addr) { c.state.setNodeAddrs(addrs) }
+
+// SetLocal says that NodePorts are also served wherever isLocal holds, as on an
+// address that only a route makes the node's. With nil they are not.
+func (c *Cleaner) SetLocal(isLocal func(netip.Addr) bool) {
+	c.state.mu.Lock()
+	defer c.state.mu.Unlock()
+	c.state.isLocal = isLocal
+}
 
 // Rescan makes the next Commit examine every frontend's flows, as the first one
 // does. It is for repairs: flows may have begun while rules were missing.
@@ -166,11 +175,9 @@ func (c *Cleaner) pass(ctx context.Context) (time.Duration, error) {
 		c.state.settle(start)
 		return 0, nil
 	}
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	before := threadTime()
-	deleted, err := c.table.sweep(ctx, filters, c.state.stale)
-	cost := threadTime() - before
+	var deleted int
+	var err error
+	cost := cputime.Of(func() { deleted, err = c.table.sweep(ctx, filters, c.state.stale) })
 	if err == nil {
 		c.state.settle(start)
 	}
@@ -182,10 +189,4 @@ func (c *Cleaner) pass(ctx context.Context) (time.Duration, error) {
 
 func cleaned(protocol uint8) bool {
 	return protocol == unix.IPPROTO_TCP || protocol == unix.IPPROTO_UDP
-}
-
-func threadTime() time.Duration {
-	var t unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &t) // Every Linux has this clock.
-	return time.Duration(t.Nano())
 }

@@ -49,6 +49,8 @@ type state struct {
 	serving   map[Frontend][]netip.AddrPort
 	deleted   shrink.Deletions // from serving
 	nodeAddrs map[netip.Addr]bool
+	isLocal   func(netip.Addr) bool // nil unless NodePorts are served on every local address
+	routed    map[netip.Addr]bool   // what isLocal has said in this pass
 	changes   map[Frontend]*change
 	rescanAt  time.Time // While set, every frontend counts as just appeared.
 	started   bool
@@ -215,14 +217,16 @@ func (s *state) settle(start time.Time) {
 func (s *state) filters() []filter {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.routed = nil // A pass begins.
 	var (
-		tcp bool
-		udp []filter
+		tcp, tcpNodePort bool
+		udp              []filter
 	)
 	cover := func(f Frontend) {
+		one := filter{protocol: f.Protocol, port: f.Port}
 		if f.Protocol == unix.IPPROTO_TCP {
-			tcp = true
-		} else if one := (filter{f.Protocol, f.Port}); len(udp) <= maxPortFilters && !slices.Contains(udp, one) {
+			tcp, tcpNodePort = true, tcpNodePort || !f.Addr.IsValid()
+		} else if len(udp) <= maxPortFilters && !slices.Contains(udp, one) {
 			udp = append(udp, one)
 		}
 	}
@@ -237,26 +241,63 @@ func (s *state) filters() []filter {
 	if len(udp) > maxPortFilters {
 		udp = []filter{{protocol: unix.IPPROTO_UDP}}
 	}
+	var all []filter
 	if tcp {
-		return append([]filter{{protocol: unix.IPPROTO_TCP}}, udp...)
+		all = append(all, filter{protocol: unix.IPPROTO_TCP, without: statusSeenReply})
 	}
-	return udp
+	if tcpNodePort && !s.rescanAt.IsZero() {
+		all = append(all, filter{protocol: unix.IPPROTO_TCP, without: statusDstNAT})
+	}
+	return append(all, udp...)
 }
 
-// stale reports whether the flow's entry should go.
+// stale reports whether the flow's entry should go. That of an answered TCP
+// connection stays all the same while the node has its socket.
 func (s *state) stale(f flow) bool {
-	if f.protocol == unix.IPPROTO_TCP && f.replied {
-		return false
-	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	keep, drop := s.judge(Frontend{f.protocol, f.dst.Addr(), f.dst.Port()}, f)
-	if !keep && s.nodeAddrs[nodeAddrKey(f.dst.Addr())] {
-		var dropNodePort bool
-		keep, dropNodePort = s.judge(Frontend{Protocol: f.protocol, Port: f.dst.Port()}, f)
-		drop = drop || dropNodePort
+	if f.protocol == unix.IPPROTO_TCP && f.replied {
+		return !s.rescanAt.IsZero() && s.bypassesNodePort(f)
 	}
-	return drop && !keep
+	keep, drop := s.judge(Frontend{f.protocol, f.dst.Addr(), f.dst.Port()}, f)
+	listed := s.nodeAddrs[nodeAddrKey(f.dst.Addr())]
+	if keep || !listed && s.isLocal == nil {
+		return drop
+	}
+	keepNodePort, dropNodePort := s.judge(Frontend{Protocol: f.protocol, Port: f.dst.Port()}, f)
+	asNodePort := (drop || dropNodePort) && !keepNodePort
+	// The kernel is asked only where its answer matters.
+	if asNodePort != drop && (listed || s.routedHere(f.dst.Addr())) {
+		return asNodePort
+	}
+	return drop
+}
+
+// routedHere reports whether NodePorts are served on an address that is on none of the node's links.
+func (s *state) routedHere(addr netip.Addr) bool {
+	local, known := s.routed[addr]
+	if !known {
+		if s.routed == nil {
+			s.routed = map[netip.Addr]bool{}
+		}
+		local = !addr.IsLoopback() && s.isLocal(addr)
+		s.routed[addr] = local
+	}
+	return local
+}
+
+// bypassesNodePort reports whether the node itself answered a flow to a NodePort.
+//
+// A held port does that while the rules are missing, and then resets the connection.
+// If the last rule that needs conntrack has gone by then, the kernel does not see
+// the reset. The entry stays for days, and leads the next connection from the same
+// address and port past the rules.
+func (s *state) bypassesNodePort(f flow) bool {
+	if f.backend != f.dst || !s.nodeAddrs[nodeAddrKey(f.dst.Addr())] {
+		return false
+	}
+	serving, live := s.serving[Frontend{Protocol: f.protocol, Port: f.dst.Port()}]
+	return live && !model.Contains(serving, f.backend)
 }
 
 // judge gives one frontend's view of a flow. It may have none.

@@ -1,7 +1,6 @@
 package rules
 
 import (
-	"fmt"
 	"net/netip"
 
 	"golang.org/x/net/bpf"
@@ -30,29 +29,22 @@ func HairpinMatch(family ipfamily.Family) string {
 			bpf.LoadAbsolute{Off: source + size + at, Size: word},
 			bpf.JumpIfX{Cond: bpf.JumpEqual, SkipFalse: 4*wordsLeft + 1}) // To the last instruction.
 	}
-	raw, _ := bpf.Assemble(append(program, bpf.RetConstant{Val: 1}, bpf.RetConstant{Val: 0})) // All of these are valid.
-	code := fmt.Sprint(len(raw))
-	for _, i := range raw {
-		code += fmt.Sprintf(",%d %d %d %d", i.Op, i.Jt, i.Jf, i.K)
-	}
-	return `-m conntrack --ctstate DNAT -m bpf --bytecode "` + code + `" `
+	return "-m conntrack --ctstate DNAT " + bpfMatch(append(program, bpf.RetConstant{Val: 1}, bpf.RetConstant{Val: 0}))
 }
 
-// hairpinRules returns the rules for nat POSTROUTING and for filter FORWARD.
-func hairpinRules(o Options) (postrouting, forwarding []string) {
+// markHairpin returns the rules for nat POSTROUTING.
+func markHairpin(o Options) []string {
 	if o.Lacks.BPF {
-		return nil, nil
+		return nil
 	}
-	match := HairpinMatch(o.Family)
-	// What the node sends to itself gets its reply anyway, and is often another
-	// program's redirect. FORWARD comes too early to see the mark.
-	return []string{"! -o lo " + match + "-j " + markMasq}, []string{match + "-j ACCEPT"}
+	// What the node sends to itself gets its reply anyway, and is often another program's redirect.
+	return []string{"! -o lo " + HairpinMatch(o.Family) + "-j " + markMasq}
 }
 
 // endpointChain is for a kernel without the bpf match. As in kube-proxy, every
 // endpoint then has a chain that looks at the source before it translates.
 func (p picker) endpointChain(e netip.AddrPort) string {
-	name := hairpinPrefix + hash(portID(p.service.Name, p.port.ServicePort) + e.String())[1:]
+	name := hairpinPrefix + p.endpointHash(e)[1:]
 	p.chains[name] = []string{"-s " + host(e.Addr()) + " -j " + markMasq, p.dnat("", e)}
 	return name
 }

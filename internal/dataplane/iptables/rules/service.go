@@ -5,6 +5,8 @@ import (
 	"github.com/sluice/sluice/internal/plan"
 )
 
+const fromNode = "-m addrtype --src-type LOCAL "
+
 // chainSet collects nat chains by name.
 type chainSet map[string][]string
 
@@ -46,22 +48,24 @@ func (chains chainSet) addPort(o Options, v Version, index int) {
 
 // clusterIPMasquerade marks traffic whose replies would not come back through
 // this node. External frontends share the chain, hence the destination.
-func clusterIPMasquerade(o Options, r *model.Resolved) []string {
+func clusterIPMasquerade(o Options, r *model.Resolved) (rules []string) {
 	destination := "-d " + host(r.ClusterIP) + " "
+	if o.MarksNode() {
+		rules = []string{destination + fromNode + "-j " + markMasq}
+	}
 	switch fromPod, _ := o.podMatch(); {
 	case o.MasqueradeAll:
 		return []string{destination + "-j " + markMasq}
 	case fromPod == "":
-		return nil
+		return rules
 	case o.Pods.Interface != "":
-		return []string{destination + "! " + fromPod + "-j " + markMasq}
+		return append(rules, destination+"! "+fromPod+"-j "+markMasq)
 	default:
-		return []string{"! " + fromPod + destination + "-j " + markMasq}
+		return append(rules, "! "+fromPod+destination+"-j "+markMasq)
 	}
 }
 
 func externalChain(o Options, r *model.Resolved, p *model.Port, suffix string) []string {
-	const fromNode = "-m addrtype --src-type LOCAL "
 	toCluster := "-j " + ClusterPrefix + suffix
 	if !r.Service.ExternalLocal {
 		return []string{"-j " + markMasq, toCluster}
@@ -76,11 +80,14 @@ func externalChain(o Options, r *model.Resolved, p *model.Port, suffix string) [
 	if len(p.Local) > 0 {
 		rules = append(rules, "-j "+LocalPrefix+suffix)
 	}
+	if o.SendsAllToCluster(len(p.Local)) {
+		rules = append(rules, toCluster)
+	}
 	return rules
 }
 
 // guarded reports whether only some sources may use the load-balancer addresses.
-func guarded(r *model.Resolved) bool { return len(r.LoadBalancerIPs) > 0 && len(r.SourceRanges) > 0 }
+func guarded(r *model.Resolved) bool { return len(r.LoadBalancerIPs) > 0 && r.RestrictsSources }
 
 // firewallChain passes the allowed sources on. Others stay untranslated, and
 // the filter table drops them.

@@ -1,4 +1,4 @@
-// Package kernel writes, reads and watches nftables tables over netlink.
+// Package kernel writes and reads nftables tables over netlink.
 //
 // github.com/google/nftables encodes the expressions of rules. Its connection is
 // not used: it asks for an acknowledgement and an echo of every message, which
@@ -48,39 +48,59 @@ const (
 type Batch struct {
 	// Changes counts the rules and elements that it adds or deletes.
 	Changes int
+	// Atomic has it cut only if the socket cannot take it whole.
+	Atomic bool
 
 	table    Table
-	pieces   [][]byte
+	pieces   []piece
 	open     encoder // the last piece
+	objects  int     // in that
 	messages uint32
 	err      error
+}
+
+// piece is messages that must be in one transaction.
+type piece struct {
+	data    []byte
+	objects int  // about as many as it makes events
+	last    bool // of its transaction
 }
 
 // NewBatch returns an empty Batch.
 func NewBatch(table Table) *Batch { return &Batch{table: table} }
 
-// Empty reports whether the Batch has no change.
-func (b *Batch) Empty() bool { return b.messages == 0 }
-
 // mayCut marks a place where the table is in a state fit for packets.
 func (b *Batch) mayCut() {
 	if len(b.open) >= pieceSize {
-		b.pieces, b.open = append(b.pieces, slices.Clone(b.open)), b.open[:0]
+		b.endPiece()
 	}
 }
 
-func (b *Batch) all() [][]byte { return append(slices.Clip(b.pieces), b.open) }
-
-func (b *Batch) size() (size int) {
-	for _, piece := range b.all() {
-		size += len(piece)
+// Cut ends a transaction here.
+func (b *Batch) Cut() {
+	if b.endPiece(); len(b.pieces) > 0 {
+		b.pieces[len(b.pieces)-1].last = true
 	}
-	return size
+}
+
+func (b *Batch) endPiece() {
+	if len(b.open) > 0 {
+		b.pieces = append(b.pieces, piece{data: slices.Clone(b.open), objects: b.objects})
+		b.open, b.objects = b.open[:0], 0
+	}
+}
+
+func (b *Batch) all() []piece {
+	if len(b.open) == 0 {
+		return b.pieces
+	}
+	return append(slices.Clip(b.pieces), piece{data: b.open, objects: b.objects})
 }
 
 // message appends a message. In all kinds, the first attribute is the table.
 func (b *Batch) message(operation, flags uint16, attributes func(*encoder)) {
 	b.messages++
+	b.objects++
 	b.open.message(unix.NFNL_SUBSYS_NFTABLES<<8|operation, flags, b.messages, nfnetlink.Protocol(b.table.Family), 0, func() {
 		b.open.name(unix.NFTA_TABLE_NAME, b.table.Name)
 		attributes(&b.open)
@@ -137,6 +157,7 @@ func (b *Batch) SetRules(chain string, rules []ruleset.Rule) {
 		})
 	}
 	b.Changes += len(rules)
+	b.objects += len(rules) // It is taken to have had as many.
 	b.mayCut()
 }
 
@@ -194,6 +215,13 @@ func (b *Batch) AddSet(set *ruleset.Set) {
 			e.uint32(unix.NFTA_SET_DATA_TYPE, shape.dataType)
 			e.uint32(unix.NFTA_SET_DATA_LEN, shape.dataSize)
 		}
+		if set.Counts {
+			const expression = 17 // NFTA_SET_EXPR
+			e.nested(expression, func() { e.name(unix.NFTA_EXPR_NAME, "counter") })
+		}
+		if data := set.UserData(); data != nil {
+			e.bytes(unix.NFTA_SET_USERDATA, string(data))
+		}
 		if shape.capacity > 0 {
 			e.uint32(unix.NFTA_SET_GC_INTERVAL, uint32(gcInterval.Milliseconds()))
 			e.nested(unix.NFTA_SET_DESC, func() { e.uint32(unix.NFTA_SET_DESC_SIZE, shape.capacity) })
@@ -213,7 +241,7 @@ func (b *Batch) FlushSet(name string) {
 	b.message(unix.NFT_MSG_DELSETELEM, 0, func(e *encoder) { e.name(unix.NFTA_SET_ELEM_LIST_SET, name) })
 }
 
-// AddElements adds elements. One that has a verdict also gets a counter.
+// AddElements adds elements.
 func (b *Batch) AddElements(set *ruleset.Set, elements []ruleset.Element) {
 	b.inChunks(set, elements, unix.NFT_MSG_NEWSETELEM)
 }
@@ -241,30 +269,13 @@ func (b *Batch) inChunks(set *ruleset.Set, elements []ruleset.Element, operation
 	}
 }
 
-// Entry is an element that expires.
-type Entry struct {
-	ruleset.Element
-	Left time.Duration
-}
-
-// AddEntries is AddElements for a map whose elements expire.
-func (b *Batch) AddEntries(set *ruleset.Set, entries []Entry) {
-	for chunk := range slices.Chunk(entries, elementsPerMessage) {
-		b.elementList(unix.NFT_MSG_NEWSETELEM, set, len(chunk), func(e *encoder, i int) {
-			e.key(chunk[i].Key)
-			e.value(set, chunk[i].Value)
-			e.bytes(unix.NFTA_SET_ELEM_TIMEOUT, string(binary.BigEndian.AppendUint64(nil, uint64(max(1, chunk[i].Left.Milliseconds())))))
-		})
-		b.mayCut()
-	}
-}
-
 func (b *Batch) elementList(operation uint16, set *ruleset.Set, count int, element func(e *encoder, i int)) {
 	var flags uint16
 	if operation == unix.NFT_MSG_NEWSETELEM {
 		flags = create
 	}
 	b.Changes += count
+	b.objects += count
 	b.message(operation, flags, func(e *encoder) {
 		e.name(unix.NFTA_SET_ELEM_LIST_SET, set.Name)
 		e.nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, func() {

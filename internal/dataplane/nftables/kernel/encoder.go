@@ -3,6 +3,7 @@ package kernel
 import (
 	"encoding/binary"
 	"iter"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -37,6 +38,11 @@ func (e *encoder) name(kind uint16, name string) { e.bytes(kind, name+"\x00") }
 func (e *encoder) uint32(kind uint16, n uint32) {
 	e.header(kind, 4)
 	*e = binary.BigEndian.AppendUint32(*e, n)
+}
+
+func (e *encoder) duration(kind uint16, d time.Duration) {
+	e.header(kind, 8)
+	*e = binary.BigEndian.AppendUint64(*e, uint64(d.Milliseconds()))
 }
 
 func (e *encoder) nested(kind uint16, attributes func()) {
@@ -79,7 +85,6 @@ func (e *encoder) value(set *ruleset.Set, value string) {
 			e.name(unix.NFTA_VERDICT_CHAIN, value)
 		})
 	})
-	e.nested(unix.NFTA_SET_ELEM_EXPR, func() { e.name(unix.NFTA_EXPR_NAME, "counter") })
 }
 
 // verdictGoto is NFT_GOTO, which is negative.
@@ -103,7 +108,6 @@ func messagesOf(data []byte) iter.Seq[message] {
 
 func (m message) kind() uint16                { return native.Uint16(m[4:]) }
 func (m message) sequence() uint32            { return native.Uint32(m[8:]) }
-func (m message) protocol() uint8             { return m[unix.NLMSG_HDRLEN] }
 func (m message) attributes() nfnetlink.Attrs { return nfnetlink.Attrs(m[unix.NLMSG_HDRLEN+4:]) }
 
 // The kinds of object.

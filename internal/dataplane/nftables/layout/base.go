@@ -21,6 +21,16 @@ const (
 	hairpin         = ownPrefix + "hairpin"
 )
 
+// The priorities of the nat chains, just ahead of those of iptables: of two chains
+// at one priority, the one that was registered later runs first.
+//
+// kube-proxy fails on a chain that has one of its names and another priority. So
+// these chains have names of our own, which it empties in its first transaction.
+const (
+	destinationNAT = -100 - 1
+	sourceNAT      = 100 - 1
+)
+
 // base returns the Part that depends on no Service.
 func (l *Layout) base(n *plan.Node) Part {
 	chain := func(name string, rules ...ruleset.Rule) ruleset.Chain {
@@ -38,32 +48,35 @@ func (l *Layout) base(n *plan.Node) Part {
 		input = append(input, ruleset.Join(ruleset.Within(l.ip.Destination, ruleset.Is, loopback(n.Family)),
 			ruleset.Within(l.ip.Source, ruleset.IsNot, loopback(n.Family)), ruleset.Unanswered, ruleset.Unchanged, ruleset.Drop))
 	}
-	guard := []ruleset.Rule{ruleset.Join(ruleset.In(l.clusterIPs.Key, ruleset.Is, &l.clusterIPs.Set), ruleset.Goto(rejectChain))}
-	for _, cidr := range n.ServiceCIDRs {
-		guard = append(guard, ruleset.Join(ruleset.Within(l.ip.Destination, ruleset.Is, cidr), ruleset.Drop))
+	sets := []*Set{
+		l.addresses.dispatch, l.addresses.refusals, l.nodePorts.dispatch, l.nodePorts.refusals,
+		l.addresses.counters, l.nodePorts.counters, l.clusterIPs, l.nodePortIPs, l.sameDigit,
+	}
+	if n.MakesAddressesLocal() {
+		input, sets = append(input, check(clusterIPsCheck)), append(sets, l.healthChecks)
 	}
 	return Part{
 		Chains: []ruleset.Chain{
 			// The kernel limits the rate of ICMP errors, so most of a burst of connects would time out.
 			chain(rejectChain, ruleset.ResetTCP, l.ip.Reject()),
 			chain(serviceCheck, ruleset.Dispatch(&l.addresses.refusals.Set)),
-			chain(nodePortCheck, ruleset.Join(l.toNodePortAddress(n), ruleset.Dispatch(&l.nodePorts.refusals.Set))),
-			chain(clusterIPsCheck, guard...),
-			chain(services, ruleset.Dispatch(&l.addresses.dispatch.Set), ruleset.Join(l.toNodePortAddress(n), ruleset.Dispatch(&l.nodePorts.dispatch.Set))),
+			chain(nodePortCheck, ruleset.Join(l.toStoppedNodePort(n), ruleset.Dispatch(&l.nodePorts.refusals.Set))),
+			chain(clusterIPsCheck, l.guardRules(n)...),
+			chain(services, l.addresses.lookUp(), ruleset.Join(l.toNodePortAddress(n), l.nodePorts.lookUp())),
 			{Name: hairpin, Rules: func() []ruleset.Rule { return l.hairpinRules(n) }},
 			chain(masquerading,
 				ruleset.Join(ruleset.Translated, ruleset.Leaving, ruleset.Jump(hairpin)),
 				ruleset.Join(ruleset.Unmarked(masqueradeBit(n)), ruleset.Return),
 				// The mark goes, or an encapsulated packet would be masqueraded again.
 				ruleset.FlipMark(masqueradeBit(n)), ruleset.Masquerade),
-			hooked("nat-postrouting", "nat", unix.NF_INET_POST_ROUTING, 100, ruleset.Jump(masquerading)),
-			hooked("nat-prerouting", "nat", unix.NF_INET_PRE_ROUTING, -100, ruleset.Jump(services)),
-			hooked("nat-output", "nat", unix.NF_INET_LOCAL_OUT, -100, ruleset.Jump(services)),
+			hooked(ownPrefix+"nat-postrouting", "nat", unix.NF_INET_POST_ROUTING, sourceNAT, ruleset.Jump(masquerading)),
+			hooked(ownPrefix+"nat-prerouting", "nat", unix.NF_INET_PRE_ROUTING, destinationNAT, ruleset.Jump(services)),
+			hooked(ownPrefix+"nat-output", "nat", unix.NF_INET_LOCAL_OUT, destinationNAT, ruleset.Jump(services)),
 			hooked("filter-input", "filter", unix.NF_INET_LOCAL_IN, 0, input...),
 			hooked("filter-forward", "filter", unix.NF_INET_FORWARD, 0, check(serviceCheck), check(clusterIPsCheck)),
 			hooked("filter-output", "filter", unix.NF_INET_LOCAL_OUT, 0, check(serviceCheck), check(clusterIPsCheck)),
 		},
-		Sets: []*Set{l.addresses.dispatch, l.addresses.refusals, l.nodePorts.dispatch, l.nodePorts.refusals, l.clusterIPs, l.nodePortIPs, l.sameDigit},
+		Sets: sets,
 		Elements: func(set *Set, yield func(ruleset.Element)) {
 			switch {
 			case set == l.sameDigit:
@@ -77,6 +90,33 @@ func (l *Layout) base(n *plan.Node) Part {
 	}
 }
 
+// guardRules stop the connections to guarded addresses that no frontend has taken.
+func (l *Layout) guardRules(n *plan.Node) (rules []ruleset.Rule) {
+	if n.MakesAddressesLocal() {
+		// A flow that IPVS carries during a drain is new for as long as it has no answer.
+		rules = append(rules, ruleset.Join(ruleset.Confirmed, ruleset.Return),
+			ruleset.Join(ruleset.In(l.healthChecks.Key, ruleset.Is, &l.healthChecks.Set), ruleset.Return))
+	}
+	guarded := ruleset.In(l.clusterIPs.Key, ruleset.Is, &l.clusterIPs.Set)
+	rules = append(rules, ruleset.Join(guarded, ruleset.Goto(rejectChain)))
+	for _, cidr := range n.ServiceCIDRs {
+		rules = append(rules, ruleset.Join(ruleset.Within(l.ip.Destination, ruleset.Is, cidr), ruleset.Drop))
+	}
+	return rules
+}
+
+// healthCheck returns the Part of a health-check port, which answers on guarded addresses too.
+func (l *Layout) healthCheck(n *plan.Node, f plan.Frontend) Part {
+	if !n.MakesAddressesLocal() {
+		return Part{}
+	}
+	key := ruleset.Bytes{}.Protocol(uint8(f.Protocol)).Port(f.Port)
+	return Part{
+		Sets:     []*Set{l.healthChecks},
+		Elements: func(_ *Set, yield func(ruleset.Element)) { yield(ruleset.Element{Key: string(key)}) },
+	}
+}
+
 func masqueradeBit(n *plan.Node) uint32 { return 1 << n.MasqueradeBit }
 
 func loopback(family ipfamily.Family) netip.Prefix {
@@ -84,6 +124,14 @@ func loopback(family ipfamily.Family) netip.Prefix {
 		return netip.PrefixFrom(netip.IPv6Loopback(), 128)
 	}
 	return netip.MustParsePrefix("127.0.0.0/8")
+}
+
+// toStoppedNodePort matches the addresses on which a NodePort without endpoints is refused or dropped.
+func (l *Layout) toStoppedNodePort(n *plan.Node) ruleset.Rule {
+	if n.StopsNodePortsAnywhere {
+		return ruleset.ToNode
+	}
+	return l.toNodePortAddress(n)
 }
 
 func (l *Layout) toNodePortAddress(n *plan.Node) ruleset.Rule {

@@ -1,10 +1,12 @@
 package layout
 
 import (
+	"crypto/sha256"
 	"fmt"
 	"hash/crc32"
 	"iter"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
@@ -20,16 +22,21 @@ type route struct {
 	frontend plan.Frontend
 	claim    plan.Claim
 
-	sets  *frontendSets
-	shard shard
-	key   string
+	// owner is the frontend, of all of the port's, whose Part has the elements of the
+	// port's lists, and after which the port's chains are named.
+	owner plan.Frontend
+
+	sets *frontendSets
+	key  string
+	hash uint32 // of the key
 	// The frontend's element is in top, and has this verdict.
 	top     *Set
 	verdict string
-	// gates are the chains ahead of the pickers, in the packet's order.
-	gates   []ruleset.Chain
-	pickers []*picker
-	// guards says that this frontend, of all at its ClusterIP, has the element for that address.
+	// gates are the chains ahead of the lists, in the packet's order.
+	gates []ruleset.Chain
+	// lists are those that the frontend leads to, and held those whose elements it has.
+	lists, held []*list
+	// guards says that this frontend, of all at a guarded address, has the element for that address.
 	guards bool
 }
 
@@ -38,6 +45,9 @@ type route struct {
 func (l *Layout) Part(p *plan.Plan, f plan.Frontend) Part {
 	if f == (plan.Frontend{}) {
 		return l.base(&p.Node)
+	}
+	if _, served := p.Winner(f); served && f.HealthCheck {
+		return l.healthCheck(&p.Node, f)
 	}
 	if r := l.route(p, f); r != nil {
 		return r.Part
@@ -53,22 +63,25 @@ func (l *Layout) Parts(p *plan.Plan) iter.Seq2[plan.Frontend, Part] {
 		}
 		var guarded netip.Addr
 		for f, claim := range p.Frontends() {
-			guards := claim.Kind == plan.ClusterIP && f.Addr != guarded
+			guards := p.Node.Guards(f.Addr, claim.Kind) && f.Addr != guarded
 			if guards {
 				guarded = f.Addr
 			}
-			if claim.Kind != plan.HealthCheck && !yield(f, l.newRoute(&p.Node, f, claim, guards).Part) {
+			if f.HealthCheck && !yield(f, l.healthCheck(&p.Node, f)) {
+				return
+			}
+			if claim.Kind != plan.HealthCheck && !yield(f, l.newRoute(p, f, claim, guards).Part) {
 				return
 			}
 		}
 	}
 }
 
-// firstAtClusterIP returns the frontend that has the element for a ClusterIP.
-func firstAtClusterIP(p *plan.Plan, addr netip.Addr) (plan.Frontend, bool) {
+// firstGuarding returns the frontend that has the element for a guarded address.
+func firstGuarding(p *plan.Plan, addr netip.Addr) (plan.Frontend, bool) {
 	if addr.IsValid() {
 		for f, claim := range p.FrontendsAt(addr) {
-			if claim.Kind == plan.ClusterIP {
+			if p.Node.Guards(addr, claim.Kind) {
 				return f, true
 			}
 		}
@@ -77,15 +90,20 @@ func firstAtClusterIP(p *plan.Plan, addr netip.Addr) (plan.Frontend, bool) {
 }
 
 // Affected returns the frontends whose Parts may differ between two plans, given
-// those whose claims do. The element for a ClusterIP may pass to another port.
+// those whose claims do. The element for a guarded address may pass to another port.
 func Affected(touched []plan.Frontend, plans ...*plan.Plan) map[plan.Frontend]bool {
 	affected := make(map[plan.Frontend]bool, len(touched))
 	for _, f := range touched {
 		affected[f] = true
 		for _, p := range plans {
-			if first, ok := firstAtClusterIP(p, f.Addr); ok {
+			if first, ok := firstGuarding(p, f.Addr); ok {
 				affected[first] = true
 			}
+		}
+	}
+	for r := range contestants(touched, plans) {
+		for f := range plan.Claims(r) {
+			affected[f] = true
 		}
 	}
 	return affected
@@ -96,8 +114,8 @@ func (l *Layout) route(p *plan.Plan, f plan.Frontend) *route {
 	if !ok || claim.Kind == plan.HealthCheck {
 		return nil
 	}
-	first, _ := firstAtClusterIP(p, f.Addr)
-	return l.newRoute(&p.Node, f, claim, first == f)
+	first, _ := firstGuarding(p, f.Addr)
+	return l.newRoute(p, f, claim, first == f)
 }
 
 // locate returns the sets for a frontend, and its key in them.
@@ -110,39 +128,40 @@ func (l *Layout) locate(f plan.Frontend) (*frontendSets, ruleset.Bytes) {
 }
 
 // newRoute follows plan.Verdict.
-func (l *Layout) newRoute(n *plan.Node, f plan.Frontend, claim plan.Claim, guards bool) *route {
-	guards = guards && n.GuardsClusterIPs()
+func (l *Layout) newRoute(p *plan.Plan, f plan.Frontend, claim plan.Claim, guards bool) *route {
+	n := &p.Node
 	sets, key := l.locate(f)
 	r := &route{
 		layout: l, node: n, frontend: f, claim: claim, guards: guards,
-		sets: sets, shard: sets.shards[crc32.ChecksumIEEE(key)%uint32(len(sets.shards))], key: string(key), top: sets.dispatch,
+		sets: sets, owner: ownerOf(p, f, claim), key: string(key), hash: crc32.ChecksumIEEE(key), top: sets.dispatch,
 	}
-	switch port := claim.Port; {
-	case len(port.Cluster) == 0:
+	switch {
+	case len(claim.Port.Cluster) == 0:
 		r.top, r.verdict = sets.refusals, rejectChain
 	case claim.Kind == plan.ClusterIP && !claim.LocalPolicy():
-		r.verdict = r.pick("cluster-ip", mainList, port.Cluster, r.markAllButPods)
+		r.verdict = r.pick("cluster-ip", clusterScope, r.markAllButPods)
 	case claim.Kind == plan.ClusterIP:
-		r.verdict = r.pick("cluster-ip", mainList, port.Local, r.markAllButPods)
+		r.verdict = r.pick("cluster-ip", localScope, r.markAllButPods)
 	case !claim.LocalPolicy():
-		r.verdict = r.pick("external", mainList, port.Cluster, r.markAll)
+		r.verdict = r.pick("external", clusterScope, r.markAll)
 	default:
 		r.splitByClient()
 	}
 	if claim.Restricted() && r.top == sets.dispatch {
 		r.restrict()
 	}
-	r.Sets, r.Elements = append(r.Sets, r.top), r.elements
+	r.holdLists()
+	r.Sets, r.Elements = append(r.Sets, r.top, sets.counters), r.elements
 	if guards {
 		r.Sets = append(r.Sets, l.clusterIPs)
 	}
 	return r
 }
 
-// ownName names a chain that only this frontend uses. No text from the API
+// ownName names a chain that only this port uses. No text from the API
 // gets into a name.
 func (r *route) ownName(role string) string {
-	f, where := r.frontend, "nodeport"
+	f, where := r.owner, "nodeport"
 	if f.Addr.IsValid() {
 		where = strings.ReplaceAll(f.Addr.String(), ":", "_")
 	}
@@ -157,14 +176,17 @@ func (r *route) gate(role string, rules func() []ruleset.Rule) {
 
 func (r *route) markAll() []ruleset.Rule { return []ruleset.Rule{ruleset.Mark(masqueradeBit(r.node))} }
 
-func (r *route) markAllButPods() []ruleset.Rule {
+func (r *route) markAllButPods() (rules []ruleset.Rule) {
+	if r.node.MarksNode() {
+		rules = []ruleset.Rule{ruleset.Join(ruleset.FromNode, ruleset.Mark(masqueradeBit(r.node)))}
+	}
 	switch {
 	case r.node.MasqueradeAll:
 		return r.markAll()
 	case r.node.Pods.CanTell():
-		return []ruleset.Rule{ruleset.Join(r.fromPod(ruleset.IsNot), ruleset.Mark(masqueradeBit(r.node)))}
+		return append(rules, ruleset.Join(r.fromPod(ruleset.IsNot), ruleset.Mark(masqueradeBit(r.node))))
 	}
-	return nil
+	return rules
 }
 
 func (r *route) fromPod(op ruleset.Op) ruleset.Rule {
@@ -180,13 +202,16 @@ func (r *route) fromPod(op ruleset.Op) ruleset.Rule {
 
 // splitByClient is the Local external policy, which does not hold for pods and the node.
 func (r *route) splitByClient() {
-	cluster := ruleset.Goto(r.pick("cluster", mainList, r.claim.Port.Cluster, nil))
-	local := r.pick("local", localList, r.claim.Port.Local, nil)
+	cluster := ruleset.Goto(r.pick("cluster", clusterScope, nil))
+	local := r.pick("local", localScope, nil)
 	r.gate("policy", func() (rules []ruleset.Rule) {
 		if r.node.Pods.CanTell() {
 			rules = append(rules, ruleset.Join(r.fromPod(ruleset.Is), cluster))
 		}
 		rules = append(rules, ruleset.Join(ruleset.FromNode, ruleset.Mark(masqueradeBit(r.node)), cluster))
+		if r.node.SendsAllToCluster(len(r.claim.Port.Local)) {
+			return append(rules, cluster)
+		}
 		if local == ruleset.Dropped {
 			return append(rules, ruleset.Drop)
 		}
@@ -194,25 +219,32 @@ func (r *route) splitByClient() {
 	})
 }
 
+// restrict puts the Service's source ranges, which all of its ports share, ahead of the route.
 func (r *route) restrict() {
-	next := r.verdict
-	r.gate("sources", func() (rules []ruleset.Rule) {
+	sum := sha256.Sum256([]byte(r.claim.Service.Name.String()))
+	name := fmt.Sprintf("%sranges/%x", ownPrefix, sum[:12])
+	ranges := ruleset.Chain{Name: name, Rules: func() (rules []ruleset.Rule) {
 		for _, allowed := range r.node.AllowedSources(r.claim.Resolved) {
-			rules = append(rules, ruleset.Join(ruleset.Within(r.layout.ip.Source, ruleset.Is, allowed), ruleset.Goto(next)))
+			rules = append(rules, ruleset.Join(ruleset.Within(r.layout.ip.Source, ruleset.Is, allowed), ruleset.Return))
 		}
 		return append(rules, ruleset.Drop)
-	})
+	}}
+	r.Chains, r.gates = append(r.Chains, ranges), slices.Insert(r.gates, 0, ranges)
+	next := r.verdict
+	r.gate("sources", func() []ruleset.Rule { return []ruleset.Rule{ruleset.Jump(ranges.Name), ruleset.Goto(next)} })
 }
 
 func (r *route) elements(set *Set, yield func(ruleset.Element)) {
 	switch set {
 	case r.top:
 		yield(ruleset.Element{Key: r.key, Value: r.verdict})
+	case r.sets.counters:
+		yield(ruleset.Element{Key: r.key})
 	case r.layout.clusterIPs:
 		yield(ruleset.Element{Key: string(ruleset.Bytes{}.Addr(r.frontend.Addr))})
 	default:
-		for _, p := range r.pickers {
-			p.elements(set, yield)
+		for _, l := range r.held {
+			l.elements(set, yield)
 		}
 	}
 }
