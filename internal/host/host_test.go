@@ -1,4 +1,4 @@
-package host
+package host_test
 
 import (
 	"net"
@@ -6,7 +6,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sluice/sluice/internal/dataplane/iptables/extensions"
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/host/nstest"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
@@ -35,7 +37,7 @@ func addChain(t *testing.T, program, table, chain string) {
 func TestTheKubeletsHintPicksTheBackend(t *testing.T) {
 	expect := func(want iptrestore.Backend, wantHinted bool) {
 		t.Helper()
-		if got, hinted, err := DetectBackend(t.Context()); got != want || hinted != wantHinted || err != nil {
+		if got, hinted, err := host.DetectBackend(t.Context()); got != want || hinted != wantHinted || err != nil {
 			t.Errorf("got %s, hinted=%t, %v; want %s, hinted=%t", got, hinted, err, want, wantHinted)
 		}
 	}
@@ -51,12 +53,12 @@ func TestCountedPackets(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if counts, err := StartAccounting(t.Context(), kernel); !counts {
+	if counts, err := extensions.StartAccounting(t.Context(), kernel); !counts {
 		t.Fatal("this test needs a kernel with the nfacct match: ", err)
 	}
 	rule := " OUTPUT -p udp -m nfacct --nfacct-name " + rules.LocalhostCounter
 	change(t, "iptables-nft -A"+rule, "iptables-nft -D"+rule)
-	before, err := CountedPackets()
+	before, err := host.CountedPackets()
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -68,7 +70,7 @@ func TestCountedPackets(t *testing.T) {
 	if _, err := conn.Write([]byte("x")); err != nil {
 		t.Fatal(err)
 	}
-	after, err := CountedPackets()
+	after, err := host.CountedPackets()
 	if got := after[rules.LocalhostCounter] - before[rules.LocalhostCounter]; got != 1 || err != nil {
 		t.Errorf("counted %d packets, %v; want 1", got, err)
 	}

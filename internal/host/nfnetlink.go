@@ -18,8 +18,8 @@ const (
 	acctPackets = 2
 )
 
-// ensureCounter creates an nfacct object, unless it exists.
-func ensureCounter(name string) error {
+// EnsureCounter creates an nfacct object, unless it exists.
+func EnsureCounter(name string) error {
 	_, err := nfnetlink.Execute(nfnetlink.Request(unix.NFNL_SUBSYS_ACCT, acctNew, unix.AF_UNSPEC, netlink.Create|netlink.Acknowledge, nfnetlink.String(acctName, name)))
 	if errors.Is(err, unix.EBUSY) || errors.Is(err, unix.EEXIST) {
 		return nil

@@ -9,8 +9,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/version"
 
+	"github.com/sluice/sluice/internal/dataplane/iptables/extensions"
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
-	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
@@ -84,7 +84,7 @@ func checkMatches(ctx context.Context, e *exam) (Outcome, error) {
 		if err != nil {
 			return Outcome{}, err
 		}
-		_, degraded, err := host.Features(ctx, kernel)
+		_, degraded, err := extensions.Probe(ctx, kernel)
 		if errors.Is(err, iptrestore.ErrUnsupported) {
 			return Outcome{Result: Fail, Finding: fmt.Sprintf("For %s, %v", family.name, err), Consequence: "Sluice cannot write this family's rules.", Fix: fix}, nil
 		}

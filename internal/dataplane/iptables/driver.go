@@ -11,9 +11,9 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/dataplane"
+	"github.com/sluice/sluice/internal/dataplane/iptables/extensions"
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/dataplane/quarantine"
-	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/host/ipset"
 	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/internal/plan"
@@ -56,14 +56,14 @@ func (d *Driver) Open(ctx context.Context, config dataplane.Config) (dataplane.P
 		quarantined: quarantine.Records{},
 	}
 	o := &p.options
-	if o.Lacks, p.features.Degraded, err = host.Features(ctx, kernel); err != nil {
+	if o.Lacks, p.features.Degraded, err = extensions.Probe(ctx, kernel); err != nil {
 		return nil, err
 	}
-	hasMangle, err := host.Has(ctx, kernel, rules.Mangle) // It would hold only an empty canary chain.
+	hasMangle, err := extensions.Has(ctx, kernel, rules.Mangle) // It would hold only an empty canary chain.
 	if err != nil {
 		return nil, err
 	}
-	if o.Accounting, err = host.StartAccounting(ctx, kernel); err != nil {
+	if o.Accounting, err = extensions.StartAccounting(ctx, kernel); err != nil {
 		return nil, err
 	}
 	o.Lacks.Mangle, o.ClientSets = !hasMangle, !o.Lacks.IPSet

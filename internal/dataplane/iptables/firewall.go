@@ -9,8 +9,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
+	"github.com/sluice/sluice/internal/dataplane/iptables/extensions"
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
-	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
@@ -116,7 +116,7 @@ func (f *Firewall) open(ctx context.Context, p *plan.Plan) (all []plan.Frontend,
 		return nil, err
 	}
 	o := rules.Options{Policy: p.Node.Policy, Liberal: conntrackIsLiberal()}
-	if o.Lacks, _, err = host.Features(ctx, kernel); err != nil {
+	if o.Lacks, _, err = extensions.Probe(ctx, kernel); err != nil {
 		return nil, err
 	}
 	f.rules = rules.NewFirewall(o)

@@ -1,4 +1,5 @@
-package host
+// Package extensions finds out which matches and targets of iptables the kernel has.
+package extensions
 
 import (
 	"context"
@@ -8,6 +9,7 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/host/ipset"
 	"github.com/sluice/sluice/internal/host/nfnetlink"
 	"github.com/sluice/sluice/pkg/ipfamily"
@@ -31,12 +33,18 @@ func features(family ipfamily.Family) []feature {
 		{name: "DNAT", rule: "-p tcp -m tcp --dport 1 -j DNAT --to-destination :1"},
 		{name: "MASQUERADE", rule: "-j MASQUERADE"},
 		{name: "REJECT", rule: "-p tcp -j REJECT --reject-with tcp-reset"},
-		{"recent", "-m recent --set --name probe", func(l *rules.Lacks) { l.Recent = true }, "Services work without ClientIP affinity"},
-		{"statistic", "-m statistic --mode random --probability 0.5", func(l *rules.Lacks) { l.Statistic = true }, "each Service port uses only one of its endpoints"},
-		{"comment", "-m comment --comment probe", func(l *rules.Lacks) { l.Comment = true }, "rules carry no Service names"},
-		{"random-fully", "-j MASQUERADE --random-fully", func(l *rules.Lacks) { l.RandomFully = true }, "masqueraded connections that start together may collide on a source port"},
-		{"bpf", rules.HairpinMatch(family), func(l *rules.Lacks) { l.BPF = true }, "each endpoint needs a chain of its own, which makes writes slower, and IPv6 has no source-hash"},
-		{"multiport", "-p tcp -m multiport --dports 1:2", func(l *rules.Lacks) { l.Multiport = true }, "a new connection passes the rules of all ports of its address in turn"},
+		{"recent", "-m recent --set --name probe", func(l *rules.Lacks) { l.Recent = true },
+			"Services work without ClientIP affinity"},
+		{"statistic", "-m statistic --mode random --probability 0.5", func(l *rules.Lacks) { l.Statistic = true },
+			"each Service port uses only one of its endpoints"},
+		{"comment", "-m comment --comment probe", func(l *rules.Lacks) { l.Comment = true },
+			"rules carry no Service names"},
+		{"random-fully", "-j MASQUERADE --random-fully", func(l *rules.Lacks) { l.RandomFully = true },
+			"masqueraded connections that start together may collide on a source port"},
+		{"bpf", rules.HairpinMatch(family), func(l *rules.Lacks) { l.BPF = true },
+			"each endpoint needs a chain of its own, which makes writes slower, and IPv6 has no source-hash"},
+		{"multiport", "-p tcp -m multiport --dports 1:2", func(l *rules.Lacks) { l.Multiport = true },
+			"a new connection passes the rules of all ports of its address in turn"},
 	}
 	if family == ipfamily.IPv4 {
 		all = append(all, feature{
@@ -48,13 +56,13 @@ func features(family ipfamily.Family) []feature {
 	return all
 }
 
-// Features probes the matches and targets that the rules use. It returns what
+// Probe tries the matches and targets that the rules use. It returns what
 // they must do without, or an error if a feature is missing that they need.
 //
 // It commits nothing and takes no lock, but on legacy it makes the kernel
 // create an empty filter table if there is none. That table is also the one
 // asked about nat's targets: a legacy test reads the table, and nat may be huge.
-func Features(ctx context.Context, kernel *iptrestore.Kernel) (rules.Lacks, []report.Degradation, error) {
+func Probe(ctx context.Context, kernel *iptrestore.Kernel) (rules.Lacks, []report.Degradation, error) {
 	var lacks rules.Lacks
 	var degraded []report.Degradation
 	features := features(kernel.Family())
@@ -63,7 +71,8 @@ func Features(ctx context.Context, kernel *iptrestore.Kernel) (rules.Lacks, []re
 		all[i] = f.rule
 	}
 	degrade := func(name, consequence string) {
-		degraded = append(degraded, report.Degradation{Family: string(kernel.Family()), Feature: name, Consequence: consequence})
+		degraded = append(degraded,
+			report.Degradation{Family: string(kernel.Family()), Feature: name, Consequence: consequence})
 	}
 	switch err := kernel.Supports(ctx, rules.Filter, all...); {
 	case err == nil:
@@ -87,7 +96,8 @@ func Features(ctx context.Context, kernel *iptrestore.Kernel) (rules.Lacks, []re
 	if err != nil {
 		return lacks, degraded, fmt.Errorf("look for ipset: %w", err)
 	}
-	if lacks.IPSet = !hasSets; lacks.IPSet {
+	lacks.IPSet = !hasSets
+	if lacks.IPSet {
 		degrade("set", "ClientIP affinity holds only about 100 clients of each endpoint")
 	}
 	return lacks, degraded, nil
@@ -128,7 +138,7 @@ func hasIPSets(ctx context.Context, kernel *iptrestore.Kernel) (bool, error) {
 // needs, and reports whether the kernel can count in them.
 func StartAccounting(ctx context.Context, kernel *iptrestore.Kernel) (bool, error) {
 	for _, name := range []string{rules.InvalidCounter, rules.LocalhostCounter} {
-		if err := ensureCounter(name); nfnetlink.Absent(err) || errors.Is(err, fs.ErrPermission) {
+		if err := host.EnsureCounter(name); nfnetlink.Absent(err) || errors.Is(err, fs.ErrPermission) {
 			return false, nil
 		} else if err != nil {
 			return false, fmt.Errorf("create the nfacct object %s: %w", name, err)
