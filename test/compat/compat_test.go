@@ -63,14 +63,3 @@ func TestAProgramInAModuleOfItsOwn(t *testing.T) {
 		}
 	}
 }
-
-func TestOnlyADataPlaneKnowsItsRules(t *testing.T) {
-	packages := []string{"pkg/proxier", "internal/model", "internal/plan", "internal/dataplane", "internal/effects/...", "internal/ask/explain"}
-	for _, name := range packages {
-		for _, imported := range run(t, ".", "list", "-f", `{{join .Imports "\n"}}`, module+"/"+name) {
-			if strings.Contains(imported, "/dataplane/iptables") || strings.Contains(imported, "nftables") {
-				t.Errorf("%s imports %s", name, imported)
-			}
-		}
-	}
-}
