@@ -1,6 +1,6 @@
-// Package dataplane is the interface between the sync loop and the mechanisms
-// that put a plan into the kernel. The loop knows no rule and no backend; a data
-// plane knows no API server and no socket.
+// Package dataplane is the interface between the reconciler and the mechanisms
+// that put a plan into the kernel. The reconciler knows no rule and no backend; a
+// data plane knows no API server, no socket and no schedule.
 package dataplane
 
 import (
@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/report"
@@ -21,52 +22,65 @@ type Driver interface {
 	Name() string
 	// Backend is "nft" or "legacy" for iptables, and "nftables" for nftables.
 	Backend() string
-	// Open checks that the kernel can carry a family. It changes no rule.
-	Open(ctx context.Context, config Config) (Plane, error)
+	// Open checks that the kernel can carry a family. It changes no rule. policy
+	// has the fields that come from the settings, and never change.
+	Open(ctx context.Context, policy plan.Policy) (Plane, error)
 	// Preview renders a plan for an empty kernel that has every feature. It
 	// needs no privileges.
 	Preview(p *plan.Plan) Preview
 }
 
-// Config is what a Plane is opened with.
-type Config struct {
-	// Policy has the fields that come from the settings, and never change: all but Pods and NodeIP.
-	Policy plan.Policy
-	// SyncPeriod is the least time between full comparisons with the kernel.
-	SyncPeriod time.Duration
-	// MinSyncPeriod is the least gap between writes. Repairs, and writes that
-	// take an endpoint out, do not wait for it.
-	MinSyncPeriod time.Duration
-	// Queue is where the Plane takes its work from.
-	Queue Queue
-	// OnLock is called while a write waits for a lock, with the time until the
-	// next call, and with nil once the wait is over.
-	OnLock func(wait *report.Lock, next time.Duration)
-}
-
-// Plane keeps one IP family's rules in the kernel. Only that family's loop calls it.
+// Plane puts one IP family's plans into the kernel. It does what it is told and
+// calls nobody: when to write, and what to do about a failure, is for package
+// reconciler to decide. It is not safe for concurrent use.
 type Plane interface {
 	// Features says what Open found.
 	Features() Features
-	// Adopt reads the rules that an earlier proxy left, before the first Write.
-	Adopt(ctx context.Context) (Adopted, error)
-	// Due says when Write should be called next, or false if there is no work.
-	Due(now time.Time) (time.Time, bool)
-	// Write makes at most one change to the kernel. It takes work from the Queue
-	// only once it may write, so that a write always has the newest state.
-	Write(ctx context.Context) Result
-	// Check is called about once a second, and must be quick. It returns what
-	// other programs have done to the rules, each as a short phrase such as "the
-	// nat table was flushed"; the next Write repairs that. suspicious says that
-	// a packet got past the rules, and asks for a closer look.
-	Check(ctx context.Context, suspicious bool) ([]string, error)
-	// Findings receives when Check has news that should not wait a second. It may be nil.
-	Findings() <-chan struct{}
+	// Read returns what the kernel's rules do: at the start all that an earlier
+	// proxy left, and after a failed Apply at least what that may have written.
+	Read(ctx context.Context) (Adopted, error)
+
+	// Lock waits until the Plane may write. If another program keeps it from that
+	// for longer than patience, it returns a *Busy. Apply, Try and Collect come
+	// between Lock and Unlock, which says what they cost.
+	Lock(ctx context.Context, patience time.Duration) error
+	Unlock() Cost
+	// Apply makes the kernel follow a plan, and repairs what Check has found.
+	// After an error any part of it may have been written.
+	Apply(ctx context.Context, change Change) (Applied, error)
+	// Try asks the kernel whether it would take these Services' rules, and changes
+	// what happens to no packet. Without Services it tries rules that are surely right.
+	Try(ctx context.Context, node plan.Node, services []*model.Resolved) error
+	// Collect deletes some of what is no longer used.
+	Collect(ctx context.Context) error
+	// GarbageAt says from when on Collect has work, or false if it has none.
+	GarbageAt() (time.Time, bool)
+	// Withdrawn returns a Service less the endpoints that it lacks in next, if a
+	// withdrawal can take those out, and otherwise nil. See Features.CheapDeletes.
+	Withdrawn(name model.Name, next *model.Resolved) *model.Resolved
+
+	// Check looks for a flush, and must be quick. With compare it instead begins a
+	// full comparison with the kernel, or carries that on for a moment.
+	Check(ctx context.Context, compare bool) (Findings, error)
+	// Ready receives when Check should be called again without waiting a second.
+	Ready() <-chan struct{}
 	// Close frees what Open took. The rules stay.
 	Close()
 }
 
-// RewrittenByKubeProxy is a phrase of its own from Check, if the rules that it
+// Findings is what a Plane knows of other programs' changes to its rules.
+type Findings struct {
+	// Drift is what was found since the last Check, each as a short phrase such as
+	// "the nat table was flushed".
+	Drift []string
+	// An edit that only a full comparison can find may be possible, or even likely.
+	Possible, Likely bool
+	// Comparing says that one is under way, and Cost is the CPU time of the last.
+	Comparing bool
+	Cost      time.Duration
+}
+
+// RewrittenByKubeProxy is a phrase of its own in Drift, if the rules that it
 // found in place of the Plane's are kube-proxy's.
 const RewrittenByKubeProxy = "kube-proxy wrote its own rules"
 
@@ -75,6 +89,12 @@ type Features struct {
 	Degraded []report.Degradation
 	// Accounting says that the rules count packets in kube-proxy's nfacct objects.
 	Accounting bool
+	// AffinityByHash says that Services must come with model.SourceHash in place of their affinity.
+	AffinityByHash bool
+	// Writes is the share of the time that writes may take. Both families may have the same.
+	Writes *budget.Budget
+	// CheapDeletes says that a write which only deletes costs far less than any other.
+	CheapDeletes bool
 }
 
 // Adopted is what the kernel's rules did before the first write.
@@ -105,92 +125,32 @@ func (a Adopted) Served(r *model.Resolved) *model.Resolved {
 	return r.Restrict(func(port model.ServicePort, e netip.AddrPort) bool { return model.Contains(ports[port], e) })
 }
 
-// Queue has the changes that wait for a Plane.
-type Queue interface {
-	// Backlog says what waits.
-	Backlog() Backlog
-	// Peek returns the Services that changed since the last Peek or Take. They
-	// stay in the queue.
-	Peek() []Service
-	// Take empties the queue. What it returns counts as pending until the next Commit.
-	Take() Change
-	// Current returns a Service as it is wanted now, queued or not, or nil.
-	Current(name model.Name) *model.Resolved
-	// Leaving names the frontends whose rules the write under way removes.
-	Leaving(frontends []plan.Frontend)
-}
-
-// Backlog says what is in a Queue. It is empty until the first complete lists.
-type Backlog struct {
-	Services bool // some Services have changed
-	Unseen   bool // and Peek has not returned them all
-	Node     bool // the node's configuration may have changed
-}
-
-// Empty reports whether Take would return nothing new.
-func (b Backlog) Empty() bool { return !b.Services && !b.Node }
-
-// Service is a Service as it is wanted. Resolved is nil if it is gone.
-type Service struct {
-	Name     model.Name
-	Resolved *model.Resolved
-}
-
-// Change is the work of one write.
+// Change is a plan, with what may differ from the last one that was applied.
 type Change struct {
-	Node     plan.Node
-	Services []Service
-	// Full says that Services has every Service, as it does in the first Change.
-	Full bool
+	Plan      *plan.Plan // a snapshot
+	Services  map[model.Name]bool
+	Frontends map[plan.Frontend]bool
+	// Withdrawal says that the Services are as Withdrawn returned them. Their
+	// spread is then uneven until they are in another Change.
+	Withdrawal bool
 }
 
-// The kinds of write.
-const (
-	Rewrite  = "rewrite"  // brings Services up to date, or repairs
-	Withdraw = "withdraw" // only takes endpoints out
-	Collect  = "collect"  // deletes what is no longer used
-)
-
-// Result is one call of Write. The zero Result says that it changed nothing.
-type Result struct {
-	Kind string
-	Full bool // it covered every Service
-	// Transactions counts those sent to the kernel, and TooLong those that had to be split.
-	Transactions, TooLong int
-	// Written counts the rules and elements that were added or deleted, by table.
-	Written                           map[string]int
-	Duration, CPU, LockWait, LockHold time.Duration
-
-	// Failure is set if the write failed, and Commit if the kernel now has all
-	// that was taken from the Queue, apart from Services that are set aside.
-	Failure *Failure
-	Commit  *Commit
-}
-
-// Failure is a write that the Plane will try again.
-type Failure struct {
-	Err error
-	// Cause is lock, rejected, too_long, timeout or system.
-	Cause   string
-	RetryAt time.Time
-}
-
-// Commit is what the kernel does after a write. Nothing in it changes afterwards.
-type Commit struct {
-	Plan  *plan.Plan // a snapshot
+// Applied is what the kernel has after a Change. Nothing in it changes afterwards.
+type Applied struct {
 	Rules Rules
 	// Size counts the Plane's rules and elements, by table.
 	Size map[string]int
-	// Touched has the frontends that may have come, gone or changed since the last Commit.
-	Touched []plan.Frontend
-	// Vanished has the frontends that the kernel had and no Commit had, with their endpoints.
-	Vanished map[plan.Frontend][]netip.AddrPort
-	// Rescan says that any flow may be stale, as after a repair.
-	Rescan bool
-	// Quarantined has the Services whose rules the kernel rejects, sorted.
-	Quarantined []report.Quarantine
-	// SetAside has the Services whose changes wait while the Plane looks for a rejected one.
-	SetAside []model.Name
+}
+
+// Cost is what a Plane did between Lock and Unlock.
+type Cost struct {
+	// Transactions counts those sent to the kernel, and TooLong those that had to be split.
+	Transactions, TooLong int
+	// Written counts the rules and elements that were added or deleted, by table.
+	Written                 map[string]int
+	Duration, CPU, LockHold time.Duration
+	// Charge is what counts against Features.Writes.
+	Charge time.Duration
 }
 
 // Rules shows the rules of one plan. It is safe for concurrent use.

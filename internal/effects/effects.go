@@ -13,13 +13,13 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/ask/health"
-	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/effects/conntrack"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/host/localroute"
 	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/internal/reconciler"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/nodeport"
 )
@@ -30,7 +30,7 @@ type Config struct {
 	Behavior plan.Behavior
 	Holder   *nodeport.Holder
 	// Firewall is nil if the data plane has all the rules.
-	Firewall Firewall
+	Firewall *Firewall
 	// ProxyHealthy is what health-check ports say of the proxy itself.
 	ProxyHealthy func() bool
 	// OnListenError is told when a health-check port cannot be bound.
@@ -39,13 +39,6 @@ type Config struct {
 	OnConntrackPass func(deleted int, took time.Duration, err error)
 	// OnServing is called when the effects of a commit that set no Service aside are in place.
 	OnServing func()
-}
-
-// Firewall keeps rules beside the data plane's.
-type Firewall interface {
-	Run(ctx context.Context)
-	// Follow does not block. It calls tried, which may be nil, after its next attempt to write.
-	Follow(p *plan.Plan, touched []plan.Frontend, tried func())
 }
 
 // Effects follows one IP family's rules. Its methods leave work for Run,
@@ -90,7 +83,7 @@ func (e *Effects) Run(ctx context.Context) {
 	defer e.local.close()
 	if firewall := e.config.Firewall; firewall != nil {
 		var keeper sync.WaitGroup
-		keeper.Go(func() { firewall.Run(ctx) })
+		keeper.Go(func() { firewall.run(ctx) })
 		defer keeper.Wait()
 	}
 
@@ -126,14 +119,13 @@ func (e *Effects) later(do func(context.Context)) {
 	}
 }
 
-// Leaving stops listening on the ports whose rules are about to go. It alone waits
-// for Run, though only briefly: if the write came first, clients would be accepted
-// and reset where they should be refused.
-func (e *Effects) Leaving(frontends []plan.Frontend) {
-	const limit = 500 * time.Millisecond
+// Leaving stops listening on the ports whose rules are about to go, takes their
+// local routes away, and then closes the channel, which is nil if there are none.
+// If the write came first, clients would be accepted and reset where they should be refused.
+func (e *Effects) Leaving(frontends []plan.Frontend) <-chan struct{} {
 	local := e.config.Behavior.MakesAddressesLocal() && len(frontends) > 0
 	if !local && !slices.ContainsFunc(frontends, holdable) {
-		return
+		return nil
 	}
 	paused := make(chan struct{})
 	e.later(func(context.Context) {
@@ -143,10 +135,7 @@ func (e *Effects) Leaving(frontends []plan.Frontend) {
 		}
 		close(paused)
 	})
-	select {
-	case <-paused:
-	case <-time.After(limit):
-	}
+	return paused
 }
 
 // RulesLost stops listening on all held ports until the next commit.
@@ -167,11 +156,11 @@ func (e *Effects) Writing() (over func()) {
 }
 
 // Committed follows a write.
-func (e *Effects) Committed(c *dataplane.Commit) {
+func (e *Effects) Committed(c *reconciler.Commit) {
 	e.later(func(ctx context.Context) { e.follow(ctx, c) })
 }
 
-func (e *Effects) follow(ctx context.Context, c *dataplane.Commit) {
+func (e *Effects) follow(ctx context.Context, c *reconciler.Commit) {
 	// Not before the first commit, which has the rule that guards it.
 	if e.last == nil && c.Plan.Node.LocalhostNodePorts {
 		if err := sysctl.Host.Set(sysctl.RouteLocalnet, 1); err != nil {
@@ -183,18 +172,15 @@ func (e *Effects) follow(ctx context.Context, c *dataplane.Commit) {
 	e.serveHealthChecks(c)
 	e.held.follow(c.Plan, c.Touched)
 	e.last = c.Plan
-	var serving func()
-	if len(c.SetAside) == 0 {
-		serving = e.config.OnServing
+	if e.config.Firewall != nil {
+		e.config.Firewall.follow(c)
 	}
-	if firewall := e.config.Firewall; firewall != nil {
-		firewall.Follow(c.Plan, c.Touched, serving)
-	} else if serving != nil {
-		serving()
+	if len(c.SetAside) == 0 {
+		e.config.OnServing()
 	}
 }
 
-func (e *Effects) routeAddresses(ctx context.Context, c *dataplane.Commit) {
+func (e *Effects) routeAddresses(ctx context.Context, c *reconciler.Commit) {
 	if e.config.Behavior.MakesAddressesLocal() {
 		e.local.follow(ctx, c.Plan, c.Touched)
 	} else if e.last == nil {
@@ -204,7 +190,7 @@ func (e *Effects) routeAddresses(ctx context.Context, c *dataplane.Commit) {
 	}
 }
 
-func (e *Effects) cleanFlows(c *dataplane.Commit) {
+func (e *Effects) cleanFlows(c *reconciler.Commit) {
 	e.flows.SetNodePortAddresses(c.Plan.Node.NodePortList())
 	if c.Plan.Node.NodePorts.All {
 		e.flows.SetLocal(host.IsLocal)
@@ -227,7 +213,7 @@ func (e *Effects) cleanFlows(c *dataplane.Commit) {
 	e.flows.Commit()
 }
 
-func (e *Effects) serveHealthChecks(c *dataplane.Commit) {
+func (e *Effects) serveHealthChecks(c *reconciler.Commit) {
 	addresses := c.Plan.Node.NodePorts.Only
 	if c.Plan.Node.NodePorts.All || c.Plan.Node.NodePorts.Unrestricted {
 		addresses = []netip.Addr{e.config.Family.Unspecified()}

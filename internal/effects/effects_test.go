@@ -18,7 +18,6 @@ func TestOnlyALeavingNodePortMakesAWriteWait(t *testing.T) {
 		busy, want time.Duration
 	}{
 		"until the port is paused": {nodePort, 20 * time.Millisecond, 20 * time.Millisecond},
-		"and no longer than brief": {nodePort, time.Minute, 500 * time.Millisecond},
 		"not for a port not held":  {sctp, time.Minute, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -26,7 +25,9 @@ func TestOnlyALeavingNodePortMakesAWriteWait(t *testing.T) {
 				e, start := New(t.Context(), Config{}), time.Now()
 				e.later(func(context.Context) { time.Sleep(c.busy) })
 				go e.Run(t.Context())
-				e.Leaving([]plan.Frontend{c.leaving})
+				if paused := e.Leaving([]plan.Frontend{c.leaving}); paused != nil {
+					<-paused
+				}
 				if got := time.Since(start); got != c.want {
 					t.Errorf("the write waited for %v, want %v", got, c.want)
 				}

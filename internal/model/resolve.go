@@ -111,18 +111,16 @@ func (r *Resolved) Restrict(keep func(ServicePort, netip.AddrPort) bool) *Resolv
 	return &out
 }
 
-// Simplified returns r with less to go wrong: without affinity or, if it has none,
-// without endpoints. It returns nil if r has neither.
-func (r *Resolved) Simplified() *Resolved {
-	switch {
-	case !slices.ContainsFunc(r.Ports, func(p Port) bool { return len(p.Cluster) > 0 }):
-		return nil
-	case r.Service.AffinitySeconds == 0:
-		return r.Restrict(func(ServicePort, netip.AddrPort) bool { return false })
-	}
+// WithoutAffinity returns a copy of r that has no affinity.
+func (r *Resolved) WithoutAffinity() *Resolved {
 	out, service := *r, *r.Service
 	out.Service, service.AffinitySeconds = &service, 0
 	return &out
+}
+
+// WithoutEndpoints returns a copy of r that refuses every connection.
+func (r *Resolved) WithoutEndpoints() *Resolved {
+	return r.Restrict(func(ServicePort, netip.AddrPort) bool { return false })
 }
 
 // Contains reports whether a sorted list holds e.

@@ -2,6 +2,7 @@ package iptrestore
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"os"
 	"slices"
@@ -10,77 +11,84 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// Result describes a write, also one that failed.
-type Result struct {
+// Cost is what a Writer did between Lock and Unlock, failed writes included.
+type Cost struct {
 	Restores int            // runs of iptables-restore; 0 if nothing had to change
-	Chains   int            // chains changed
 	Rules    map[string]int // rules written or deleted, by table
 	Duration time.Duration  // of the restores
 	CPU      time.Duration  // of the restores
-	LockWait time.Duration
-	LockHold time.Duration
-	TooLong  int       // restores that the kernel refused as too long, and that were split
-	RetryAt  time.Time // after a failure, the end of its backoff
-	// Pinned lists chains that Collect emptied but could not delete, because
-	// another program's rule jumps to them. Each is reported once.
-	Pinned []Chain
+	LockHold time.Duration  // 0 unless the Writer took the xtables lock itself
+	TooLong  int            // restores that the kernel refused as too long, and that were split
+	// Added says that a rule was added. Only that is costly on nft.
+	Added bool
 }
 
-// session is one Apply, Collect or Try: one hold of the lock.
+// session is the time between Lock and Unlock.
 type session struct {
 	*Writer
-	lock   *os.File
-	result Result
-	added  bool // whether a rule was added: only that is costly on nft
+	lock     *os.File
+	acquired time.Time
+	cost     Cost
 }
 
-// Apply makes one attempt to write the chains and jumps that differ. It calls
-// prepare, if not nil, once it has the lock: Set and Delete calls made there
-// go into this write. A chain counts as written only after its commit, so
-// after an error the next Apply has all the work that is left.
-func (w *Writer) Apply(ctx context.Context, prepare func()) (Result, error) {
-	result, err := w.inSession(ctx, func(s *session) error {
-		if prepare != nil {
-			prepare()
+// Lock reads what is unknown of the kernel and, on legacy, takes the xtables lock.
+// A program calls it to build its write from the newest state once the wait is over;
+// Apply, Collect and Try otherwise lock for themselves. If another program holds
+// the lock for longer than patience, it returns an Error whose Cause is CauseLock.
+func (w *Writer) Lock(ctx context.Context, patience time.Duration) error {
+	if err := w.Load(ctx); err != nil {
+		return err
+	}
+	w.session = &session{Writer: w, cost: Cost{Rules: map[string]int{}}}
+	err := w.driver.begin(ctx, w.session, patience)
+	if err != nil {
+		w.Unlock()
+	}
+	return err
+}
+
+// Unlock follows a Lock that worked.
+func (w *Writer) Unlock() Cost {
+	s := w.session
+	w.session = nil
+	w.driver.end(s)
+	return s.cost
+}
+
+func (w *Writer) inSession(ctx context.Context, work func(*session) error) error {
+	if w.session != nil {
+		return work(w.session)
+	}
+	for patience := time.Second; ; patience = min(2*patience, time.Minute) {
+		err := w.Lock(ctx, patience)
+		if err == nil {
+			defer w.Unlock()
+			return work(w.session)
 		}
-		return s.crossCheck(ctx, s.run(ctx, w.plan()))
-	})
-	if w.retry.record(ctx, err); err == nil {
+		busy, ok := errors.AsType[*Error](err)
+		if !ok || busy.Cause != CauseLock {
+			return err
+		}
+		klog.FromContext(ctx).Info("Waiting for the xtables lock", "holder", busy.Holder.String())
+	}
+}
+
+// Apply makes one attempt to write the chains and jumps that differ. A chain
+// counts as written only after its commit, so after an error the next Apply has
+// all the work that is left.
+func (w *Writer) Apply(ctx context.Context) error {
+	err := w.inSession(ctx, func(s *session) error { return s.crossCheck(ctx, s.run(ctx, w.plan())) })
+	if err == nil {
 		w.filterLast = false
 		w.learnSpellings(ctx)
-	} else {
-		result.RetryAt = w.NotBefore()
 	}
-	return result, err
+	return err
 }
 
 // FilterLast makes Apply, until it next succeeds, change the filter table only
 // after all others. That is for taking over from something that serves packets
 // untranslated: new rules in filter would stop those that nat does not take yet.
 func (w *Writer) FilterLast() { w.filterLast = true }
-
-func (w *Writer) inSession(ctx context.Context, work func(*session) error) (Result, error) {
-	s := &session{Writer: w, result: Result{Rules: map[string]int{}}}
-	if err := w.Load(ctx); err != nil {
-		return s.result, err
-	}
-	err := w.driver.runSession(ctx, s, work)
-	return s.result, err
-}
-
-// givesWay reports whether a Collect or Try should leave its turn to the changes that
-// came while it awaited the lock.
-func (s *session) givesWay() bool {
-	const longWait = 100 * time.Millisecond
-	s.gaveWay = !s.gaveWay && s.result.LockWait > longWait && !s.Dirty() && s.config.Pending != nil && s.config.Pending()
-	return s.gaveWay
-}
-
-func (w *Writer) logHolder(ctx context.Context, waited time.Duration) Holder {
-	holder, _ := LockHolder(w.config.Lock.path)
-	klog.FromContext(ctx).Info("Waiting for the xtables lock", "holder", holder.String(), "waited", waited.Round(time.Millisecond))
-	return holder
-}
 
 // run carries out steps in order, in as few restores as the backend bears.
 func (s *session) run(ctx context.Context, steps []step) error {
@@ -123,7 +131,7 @@ func (s *session) shrink(ctx context.Context, refused []step) bool {
 		return false
 	}
 	s.maxSize = size / 2
-	s.result.TooLong++
+	s.cost.TooLong++
 	klog.FromContext(ctx).Info("The kernel refused a batch as too long; splitting batches", "rules", s.maxSize)
 	return true
 }
@@ -134,9 +142,9 @@ func (s *session) restore(ctx context.Context, steps []step) error {
 	}
 	start := time.Now()
 	out, err := s.kernel.runRestore(ctx, command{stdin: render(steps), timeout: s.timeout(), lock: s.lock})
-	s.result.Restores++
-	s.result.Duration += time.Since(start)
-	s.result.CPU += out.cpu
+	s.cost.Restores++
+	s.cost.Duration += time.Since(start)
+	s.cost.CPU += out.cpu
 	if CauseOf(err) == CauseTimeout {
 		s.timeouts++
 	}
@@ -163,9 +171,8 @@ func (w *Writer) timeout() time.Duration {
 
 // confirm records a step that has committed.
 func (s *session) confirm(st step) {
-	s.result.Chains++
-	s.result.Rules[st.chain.Table] += len(st.rules)
-	s.added = s.added || st.action != deleteRules && len(st.rules) > 0
+	s.cost.Rules[st.chain.Table] += len(st.rules)
+	s.cost.Added = s.cost.Added || st.action != deleteRules && len(st.rules) > 0
 	have := s.have[st.chain]
 	switch st.action {
 	case insertJump:

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"slices"
 	"testing"
-	"time"
 )
 
 // pausedDriver stops each read of nat, before or after it asks the kernel,
@@ -46,9 +45,9 @@ func (d *pausedDriver) readChains(ctx context.Context, table string, names []str
 // it, and returns it once it has ended.
 func (b *fixture) duringScan(afterwards bool, meanwhile func()) *scan {
 	d := &pausedDriver{b.w.driver, afterwards, make(chan struct{}), make(chan struct{})}
-	b.w.driver, b.w.config.Background = d, true
+	b.w.driver = d
 	for range 2 { // Neither the call that starts it waits, nor a later one.
-		if found, err := b.w.Watch(b.Context()); len(found) > 0 || err != nil || b.w.watch.scan == nil {
+		if found, err := b.w.Watch(b.Context()); len(found.Drift) > 0 || err != nil || b.w.watch.scan == nil {
 			b.Fatalf("Watch gave %v and %v, or began no scan", found, err)
 		}
 	}
@@ -74,14 +73,14 @@ func TestWritesGoOnDuringAComparisonAndAreNoDrift(t *testing.T) {
 					b.set(nat("T-XA"), dnat(1))
 					b.set(nat("T-XNEW"), dnat(6))
 					b.w.Delete(nat("T-XGONE"))
-					_, err := b.w.Apply(b.Context(), nil)
+					err := b.w.Apply(b.Context())
 					b.must(err)
-					_, err = b.w.Collect(b.Context())
+					err = b.w.Collect(b.Context())
 					b.must(err)
 				})
 				<-b.w.Compared()
 				found, err := b.w.Watch(b.Context())
-				if b.must(err); fmt.Sprint(found) != "[nat T-XB was emptied]" {
+				if b.must(err); fmt.Sprint(found.Drift) != "[nat T-XB was emptied]" || found.Comparing {
 					b.Errorf("found %v", found)
 				}
 				b.writes()
@@ -105,28 +104,19 @@ func TestAWriteDuringAQuickCheckCausesNoFullRead(t *testing.T) {
 	}
 }
 
-func TestRequestedComparisonsAreSpaced(t *testing.T) {
+func TestDoubtFollowsOtherProgramsWrites(t *testing.T) {
 	onBothBackends(t, func(b *fixture) {
 		b.seed()
-		compare := func() []Drift {
-			b.w.RequestCompare()
-			found, err := b.w.Watch(b.Context())
-			b.must(err)
-			return found
+		doubt := func(full bool) Doubt {
+			b.watch(full)
+			return b.w.driver.doubt(b.w)
 		}
-		b.w.config.ComparePeriod = time.Hour
-		start := time.Now()
-		if found := compare(); len(found) > 0 || b.w.watch.nextRequested.Before(start.Add(minRequestedGap)) {
-			b.Fatalf("found %v, and the next may start at %v", found, b.w.watch.nextRequested)
+		if got, want := doubt(true), map[Backend]Doubt{NFT: NoDoubt, Legacy: Possible}[b.backend]; got != want {
+			b.Errorf("after a comparison the doubt is %d, want %d", got, want)
 		}
-		b.iptables("-t nat -R T-XB 1 " + dnat(9))
-		b.w.watch.nextRequested = start.Add(time.Hour)
-		if found := compare(); len(found) > 0 {
-			b.Fatalf("compared too early, and found %v", found)
-		}
-		b.w.watch.nextRequested = start
-		if found := compare(); len(found) != 1 {
-			b.Errorf("found %v", found)
+		b.iptables("-t nat -D T-XA 1")
+		if got, want := doubt(false), map[Backend]Doubt{NFT: Possible, Legacy: Likely}[b.backend]; got != want {
+			b.Errorf("after a deletion the doubt is %d, want %d", got, want)
 		}
 	})
 }

@@ -6,23 +6,24 @@ import (
 	"slices"
 	"time"
 
+	"k8s.io/klog/v2"
+
 	"github.com/sluice/sluice/internal/shrink"
 )
 
-// garbage is the chains that are in the kernel and not wanted. Its backoffs are
-// its own, so that a deletion that keeps failing delays no live change.
+// garbage is the chains that are in the kernel and not wanted.
 type garbage struct {
 	all    map[Chain]bool
 	filled map[Chain]bool // those that still have rules
 	pinned map[Chain]bool // those that another program still jumps to
 	gone   shrink.Deletions
-
-	retry, pinnedRetry retry
+	// A pinned chain is tried again at pinnedAt, after a pause that doubles.
+	pinnedAt    time.Time
+	pinnedPause time.Duration
 }
 
 func newGarbage() garbage {
-	slow := retry{policy: slowBackoff}
-	return garbage{all: map[Chain]bool{}, filled: map[Chain]bool{}, pinned: map[Chain]bool{}, retry: slow, pinnedRetry: slow}
+	return garbage{all: map[Chain]bool{}, filled: map[Chain]bool{}, pinned: map[Chain]bool{}}
 }
 
 func (g *garbage) update(chain Chain, unwanted, filled bool) {
@@ -35,35 +36,34 @@ func (g *garbage) update(chain Chain, unwanted, filled bool) {
 
 func (g *garbage) collectable() bool { return len(g.all) > len(g.pinned) || len(g.filled) > 0 }
 
-func (g *garbage) pinnedDue() bool { return len(g.pinned) > 0 && time.Now().After(g.pinnedRetry.at) }
-
-// HasGarbage reports whether Collect has anything to do now.
-func (w *Writer) HasGarbage() bool {
-	return (w.garbage.collectable() || w.garbage.pinnedDue()) && time.Now().After(w.garbage.retry.at)
+// GarbageAt says from when on Collect has work, or false if it has none.
+func (w *Writer) GarbageAt() (time.Time, bool) {
+	if w.garbage.collectable() {
+		return time.Time{}, !w.Dirty()
+	}
+	return w.garbage.pinnedAt, len(w.garbage.pinned) > 0 && !w.Dirty()
 }
 
 // Collect deletes chains that are no longer wanted; on nft one chunk of them,
 // so that changes need not wait for thousands. It is apart from Apply because
 // another program's jump makes a deletion fail, and that must not hold up live
 // changes. It does nothing while the Writer is Dirty.
-func (w *Writer) Collect(ctx context.Context) (Result, error) {
+func (w *Writer) Collect(ctx context.Context) error {
 	g := &w.garbage
-	result, err := w.inSession(ctx, func(s *session) error {
+	err := w.inSession(ctx, func(s *session) error {
 		switch {
-		case w.Dirty(), s.givesWay():
+		case w.Dirty():
 			return nil
 		case g.collectable():
 			return w.driver.collect(ctx, s)
 		}
 		return s.retryPinned(ctx)
 	})
-	g.retry.record(ctx, err)
-	result.RetryAt = g.retry.at
 	// A takeover can find many times our own number of chains.
 	if len(g.all) == 0 && g.gone.Due(len(w.have)) {
 		w.want, w.have, w.dirty, w.garbage = shrink.Map(w.want), shrink.Map(w.have), shrink.Map(w.dirty), newGarbage()
 	}
-	return result, err
+	return err
 }
 
 // stepsFor returns a step for each of up to limit chains that are not in except.
@@ -97,7 +97,9 @@ func (s *session) retryPinned(ctx context.Context) error {
 	g := &s.garbage
 	steps := stepsFor(remove, g.pinned, nil, 1)
 	err := s.run(ctx, steps)
-	if g.pinnedRetry.record(ctx, err); CauseOf(err) == CauseRejected {
+	if CauseOf(err) == CauseRejected {
+		g.pinnedPause = min(2*g.pinnedPause, time.Minute)
+		g.pinnedAt = time.Now().Add(g.pinnedPause)
 		delete(s.unread, steps[0].chain.Table) // A refused commit has changed nothing.
 		return nil
 	}
@@ -127,8 +129,11 @@ func (s *session) drop(ctx context.Context, flush, drop []step) error {
 	named := slices.IndexFunc(drop, func(st step) bool { return st.chain.Name == failure.Chain })
 	switch {
 	case len(steps) == 1 && len(drop) == 1:
-		s.garbage.pinned[drop[0].chain], s.garbage.pinnedRetry.at = true, time.Now().Add(slowBackoff.Duration)
-		s.result.Pinned = append(s.result.Pinned, drop[0].chain)
+		g, chain := &s.garbage, drop[0].chain
+		g.pinned[chain], g.pinnedPause, g.pinnedAt = true, time.Second, time.Now().Add(time.Second)
+		klog.FromContext(ctx).Error(nil,
+			"Emptied an unused chain but cannot delete it, because another program's rule jumps to it",
+			"chain", chain.String())
 		return nil
 	case named >= 0:
 		drop[0], drop[named] = drop[named], drop[0]

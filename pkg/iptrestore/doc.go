@@ -32,7 +32,8 @@
 // # Driving a Writer
 //
 // [Writer.Converge] is enough for a program that changes rules now and then.
-// One with a loop of its own calls [Writer.Apply] no earlier than
-// [Writer.NotBefore], [Writer.Collect] while [Writer.HasGarbage], and
-// [Writer.Watch] about once a second; see Config.Background.
+// One with a loop of its own calls [Writer.Apply] after each change,
+// [Writer.Collect] from [Writer.GarbageAt] on, and [Writer.Watch] about once a
+// second. [Writer.Lock] and [Writer.Unlock] around a write say what it cost, so
+// that the program can rest in proportion.
 package iptrestore

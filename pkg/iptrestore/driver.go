@@ -1,6 +1,9 @@
 package iptrestore
 
-import "context"
+import (
+	"context"
+	"time"
+)
 
 // driver is all that differs between the backends.
 type driver interface {
@@ -19,8 +22,9 @@ type driver interface {
 
 	// The rest serve one Writer, on its goroutine.
 
-	// runSession calls work with what locking needs, and sets the rest after it.
-	runSession(ctx context.Context, s *session, work func(*session) error) error
+	// begin takes what lock the backend has. end follows even if that failed.
+	begin(ctx context.Context, s *session, patience time.Duration) error
+	end(s *session)
 	// fit returns how many of the steps go in the next restore: 0 if the first
 	// alone is longer than maxSize.
 	fit(steps []step, maxSize int) int
@@ -30,6 +34,7 @@ type driver interface {
 	// dueChecks looks for signs of other programs' changes, cheaply, and returns
 	// what should be read now.
 	dueChecks(w *Writer) ([]check, error)
+	doubt(w *Writer) Doubt
 	// beforeRead is told that a whole table is about to be read.
 	beforeRead(table string) error
 }

@@ -28,6 +28,8 @@ type Error struct {
 	Cause Cause
 	// Chain is the chain of the line that failed, if iptables named one.
 	Chain string
+	// Holder is who had the xtables lock, if Writer.Lock gave up on it.
+	Holder Holder
 
 	message string
 	line    string // of the input, if iptables named one

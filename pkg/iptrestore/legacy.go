@@ -13,14 +13,14 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sluice/sluice/internal/budget"
 )
 
-// A table that shows signs of change is read sooner than at compareSpacing.
-const (
-	shrunkSpacing = 50
-	urgentSpacing = 4
-	maxUrgentGap  = 2 * time.Second
-)
+// urgentReads is for a table whose built-in chains have changed, as in a flush.
+var urgentReads = &budget.Budget{Share: 0.25}
+
+const maxUrgentGap = 2 * time.Second
 
 // urgency is how likely it is that another program has changed our rules.
 type urgency uint8
@@ -100,39 +100,31 @@ func (d *legacyDriver) lockOptions(c *command) {
 	}
 }
 
-func (d *legacyDriver) runSession(ctx context.Context, s *session, work func(*session) error) error {
-	if !d.honoursLockFile() { // iptables does the waiting.
-		err := work(s)
-		if s.result.Restores > 0 {
-			s.restUntil = time.Now().Add(rest(s.result.CPU, nftRestFactor))
-		}
-		if CauseOf(err) == CauseLock {
-			s.logHolder(ctx, s.result.Duration)
-		}
-		return err
-	}
-	start := time.Now()
-	lock, err := s.config.Lock.acquire(ctx, func(waited, next time.Duration) {
-		if holder := s.logHolder(ctx, waited); s.config.OnBusy != nil {
-			s.config.OnBusy(holder, waited, next)
-		}
-	})
-	acquired := time.Now()
-	s.lock, s.result.LockWait = lock, acquired.Sub(start)
+func (d *legacyDriver) begin(ctx context.Context, s *session, patience time.Duration) (err error) {
+	s.lock, err = s.config.Lock.acquire(ctx, patience)
 	if err != nil {
 		return err
 	}
-	if err = d.recheck(ctx, s.Writer); err == nil {
-		err = work(s)
-		for _, table := range s.tables {
-			if info, err := d.info(table); err == nil { // Or else Watch takes our write for another's, and looks.
-				d.seen[table] = info
-			}
+	if !d.honoursLockFile() { // The lock is free now, but iptables must take it itself.
+		s.config.Lock.release(s.lock)
+		s.lock = nil
+		return nil
+	}
+	s.acquired = time.Now()
+	return d.recheck(ctx, s.Writer)
+}
+
+func (d *legacyDriver) end(s *session) {
+	if s.lock == nil {
+		return
+	}
+	for _, table := range s.tables {
+		if info, err := d.info(table); err == nil { // Or else Watch takes our write for another's, and looks.
+			d.seen[table] = info
 		}
 	}
-	s.result.LockHold = time.Since(acquired)
-	s.restUntil = s.config.Lock.release(lock, acquired)
-	return err
+	s.cost.LockHold = time.Since(s.acquired)
+	s.config.Lock.release(s.lock)
 }
 
 // recheck runs under the lock, before our write hides what its last holder did.
@@ -162,16 +154,20 @@ func (d *legacyDriver) dueChecks(w *Writer) (checks []check, err error) {
 			return nil, err
 		}
 		last := w.watch.lastRead[table]
-		gap := [...]time.Duration{
-			routine: max(compareSpacing*last.cost, w.config.ComparePeriod),
-			shrunk:  shrunkSpacing * last.cost,
-			urgent:  min(urgentSpacing*last.cost, maxUrgentGap) - last.cost,
-		}[d.urgency[table]]
-		if time.Since(last.at) >= gap {
+		rest := min(urgentReads.Rest(last.cost), maxUrgentGap-last.cost)
+		if d.urgency[table] == urgent && time.Since(last.at) >= rest {
 			checks = append(checks, check{table: table})
 		}
 	}
 	return checks, nil
+}
+
+// doubt has no way to rule an edit out: one can leave the table's size as it was.
+func (d *legacyDriver) doubt(w *Writer) Doubt {
+	if slices.ContainsFunc(w.tables, func(table string) bool { return d.urgency[table] == shrunk }) {
+		return Likely
+	}
+	return Possible
 }
 
 func (d *legacyDriver) beforeRead(table string) (err error) {

@@ -20,7 +20,7 @@ func LockPath() string {
 }
 
 // Lock is the xtables lock of the legacy backend. Writers of both families
-// should share one, so that together they hold it less than half of the time.
+// should share one, so that neither takes the other for a rival.
 //
 // A Writer takes the lock itself and does not leave that to iptables. It thus
 // sleeps in the kernel until the lock is free, however long that takes, and
@@ -29,9 +29,8 @@ type Lock struct {
 	path string
 	turn chan struct{} // full while a Writer holds or awaits the lock
 
-	mu        sync.Mutex
-	waiter    *waiter
-	restUntil time.Time
+	mu     sync.Mutex
+	waiter *waiter
 }
 
 // waiter is a thread blocked in flock. That call cannot be cancelled, so an
@@ -45,45 +44,40 @@ type waiter struct {
 // NewLock returns the lock on a file, usually LockPath().
 func NewLock(path string) *Lock { return &Lock{path: path, turn: make(chan struct{}, 1)} }
 
-// acquire waits for the lock, and calls busy at growing intervals meanwhile.
-func (l *Lock) acquire(ctx context.Context, busy func(waited, next time.Duration)) (*os.File, error) {
+// acquire waits for the lock: for as long as another Writer has it, and for other
+// programs up to patience.
+func (l *Lock) acquire(ctx context.Context, patience time.Duration) (*os.File, error) {
 	select {
 	case l.turn <- struct{}{}:
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
-	file, err := l.wait(ctx, busy)
+	file, err := l.wait(ctx, patience)
 	if err != nil {
 		<-l.turn
 	}
 	return file, err
 }
 
-func (l *Lock) wait(ctx context.Context, busy func(waited, next time.Duration)) (*os.File, error) {
+func (l *Lock) wait(ctx context.Context, patience time.Duration) (*os.File, error) {
 	w, err := l.startWaiter()
 	if err != nil {
 		return nil, err
 	}
-	start := time.Now()
-	pause := slowBackoff
-	timer := time.NewTimer(pause.Step())
-	defer timer.Stop()
-	for {
-		select {
-		case err := <-w.result:
-			if err != nil {
-				_ = w.file.Close()
-				return nil, &Error{Cause: CauseSystem, message: fmt.Sprintf("lock %s: %v", l.path, err)}
-			}
-			return w.file, nil
-		case <-timer.C:
-			next := pause.Step()
-			busy(time.Since(start), next)
-			timer.Reset(next)
-		case <-ctx.Done():
-			l.abandon(w)
-			return nil, ctx.Err()
+	select {
+	case err := <-w.result:
+		if err != nil {
+			_ = w.file.Close()
+			return nil, &Error{Cause: CauseSystem, message: fmt.Sprintf("lock %s: %v", l.path, err)}
 		}
+		return w.file, nil
+	case <-time.After(patience):
+		holder, _ := LockHolder(l.path) // An unknown holder is described as such.
+		l.abandon(w)
+		return nil, &Error{Cause: CauseLock, Holder: holder, message: "the xtables lock is held by " + holder.String()}
+	case <-ctx.Done():
+		l.abandon(w)
+		return nil, ctx.Err()
 	}
 }
 
@@ -127,20 +121,9 @@ func (l *Lock) abandon(w *waiter) {
 	}
 }
 
-// release lets go, and returns when the caller should take the lock again at
-// the earliest. Rests add up, so that two Writers are as fair as one.
-func (l *Lock) release(file *os.File, acquired time.Time) time.Time {
+func (l *Lock) release(file *os.File) {
 	unlock(file)
-	held := time.Since(acquired)
-	l.mu.Lock()
-	l.restUntil = later(l.restUntil, acquired).Add(held + rest(held, legacyRestFactor))
-	if limit := time.Now().Add(maxOwedRest); l.restUntil.After(limit) {
-		l.restUntil = limit
-	}
-	until := l.restUntil
-	l.mu.Unlock()
 	<-l.turn
-	return until
 }
 
 // unlock does not rely on closing: a child may still have the descriptor.

@@ -9,8 +9,6 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-	"k8s.io/klog/v2"
-	"k8s.io/klog/v2/textlogger"
 )
 
 // grab takes the xtables lock as another program would, or returns nil.
@@ -26,31 +24,36 @@ func grab(t *testing.T) *os.File {
 	return file
 }
 
-func TestTheBatchIsBuiltOnceTheLockIsFree(t *testing.T) {
+func TestLockNamesTheHolderAndThenKeepsOthersOut(t *testing.T) {
 	b := newFixture(t, Legacy)
-	rival, newest := grab(t), dnat(1)
-	var holder Holder
-	b.w.config.OnBusy = func(h Holder, _, _ time.Duration) {
-		holder, newest = h, dnat(2)
-		unlock(rival)
+	rival := grab(t)
+	busy, _ := errors.AsType[*Error](b.w.Lock(t.Context(), time.Millisecond))
+	if busy == nil || busy.Cause != CauseLock {
+		t.Fatalf("got %v", busy)
 	}
-	result, err := b.w.Apply(t.Context(), func() { b.set(top, newest) })
-	b.must(err)
+	if h := busy.Holder; h.PID != os.Getpid() || h.ParentPID != os.Getppid() || !strings.Contains(h.Command, "iptrestore.test") {
+		t.Errorf("holder: %v", h)
+	}
+	unlock(rival)
+	b.must(b.w.Lock(t.Context(), time.Minute))
+	b.set(top, dnat(2))
+	if b.must(b.w.Apply(t.Context())); grab(t) != nil {
+		t.Fatal("the lock was free before Unlock")
+	}
+	cost := b.w.Unlock()
 	b.iptables("-t nat -C T-TOP " + dnat(2))
-	if holder.PID != os.Getpid() || holder.ParentPID != os.Getppid() || !strings.Contains(holder.Command, "iptrestore.test") {
-		t.Errorf("holder: %v", holder)
-	}
-	if result.LockWait == 0 || result.LockHold == 0 || grab(t) == nil {
-		t.Errorf("result %+v, or the lock is still held", result)
+	if cost.Restores != 1 || cost.LockHold == 0 || grab(t) == nil {
+		t.Errorf("cost %+v, or the lock is still held", cost)
 	}
 }
 
 func TestACancelledWaiterLetsGo(t *testing.T) {
 	b := newFixture(t, Legacy)
+	b.must(b.w.Load(t.Context()))
 	rival := grab(t)
-	ctx, cancel := context.WithCancel(t.Context())
-	b.w.config.OnBusy = func(Holder, time.Duration, time.Duration) { cancel() }
-	if _, err := b.w.Apply(ctx, nil); !errors.Is(err, context.Canceled) {
+	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+	defer cancel()
+	if err := b.w.Apply(ctx); !errors.Is(err, context.DeadlineExceeded) {
 		t.Fatalf("got %v", err)
 	}
 	unlock(rival)
@@ -69,76 +72,15 @@ func TestTheRestoreRunsUnderTheRealLock(t *testing.T) {
 	b.apply()
 }
 
-func TestRestsOfTwoWritersAddUp(t *testing.T) {
-	lock := NewLock(LockPath())
-	acquired := time.Now().Add(-time.Second)
-	var until time.Time
-	for range 2 {
-		file, err := lock.acquire(t.Context(), nil)
-		if err != nil {
-			t.Fatal(err)
-		}
-		until = lock.release(file, acquired)
-	}
-	if period := until.Sub(acquired); period <= 4*time.Second {
-		t.Errorf("2 s of holds in %v is not less than half", period)
-	}
-}
-
-func TestARunOfHoldsOwesABoundedRest(t *testing.T) {
-	lock := NewLock(LockPath())
-	for range 15 {
-		file, err := lock.acquire(t.Context(), nil)
-		if err != nil {
-			t.Fatal(err)
-		}
-		if owed := time.Until(lock.release(file, time.Now().Add(-time.Second))); owed > maxOwedRest {
-			t.Fatalf("a rest of %v", owed)
-		}
-	}
-}
-
-func TestCollectAndTryGiveWayAfterAWaitButNotTwice(t *testing.T) {
-	b := newFixture(t, Legacy)
-	b.set(nat("T-XA"))
-	b.apply()
-	b.w.Delete(nat("T-XA"))
-	b.w.config.Pending = func() bool { return true }
-	holdOnce := func() {
-		rival := grab(t)
-		b.w.config.OnBusy = func(Holder, time.Duration, time.Duration) { unlock(rival) }
-	}
-	for turn, wantGarbage := range []bool{true, false} {
-		holdOnce()
-		_, err := b.w.Collect(t.Context())
-		if b.must(err); b.w.HasGarbage() != wantGarbage {
-			t.Fatalf("turn %d: garbage left is %t", turn, !wantGarbage)
-		}
-	}
-	holdOnce()
-	if err := b.w.Try(t.Context(), map[Chain][]string{top: {dnat(1)}}); !errors.Is(err, ErrGaveWay) {
-		t.Errorf("Try: %v", err)
-	}
-}
-
 // Before 1.8.6, iptables cannot be told that the lock is held for it.
-func TestOldIptablesNamesTheHolderAndRests(t *testing.T) {
+func TestOldIptablesTakesTheLockItself(t *testing.T) {
 	b := newFixture(t, Legacy)
-	b.set(nat("T-XA"))
-	b.apply()
 	b.w.kernel.version = [3]int{1, 8, 5}
-	b.w.Delete(nat("T-XA"))
-	before := b.w.NotBefore()
-	_, err := b.w.Collect(t.Context())
-	if b.must(err); !b.w.NotBefore().After(before) {
-		t.Error("no rest after a deletion")
-	}
+	b.fault("flock -n " + LockPath() + " true || exit 1")
+	b.apply()
 
 	grab(t)
-	b.set(top, dnat(1))
-	var log strings.Builder
-	ctx := klog.NewContext(t.Context(), textlogger.NewLogger(textlogger.NewConfig(textlogger.Output(&log))))
-	if _, err := b.w.Apply(ctx, nil); CauseOf(err) != CauseLock || !strings.Contains(log.String(), "iptrestore.test") {
-		t.Errorf("got %v, and the log %q", err, &log)
+	if err := b.w.Lock(t.Context(), time.Millisecond); CauseOf(err) != CauseLock || !strings.Contains(err.Error(), "iptrestore.test") {
+		t.Errorf("got %v", err)
 	}
 }

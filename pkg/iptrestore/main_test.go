@@ -9,8 +9,11 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
+	"k8s.io/klog/v2"
+	"k8s.io/klog/v2/textlogger"
 
 	"github.com/sluice/sluice/internal/host/nstest"
 )
@@ -136,13 +139,24 @@ func (b *fixture) writes() []string {
 // apply writes at once, collects, and checks the kernel against what is wanted.
 func (b *fixture) apply() {
 	b.Helper()
-	_, err := b.w.Apply(b.Context(), nil)
+	err := b.w.Apply(b.Context())
 	b.must(err)
-	for b.w.HasGarbage() {
-		_, err = b.w.Collect(b.Context())
+	for b.hasGarbage() {
+		err = b.w.Collect(b.Context())
 		b.must(err)
 	}
 	b.expectConverged()
+}
+
+func (b *fixture) hasGarbage() bool {
+	at, garbage := b.w.GarbageAt()
+	return garbage && !at.After(time.Now())
+}
+
+// logged returns a context whose log goes to the builder.
+func (b *fixture) logged() (context.Context, *strings.Builder) {
+	var log strings.Builder
+	return klog.NewContext(b.Context(), textlogger.NewLogger(textlogger.NewConfig(textlogger.Output(&log)))), &log
 }
 
 func (b *fixture) expectConverged() {

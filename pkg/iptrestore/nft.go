@@ -3,7 +3,6 @@ package iptrestore
 import (
 	"context"
 	"fmt"
-	"maps"
 	"slices"
 	"time"
 
@@ -26,15 +25,11 @@ const (
 type nftDriver struct {
 	*Kernel
 	checkedGeneration uint32 // at the last check of the jumps and top-level chains
-
-	// The sweep is the full comparison, spread over time.
-	sweep           []Chain // what is left of it
-	sweepGeneration uint32
-	sweepStart      time.Time
-	nextChunk       time.Time
+	// readGeneration has, by table, the generation at which it was last read whole.
+	readGeneration map[string]uint32
 }
 
-func newNFT(k *Kernel) driver { return &nftDriver{Kernel: k, sweepStart: time.Now()} }
+func newNFT(k *Kernel) driver { return &nftDriver{Kernel: k, readGeneration: map[string]uint32{}} }
 
 // read avoids iptables-save, which holds the whole table in memory, starts over
 // whenever anyone commits, and prints nothing at all if one rule is native.
@@ -54,15 +49,22 @@ func (d *nftDriver) readChains(ctx context.Context, table string, names []string
 
 func (d *nftDriver) lockOptions(*command) {}
 
-func (d *nftDriver) beforeRead(string) error { return nil }
-
-func (d *nftDriver) runSession(_ context.Context, s *session, work func(*session) error) error {
-	err := work(s)
-	if s.added {
-		s.restUntil = time.Now().Add(rest(s.result.CPU, nftRestFactor))
-	}
+func (d *nftDriver) beforeRead(table string) (err error) {
+	d.readGeneration[table], err = d.generation()
 	return err
 }
+
+// doubt cannot tell another program's commit from the Writer's own.
+func (d *nftDriver) doubt(w *Writer) Doubt {
+	if slices.ContainsFunc(w.tables, func(table string) bool { return d.readGeneration[table] != d.checkedGeneration }) {
+		return Possible
+	}
+	return NoDoubt
+}
+
+func (d *nftDriver) begin(context.Context, *session, time.Duration) error { return nil }
+
+func (d *nftDriver) end(*session) {}
 
 func (d *nftDriver) fit(steps []step, maxSize int) int {
 	size := 0
@@ -88,49 +90,23 @@ func (d *nftDriver) collect(ctx context.Context, s *session) error {
 // dueChecks looks at the jumps and the top-level chains after anyone's commit.
 func (d *nftDriver) dueChecks(w *Writer) (checks []check, err error) {
 	generation, err := d.generation()
-	if err != nil {
+	if err != nil || generation == d.checkedGeneration {
 		return nil, err
 	}
-	if generation != d.checkedGeneration {
-		d.checkedGeneration = generation
-		for _, table := range w.tables {
-			c := limitedCheck(w, table, w.config.Owned[table]) // No chain has the name of a prefix.
-			for _, j := range w.jumpsIn(table) {
-				c.expectedJumps[j] = !w.missing[j]
+	d.checkedGeneration = generation
+	for _, table := range w.tables {
+		c := check{table: table, expected: map[string]confirmed{}, expectedJumps: map[Jump]bool{}}
+		for _, name := range w.config.Owned[table] { // No chain has the name of a prefix.
+			if have, exists := w.have[Chain{table, name}]; exists {
+				c.expected[name] = have
 			}
-			checks = append(checks, c)
 		}
-	}
-	// No commit since the last sweep began means no edit.
-	if len(d.sweep) == 0 && generation != d.sweepGeneration && time.Since(d.sweepStart) >= w.config.ComparePeriod {
-		d.sweep = slices.SortedFunc(maps.Keys(w.have), compareChains)
-		d.sweepGeneration, d.sweepStart = generation, time.Now()
-	}
-	if len(d.sweep) == 0 || time.Now().Before(d.nextChunk) {
-		return checks, nil
-	}
-	names, n := map[string][]string{}, min(len(d.sweep), nftChunkChains)
-	for _, chain := range d.sweep[:n] {
-		names[chain.Table] = append(names[chain.Table], chain.Name)
-	}
-	d.sweep, d.nextChunk = d.sweep[n:], time.Now()
-	for table, names := range names {
-		c := limitedCheck(w, table, names)
-		c.done = func(cost time.Duration) { d.nextChunk = d.nextChunk.Add(compareSpacing * cost) }
+		for _, j := range w.jumpsIn(table) {
+			c.expectedJumps[j] = !w.missing[j]
+		}
 		checks = append(checks, c)
 	}
 	return checks, nil
-}
-
-// limitedCheck expects those of the chains that are confirmed.
-func limitedCheck(w *Writer, table string, names []string) check {
-	c := check{table: table, expected: map[string]confirmed{}, expectedJumps: map[Jump]bool{}}
-	for _, name := range names {
-		if have, exists := w.have[Chain{table, name}]; exists {
-			c.expected[name] = have
-		}
-	}
-	return c
 }
 
 // query sends one request, and calls visit with each reply's attributes.

@@ -29,7 +29,7 @@ func (w *Writer) RemoveAll(ctx context.Context) error {
 		return err
 	}
 	for w.garbage.collectable() {
-		if _, err := w.Collect(ctx); err != nil {
+		if err := w.Collect(ctx); err != nil {
 			return err
 		}
 	}

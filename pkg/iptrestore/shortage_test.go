@@ -64,7 +64,7 @@ func TestAShortageIsNoRejection(t *testing.T) {
 		for _, errno := range []unix.Errno{unix.ENOMEM, unix.ENOBUFS} {
 			b.fault(b.starving(errno, 0))
 			b.set(top, dnat(1))
-			_, err := b.w.Apply(b.Context(), nil)
+			err := b.w.Apply(b.Context())
 			b.expectCause(err, CauseSystem)
 			b.expectCause(b.w.Try(b.Context(), map[Chain][]string{top: dnats(1)}), CauseSystem)
 		}
@@ -73,7 +73,7 @@ func TestAShortageIsNoRejection(t *testing.T) {
 		wrong := []string{"-m nfacct --nfacct-name missing"}
 		b.expectCause(b.w.Try(b.Context(), map[Chain][]string{top: wrong}), CauseRejected)
 		b.set(top, wrong...)
-		_, err := b.w.Apply(b.Context(), nil)
+		err := b.w.Apply(b.Context())
 		b.expectCause(err, CauseRejected)
 	})
 }

@@ -2,13 +2,9 @@ package iptrestore
 
 import (
 	"context"
-	"errors"
 	"maps"
 	"slices"
 )
-
-// ErrGaveWay is what Try returns when it left its turn to Config.Pending's changes.
-var ErrGaveWay = errors.New("gave way to pending changes")
 
 // Try reports whether the kernel accepts the rules of chains, without changing
 // what happens to any packet: it writes them to a helper chain that nothing
@@ -16,10 +12,7 @@ var ErrGaveWay = errors.New("gave way to pending changes")
 // iptables-restore --test does not ask the kernel. The error's Cause is
 // CauseRejected if the answer is no.
 func (w *Writer) Try(ctx context.Context, chains map[Chain][]string) error {
-	_, err := w.inSession(ctx, func(s *session) error {
-		if s.givesWay() {
-			return ErrGaveWay
-		}
+	return w.inSession(ctx, func(s *session) error {
 		for _, table := range w.tables {
 			if err := s.try(ctx, table, chains); err != nil {
 				return err
@@ -27,7 +20,6 @@ func (w *Writer) Try(ctx context.Context, chains map[Chain][]string) error {
 		}
 		return nil
 	})
-	return err
 }
 
 func (s *session) try(ctx context.Context, table string, chains map[Chain][]string) error {

@@ -1,18 +1,12 @@
 package iptrestore
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
 	"sync"
 	"time"
-)
-
-// Reading is spaced by multiples of its cost, which sets its share of a core.
-const (
-	compareSpacing   = 200 // the full comparison that nothing prompts: 0.5%
-	requestedSpacing = 50  // one that RequestCompare prompts: 2%
-	minRequestedGap  = time.Second
 )
 
 // watchState is what a Writer remembers between looks at the kernel.
@@ -21,11 +15,10 @@ type watchState struct {
 	edited   map[Chain]uint64     // digests of chains found edited; see learnSpellings
 	lastRead map[string]tableRead // by table
 
-	requested     bool      // a full comparison is wanted
-	nextRequested time.Time // and may start then
-	scan          *scan     // the one in progress
-	err           error     // of the last scan
-	compared      chan struct{}
+	requested bool  // a full comparison is wanted
+	scan      *scan // the one in progress
+	err       error // of the last scan
+	compared  chan struct{}
 }
 
 // tableRead says when a whole table was read, and what that cost.
@@ -42,15 +35,13 @@ type check struct {
 	// has the whole table read.
 	expected      map[string]confirmed
 	expectedJumps map[Jump]bool // whether each is present
-	// done, if not nil, is later told the cost of that limited look.
-	done func(cost time.Duration)
-	cost time.Duration
 }
 
-// scan is a run of checks, perhaps on a goroutine of its own. That uses nothing
+// scan is a run of checks, on a goroutine of its own. That uses nothing
 // of the Writer but its kernel and its config.
 type scan struct {
 	checks []check
+	full   bool // it is a requested comparison
 	cancel context.CancelFunc
 	done   chan struct{} // closed once the results are set
 
@@ -78,46 +69,58 @@ func (s *scan) isOutdated(chain Chain) bool {
 	return s.outdated[chain] || s.outdated[Chain{Table: chain.Table}]
 }
 
+// Doubt is how likely it is that another program has edited the Writer's chains
+// in a way that only a full comparison can find.
+type Doubt uint8
+
+// The levels of Doubt.
+const (
+	NoDoubt  Doubt = iota // nothing has been written since the last full comparison
+	Possible              // nothing points to it
+	Likely                // a table has become smaller
+)
+
+// Findings is what Watch knows.
+type Findings struct {
+	// Drift is what was found since the last call. Apply repairs it.
+	Drift []Drift
+	Doubt Doubt
+	// Comparing says that a requested comparison has not ended.
+	Comparing bool
+	// ReadCost is the CPU time that it last took to read all tables.
+	ReadCost time.Duration
+}
+
 // Watch looks for changes that other programs made to the Writer's chains and
-// jumps, and returns those found since its last call; Apply then repairs them.
-// It takes no lock, and costs one system call or a few while nothing happens.
+// jumps. It takes no lock, and costs one system call or a few while nothing happens.
+// What it must read it reads on another goroutine, for as long as ctx lasts, and a
+// later call has the findings. An error is repeated until a read works.
 //
 // Called once a second, it finds a flushed table or a lost jump within three
-// seconds. It finds any other edit by the next full comparison, which takes
-// ComparePeriod, or 200 times its own CPU time if that is longer.
-//
-// With Config.Background it only starts to read, for as long as ctx lasts, and a
-// later call returns the findings. An error is then repeated until a read works.
-func (w *Writer) Watch(ctx context.Context) ([]Drift, error) {
+// seconds. Any other edit takes a full comparison: see RequestCompare.
+func (w *Writer) Watch(ctx context.Context) (Findings, error) {
 	var err error
+	state := &w.watch
 	w.finishScan()
-	if w.watch.scan == nil && len(w.unread) == 0 { // Else the next Apply reads, at the pace of its backoff.
+	if state.scan == nil && len(w.unread) == 0 { // Else the next Apply reads.
 		err = w.startScan(ctx)
 	}
-	if err == nil {
-		err = w.watch.err
+	found := Findings{
+		Drift: w.takeDrift(), Doubt: w.driver.doubt(w), Comparing: state.requested || state.scan != nil && state.scan.full,
 	}
-	return w.takeDrift(), err
+	for _, read := range state.lastRead {
+		found.ReadCost += read.cost
+	}
+	return found, cmp.Or(err, state.err)
 }
 
-// RequestCompare asks Watch for a full comparison, for when there is reason to
-// think that rules are missing. However often it is called, such comparisons
-// start at least a second apart, and take at most 2% of a core.
+// RequestCompare has Watch begin a full comparison. Chains that are written
+// meanwhile are not compared.
 func (w *Writer) RequestCompare() { w.watch.requested = true }
 
-// Compared receives when a comparison in the background has ended, so that a
-// loop can call Watch for the findings without waiting for its next tick.
+// Compared receives when Watch has read a table, so that a loop can call it again
+// for the findings without waiting for its next tick.
 func (w *Writer) Compared() <-chan struct{} { return w.watch.compared }
-
-// Compare is Watch with a full comparison now, for which it waits.
-func (w *Writer) Compare(ctx context.Context) ([]Drift, error) {
-	for _, table := range w.tables {
-		if err := w.readTable(ctx, table); err != nil {
-			return w.takeDrift(), err
-		}
-	}
-	return w.takeDrift(), nil
-}
 
 func (w *Writer) takeDrift() []Drift {
 	found := w.watch.found
@@ -126,27 +129,15 @@ func (w *Writer) takeDrift() []Drift {
 	return found
 }
 
-// dueChecks returns the driver's checks, or else a requested comparison.
-func (w *Writer) dueChecks() ([]check, error) {
-	state := &w.watch
-	if !state.requested || w.Dirty() || time.Now().Before(state.nextRequested) {
-		return w.driver.dueChecks(w)
-	}
-	var checks []check
-	var total time.Duration
-	start := time.Now()
-	state.requested, state.nextRequested = false, start.Add(minRequestedGap)
-	for _, table := range w.tables {
-		checks = append(checks, check{table: table, done: func(time.Duration) {
-			total += state.lastRead[table].cost
-			state.nextRequested = later(state.nextRequested, start.Add(requestedSpacing*total))
-		}})
-	}
-	return checks, nil
-}
-
 func (w *Writer) startScan(ctx context.Context) error {
-	checks, err := w.dueChecks()
+	checks, err := w.driver.dueChecks(w)
+	full := err == nil && w.watch.requested && !w.Dirty()
+	if full {
+		checks, w.watch.requested = nil, false
+		for _, table := range w.tables {
+			checks = append(checks, check{table: table})
+		}
+	}
 	for _, c := range checks {
 		if err == nil && c.expected == nil {
 			err = w.driver.beforeRead(c.table)
@@ -156,13 +147,11 @@ func (w *Writer) startScan(ctx context.Context) error {
 		return err
 	}
 	ctx, cancel := context.WithCancel(ctx)
-	s := &scan{checks: checks, cancel: cancel, done: make(chan struct{}), tables: map[string]snapshot{}, outdated: map[Chain]bool{}}
-	w.watch.scan = s
-	if !w.config.Background {
-		w.runScan(ctx, s)
-		w.finishScan()
-		return nil
+	s := &scan{
+		checks: checks, full: full, cancel: cancel, done: make(chan struct{}),
+		tables: map[string]snapshot{}, outdated: map[Chain]bool{},
 	}
+	w.watch.scan = s
 	go func() {
 		if w.runScan(ctx, s); s.err == nil && len(s.tables) > 0 {
 			select {
@@ -204,7 +193,7 @@ func (w *Writer) runCheck(ctx context.Context, s *scan, c *check) error {
 func (w *Writer) differs(ctx context.Context, s *scan, c *check) (bool, error) {
 	names, jumps := slices.Collect(maps.Keys(c.expected)), slices.Collect(maps.Keys(c.expectedJumps))
 	found, err := w.driver.readChains(ctx, c.table, slices.Concat(names, sharedChains(jumps)), false)
-	if c.cost = found.cpu; err != nil {
+	if err != nil {
 		return false, err
 	}
 	present, err := w.kernel.findJumps(ctx, jumps, found)
@@ -228,19 +217,13 @@ func (w *Writer) finishScan() {
 	default:
 		return
 	}
-	before := len(state.found)
 	for table, whole := range s.tables {
 		if !s.outdated[Chain{Table: table}] {
 			w.adoptTable(table, whole, s.outdated)
 		}
 	}
-	for _, c := range s.checks {
-		if c.done != nil {
-			c.done(c.cost)
-		}
-	}
-	// Drift answers a request. After an error, what prompted the scan is still open.
-	state.requested = state.requested && len(state.found) == before || s.err != nil
+	// After an error, what prompted the scan is still open.
+	state.requested = state.requested || s.err != nil
 	state.scan, state.err = nil, s.err
 }
 

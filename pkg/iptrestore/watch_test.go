@@ -9,24 +9,25 @@ import (
 	"time"
 )
 
-// watch is Watch as if the last look had been a while ago; with full, long
-// enough ago for a full comparison.
+// watch is Watch as if the last look had been a while ago, and waits for what that
+// reads. With full it is a full comparison.
 func (b *fixture) watch(full bool) string {
 	b.Helper()
-	ago := maxUrgentGap
-	if full {
-		ago = 24 * time.Hour
-	}
 	for table := range b.w.watch.lastRead {
-		b.w.watch.lastRead[table] = tableRead{time.Now().Add(-ago), time.Second}
+		b.w.watch.lastRead[table] = tableRead{time.Now().Add(-maxUrgentGap), time.Second}
 	}
-	if d, ok := b.w.driver.(*nftDriver); ok {
-		d.sweepStart, d.nextChunk = time.Now().Add(-ago), time.Time{}
+	if full {
+		b.w.RequestCompare()
 	}
 	found, err := b.w.Watch(b.Context())
-	b.must(err)
-	b.summary = Summarize(found, nil)
-	return fmt.Sprint(found)
+	if b.must(err); b.w.watch.scan != nil {
+		<-b.w.watch.scan.done
+		b.w.finishScan()
+	}
+	b.must(b.w.watch.err)
+	drift := append(found.Drift, b.w.takeDrift()...)
+	b.summary = Summarize(drift, nil)
+	return fmt.Sprint(drift)
 }
 
 func (b *fixture) seed() {
@@ -82,7 +83,7 @@ func TestAnotherSpellingIsRepairedOnlyOnce(t *testing.T) {
 		b.set(top, "-p tcp --dport 1 -s 10.0.0.1 -j RETURN")
 		var found []string
 		for range 3 {
-			_, err := b.w.Apply(b.Context(), nil)
+			err := b.w.Apply(b.Context())
 			b.must(err)
 			b.iptables("-A INPUT -j RETURN") // Moves the generation.
 			found = append(found, b.watch(true))
@@ -132,7 +133,7 @@ func TestARuleWithAnExtensionThatIsNotInstalledStopsNothing(t *testing.T) {
 		b.set(top, "-j T-XA")
 		b.set(nat("T-XA"), dnats(2)...)
 		b.set(nat("T-XB"), dnat(4))
-		_, err := b.w.Apply(b.Context(), nil)
+		err := b.w.Apply(b.Context())
 		b.must(err)
 		b.expectWrites("*nat\n:T-XB - [0:0]\n-A T-XB " + dnat(4) + "\nCOMMIT\n")
 

@@ -6,9 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
 )
 
 // Config says what belongs to a Writer.
@@ -23,18 +26,6 @@ type Config struct {
 	Jumps []Jump
 	// Lock is used on legacy. The default is a new Lock on LockPath().
 	Lock *Lock
-	// OnBusy is called at growing intervals while the lock is awaited. next is
-	// the time until the next call.
-	OnBusy func(holder Holder, waited, next time.Duration)
-	// Pending reports whether changes wait for the next Apply. If so, a Collect
-	// or Try that had to wait for the lock gives way, but never twice in a row.
-	Pending func() bool
-	// ComparePeriod is the least time between the starts of two full
-	// comparisons by Watch. The default is 30 seconds.
-	ComparePeriod time.Duration
-	// Background has Watch read the kernel on another goroutine, so that it never
-	// holds up an Apply. Chains that are written meanwhile are not compared.
-	Background bool
 }
 
 // Writer makes the kernel's chains equal to the chains that it is given. It is
@@ -53,15 +44,13 @@ type Writer struct {
 
 	unread      map[string]bool // tables whose state is unknown
 	missing     map[Jump]bool
-	places      map[Jump]place // of the Last jumps, as last read
-	foreign     map[Chain]bool // the jump targets that are not ours, if they exist
-	maxSize     int            // of one restore; lowered when the kernel says so
-	timeouts    int            // in a row
-	baseTimeout time.Duration  // for a restore on empty tables
-	gaveWay     bool           // the last Collect or Try did
-	filterLast  bool           // see FilterLast
-	restUntil   time.Time
-	retry       retry
+	places      map[Jump]place   // of the Last jumps, as last read
+	foreign     map[Chain]bool   // the jump targets that are not ours, if they exist
+	maxSize     int              // of one restore; lowered when the kernel says so
+	timeouts    int              // in a row
+	baseTimeout time.Duration    // for a restore on empty tables
+	filterLast  bool             // see FilterLast
+	session     *session         // between Lock and Unlock
 	tryChains   map[string]Chain // by table, the helper chain of Try
 	watch       watchState
 }
@@ -82,16 +71,12 @@ func NewWriter(kernel *Kernel, config Config) (*Writer, error) {
 	if config.Lock == nil {
 		config.Lock = NewLock(LockPath())
 	}
-	if config.ComparePeriod <= 0 {
-		config.ComparePeriod = 30 * time.Second
-	}
 	w := &Writer{
 		kernel: kernel, driver: drivers[kernel.backend](kernel), config: config, tables: slices.Sorted(maps.Keys(config.Owned)),
 		want: map[Chain][]string{}, have: map[Chain]confirmed{}, dirty: map[Chain]bool{}, garbage: newGarbage(),
 		rules: map[string]int{}, unread: map[string]bool{}, missing: map[Jump]bool{}, foreign: map[Chain]bool{},
 		tryChains: map[string]Chain{}, places: map[Jump]place{},
 		maxSize: nftChunkSize, baseTimeout: 10 * time.Second,
-		retry: retry{policy: writeBackoff},
 		watch: watchState{edited: map[Chain]uint64{}, lastRead: map[string]tableRead{}, compared: make(chan struct{}, 1)},
 	}
 	for _, table := range w.tables {
@@ -192,13 +177,6 @@ func (w *Writer) ConfirmedCount(table string) (count int) {
 // Dirty reports whether Apply has anything to do.
 func (w *Writer) Dirty() bool { return len(w.dirty)+len(w.missing)+len(w.unread) > 0 }
 
-// NotBefore returns when the rest after the last write ends, or the backoff
-// after a failure.
-func (w *Writer) NotBefore() time.Time { return later(w.restUntil, w.retry.at) }
-
-// Backoff returns the current step of the backoff, or 0 if the last write worked.
-func (w *Writer) Backoff() time.Duration { return w.retry.step }
-
 // Converge writes until the kernel has the wanted chains and no others,
 // retrying with backoff. A chain that another program jumps to is left empty.
 //
@@ -207,22 +185,13 @@ func (w *Writer) Backoff() time.Duration { return w.retry.step }
 // That takes two attempts, since a first may fail on another program's flush.
 func (w *Writer) Converge(ctx context.Context) error {
 	var previous, last error
+	backoff := wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Jitter: 0.25, Cap: 15 * time.Second, Steps: math.MaxInt}
 	for w.Dirty() || w.garbage.collectable() {
-		at := w.garbage.retry.at
+		write := w.Collect
 		if w.Dirty() {
-			at = w.NotBefore()
+			write = w.Apply
 		}
-		select {
-		case <-ctx.Done():
-			return errors.Join(ctx.Err(), last)
-		case <-time.After(time.Until(at)):
-		}
-		var err error
-		if w.Dirty() {
-			_, err = w.Apply(ctx, nil)
-		} else {
-			_, err = w.Collect(ctx)
-		}
+		err := write(ctx)
 		if ctx.Err() != nil {
 			return errors.Join(ctx.Err(), last)
 		}
@@ -230,6 +199,12 @@ func (w *Writer) Converge(ctx context.Context) error {
 			return err
 		}
 		previous, last = err, cmp.Or(err, last)
+		if err != nil {
+			select {
+			case <-ctx.Done():
+			case <-time.After(backoff.Step()):
+			}
+		}
 	}
 	return nil
 }

@@ -128,30 +128,26 @@ func TestSetRefusesWhatIsNotOurs(t *testing.T) {
 	b.apply()
 }
 
-func TestAFailedWriteKeepsItsWorkAndBacksOff(t *testing.T) {
+func TestAFailedWriteKeepsItsWork(t *testing.T) {
 	onBothBackends(t, func(b *fixture) {
 		b.set(top, dnats(3)...)
 		b.apply()
 		// The restore commits, and is killed before it can say so.
 		b.fault(`printf '%s\n' "$input" | $real "$@"; kill -9 $$`)
 		b.set(top, dnats(2)...)
-		if _, err := b.w.Apply(b.Context(), nil); CauseOf(err) != CauseSystem {
+		if err := b.w.Apply(b.Context()); CauseOf(err) != CauseSystem {
 			b.Fatalf("got %v", err)
 		}
 		b.fault("exit 4")
 		b.set(top, dnat(1))
-		for _, want := range []int64{200, 400, 800} {
-			if _, err := b.w.Apply(b.Context(), nil); err == nil || b.w.Backoff().Milliseconds() != want {
-				b.Fatalf("got %v and a backoff of %v", err, b.w.Backoff())
-			}
+		if err := b.w.Apply(b.Context()); err == nil {
+			b.Fatal("the write worked")
 		}
 		b.fault("")
 		b.writes()
 		b.must(b.w.Converge(b.Context()))
 		b.expectWrites("*nat\n:T-TOP - [0:0]\n-A T-TOP " + dnat(1) + "\nCOMMIT\n")
-		if b.expectConverged(); b.w.Backoff() != 0 {
-			b.Error("the backoff did not end")
-		}
+		b.expectConverged()
 	})
 }
 
@@ -177,33 +173,34 @@ func TestAChainThatOthersJumpToIsEmptiedAndReported(t *testing.T) {
 		b.iptables("-t nat -A PREROUTING -j T-XB")
 		b.restart()
 		b.must(b.w.Load(b.Context()))
-		result, err := b.w.Collect(b.Context())
-		b.must(err)
-		if left := b.iptables("-t nat -S | grep T-X"); !slices.Equal(result.Pinned, []Chain{nat("T-XB")}) || left != "-N T-XB\n-A PREROUTING -j T-XB\n" {
-			b.Fatalf("pinned %v, left:\n%s", result.Pinned, left)
+		ctx, log := b.logged()
+		b.must(b.w.Collect(ctx))
+		if left := b.iptables("-t nat -S | grep T-X"); !strings.Contains(log.String(), "T-XB") || left != "-N T-XB\n-A PREROUTING -j T-XB\n" {
+			b.Fatalf("logged %s, left:\n%s", log, left)
 		}
-		b.w.garbage.pinnedRetry.at = time.Time{}
-		if result, err = b.w.Collect(b.Context()); err != nil || len(result.Pinned) > 0 || b.w.Dirty() || b.w.HasGarbage() {
-			b.Fatalf("a retry gave %v and %+v, or left work", err, result)
+		b.w.garbage.pinnedAt = time.Time{}
+		log.Reset()
+		if err := b.w.Collect(ctx); err != nil || log.Len() > 0 || b.w.Dirty() || b.hasGarbage() {
+			b.Fatalf("a retry gave %v and logged %s, or left work", err, log)
 		}
 		b.iptables("-t nat -D PREROUTING -j T-XB")
-		b.w.garbage.pinnedRetry.at = time.Time{}
+		b.w.garbage.pinnedAt = time.Time{}
 		b.apply()
 	})
 }
 
-func TestFailingDeletionsBackOffAndDelayNoChange(t *testing.T) {
+func TestFailingDeletionsDelayNoChange(t *testing.T) {
 	onBothBackends(t, func(b *fixture) {
 		b.set(nat("T-XA"), dnat(1))
 		b.apply()
 		b.w.Delete(nat("T-XA"))
 		b.fault(`case "$input" in *T-XA*) echo 'Cannot allocate memory' >&2; exit 4;; esac`)
-		for n, want := range []time.Duration{time.Second, 2 * time.Second, 4 * time.Second} {
-			if _, err := b.w.Collect(b.Context()); err == nil || b.w.garbage.retry.step != want || b.w.Backoff() != 0 {
-				b.Fatalf("got %v, and backoffs of %v and %v", err, b.w.garbage.retry.step, b.w.Backoff())
+		for n := range 2 {
+			if err := b.w.Collect(b.Context()); err == nil {
+				b.Fatal("the deletion worked")
 			}
 			b.set(top, dnat(n+1))
-			_, err := b.w.Apply(b.Context(), nil)
+			err := b.w.Apply(b.Context())
 			b.must(err)
 		}
 		b.fault("")
@@ -231,9 +228,9 @@ func TestAHungRestoreIsEndedAndRetried(t *testing.T) {
 		b.fault("sleep 600 & wait")
 		b.w.baseTimeout = 50 * time.Millisecond
 		first := b.w.timeout()
-		result, err := b.w.Apply(b.Context(), nil)
-		if CauseOf(err) != CauseTimeout || result.RetryAt.IsZero() || b.w.timeout() != 2*first {
-			b.Fatalf("got %v, a retry at %v, and a limit of %v after %v", err, result.RetryAt, b.w.timeout(), first)
+		err := b.w.Apply(b.Context())
+		if CauseOf(err) != CauseTimeout || b.w.timeout() != 2*first {
+			b.Fatalf("got %v, and a limit of %v after %v", err, b.w.timeout(), first)
 		}
 		rival := grab(b.T)
 		if rival == nil {

@@ -26,16 +26,16 @@ func (p *Proxier) Explain(q Query) (Explanation, error) {
 
 // ExplainContext is Explain that gives up when ctx ends.
 func (p *Proxier) ExplainContext(ctx context.Context, q Query) (Explanation, error) {
-	c := p.cluster.Load()
+	c, health := p.cluster.Load(), p.health.Snapshot()
 	node := explain.Node{Objects: c.Snapshot, InterfaceTo: host.InterfaceTo}
 	for _, f := range p.families {
 		if s := f.state(); s.commit != nil {
-			ejected := func(name model.Name) model.Ejected { return p.probes.EjectedFrom(f.name, name) }
+			ejected := func(name model.Name) model.Ejected { return p.settings.ejected(name, health) }
 			node.Families = append(node.Families, explain.Family{
 				Plan: s.commit.Plan, Rules: s.commit.Rules, Ejected: ejected,
 				Notes: func(name model.Name) []string {
 					entry := c.Entry(name)
-					return append(s.notes(name, p.settings.planner.Resolve(entry, s.commit.Plan.Node.Viewpoint, ejected(name))), p.settings.schedulerNotes(entry.Service)...)
+					return append(s.notes(name, f.resolve(c, name, s.commit.Plan.Node.Viewpoint, health)), p.settings.schedulerNotes(entry.Service)...)
 				},
 			})
 		}

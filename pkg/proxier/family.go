@@ -16,6 +16,7 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/takeover/ipvs"
 	"github.com/sluice/sluice/internal/effects"
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/reconciler"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/nodeport"
 )
@@ -29,15 +30,20 @@ type family struct {
 	proxier   *Proxier
 	name      ipfamily.Family
 	queue     *queue
-	hit       chan struct{} // traffic reached a held port
+	firewall  *effects.Firewall // nil if the data plane has all the rules
+	hit       chan struct{}     // traffic reached a held port
 	published atomic.Pointer[state]
 	serving   atomic.Bool // the first lists are committed, and their ports are open
 
+	// Probes start once the kernel's rules are adopted and the lists are complete.
+	adopted *dataplane.Adopted // only until then
+	probing bool
+
 	// The rest belongs to the loop.
-	plane       dataplane.Plane // nil until open
-	effects     *effects.Effects
-	metrics     *metrics.Writes
-	checkFailed bool
+	plane   dataplane.Plane // nil until open
+	effects *effects.Effects
+	metrics *metrics.Writes
+	logger  klog.Logger
 }
 
 func newFamily(p *Proxier, name ipfamily.Family) *family {
@@ -62,10 +68,7 @@ func (f *family) open(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	plane, err := p.driver.Open(f.logging(ctx), dataplane.Config{
-		Policy: p.settings.planner.Policy(f.name), SyncPeriod: p.settings.SyncPeriod, MinSyncPeriod: p.settings.MinSyncPeriod,
-		Queue: f.queue, OnLock: f.lockChanged,
-	})
+	plane, err := p.driver.Open(f.logging(ctx), p.settings.planner.Policy(f.name))
 	if err != nil {
 		return err
 	}
@@ -106,7 +109,7 @@ func (f *family) run(ctx context.Context, holder *nodeport.Holder) {
 	ctx, p := f.logging(ctx), f.proxier
 	f.effects = effects.New(ctx, effects.Config{
 		Family: f.name, Holder: holder, ProxyHealthy: func() bool { return p.Health().Healthy() },
-		Behavior: p.settings.planner.Policy(f.name).Behavior, Firewall: p.newFirewall(),
+		Behavior: p.settings.planner.Policy(f.name).Behavior, Firewall: f.firewall,
 		OnListenError: p.healthPortFailed, OnConntrackPass: f.metrics.ConntrackPass, OnServing: func() { f.serving.Store(true) },
 	})
 	var workers sync.WaitGroup
@@ -115,36 +118,9 @@ func (f *family) run(ctx context.Context, holder *nodeport.Holder) {
 	workers.Go(func() { f.followAddresses(ctx) })
 	f.queue.restartClock() // A wait for another proxy made nothing late.
 	f.leaveIPVS(ctx)
-	f.adopt(ctx) // While the lists arrive.
-	f.loop(ctx)
-}
-
-// loop writes whenever the data plane says that a write is due.
-func (f *family) loop(ctx context.Context) {
-	checks, due := time.NewTicker(tick), time.NewTimer(0)
-	defer checks.Stop()
-	defer due.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-f.queue.wake:
-		case <-due.C:
-		case <-f.hit:
-			f.check(ctx, true)
-		case <-f.plane.Findings():
-			f.check(ctx, false)
-		case <-checks.C:
-			f.check(ctx, false)
-		}
-		now := time.Now()
-		if at, ok := f.plane.Due(now); ok {
-			if !at.After(now) {
-				over := f.effects.Writing()
-				f.record(ctx, f.plane.Write(ctx), now)
-				over()
-			}
-			due.Reset(time.Until(at))
-		}
-	}
+	f.logger = klog.FromContext(ctx)
+	reconciler.New(reconciler.Config{
+		Queue: f.queue, Plane: f.plane, Observer: f, Hits: f.hit,
+		SyncPeriod: p.settings.SyncPeriod, MinSyncPeriod: p.settings.MinSyncPeriod,
+	}).Run(ctx)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync"
 
+	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/iptables"
 	"github.com/sluice/sluice/internal/dataplane/planes"
 	"github.com/sluice/sluice/internal/effects"
@@ -31,10 +32,22 @@ func (p *Proxier) firewallBackend() func(context.Context) (iptrestore.Backend, e
 	}
 }
 
-// newFirewall returns nil where firewallBackend does.
-func (p *Proxier) newFirewall() effects.Firewall {
-	if backend := p.takeover.FirewallBackend(); backend != nil {
-		return iptables.NewFirewall(backend, p.settings.SyncPeriod)
+// addFirewalls gives each family its Firewall, unless firewallBackend is nil.
+func (p *Proxier) addFirewalls() {
+	backend := p.takeover.FirewallBackend()
+	if backend == nil {
+		return
 	}
-	return nil
+	var once sync.Once
+	var driver *iptables.Driver // Both families share its lock.
+	for _, f := range p.families {
+		f.firewall = effects.NewFirewall(func(ctx context.Context) (dataplane.Plane, error) {
+			found, err := backend(ctx)
+			if err != nil {
+				return nil, err
+			}
+			once.Do(func() { driver = iptables.New(found) })
+			return driver.OpenFirewall(ctx, p.settings.planner.Policy(f.name))
+		}, p.settings.SyncPeriod)
+	}
 }

@@ -1,14 +1,20 @@
 package proxier
 
 import (
+	"cmp"
 	"context"
+	"net/netip"
 	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
+	"github.com/sluice/sluice/internal/dataplane"
+	"github.com/sluice/sluice/internal/effects/probe"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/model/liveness"
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
 const (
@@ -16,6 +22,57 @@ const (
 	apiService       = "default/kubernetes"
 	unprobeablePause = 2 * time.Second
 )
+
+// ejected returns the test for a Service's dead endpoints, or nil if it is not probed.
+func (s *settings) ejected(name model.Name, health liveness.Snapshot) model.Ejected {
+	if !s.probed[name] {
+		return nil
+	}
+	return health.Ejected
+}
+
+// healthChanged has the Services that may use an endpoint resolved again.
+func (p *Proxier) healthChanged(endpoint netip.AddrPort) {
+	for name := range p.settings.probed {
+		p.family(ipfamily.Of(endpoint.Addr())).queue.requeue(name)
+	}
+}
+
+func (f *family) startProbes(adopted dataplane.Adopted) {
+	f.proxier.applying.Lock()
+	defer f.proxier.applying.Unlock()
+	f.adopted = &adopted
+	if c := f.proxier.cluster.Load(); c.Complete() {
+		f.followProbes(c, nil)
+	}
+}
+
+// followProbes keeps the probes in line with the objects. It comes before the queue
+// gets those. At the start, an endpoint that the adopted rules left out stays out
+// until it answers: an earlier proxy may have found it dead.
+func (f *family) followProbes(c *cluster, changes []model.Change) {
+	p := f.proxier
+	concerned := func(change model.Change) bool { return p.settings.probed[change.Service] }
+	if f.adopted == nil && !(f.probing && slices.ContainsFunc(changes, concerned)) {
+		return
+	}
+	viewpoint := p.settings.planner.Node(f.name, c.lastNode, nil).Viewpoint
+	for name := range p.settings.probed {
+		entry := c.Entry(name)
+		var used, leftOut []netip.AddrPort
+		for port, endpoints := range cmp.Or(f.adopted, &dataplane.Adopted{}).Of(entry.Resolve(viewpoint, nil)) {
+			if port.Protocol == model.TCP {
+				used = model.Union(used, endpoints)
+			}
+		}
+		targets := entry.ProbeTargets(viewpoint)
+		if len(used) > 0 {
+			leftOut = slices.DeleteFunc(slices.Clone(targets), func(e netip.AddrPort) bool { return model.Contains(used, e) })
+		}
+		p.probes.Watch(probe.Service{Name: name, Family: f.name}, targets, leftOut)
+	}
+	f.adopted, f.probing = nil, true
+}
 
 // unprobeable returns the entries of ProbeServices that match no Service with a TCP port.
 func (p *Proxier) unprobeable(c *cluster) (entries []string) {

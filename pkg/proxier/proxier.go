@@ -24,7 +24,9 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/planes"
 	"github.com/sluice/sluice/internal/dataplane/takeover"
 	"github.com/sluice/sluice/internal/effects"
+	"github.com/sluice/sluice/internal/effects/probe"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/model/liveness"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/nodeport"
 )
@@ -37,12 +39,13 @@ type Proxier struct {
 	takeover *takeover.Takeover
 	logger   klog.Logger
 	metrics  *metrics.Metrics
-	probes   *effects.Probes
+	health   *liveness.Store
+	probes   *probe.Prober
 	hits     effects.Hits
 	families []*family // in the order of ipfamily.All
 	nodeNews chan struct{}
 
-	applying  sync.Mutex // guards store and hostPorts
+	applying  sync.Mutex // guards store, hostPorts and each family's probing
 	store     *model.Store
 	hostPorts *model.HostPorts
 
@@ -68,9 +71,8 @@ func New(ctx context.Context, config Config) (*Proxier, error) {
 		store: model.NewStore(), hostPorts: model.NewHostPorts(s.ClusterCIDRs), nodeNews: make(chan struct{}, 1),
 	}
 	p.cluster.Store(&cluster{Snapshot: p.store.Copy()})
-	p.probes = effects.NewProbes(s.ProbeServices, s.ProbeInterval, s.ProbeLimit, func(family ipfamily.Family, name model.Name) {
-		p.family(family).queue.requeue(name)
-	})
+	p.health = liveness.NewStore(p.healthChanged)
+	p.probes = probe.New(probe.Config{Interval: s.ProbeInterval, Limit: s.ProbeLimit, Health: p.health})
 	for _, name := range ipfamily.All() {
 		p.families = append(p.families, newFamily(p, name))
 	}
@@ -78,6 +80,7 @@ func New(ctx context.Context, config Config) (*Proxier, error) {
 		return nil, err
 	}
 	p.takeover = p.newTakeover()
+	p.addFirewalls()
 	p.metrics.EndpointChanges.WithLabelValues()
 	p.metrics.ServiceChanges.WithLabelValues()
 	p.metrics.Scrape(p.scrape)
@@ -159,6 +162,7 @@ func (p *Proxier) Apply(u *Update) {
 	p.metrics.ServiceChanges.WithLabelValues().Add(float64(len(changes) - sliceChanges))
 	if c.Complete() {
 		for _, f := range p.families {
+			f.followProbes(c, changes)
 			f.queue.add(c, changes, nodeChanged)
 		}
 	}

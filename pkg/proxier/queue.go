@@ -10,14 +10,15 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/model/liveness"
 	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/internal/reconciler"
 	"github.com/sluice/sluice/pkg/report"
 )
 
 // queue is one family's work: the names of the Services that changed. Apply
-// fills it, and the data plane empties it through dataplane.Queue.
+// fills it, and the reconciler empties it.
 type queue struct {
 	*family
 	wake     chan struct{}
@@ -37,8 +38,7 @@ type queue struct {
 	position       position
 
 	// The rest belongs to the loop.
-	node    *plan.Node // as of the last Take
-	adopted dataplane.Adopted
+	node *plan.Node // as of the last Take
 }
 
 // pending describes some changes that are not yet in the kernel.
@@ -109,7 +109,11 @@ func (q *queue) add(c *cluster, changes []model.Change, nodeChanged bool) {
 
 // requeue makes the loop look at a Service whose objects have not changed.
 func (q *queue) requeue(name model.Name) {
-	q.edit(func() { q.note(model.Change{Service: name, Endpoints: true}) })
+	q.edit(func() {
+		if q.cluster != nil { // Otherwise the first write covers it.
+			q.note(model.Change{Service: name, Endpoints: true})
+		}
+	})
 }
 
 func (q *queue) setAddresses(addresses []netip.Addr, ipvsLink bool) {
@@ -162,7 +166,6 @@ func (q *queue) repairing() {
 
 // committed ends what Take began, and returns the triggers of those changes.
 func (q *queue) committed(partial bool) (triggers []int64) {
-	q.adopted = dataplane.Adopted{}
 	q.edit(func() {
 		triggers, q.taken = q.taken.triggers, tally{}
 		q.position.commit(partial)
@@ -170,13 +173,15 @@ func (q *queue) committed(partial bool) (triggers []int64) {
 	return triggers
 }
 
-func (q *queue) Backlog() dataplane.Backlog {
+func (q *queue) Changed() <-chan struct{} { return q.wake }
+
+func (q *queue) Backlog() reconciler.Backlog {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	return dataplane.Backlog{Services: len(q.names) > 0, Unseen: q.unseen > 0, Node: q.review}
+	return reconciler.Backlog{Services: len(q.names) > 0, Unseen: q.unseen > 0, Node: q.review}
 }
 
-func (q *queue) Peek() []dataplane.Service {
+func (q *queue) Peek() []reconciler.Service {
 	q.mu.Lock()
 	c, names := q.cluster, make([]model.Name, 0, q.unseen)
 	for name, unseen := range q.names {
@@ -189,7 +194,7 @@ func (q *queue) Peek() []dataplane.Service {
 	return q.resolveAll(c, slices.Values(names))
 }
 
-func (q *queue) Take() dataplane.Change {
+func (q *queue) Take() reconciler.Batch {
 	q.mu.Lock()
 	c, names, addresses, ipvsLink := q.cluster, q.names, q.addresses, q.ipvsLink
 	q.taken.merge(q.waiting)
@@ -210,7 +215,7 @@ func (q *queue) Take() dataplane.Change {
 			names[name] = true
 		}
 	}
-	return dataplane.Change{Node: node, Services: q.resolveAll(c, maps.Keys(names)), Full: full}
+	return reconciler.Batch{Node: node, Services: q.resolveAll(c, maps.Keys(names)), Full: full}
 }
 
 func (q *queue) Current(name model.Name) *model.Resolved {
@@ -220,18 +225,24 @@ func (q *queue) Current(name model.Name) *model.Resolved {
 	return q.resolve(c, name)
 }
 
-func (q *queue) Leaving(frontends []plan.Frontend) { q.effects.Leaving(frontends) }
-
-func (q *queue) resolveAll(c *cluster, names iter.Seq[model.Name]) (services []dataplane.Service) {
+func (q *queue) resolveAll(c *cluster, names iter.Seq[model.Name]) (services []reconciler.Service) {
 	for name := range names {
-		services = append(services, dataplane.Service{Name: name, Resolved: q.resolve(c, name)})
+		services = append(services, reconciler.Service{Name: name, Resolved: q.resolve(c, name)})
 	}
 	return services
 }
 
-// resolve works out a Service's endpoints, and keeps its probes up to date.
 func (q *queue) resolve(c *cluster, name model.Name) *model.Resolved {
-	p, entry := q.proxier, c.Entry(name)
-	p.probes.Follow(name, entry, q.node.Viewpoint, q.adopted)
-	return p.settings.planner.Resolve(entry, q.node.Viewpoint, p.probes.EjectedFrom(q.name, name))
+	return q.family.resolve(c, name, q.node.Viewpoint, q.proxier.health.Snapshot())
+}
+
+// resolve returns a Service as this node serves it, or nil. It is pure.
+func (f *family) resolve(c *cluster, name model.Name, v model.Viewpoint, health liveness.Snapshot) *model.Resolved {
+	s := f.proxier.settings
+	r := s.planner.Resolve(c.Entry(name), v, s.ejected(name, health))
+	if r != nil && r.Service.AffinitySeconds > 0 && f.state().features.AffinityByHash {
+		r = r.WithoutAffinity()
+		r.Scheduler = model.SourceHash
+	}
+	return r
 }

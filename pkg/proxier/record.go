@@ -2,14 +2,13 @@ package proxier
 
 import (
 	"cmp"
-	"context"
 	"slices"
 	"strings"
 	"time"
 
-	"k8s.io/klog/v2"
-
 	"github.com/sluice/sluice/internal/dataplane"
+	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/internal/reconciler"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -19,8 +18,8 @@ const keptRepairs = 10
 type state struct {
 	unavailable string
 	features    dataplane.Features
-	rules       int               // adopted or committed
-	commit      *dataplane.Commit // nil before the first
+	rules       int                // adopted or committed
+	commit      *reconciler.Commit // nil before the first
 	committedAt time.Time
 	conflicts   []report.Conflict
 	closed      []report.Closed
@@ -40,39 +39,29 @@ func (f *family) publish(change func(*state)) {
 	f.published.Store(&next)
 }
 
-func (f *family) lockChanged(wait *report.Lock, next time.Duration) {
-	f.metrics.Waiting(wait != nil, next)
-	if wait != f.state().lock {
-		f.publish(func(s *state) { s.lock = wait })
-	}
+// The exported methods make a family a reconciler.Observer.
+
+func (f *family) Waiting(lock *report.Lock, next time.Duration) {
+	f.metrics.Waiting(lock != nil, next)
+	f.publish(func(s *state) { s.lock = lock })
 }
 
-// adopt looks at what an earlier proxy left. The first write reports a failure.
-func (f *family) adopt(ctx context.Context) {
-	adopted, err := f.plane.Adopt(ctx)
-	if err != nil {
-		return
-	}
-	f.queue.adopted = adopted
+func (f *family) Adopted(adopted dataplane.Adopted) {
+	f.startProbes(adopted)
 	f.publish(func(s *state) { s.rules = adopted.Rules })
-	if len(adopted.Endpoints) > 0 {
-		klog.FromContext(ctx).Info("Taking over the rules of an earlier proxy", "frontends", len(adopted.Endpoints), "rules", adopted.Rules)
-	}
 }
 
-// check looks for other programs' changes to the rules. The next write repairs them.
-func (f *family) check(ctx context.Context, suspicious bool) {
-	logger := klog.FromContext(ctx)
-	found, err := f.plane.Check(ctx, suspicious)
-	f.metrics.Checks.WithLabelValues(string(f.name)).Inc()
-	if err != nil && !f.checkFailed && ctx.Err() == nil {
-		logger.Error(err, "Cannot compare the rules with the kernel's")
-	}
-	if f.checkFailed = err != nil; len(found) == 0 {
-		return
-	}
+func (f *family) Leaving(frontends []plan.Frontend) <-chan struct{} {
+	return f.effects.Leaving(frontends)
+}
+
+func (f *family) Writing() (over func()) { return f.effects.Writing() }
+
+func (f *family) Checked() { f.metrics.Checks.WithLabelValues(string(f.name)).Inc() }
+
+func (f *family) Drifted(found []string) {
 	repair := report.Repair{Time: time.Now(), Family: string(f.name), What: strings.Join(found, "; ")}
-	logger.Info("Repairing rules that another program changed", "drift", repair.What)
+	f.logger.Info("Repairing rules that another program changed", "drift", repair.What)
 	f.effects.RulesLost()
 	f.proxier.takeover.Disturbed(slices.Contains(found, dataplane.RewrittenByKubeProxy))
 	f.queue.repairing()
@@ -86,36 +75,37 @@ func latestRepairs(sorted []report.Repair) []report.Repair {
 	return sorted[max(0, len(sorted)-keptRepairs):]
 }
 
-// record puts one attempt to write into the log, the metrics and the state.
-func (f *family) record(ctx context.Context, r dataplane.Result, start time.Time) {
-	if r.Kind == "" || r.Failure != nil && ctx.Err() != nil {
-		return
-	}
-	logger, size := klog.FromContext(ctx), dataplane.Total(r.Written)
+// Wrote puts one attempt to write into the log, the metrics and the state.
+func (f *family) Wrote(r reconciler.Result) {
+	size := dataplane.Total(r.Written)
 	f.metrics.Attempt(r)
 	if failure := r.Failure; failure != nil {
-		logger.Error(failure.Err, "Failed to write rules", "cause", failure.Cause, "retryIn", time.Until(failure.RetryAt).Round(time.Millisecond))
+		f.logger.Error(failure.Err, "Failed to write rules",
+			"cause", dataplane.CauseOf(failure.Err), "retryIn", time.Until(failure.RetryAt).Round(time.Millisecond))
 		f.publish(func(s *state) {
-			s.backoff = &report.Backoff{Failures: cmp.Or(s.backoff, &report.Backoff{}).Failures + 1, RetryAt: failure.RetryAt, Error: failure.Err.Error()}
+			failures := cmp.Or(s.backoff, &report.Backoff{}).Failures + 1
+			s.backoff = &report.Backoff{Failures: failures, RetryAt: failure.RetryAt, Error: failure.Err.Error()}
 		})
 		return
 	}
 	f.publish(func(s *state) {
-		if s.backoff = nil; r.Transactions > 0 && r.Kind != dataplane.Collect {
+		s.backoff = nil
+		if r.Transactions > 0 && r.Kind != reconciler.Collect {
 			s.lastWrite = &report.Write{Time: time.Now(), Seconds: r.Duration.Seconds(), Rules: size}
 		}
 	})
 	if r.Transactions > 0 {
-		logger.V(2).Info("Wrote rules", "kind", r.Kind, "rules", size, "transactions", r.Transactions, "took", r.Duration, "cpu", r.CPU, "lockWait", r.LockWait)
+		f.logger.V(2).Info("Wrote rules", "kind", r.Kind, "rules", size, "transactions", r.Transactions,
+			"took", r.Duration, "cpu", r.CPU, "lockWait", r.LockWait)
 	}
 	if r.Commit != nil {
-		f.commit(logger, r, time.Since(start)-r.LockWait)
+		f.commit(r)
 	}
 }
 
 // commit tells the world that the kernel has caught up with what was taken from the queue.
-func (f *family) commit(logger klog.Logger, r dataplane.Result, took time.Duration) {
-	c, before := r.Commit, f.state()
+func (f *family) commit(r reconciler.Result) {
+	c, before, logger, took := r.Commit, f.state(), f.logger, time.Since(r.Began)
 	f.proxier.takeover.Committed(c.Plan)
 	f.publish(func(s *state) {
 		s.commit, s.committedAt, s.rules, s.conflicts = c, time.Now(), dataplane.Total(c.Size), conflicts(logger, c.Plan, s.conflicts)

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/sluice/sluice/internal/dataplane/planes"
+	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 )
 
@@ -13,6 +14,7 @@ import (
 type settings struct {
 	Config
 	planner *plan.Planner
+	probed  map[model.Name]bool // ProbeServices
 }
 
 func newSettings(c Config) (*settings, error) {
@@ -29,7 +31,11 @@ func newSettings(c Config) (*settings, error) {
 		NodePortAddresses: c.NodePortAddresses, LocalhostNodePorts: c.LocalhostNodePorts,
 		MasqueradeAll: c.MasqueradeAll, MasqueradeBit: c.MasqueradeBit, IgnoreExternalIPs: c.IgnoreExternalIPs,
 	})
-	return &settings{c, planner}, err
+	probed := map[model.Name]bool{}
+	for _, entry := range c.ProbeServices {
+		probed[model.ParseName(entry)] = true
+	}
+	return &settings{c, planner, probed}, err
 }
 
 func (s *settings) choice() planes.Choice {

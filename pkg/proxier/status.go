@@ -8,7 +8,6 @@ import (
 
 	"github.com/sluice/sluice/internal/ask/metrics"
 	"github.com/sluice/sluice/internal/dataplane/planes"
-	"github.com/sluice/sluice/internal/effects"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/nodeport"
 	"github.com/sluice/sluice/pkg/report"
@@ -34,7 +33,7 @@ func (p *Proxier) Health() Health {
 			}
 			continue
 		}
-		h.Ready = h.Ready && (f.serving.Load() || idle && !f.primary())
+		h.Ready = h.Ready && (f.serving.Load() && f.firewall.Tried() || idle && !f.primary())
 		h.Families = append(h.Families, report.FamilyHealth{
 			Family: string(f.name), LastUpdated: s.committedAt,
 			Healthy: idle || waiting || oldest.IsZero() || time.Since(oldest) < 2*p.settings.SyncPeriod,
@@ -60,7 +59,7 @@ func (p *Proxier) snapshot() (s metrics.Snapshot) {
 	s.Status = Status{
 		Time: time.Now(), Started: p.started, Node: p.settings.NodeName, NodeMissing: c.NodeMissing(), Backend: p.driver.Backend(),
 		Healthy: h.Healthy(), Synced: h.Ready, Ports: report.Ports{Mode: string(p.settings.NodePortHold)},
-		Ejected: effects.Ejections(probes),
+		Ejected: probes.Ejected,
 		Mode:    p.settings.planner.Mode, Dataplane: p.driver.Name(), Scheduler: scheduler.String(), SchedulerFallbacks: c.fallbacks.list(),
 	}
 	s.Committed = p.committedVersions(c) // Before the quarantines, which qualify it.

@@ -45,7 +45,7 @@ func (w *world) startWithFault(family lab.Family) fault {
 }
 
 func TestOneFamilyFailsAlone(t *testing.T) {
-	sharedIPTablesScenario(t, func(w *world) {
+	scenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1), asLoadBalancer, externalLocal)
 		fault := w.startWithFault(lab.IPv6)
 
@@ -65,7 +65,11 @@ func TestOneFamilyFailsAlone(t *testing.T) {
 			return nil
 		})
 		w.must(w.outside.ExpectStatus(healthCheckURL(w.a.IPs, lab.IPv4, web), http.StatusServiceUnavailable))
-		if w.metrics().Sum("kubeproxy_sync_proxy_rules_iptables_restore_failures_total", "ip_family=IPv6") == 0 {
+		failures := "kubeproxy_sync_proxy_rules_iptables_restore_failures_total"
+		if w.backend == lab.NFTables {
+			failures = "kubeproxy_sync_proxy_rules_nftables_sync_failures_total"
+		}
+		if w.metrics().Sum(failures, "ip_family=IPv6") == 0 {
 			w.Error("no failure was counted")
 		}
 

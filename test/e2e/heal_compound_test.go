@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"fmt"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -11,27 +10,11 @@ import (
 
 // These scenarios have a change come in the midst of another fault.
 
-// newFalseFailure returns a fault under which writes to IPv4 commit, and then fail.
-func (w *world) newFalseFailure() fault {
-	f := fault{w, w.TempDir()}
-	w.wrap(f.dir, lab.IPv4, fmt.Sprintf(`if [ -e '%s/on' ]; then
-		input=$(cat); printf '%%s\n' "$input" | "$real" "$@" || exit
-		case "$input" in *"
--"[AID]" "*) echo 'injected fault' >&2; exit 4 ;; esac
-		exit
-	fi`, f.dir))
-	return f
-}
-
 func TestUDPFlowsLeaveAnEndpointThatOnlyAFailedWriteAdded(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1))
-		falsely, outright := w.newFalseFailure(), w.newFault(lab.IPv4)
-		// One failure that commits, and then only failures that do not.
-		w.wrap(outright.dir, lab.IPv4, fmt.Sprintf(`if [ -e '%[1]s/on' ]; then echo 'injected fault' >&2; exit 4; fi
-			"%[2]s/%[3]s" "$@" && exit
-			status=$?; [ -e '%[2]s/on' ] && touch '%[1]s/on'; exit $status`, outright.dir, falsely.dir, w.backend.Tool(lab.IPv4, "-restore")))
-		w.startWrapped(outright.dir, neverCompare)
+		falsely := w.newFalseFailure()
+		w.startWrapped(falsely.dir, neverCompare)
 		w.settle()
 		to := clusterIP(web).over(lab.UDP).only(lab.IPv4)
 
@@ -44,23 +27,19 @@ func TestUDPFlowsLeaveAnEndpointThatOnlyAFailedWriteAdded(t *testing.T) {
 		w.setEndpoints(web, w.b2.Endpoint)
 		w.await(w.client, clusterIP(web).only(lab.IPv6), servedBy(w.b2))
 		falsely.off()
-		outright.off()
 		flows.awaitPod(w.b2)
 	})
 }
 
 func TestUDPFlowsLeaveAServiceDeletedBeforeTheFirstWriteWorks(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		web, other := w.service("web", ready(w.a1)), w.service("other", ready(w.a1))
 		proxy := w.start()
 		flows := w.openSockets(w.client, clusterIP(web).over(lab.UDP).only(lab.IPv4))
 		proxy.Kill()
 
 		w.setEndpoints(other, w.a2.Endpoint)
-		poison := fault{w, w.TempDir()}
-		w.wrap(poison.dir, lab.IPv4, fmt.Sprintf(`input=$(cat)
-			case "$input" in *"-A KUBE-SVC-"*) [ -e '%s/on' ] && kill -9 $$ ;; esac
-			printf '%%s\n' "$input" | "$real" "$@"; exit`, poison.dir))
+		poison := w.newFaultInServices(w.a2)
 		poison.on()
 		options := w.options()
 		options.PathFirst = poison.dir
@@ -76,9 +55,9 @@ func TestUDPFlowsLeaveAServiceDeletedBeforeTheFirstWriteWorks(t *testing.T) {
 }
 
 func TestAServiceWithoutItsAffinityFollowsARollout(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1), affinity(3600))
-		poison := w.newPoison("--name KUBE-SEP-")
+		poison := w.newPoison(withAffinity)
 		poison.on()
 		w.startWrapped(poison.dir)
 		w.expect(w.client, clusterIP(web), servedBy(w.a1))
@@ -90,7 +69,7 @@ func TestAServiceWithoutItsAffinityFollowsARollout(t *testing.T) {
 }
 
 func TestARejectedServiceLetsItsFlowsDrain(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1))
 		poison := w.newPoison(leadingTo(w.a2))
 		w.startWrapped(poison.dir)
@@ -111,7 +90,7 @@ func TestARejectedServiceLetsItsFlowsDrain(t *testing.T) {
 }
 
 func TestARejectedServiceLetsGoOfAnAddress(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		old := w.service("old", ready(w.b1), withExternalIPs)
 		poison := w.newPoison(leadingTo(w.a2))
 		w.startWrapped(poison.dir)

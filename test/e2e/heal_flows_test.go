@@ -100,7 +100,7 @@ func TestUDPFlowsFollowChangesMadeDuringDowntime(t *testing.T) {
 }
 
 func TestUDPFlowsFollowChangesMadeWhileWritesFail(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1))
 		fault := w.startWithFault(lab.IPv4)
 		flows := w.openSockets(w.client, clusterIP(web).over(lab.UDP).only(lab.IPv4))

@@ -5,34 +5,14 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
-	"regexp"
 	"testing"
 	"time"
 
 	"github.com/sluice/sluice/test/lab"
 )
 
-// newPoison returns a fault that makes the kernel itself reject each new DNAT rule
-// that matches, by having it name a counter that does not exist. The file
-// "rejections" grows by a byte each time.
-func (w *world) newPoison(pattern string) fault {
-	w.Helper()
-	f := fault{w, w.TempDir()}
-	spoil := fmt.Sprintf(`sed -E '/^-[AIR] .*(%s)/s/-j DNAT/-m nfacct --nfacct-name missing &/'`, pattern)
-	w.wrapBoth(f.dir, fmt.Sprintf(`if [ -e '%[1]s/on' ]; then
-		%[2]s | "$real" "$@" && exit
-		status=$?; echo >>'%[1]s/rejections'; exit $status
-	fi`, f.dir, spoil))
-	return f
-}
-
-// leadingTo is a pattern for the rules that lead to a pod.
-func leadingTo(pod *lab.Pod) string {
-	return regexp.QuoteMeta(pod.IPs.Port(lab.IPv4, lab.TargetPort).String()) + "|" + regexp.QuoteMeta(pod.IPs.Port(lab.IPv6, lab.TargetPort).String())
-}
-
 func TestARejectedServiceKeepsItsLastGoodRules(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		bad, good := w.service("bad", ready(w.b1, w.b2)), w.service("good", ready(w.b1))
 		poison := w.newPoison(leadingTo(w.a2))
 		w.startWrapped(poison.dir, oftenCompare)
@@ -76,7 +56,7 @@ func TestARejectedServiceKeepsItsLastGoodRules(t *testing.T) {
 }
 
 func TestARejectedServiceIsRetriedUnprompted(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		web := w.service("web", ready(w.b1))
 		poison := w.newPoison(leadingTo(w.a2))
 		w.startWrapped(poison.dir)
@@ -91,7 +71,7 @@ func TestARejectedServiceIsRetriedUnprompted(t *testing.T) {
 }
 
 func TestRejectedServicesHoldUpNoStartAndCanBeDeleted(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		old := w.service("old", ready(w.b1), asNodePort)
 		w.start().Kill()
 		w.setEndpoints(old, ready(w.a2, w.b1)...)
@@ -117,9 +97,9 @@ func TestRejectedServicesHoldUpNoStartAndCanBeDeleted(t *testing.T) {
 }
 
 func TestAServiceWhoseAffinityIsRejectedServesWithoutIt(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1, w.b1))
-		poison := w.newPoison("--name KUBE-SEP-") // The check for the extension passes.
+		poison := w.newPoison(withAffinity) // The check for the extension passes.
 		poison.on()
 		w.startWrapped(poison.dir)
 		load := w.newLoad()
@@ -135,7 +115,7 @@ func TestAServiceWhoseAffinityIsRejectedServesWithoutIt(t *testing.T) {
 }
 
 func TestARejectedServiceFailsItsHealthCheckWithoutALocalPod(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1, w.b1), asLoadBalancer, externalLocal)
 		poison := w.newPoison(leadingTo(w.a2))
 		poison.on()
@@ -154,7 +134,7 @@ func TestARejectedServiceFailsItsHealthCheckWithoutALocalPod(t *testing.T) {
 }
 
 func TestRulesThatAreNoLongerAcceptedHoldUpNoRepair(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		bad, good := w.service("bad", ready(w.a2)), w.service("good", ready(w.b1))
 		poison := w.newPoison(leadingTo(w.a2))
 		w.startWrapped(poison.dir)

@@ -10,7 +10,7 @@ import (
 )
 
 func TestRejectedServicesHoldUpNobodyAndReturnTogether(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		const rejected = 8
 		good, steady := w.service("good", ready(w.b1)), w.service("steady", ready(w.b1))
 		poison := w.newPoison(leadingTo(w.a2))
@@ -46,7 +46,7 @@ func TestRejectedServicesHoldUpNobodyAndReturnTogether(t *testing.T) {
 }
 
 func TestARejectedServiceCanTightenItsSourceRanges(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		web := w.exposed(ready(w.b1))
 		poison := w.newPoison(leadingTo(w.a2))
 		w.startWrapped(poison.dir)
@@ -66,7 +66,7 @@ func TestARejectedServiceCanTightenItsSourceRanges(t *testing.T) {
 }
 
 func TestAChangeThatCameWithRejectedOnesGoesFirst(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		const rejected = 12
 		var bad []*corev1.Service
 		for i := range rejected {

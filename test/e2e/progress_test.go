@@ -79,7 +79,7 @@ func TestACommittedVersionIsInTheKernel(t *testing.T) {
 }
 
 func TestOneFamilyHoldsTheCommittedVersionBack(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1))
 		fault := w.newFault(lab.IPv6)
 		w.startWrapped(fault.dir)
@@ -99,7 +99,7 @@ func TestOneFamilyHoldsTheCommittedVersionBack(t *testing.T) {
 }
 
 func TestAQuarantineIsToldAndHoldsNoOtherServiceBack(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		bad, good := w.service("bad", ready(w.b1)), w.service("good", ready(w.b1))
 		poison := w.newPoison(leadingTo(w.a2))
 		w.startWrapped(poison.dir)

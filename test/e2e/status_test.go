@@ -112,10 +112,9 @@ func TestExplainFindsAServiceByEachOfItsNames(t *testing.T) {
 }
 
 func TestStatusAndExplainSayThatWritesFail(t *testing.T) {
-	iptablesScenario(t, func(w *world) {
+	sluiceScenario(t, func(w *world) {
 		web := w.service("web", ready(w.a1))
-		crash := fault{w, w.TempDir()}
-		w.wrap(crash.dir, lab.IPv4, fmt.Sprintf(`if [ -e '%s/on' ]; then kill -KILL $$; fi`, crash.dir))
+		crash := w.newFault(lab.IPv4)
 		w.startWrapped(crash.dir)
 
 		crash.on()

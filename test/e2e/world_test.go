@@ -41,6 +41,8 @@ type world struct {
 	// proxies has each node's latest proxy.
 	proxies  map[*lab.Node]*lab.Proxy
 	sentinel *corev1.Service
+	// interceptors has the faults of the nftables plane, by their folders.
+	interceptors map[string]func(*lab.Transaction)
 }
 
 const otherPort int32 = 8081
@@ -55,8 +57,8 @@ func scenario(t *testing.T, play func(*world)) {
 // sluiceScenario is for what upstream does differently or not at all.
 func sluiceScenario(t *testing.T, play func(*world)) { onBackends(t, play, lab.Backends...) }
 
-// iptablesScenario is for what only the iptables data plane has, such as faults
-// of iptables-restore.
+// iptablesScenario is for what only the iptables data plane has, such as
+// its jumps.
 func iptablesScenario(t *testing.T, play func(*world)) { onBackends(t, play, lab.IPTablesBackends...) }
 
 // sharedIPTablesScenario is iptablesScenario for what upstream does too.
@@ -101,6 +103,7 @@ func newWorldIn(t *testing.T, newCluster clusterMaker, binary string, backend la
 	w := &world{
 		T: t, binary: binary, backend: backend, namespace: fmt.Sprint("w", worlds.Add(1)),
 		proxies: map[*lab.Node]*lab.Proxy{}, servers: map[*lab.Pod]*lab.Server{},
+		interceptors: map[string]func(*lab.Transaction){},
 	}
 	// Cleanups run last to first, and the first TempDir registers the removal of
 	// all. It must follow the end of the proxies, whose wrappers write there.
@@ -182,6 +185,7 @@ func (w *world) launch(node *lab.Node, options lab.ProxyOptions) *lab.Proxy {
 	if earlier := w.proxies[node]; earlier != nil {
 		w.must(earlier.Stop())
 	}
+	options.Intercept = w.interceptors[options.PathFirst]
 	proxy, err := node.StartProxy(options)
 	w.must(err)
 	w.proxies[node] = proxy

@@ -16,10 +16,10 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 
 	"github.com/sluice/sluice/internal/dataplane/planes"
-	"github.com/sluice/sluice/internal/dataplane/quarantine"
 	"github.com/sluice/sluice/internal/model"
 	mt "github.com/sluice/sluice/internal/model/modeltest"
 	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/internal/reconciler"
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
@@ -114,7 +114,7 @@ func serve(tb testing.TB, choice planes.Choice, service *corev1.Service, slices 
 		return e.Addr().As4()[3]%2 == 0
 	})
 	plan.LosesEndpoints(old, next)
-	quarantine.Keep(old, next)
+	reconciler.HeldBack(old, next)
 	p.Set(name, next)
 }
 

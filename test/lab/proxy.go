@@ -38,6 +38,8 @@ type ProxyOptions struct {
 	Env []string
 	// PathFirst is a folder to search before PATH, for wrappers that inject faults.
 	PathFirst string
+	// Intercept sees each transaction on the nftables table before the kernel does.
+	Intercept func(*Transaction)
 	// Launcher is a command that execs the proxy, such as prlimit with its flags.
 	Launcher []string
 }
@@ -78,7 +80,12 @@ func (n *Node) StartProxy(options ProxyOptions) (*Proxy, error) {
 		cmd.Env = append(cmd.Env, "SLUICE_IPTABLES_BACKEND="+string(options.Backend))
 	}
 	cmd.Env = append(cmd.Env, options.Env...)
-	process, err := n.Start(cmd, n.Dir)
+	var process *Process
+	if options.Intercept != nil {
+		process, err = n.startIntercepted(cmd, n.Dir, options.Intercept)
+	} else {
+		process, err = n.Start(cmd, n.Dir)
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io/fs"
 
-	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/nftables"
 	"github.com/sluice/sluice/internal/plan"
 )
@@ -26,7 +25,7 @@ func checkNFTables(ctx context.Context, e *exam) (Outcome, error) {
 	const fix = "Load the kernel modules, or install the package that has them. Then restart the proxy."
 	var details []string
 	for _, family := range e.familiesInUse() {
-		plane, err := nftables.New().Open(ctx, dataplane.Config{Policy: plan.Policy{Family: family.name}})
+		plane, err := nftables.New().Open(ctx, plan.Policy{Family: family.name})
 		if errors.Is(err, fs.ErrPermission) {
 			return Outcome{}, err
 		}

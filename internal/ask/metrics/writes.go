@@ -1,12 +1,14 @@
 package metrics
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
 	"k8s.io/component-base/metrics"
 
 	"github.com/sluice/sluice/internal/dataplane"
+	"github.com/sluice/sluice/internal/reconciler"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/report"
 )
@@ -22,8 +24,8 @@ type Writes struct {
 // ForFamily makes each of a family's series exist, so that its first increase shows.
 func (m *Metrics) ForFamily(family ipfamily.Family, nftables bool) *Writes {
 	label := string(family)
-	for _, kind := range []string{dataplane.Rewrite, dataplane.Withdraw, dataplane.Collect} {
-		m.Writes.WithLabelValues(label, kind)
+	for _, kind := range []reconciler.Kind{reconciler.Rewrite, reconciler.Withdraw, reconciler.Collect} {
+		m.Writes.WithLabelValues(label, string(kind))
 	}
 	for _, cause := range []string{"lock", "rejected", "too_long", "timeout", "system"} {
 		m.Failures.WithLabelValues(label, cause)
@@ -57,7 +59,7 @@ func (w *Writes) ConntrackPass(deleted int, took time.Duration, _ error) {
 }
 
 // Attempt records a write, whether it worked or not.
-func (w *Writes) Attempt(r dataplane.Result) {
+func (w *Writes) Attempt(r reconciler.Result) {
 	w.Failures.WithLabelValues(w.family, "too_long").Add(float64(r.TooLong))
 	if r.LockHold > 0 {
 		w.LockWait.WithLabelValues(w.family).Observe(r.LockWait.Seconds())
@@ -66,19 +68,22 @@ func (w *Writes) Attempt(r dataplane.Result) {
 	if r.Transactions > 0 {
 		w.RestoreDuration.WithLabelValues(w.family).Observe(r.Duration.Seconds())
 	}
+	if r.Kind != reconciler.Collect {
+		w.Waiting(false, cmp.Or(r.Failure, &reconciler.Failure{}).Backoff)
+	}
 	switch {
 	case r.Failure != nil:
 		w.failed(r)
 	case r.Transactions > 0:
-		w.Writes.WithLabelValues(w.family, r.Kind).Inc()
+		w.Writes.WithLabelValues(w.family, string(r.Kind)).Inc()
 		w.BatchRules.WithLabelValues(w.family).Observe(float64(dataplane.Total(r.Written)))
 	}
 }
 
-func (w *Writes) failed(r dataplane.Result) {
-	w.Failures.WithLabelValues(w.family, r.Failure.Cause).Inc()
+func (w *Writes) failed(r reconciler.Result) {
+	w.Failures.WithLabelValues(w.family, string(dataplane.CauseOf(r.Failure.Err))).Inc()
 	switch {
-	case w.nftables && r.Kind == dataplane.Collect:
+	case w.nftables && r.Kind == reconciler.Collect:
 		w.CleanupFailures.WithLabelValues(w.family).Inc()
 	case w.nftables:
 		w.SyncFailures.WithLabelValues(w.family).Inc()
@@ -91,7 +96,7 @@ func (w *Writes) failed(r dataplane.Result) {
 
 // Commit records a write with a Commit. triggers has the times, in Unix
 // nanoseconds, of the changes behind it.
-func (w *Writes) Commit(r dataplane.Result, took time.Duration, triggers []int64) {
+func (w *Writes) Commit(r reconciler.Result, took time.Duration, triggers []int64) {
 	w.SyncDuration.WithLabelValues(w.family).Observe(took.Seconds())
 	if r.Full {
 		w.FullSyncDuration.WithLabelValues(w.family).Observe(took.Seconds())

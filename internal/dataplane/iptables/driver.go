@@ -1,7 +1,5 @@
 // Package iptables is the default data plane. It renders a plan with package
-// rules, and keeps the kernel in line with it through pkg/iptrestore. What is
-// particular to iptables is here: withdrawing endpoints by deleting rules, pacing
-// writes by their cost, and finding a Service that the kernel rejects.
+// rules, and writes it through pkg/iptrestore.
 package iptables
 
 import (
@@ -10,26 +8,30 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
-	"github.com/sluice/sluice/internal/dataplane/quarantine"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/host/ipset"
 	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/iptrestore"
-	"github.com/sluice/sluice/pkg/report"
 )
+
+// maxRest keeps one huge write, such as the first, from delaying the next for long.
+const maxRest = 3 * time.Second
 
 // Driver opens planes on one backend.
 type Driver struct {
 	backend iptrestore.Backend
-	lock    *iptrestore.Lock // shared, so that both families together leave it free half of the time
+	lock    *iptrestore.Lock
+	// lockBudget is for both families together, which so leave the lock free most of the time.
+	lockBudget *budget.Budget
 }
 
 // New returns the Driver of a backend. Without one it can only Preview.
 func New(backend iptrestore.Backend) *Driver {
-	return &Driver{backend, iptrestore.NewLock(iptrestore.LockPath())}
+	return &Driver{backend, iptrestore.NewLock(iptrestore.LockPath()), &budget.Budget{Share: 0.42, MaxRest: maxRest}}
 }
 
 // Name implements dataplane.Driver.
@@ -45,20 +47,29 @@ func (d *Driver) options(policy plan.Policy) rules.Options {
 	return rules.Options{Policy: policy, Spare: d.backend != iptrestore.Legacy}
 }
 
+// open returns a plane that has no writer yet.
+func (d *Driver) open(ctx context.Context, policy plan.Policy) (*plane, *iptrestore.Kernel, error) {
+	kernel, err := iptrestore.Open(ctx, d.backend, policy.Family)
+	if err != nil {
+		return nil, nil, err
+	}
+	p := &plane{options: d.options(policy), locks: d.backend == iptrestore.Legacy}
+	p.options.Liberal = conntrackIsLiberal()
+	p.options.Lacks, p.features.Degraded, err = host.Features(ctx, kernel)
+	p.features.CheapDeletes, p.features.Writes = p.options.Spare, d.lockBudget
+	if !p.locks {
+		p.features.Writes = &budget.Budget{Share: 0.28, MaxRest: maxRest} // of a core
+	}
+	return p, kernel, err
+}
+
 // Open implements dataplane.Driver.
-func (d *Driver) Open(ctx context.Context, config dataplane.Config) (dataplane.Plane, error) {
-	kernel, err := iptrestore.Open(ctx, d.backend, config.Policy.Family)
+func (d *Driver) Open(ctx context.Context, policy plan.Policy) (dataplane.Plane, error) {
+	p, kernel, err := d.open(ctx, policy)
 	if err != nil {
 		return nil, err
 	}
-	p := &plane{
-		Config: config, options: d.options(config.Policy), staged: newStaged(), search: newSearch(),
-		quarantined: quarantine.Records{},
-	}
 	o := &p.options
-	if o.Lacks, p.features.Degraded, err = host.Features(ctx, kernel); err != nil {
-		return nil, err
-	}
 	hasMangle, err := host.Has(ctx, kernel, rules.Mangle) // It would hold only an empty canary chain.
 	if err != nil {
 		return nil, err
@@ -66,16 +77,10 @@ func (d *Driver) Open(ctx context.Context, config dataplane.Config) (dataplane.P
 	if o.Accounting, err = host.StartAccounting(ctx, kernel); err != nil {
 		return nil, err
 	}
-	o.Lacks.Mangle, o.ClientSets = !hasMangle, !o.Lacks.IPSet
+	o.Lacks.Mangle, o.ClientSets, p.features.Accounting = !hasMangle, !o.Lacks.IPSet, o.Accounting
 	p.sets = ipset.NewKeeper(o.Family, rules.ClientSetPrefix(o.Family))
-	o.Liberal = conntrackIsLiberal()
-	p.features.Accounting, p.pace.cheapDeletes = o.Accounting, o.Spare
 	p.writer, err = iptrestore.NewWriter(kernel, iptrestore.Config{
-		Owned: rules.Owned(*o), Jumps: rules.Jumps(*o), Lock: d.lock, ComparePeriod: config.SyncPeriod, Background: true,
-		Pending: func() bool { return !config.Queue.Backlog().Empty() },
-		OnBusy: func(holder iptrestore.Holder, waited, next time.Duration) {
-			config.OnLock(&report.Lock{WaitingSince: time.Now().Add(-waited), Holder: holder.String()}, next)
-		},
+		Owned: rules.Owned(*o), Jumps: rules.Jumps(*o), Lock: d.lock,
 	})
 	if err != nil {
 		return nil, err
@@ -98,10 +103,9 @@ func (d *Driver) Preview(p *plan.Plan) dataplane.Preview { return d.preview(p) }
 
 func (d *Driver) preview(p *plan.Plan) view {
 	set := rules.New(d.options(p.Node.Policy), p.Node.NodePorts)
-	set.Plan().SetNode(p.Node)
 	for name, r := range p.Services() {
 		set.Set(name, rules.Even(r))
 	}
-	set.Flush()
+	set.Flush(p, nil)
 	return view{set.Snapshot(), &p.Node}
 }

@@ -1,52 +1,49 @@
 package iptables
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"net/netip"
 	"slices"
 	"time"
 
+	"k8s.io/klog/v2"
+
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/dataplane/iptables/trace"
-	"github.com/sluice/sluice/internal/dataplane/quarantine"
 	"github.com/sluice/sluice/internal/host/ipset"
+	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
-// plane is one IP family's rules.
+// plane is the dataplane.Plane for one IP family.
 type plane struct {
-	dataplane.Config
 	features dataplane.Features
 	options  rules.Options
+	locks    bool // the backend has the xtables lock
 	writer   *iptrestore.Writer
-	sets     *ipset.Keeper
-	rules    *rules.Ruleset // nil before the first write
+	rules    *rules.Ruleset // nil before the first Apply
+	sets     *ipset.Keeper  // nil in a firewall
 
-	// adopted is what an earlier proxy left, from the first write until it is committed.
-	adopted     *dataplane.Adopted
-	staged      staged
-	pace        pace
-	search      search
-	quarantined quarantine.Records
+	// started says that chains are wanted, and unsure that the kernel may have lost
+	// any of them, by drift or in a failed write.
+	started, unsure, comparing bool
 }
 
 func (p *plane) Features() dataplane.Features { return p.features }
 
-func (p *plane) Findings() <-chan struct{} { return p.writer.Compared() }
+func (p *plane) Ready() <-chan struct{} { return p.writer.Compared() }
 
 func (*plane) Close() {}
 
-func (p *plane) Adopt(ctx context.Context) (dataplane.Adopted, error) {
+// Read understands kube-proxy's rules too.
+func (p *plane) Read(ctx context.Context) (dataplane.Adopted, error) {
 	if err := p.writer.Load(ctx); err != nil {
-		return dataplane.Adopted{}, err
+		return dataplane.Adopted{}, p.explain(err)
 	}
-	return p.inKernel(), nil
-}
-
-// inKernel reads the rules that the writer last saw, ours or kube-proxy's.
-func (p *plane) inKernel() dataplane.Adopted {
 	found := dataplane.Adopted{
 		Endpoints: map[plan.Frontend][]netip.AddrPort{},
 		Rules:     p.writer.ConfirmedCount(rules.NAT) + p.writer.ConfirmedCount(rules.Filter),
@@ -54,7 +51,7 @@ func (p *plane) inKernel() dataplane.Adopted {
 	for frontend, chain := range trace.Frontends(p.writer.Confirmed) {
 		found.Endpoints[frontend] = trace.Endpoints(p.writer.Confirmed, chain)
 	}
-	return found
+	return found, nil
 }
 
 // dispatchInKernel returns nat KUBE-SERVICES, whose rules tell which proxy wrote last.
@@ -63,66 +60,165 @@ func (p *plane) dispatchInKernel() []string {
 	return texts
 }
 
-// situation gathers what the schedule needs to know.
-func (p *plane) situation() situation {
-	s := situation{
-		Backlog: p.Queue.Backlog(), started: p.rules != nil, garbage: p.writer.HasGarbage(),
-		unfinished: p.rules == nil || p.writer.Dirty() || !p.staged.empty(),
-		notBefore:  p.writer.NotBefore(), failing: p.writer.Backoff() > 0,
-		searching: p.search.underWay(), blocked: len(p.search.blocking) > 0, returning: p.search.returning,
+func (p *plane) Lock(ctx context.Context, patience time.Duration) error {
+	err := p.writer.Lock(ctx, patience)
+	if busy, ok := errors.AsType[*iptrestore.Error](err); ok && busy.Cause == iptrestore.CauseLock {
+		return &dataplane.Busy{Holder: busy.Holder.String()}
 	}
-	for _, q := range p.quarantined {
-		if s.quarantineAt.IsZero() || q.RetryAt.Before(s.quarantineAt) {
-			s.quarantineAt = q.RetryAt
+	return p.explain(err)
+}
+
+func (p *plane) Unlock() dataplane.Cost {
+	c := p.writer.Unlock()
+	cost := dataplane.Cost{
+		Transactions: c.Restores, TooLong: c.TooLong, Written: c.Rules,
+		Duration: c.Duration, CPU: c.CPU, LockHold: c.LockHold,
+	}
+	switch {
+	case p.locks: // An old iptables takes the lock itself, for as long as it runs.
+		cost.Charge = cmp.Or(c.LockHold, c.Duration)
+	case c.Added:
+		cost.Charge = c.CPU
+	}
+	return cost
+}
+
+func (p *plane) Withdrawn(name model.Name, next *model.Resolved) *model.Resolved {
+	if !p.features.CheapDeletes {
+		return nil
+	}
+	left, outcome := p.options.Withdraw(p.rules.Get(name), next)
+	if outcome == rules.MustRewrite || left == p.rules.Get(name) {
+		return nil
+	}
+	return left.Current
+}
+
+func (p *plane) Apply(ctx context.Context, change dataplane.Change) (dataplane.Applied, error) {
+	node := &change.Plan.Node
+	p.options.Policy = node.Policy
+	if p.rules == nil {
+		p.rules = rules.New(p.options, node.NodePorts)
+		if slices.ContainsFunc(p.dispatchInKernel(), rules.IsIPVSModes) {
+			p.writer.FilterLast()
+		}
+	} else if !change.Withdrawal {
+		p.rules.Configure(p.options, node.NodePorts)
+	}
+	for name := range change.Services {
+		current := p.rules.Get(name)
+		next := rules.Even(change.Plan.Service(name))
+		if change.Withdrawal {
+			next = current.Narrowed(next.Current)
+		}
+		if next != current {
+			p.rules.Set(name, next)
 		}
 	}
-	return s
+	p.createSets(ctx)
+	err := p.write(ctx, p.rules.Flush(change.Plan, change.Frontends), p.rules.Chain)
+	size := map[string]int{rules.NAT: p.writer.RuleCount(rules.NAT), rules.Filter: p.writer.RuleCount(rules.Filter)}
+	return dataplane.Applied{Rules: view{p.rules.Snapshot(), node}, Size: size}, err
 }
 
-func (p *plane) Due(now time.Time) (time.Time, bool) {
-	next, at := p.pace.next(p.situation(), now)
-	return at, next != rest
-}
-
-func (p *plane) Write(ctx context.Context) dataplane.Result {
-	defer p.lockFree()
-	now := time.Now()
-	switch next, at := p.pace.next(p.situation(), now); {
-	case at.After(now):
-	case next == examine:
-		return p.withdraw(ctx)
-	case next == rewrite:
-		return p.rewrite(ctx)
-	case next == trial:
-		p.tryNext(ctx)
-	case next == collect:
-		return p.collect(ctx)
+// createSets comes before a write, whose rules may name new ipsets. If that fails, so
+// does the write, as a fault of the node's, and its retry comes here again.
+func (p *plane) createSets(ctx context.Context) {
+	if !p.options.ClientSets {
+		return
 	}
-	return dataplane.Result{}
-}
-
-// lockFree says that no write waits for the xtables lock.
-func (p *plane) lockFree() { p.OnLock(nil, p.writer.Backoff()) }
-
-func (p *plane) Check(ctx context.Context, suspicious bool) ([]string, error) {
-	if suspicious {
-		p.writer.RequestCompare()
+	// A set can be destroyed only once no rule uses it, and so only after a flush.
+	if err := p.sets.Update(p.rules.ChangedSets(), p.unsure); err != nil {
+		klog.FromContext(ctx).Error(err, "Cannot create the ipsets for ClientIP affinity")
 	}
 	p.sets.Tend(ctx)
-	found, err := p.writer.Watch(ctx)
-	if len(found) == 0 || p.rules == nil {
-		return nil, err
+}
+
+// write gives the writer the chains that have changed, and has it write them.
+func (p *plane) write(
+	ctx context.Context, changed []iptrestore.Chain, rulesOf func(iptrestore.Chain) ([]string, bool),
+) error {
+	for _, chain := range changed {
+		if texts, wanted := rulesOf(chain); !wanted {
+			p.writer.Delete(chain)
+		} else if err := p.writer.Set(chain, texts); err != nil {
+			klog.FromContext(ctx).Error(err, "Keeping a chain as it is")
+		}
 	}
-	p.staged.repairing = true
-	p.writer.RequestCompare() // Whoever changed one table may have changed another.
-	phrases := []string{iptrestore.Summarize(found, func(chain iptrestore.Chain) string {
-		if owner := p.rules.Owner(chain.Name); owner != nil {
+	err := p.writer.Apply(ctx)
+	p.started, p.unsure = true, err != nil
+	return p.explain(err)
+}
+
+// Try writes to a chain that no packet enters.
+func (p *plane) Try(ctx context.Context, node plan.Node, services []*model.Resolved) error {
+	chains := map[iptrestore.Chain][]string{}
+	if len(services) == 0 {
+		chains[iptrestore.Chain{Table: rules.NAT}] = []string{"-p tcp -j DNAT --to-destination :1"}
+		chains[iptrestore.Chain{Table: rules.Filter}] = []string{"-p tcp -j REJECT --reject-with tcp-reset"}
+	}
+	p.options.Policy = node.Policy
+	for _, service := range services {
+		for chain, texts := range p.options.Standalone(rules.Even(service)) {
+			chains[chain] = append(chains[chain], texts...)
+		}
+	}
+	return p.explain(p.writer.Try(ctx, chains))
+}
+
+func (p *plane) Collect(ctx context.Context) error { return p.explain(p.writer.Collect(ctx)) }
+
+// GarbageAt has none before the first Apply, when no chain is wanted yet.
+func (p *plane) GarbageAt() (time.Time, bool) {
+	at, garbage := p.writer.GarbageAt()
+	return at, garbage && p.started
+}
+
+// explain adds the cause to an error of iptables, and the Service whose rule it names.
+func (p *plane) explain(err error) error {
+	failure, ok := errors.AsType[*iptrestore.Error](err)
+	if !ok {
+		return err
+	}
+	explained := &dataplane.Error{Err: err, Cause: dataplane.Cause(failure.Cause)}
+	if owner := p.owner(failure.Chain); owner != nil {
+		explained.Service = owner.Service
+	}
+	return explained
+}
+
+func (p *plane) owner(chain string) *rules.Owner {
+	if p.rules == nil {
+		return nil
+	}
+	return p.rules.Owner(chain)
+}
+
+func (p *plane) Check(ctx context.Context, compare bool) (dataplane.Findings, error) {
+	if compare && !p.comparing {
+		p.writer.RequestCompare()
+	}
+	if p.sets != nil {
+		p.sets.Tend(ctx)
+	}
+	watched, err := p.writer.Watch(ctx)
+	p.comparing = watched.Comparing
+	found := dataplane.Findings{
+		Possible: watched.Doubt >= iptrestore.Possible, Likely: watched.Doubt == iptrestore.Likely,
+		Comparing: watched.Comparing, Cost: watched.ReadCost,
+	}
+	if len(watched.Drift) == 0 {
+		return found, err
+	}
+	p.unsure = true
+	found.Drift = []string{iptrestore.Summarize(watched.Drift, func(chain iptrestore.Chain) string {
+		if owner := p.owner(chain.Name); owner != nil {
 			return "a chain of Service " + owner.Service.String()
 		}
 		return ""
 	})}
 	if slices.ContainsFunc(p.dispatchInKernel(), rules.IsUpstreams) {
-		phrases = append(phrases, dataplane.RewrittenByKubeProxy)
+		found.Drift = append(found.Drift, dataplane.RewrittenByKubeProxy)
 	}
-	return phrases, err
+	return found, err
 }

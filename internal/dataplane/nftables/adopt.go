@@ -19,22 +19,18 @@ type adoption struct {
 	fromKubeProxy bool
 }
 
-func (p *plane) Adopt(context.Context) (dataplane.Adopted, error) {
-	if err := p.drift.readAtStart(); err != nil {
+// Read has only what the mirror has read since the last write.
+func (p *plane) Read(context.Context) (dataplane.Adopted, error) {
+	if err := p.refresh(); err != nil {
 		return dataplane.Adopted{}, err
 	}
-	if err := p.adopt(); err != nil {
-		return dataplane.Adopted{}, err
-	}
-	return p.adopted.Adopted, nil
-}
-
-func (p *plane) adopt() error {
 	theirs, err := p.mirror.kubeProxyEndpoints()
-	if err == nil {
-		p.adopted = p.mirror.adoption(theirs)
+	if err != nil {
+		return dataplane.Adopted{}, err
 	}
-	return err
+	found := p.mirror.adoption(theirs)
+	p.fromKubeProxy = found.fromKubeProxy
+	return found.Adopted, nil
 }
 
 // kubeProxyEndpoints returns those of each Service port. kube-proxy has a chain

@@ -10,10 +10,12 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
+	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
 	"github.com/sluice/sluice/internal/dataplane/nftables/layout"
 	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/plan"
 )
 
 // portClient is a client of one of a Service's ports.
@@ -34,15 +36,15 @@ type pin struct {
 // inheritAffinity copies the clients of kube-proxy, or of an earlier release, into
 // the affinity sets, just before those are used. Without it clients would move
 // once, which is no reason to fail a write.
-func (p *plane) inheritAffinity(ctx context.Context) {
+func (p *plane) inheritAffinity(ctx context.Context, next *plan.Plan) {
 	read := p.formerClients
-	if p.adopted.fromKubeProxy {
+	if p.fromKubeProxy {
 		read = p.kubeProxyClients
 	}
-	clients, err := read()
+	clients, err := read(next)
 	batch := kernel.NewBatch(p.table)
 	for set, entries := range clients.entries(p.layout) {
-		if p.adopted.fromKubeProxy {
+		if p.fromKubeProxy {
 			batch.FlushSet(set.Name) // What it has is from before a rollback.
 		}
 		batch.AddEntries(&set.Set, entries[:min(len(entries), layout.AffinityCapacity)])
@@ -81,11 +83,11 @@ func (clients pins) entries(l *layout.Layout) map[*layout.Set][]kernel.Entry {
 
 // kubeProxyClients reads kube-proxy's sets, of which each endpoint has one. Where
 // a client is in several of one port, the one last used wins.
-func (p *plane) kubeProxyClients() (pins, error) {
+func (p *plane) kubeProxyClients(next *plan.Plan) (pins, error) {
 	clients := pins{}
 	for name := range p.mirror.sets {
 		named, endpoint, ok := parseKubeProxyName(name)
-		r := p.plan.Service(named.service)
+		r := next.Service(named.service)
 		port := r.Port(model.ServicePort{Name: named.name, Protocol: named.protocol})
 		if !ok || port == nil || r.Service.AffinitySeconds == 0 || !model.Contains(port.Serving, endpoint) {
 			continue
@@ -104,9 +106,9 @@ func (p *plane) kubeProxyClients() (pins, error) {
 }
 
 // formerClients reads the maps that layout.FormerClients describes.
-func (p *plane) formerClients() (pins, error) {
+func (p *plane) formerClients(next *plan.Plan) (pins, error) {
 	ports := map[string]map[string]portClient{} // by map and number
-	for name, r := range p.plan.Services() {
+	for name, r := range next.Services() {
 		for i := 0; r.Service.AffinitySeconds > 0 && i < len(r.Ports); i++ {
 			set, number := layout.FormerClients(name, r.Ports[i].ServicePort)
 			if _, exists := p.mirror.sets[set]; !exists {
@@ -144,10 +146,10 @@ func (p *plane) formerClients() (pins, error) {
 // shortenAffinity follows a write. Where a Service's time-out has become shorter,
 // it leaves no known client more than that. At the start the earlier time-outs are
 // not known, so it looks at all.
-func (p *plane) shortenAffinity(ctx context.Context) {
+func (p *plane) shortenAffinity(ctx context.Context, change dataplane.Change) {
 	shortened := map[*layout.Set][]layout.Memory{}
-	for name := range p.staged.services {
-		r := p.plan.Service(name)
+	for name := range change.Services {
+		r := change.Plan.Service(name)
 		if r == nil || r.Service.AffinitySeconds == 0 {
 			continue
 		}

@@ -5,24 +5,54 @@ import (
 	"maps"
 	"time"
 
-	"k8s.io/klog/v2"
-
-	"github.com/sluice/sluice/internal/dataplane"
+	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
-	"github.com/sluice/sluice/internal/dataplane/nftables/layout"
 	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
 )
 
-// collectLimit, in rules or objects, keeps a collection short when kube-proxy has left a chain for every endpoint.
-const collectLimit = 2000
+const (
+	// collectLimit, in rules or objects, keeps a collection short when kube-proxy
+	// has left a chain for every endpoint.
+	collectLimit = 2000
+	// grace is how long an unused chain stays for the packets that are in it.
+	grace = time.Second
+)
 
-// collect deletes some of the chains and sets that the plan does not use. They
+// searches is the share of a core for looking through the plan for what it uses.
+var searches = &budget.Budget{Share: 0.005}
+
+// garbage says when the table may have chains and sets that can go.
+type garbage struct {
+	// released says when a frontend last stopped using a chain or a set.
+	released map[string]time.Time
+	possible bool
+	at       time.Time
+}
+
+// add follows a write. unknown says that the table may have any strays.
+func (g *garbage) add(released []string, unknown bool) {
+	now := time.Now()
+	for _, name := range released {
+		g.released[name] = now
+	}
+	if !g.possible && (unknown || len(released) > 0) {
+		g.possible, g.at = true, now.Add(max(grace, time.Until(g.at)))
+	}
+}
+
+func (p *plane) GarbageAt() (time.Time, bool) { return p.garbage.at, p.garbage.possible }
+
+// Collect deletes some of the chains and sets that the plan does not use. They
 // may lead to each other, so first all chains are emptied, then the sets go, and
 // then the chains.
-func (p *plane) collect(ctx context.Context) dataplane.Result {
-	start, m := time.Now(), p.mirror
-	chains, sets := p.garbage(start)
-	searched := time.Since(start)
+func (p *plane) Collect(context.Context) error {
+	start, m, g := time.Now(), p.mirror, &p.garbage
+	defer p.charge(start)
+	chains, sets := p.unused(start)
+	if len(chains)+len(sets) == 0 {
+		g.possible, g.at = len(g.released) > 0, time.Now().Add(max(grace, searches.Rest(time.Since(start))))
+		return nil
+	}
 	batch, count := kernel.NewBatch(p.table), 0
 	for _, name := range chains {
 		if chain := m.chains[name]; chain.digest.Rules != 0 && count < collectLimit {
@@ -43,32 +73,21 @@ func (p *plane) collect(ctx context.Context) dataplane.Result {
 			delete(m.chains, name)
 		}
 	}
-	transactions, err := p.session.Commit(batch)
-	switch {
-	case err != nil:
-		// It steers nothing, so it is no reason to hold up changes.
-		klog.FromContext(ctx).Error(err, "Cannot delete unused chains and sets yet")
-		m.relist, p.pace.collectNotBefore = true, time.Now().Add(max(5*grace, collectRestFactor*searched))
+	err := p.commit(batch)
+	if err != nil {
+		m.relist = true
 		for _, name := range chains {
 			m.staleChains[name] = true
 		}
-		p.staged.open = true
-		return dataplane.Result{Kind: dataplane.Collect, Failure: &dataplane.Failure{Err: err, Cause: causeOf(err), RetryAt: p.pace.collectNotBefore}}
-	case transactions > 0:
-		p.pace.collectNotBefore = time.Now().Add(time.Since(start))
-		return dataplane.Result{Kind: dataplane.Collect, Transactions: transactions, Written: map[string]int{layout.Table: batch.Changes}, Duration: time.Since(start)}
 	}
-	if p.pace.collectNotBefore = time.Now().Add(max(grace, collectRestFactor*searched)); len(p.released) == 0 {
-		p.pace.collectAt = time.Time{}
-	}
-	return dataplane.Result{}
+	return err
 }
 
-// garbage returns the chains and sets that have been unused for the time of grace.
-func (p *plane) garbage(now time.Time) (chains, sets []string) {
-	maps.DeleteFunc(p.released, func(_ string, at time.Time) bool { return now.Sub(at) >= grace })
-	used := make(map[string]bool, len(p.released))
-	for name := range p.released {
+// unused returns the chains and sets that have been unused for the time of grace.
+func (p *plane) unused(now time.Time) (chains, sets []string) {
+	maps.DeleteFunc(p.garbage.released, func(_ string, at time.Time) bool { return now.Sub(at) >= grace })
+	used := make(map[string]bool, len(p.garbage.released))
+	for name := range p.garbage.released {
 		used[name] = true
 	}
 	for _, part := range p.layout.Parts(p.written) {

@@ -35,29 +35,20 @@ type drift struct {
 	// What the comparison under way has yet to read, and has found.
 	chains, sets []string
 	found        changes
-	// findings is for the next check to return.
+	// findings is for the plane to hand on.
 	findings []string
 }
 
-// check is quick. It returns what it and compareNext have found, as short phrases.
-func (d *drift) check(suspicious bool) (findings []string, err error) {
-	if err := d.look(suspicious); err != nil {
-		return nil, err
-	}
-	findings, d.findings = d.findings, nil
-	return findings, nil
-}
-
 // look asks whether another program has committed, and if so looks for a flush.
-func (d *drift) look(suspicious bool) error {
+func (d *drift) look() error {
 	if d.mirror.relist { // A write is about to read the table.
 		return nil
 	}
 	foreign, err := d.session.ForeignCommits()
-	if err != nil || foreign == d.foreign && !suspicious {
+	if err != nil || foreign == d.foreign {
 		return err
 	}
-	d.wanted = d.wanted || foreign != d.foreign
+	d.wanted = true
 	if err := d.lookForFlush(); err != nil {
 		return err
 	}
@@ -117,9 +108,8 @@ func (d *drift) lookForFlush() error {
 func (d *drift) comparing() bool { return len(d.chains)+len(d.sets) > 0 }
 
 // compareNext compares a slice of the table, for about that long, and begins a
-// comparison if none is under way. It returns whether more is left, and the CPU
-// time that it took. Once nothing is left, check has the findings.
-func (d *drift) compareNext(limit time.Duration) (more bool, cost time.Duration, err error) {
+// comparison if none is under way. It returns the CPU time that it took.
+func (d *drift) compareNext(limit time.Duration) (cost time.Duration, err error) {
 	start := time.Now()
 	cost = cputime.Of(func() {
 		if !d.comparing() {
@@ -141,7 +131,7 @@ func (d *drift) compareNext(limit time.Duration) (more bool, cost time.Duration,
 	if !d.comparing() && d.found.any() {
 		d.report(d.found)
 	}
-	return d.comparing(), cost, err
+	return cost, err
 }
 
 // compareListing finds the chains and sets that have come, and the sets that have

@@ -23,7 +23,7 @@ func (n *node) check() []string {
 	n.Helper()
 	found, err := n.plane.Check(n.Context(), false)
 	n.must(err)
-	return found
+	return found.Drift
 }
 
 // compareAll makes the comparison that is wanted, in small slices, and returns its findings and cost.
@@ -33,9 +33,9 @@ func (n *node) compareAll(between func()) (found []string, total time.Duration) 
 		n.Fatalf("the check found %q, and no reason to compare", found)
 	}
 	for {
-		more, cost, err := n.drift().compareNext(100 * time.Microsecond)
+		cost, err := n.drift().compareNext(100 * time.Microsecond)
 		n.must(err)
-		if total += cost; !more {
+		if total += cost; !n.drift().comparing() {
 			return n.check(), total
 		}
 		between()
@@ -74,7 +74,7 @@ func TestAFlushIsFoundWithoutAComparison(t *testing.T) {
 		if len(n.check()) == 0 {
 			t.Fatalf("flush %s went unnoticed", flush)
 		}
-		n.until(committed)
+		n.write()
 		n.expect(0, 1)
 	}
 }
@@ -84,7 +84,11 @@ func TestAFlushThatFailsAWriteIsReported(t *testing.T) {
 	n.open(0)
 	n.write(service(0, 1))
 	n.nft("flush ruleset")
-	n.write(service(0, 2))
+	n.set(service(0, 2))
+	if _, err := n.apply(); err == nil {
+		t.Fatal("the write worked")
+	}
+	n.write()
 	n.expect(0, 2)
 	if found := n.check(); !slices.Equal(found, []string{"the nftables table kube-proxy was deleted"}) {
 		t.Errorf("the findings are %q", found)
@@ -94,10 +98,10 @@ func TestAFlushThatFailsAWriteIsReported(t *testing.T) {
 func TestAComparisonBetweenWritesFindsJustTheEdit(t *testing.T) {
 	n := newNode(t)
 	for i := range 50 {
-		n.queue.set(service(i, i))
+		n.set(service(i, i))
 	}
 	n.open(0)
-	n.until(committed)
+	n.write()
 	round := 0
 	churn := func() {
 		round++
@@ -118,7 +122,7 @@ func TestAComparisonBetweenWritesFindsJustTheEdit(t *testing.T) {
 	if found, _ := n.compareAll(churn); !slices.Equal(found, want) {
 		t.Errorf("the findings are %q, want %q", found, want)
 	}
-	n.until(committed)
+	n.write()
 	n.expect(victim, victim)
 }
 
@@ -128,46 +132,18 @@ func TestAnEditBeforeTheFirstWriteIsRepairedByIt(t *testing.T) {
 	n.write(service(0, 1))
 	n.open(0)
 	n.nft("flush map TABLE service-ips")
-	n.until(committed)
+	n.write()
 	n.expect(0, 1)
-}
-
-func TestComparisonsThatFindNothingArePaced(t *testing.T) {
-	const cost = 200 * time.Millisecond
-	var p pace
-	start := time.Now()
-	compareAt := func(now time.Time, found bool) time.Time {
-		p.compareCost = cost
-		p.compared(now, found)
-		return p.compareAt
-	}
-	for _, found := range []bool{true, true, true, false, true} {
-		if compareAt(start, found).After(start) {
-			t.Fatal("edits, and one commit of a neighbour, hold up the next comparison")
-		}
-	}
-	const rounds = 100
-	now := start
-	for range rounds {
-		next := compareAt(now, false)
-		if next.Sub(now) > 55*time.Second {
-			t.Fatalf("an edit may stay for %v", next.Sub(now))
-		}
-		now = next
-	}
-	if share := rounds * cost.Seconds() / now.Sub(start).Seconds(); share > 0.01 {
-		t.Errorf("comparisons take %.3f of a core", share)
-	}
 }
 
 // BenchmarkDrift gives the CPU time of a comparison, and the time of a check beside a neighbour.
 func BenchmarkDrift(b *testing.B) {
 	n := newNode(b)
 	for i := range 10_000 {
-		n.queue.set(service(i, span(15*i, 15)...))
+		n.set(service(i, span(15*i, 15)...))
 	}
 	n.open(0)
-	n.until(committed)
+	n.write()
 	var comparisons, checks time.Duration
 	for i := 0; b.Loop(); i++ {
 		n.nft(fmt.Sprint("add table ip neighbour", i))

@@ -55,8 +55,8 @@ func (*Driver) Preview(p *plan.Plan) dataplane.Preview {
 
 // Open has the kernel check a table with every kind of rule, in a transaction
 // that is then undone.
-func (d *Driver) Open(_ context.Context, config dataplane.Config) (dataplane.Plane, error) {
-	table := kernel.Table{Family: config.Policy.Family, Name: layout.Table}
+func (d *Driver) Open(ctx context.Context, policy plan.Policy) (dataplane.Plane, error) {
+	table := kernel.Table{Family: policy.Family, Name: layout.Table}
 	s, err := d.acquire()
 	if err != nil {
 		return nil, cannotCarry(table.Family, err)
@@ -66,8 +66,8 @@ func (d *Driver) Open(_ context.Context, config dataplane.Config) (dataplane.Pla
 		d.release()
 		return nil, cannotCarry(table.Family, err)
 	}
-	p := newPlane(config, s, table, reader, d.release)
-	if err := p.probe(); err != nil {
+	p := newPlane(s, table, reader, d.release)
+	if err := p.probe(ctx, plan.Node{Policy: policy}); err != nil {
 		p.Close()
 		return nil, cannotCarry(table.Family, err)
 	}

@@ -1,6 +1,7 @@
 package nftables
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -10,25 +11,25 @@ import (
 
 	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/report"
 )
 
 // probe finds out what the kernel can do, by trying Services that need, between
 // them, every kind of rule.
-func (p *plane) probe() error {
+func (p *plane) probe(ctx context.Context, node plan.Node) error {
 	try := func(scheduler model.Scheduler, service model.Service) error {
-		addr := p.Policy.Family.Unspecified().Next()
+		addr := node.Family.Unspecified().Next()
 		endpoints := []netip.AddrPort{netip.AddrPortFrom(addr, 2), netip.AddrPortFrom(addr, 3)}
 		port := model.Port{
 			ServicePort: model.ServicePort{Protocol: model.TCP, Port: 1},
 			Cluster:     endpoints, Local: endpoints, Serving: endpoints,
 		}
-		_, err := p.try(&model.Resolved{
+		return p.Try(ctx, node, []*model.Resolved{{
 			Service: &service, Scheduler: scheduler,
 			ClusterIP: addr, ExternalIPs: []netip.Addr{addr.Next()}, Ports: []model.Port{port},
-		})
-		return err
+		}})
 	}
 	if err := try(model.RoundRobin, model.Service{ExternalLocal: true}); err != nil {
 		return err
@@ -42,7 +43,7 @@ func (p *plane) probe() error {
 	// The rules for affinity write to the packet's header, which new kernels forbid in a user namespace.
 	err := try(model.Random, model.Service{AffinitySeconds: 1})
 	if kernel.ContentAtFault(err) && errors.Is(err, unix.EPERM) && !p.layout.NoHash {
-		p.affinityByHash = true
+		p.features.AffinityByHash = true
 		p.degrade("writes to packet headers in a user namespace",
 			"ClientIP affinity is a hash of the client's address, so some clients move when endpoints are added")
 		return nil
@@ -52,17 +53,7 @@ func (p *plane) probe() error {
 
 func (p *plane) degrade(feature, consequence string) {
 	p.features.Degraded = append(p.features.Degraded,
-		report.Degradation{Family: string(p.Policy.Family), Feature: feature, Consequence: consequence})
-}
-
-// supported returns a Service, which may be nil, in a form that this kernel takes.
-func (p *plane) supported(r *model.Resolved) *model.Resolved {
-	if r == nil || r.Service.AffinitySeconds == 0 || !p.affinityByHash {
-		return r
-	}
-	hashed, service := *r, *r.Service
-	hashed.Service, hashed.Scheduler, service.AffinitySeconds = &service, model.SourceHash, 0
-	return &hashed
+		report.Degradation{Family: string(p.table.Family), Feature: feature, Consequence: consequence})
 }
 
 // cannotCarry explains why a plane does not open.

@@ -42,8 +42,8 @@ func TestAServiceCostsTheSumOfItsParts(t *testing.T) {
 	for affinity, each := range map[int32]int{0: 1, 3600: 4} {
 		n := newNode(t)
 		n.open(0)
-		empty := n.write(service(1)).Commit.Size[layout.Table]
-		size := n.write(wide(addresses, ranges, affinity, span(0, endpoints)...)).Commit.Size[layout.Table] - empty
+		empty := n.write(service(1)).Size[layout.Table]
+		size := n.write(wide(addresses, ranges, affinity, span(0, endpoints)...)).Size[layout.Table] - empty
 		const rules = 150 // for each port
 		if limit := ports*(2*addresses+each*endpoints+rules) + ranges + addresses; size > limit {
 			t.Errorf("affinity %d: %d rules and elements, want at most %d", affinity, size, limit)
@@ -82,9 +82,9 @@ func TestARestartReadsBackEveryFrontendsEndpoints(t *testing.T) {
 		n.open(0)
 		n.write(wide(4, 0, affinity, 1, 2), service(1, 3))
 		n.open(0)
-		adopted, err := n.plane.Adopt(t.Context())
+		adopted, err := n.plane.Read(t.Context())
 		n.must(err)
-		for f, claim := range n.commit.Plan.Frontends() {
+		for f, claim := range n.plan.Frontends() {
 			if got := adopted.Endpoints[f]; !slices.Equal(got, claim.Port.Cluster) {
 				t.Errorf("affinity %d: %v had %v, want %v", affinity, f, got, claim.Port.Cluster)
 			}
@@ -95,7 +95,7 @@ func TestARestartReadsBackEveryFrontendsEndpoints(t *testing.T) {
 // visitAll gives a Service with affinity these pods, and returns the endpoint of each of many clients.
 func (n *node) visitAll(pods ...int) (endpoints []netip.AddrPort) {
 	n.Helper()
-	if n.commit == nil {
+	if n.plan.Counts().Services == 0 {
 		n.must(n.client.Attract(netip.MustParsePrefix("13.0.0.0/16")))
 	}
 	r := service(0, pods...)

@@ -20,8 +20,6 @@ import (
 	"github.com/sluice/sluice/test/lab"
 )
 
-func failed(r dataplane.Result) bool { return r.Failure != nil }
-
 // procFields returns the columns of each line of a file in /proc/net.
 func (n *node) procFields(name string) (lines [][]string) {
 	text, err := n.ReadProc("thread-self/net/" + name)
@@ -67,18 +65,18 @@ func TestTransactionsAreBoundedAndKeepFrontendsWorking(t *testing.T) {
 	const services, each, bound = 30, 1000, 12_000
 	n := newNode(t)
 	n.open(0)
-	write := func(first int) dataplane.Result {
+	write := func(first int) written {
 		for i := range services {
-			n.queue.set(service(i, span(first, each)...))
+			n.set(service(i, span(first, each)...))
 		}
-		return n.until(committed)
+		return n.write()
 	}
 	write(0)
 	request := lab.Request{To: netip.AddrPortFrom(service(services/2).ClusterIP, 80)}
 	traffic := n.client.Traffic(request, time.Millisecond)
 	result := write(each)
-	if written := dataplane.Total(result.Written); written < 2*bound || written > result.Transactions*bound {
-		t.Errorf("%d changes took %d transactions", written, result.Transactions)
+	if changes := dataplane.Total(result.Written); changes < 2*bound || changes > result.Transactions*bound {
+		t.Errorf("%d changes took %d transactions", changes, result.Transactions)
 	}
 	n.must(traffic.Stop().Only(lab.Served))
 }
@@ -116,112 +114,82 @@ func TestAnotherProgramsQueuedPacketsStay(t *testing.T) {
 		}
 	}
 	bad := service(0x3579, 2)
-	n.queue.set(service(0, 1), bad)
+	n.set(service(0, 1), bad)
 	n.open(0)
 	after("the trial at the start")
 
 	n.session.poison = bad.ClusterIP
-	n.until(func(dataplane.Result) bool { return len(n.plane.(*plane).quarantined) > 0 })
+	if _, err := n.apply(); err == nil || n.try(bad) == nil || n.try() != nil {
+		t.Fatal("the kernel does not reject just the one Service")
+	}
 	n.session.poison = netip.Addr{}
-	n.until(committed)
+	n.write()
 	after("a rejected first write, or the search for its cause")
 
 	n.nft("flush table TABLE")
 	n.check()
-	n.until(committed)
+	n.write()
 	after("a repair")
 
 	n.open(0)
-	n.until(committed)
+	n.write()
 	after("a restart")
 }
 
-// starved is a session that fails each commit, and each trial that has a Service.
+// starved is a session that fails each commit and trial.
 type starved struct {
 	session
-	commit, try unix.Errno
-	emptyTrial  int // its number of changes, once one was seen
+	errno unix.Errno
 }
 
-func (s *starved) Commit(*kernel.Batch) (int, error) {
-	return 1, &kernel.Rejection{Errno: s.commit, Object: "set service-ips"}
+func (s starved) Commit(*kernel.Batch) (int, error) {
+	return 1, &kernel.Rejection{Errno: s.errno, Object: "set service-ips"}
 }
 
-func (s *starved) Try(b *kernel.Batch) (bool, error) {
-	if s.emptyTrial == 0 || s.emptyTrial == b.Changes {
-		s.emptyTrial = b.Changes
-		return s.session.Try(b)
-	}
-	return true, &kernel.Rejection{Errno: s.try, Object: "set service-ips"}
+func (s starved) Try(*kernel.Batch) (bool, error) {
+	return true, &kernel.Rejection{Errno: s.errno, Object: "set service-ips"}
 }
 
 func TestALackOfMemoryBlamesNoService(t *testing.T) {
 	n := newNode(t)
 	n.open(0)
 	p := n.plane.(*plane)
-	for _, c := range []struct {
-		commit, try unix.Errno
-		cause       string
-	}{
-		{unix.ENOMEM, unix.ENOMEM, "system"},
-		{unix.ENOBUFS, unix.ENOBUFS, "system"},
-		{unix.EINVAL, unix.ENOMEM, "rejected"},
+	for errno, want := range map[unix.Errno]dataplane.Cause{
+		unix.ENOMEM: dataplane.System, unix.ENOBUFS: dataplane.System, unix.EINVAL: dataplane.Rejected,
 	} {
 		n.write(service(0, 1))
-		p.session = &starved{session: n.session, commit: c.commit, try: c.try}
-		n.queue.set(service(0, 1, 2))
-		for range 3 {
-			result := n.until(func(r dataplane.Result) bool { return failed(r) || committed(r) })
-			if !failed(result) || result.Failure.Cause != c.cause || len(p.quarantined) > 0 {
-				t.Fatalf("%+v: the failure is %+v, and in quarantine is %v", c, result.Failure, p.quarantined)
+		p.session = starved{n.session, errno}
+		n.set(service(0, 1, 2))
+		_, err := n.apply()
+		for _, err := range []error{err, n.try(service(0, 1, 2))} {
+			if err == nil || dataplane.CauseOf(err) != want {
+				t.Errorf("%v gave %v, want the cause %s", errno, err, want)
 			}
 		}
 		p.session = n.session
-		n.until(committed)
+		n.write()
 		n.expect(0, 1, 2)
 	}
 }
 
 // In a user namespace, a chain can be too long for the socket.
-func TestAChainTooLongForTheSocketHoldsUpNoOtherService(t *testing.T) {
+func TestAChainTooLongForTheSocketIsTheServicesFault(t *testing.T) {
 	n := newNode(t)
 	wide := service(0, 1)
 	wide.LoadBalancerIPs, wide.RestrictsSources = []netip.Addr{address(13, 1)}, true
 	for i := range 2000 {
 		wide.SourceRanges = append(wide.SourceRanges, netip.PrefixFrom(address(14, 2*i), 32))
 	}
-	n.queue.set(wide, service(1, 2))
+	n.set(wide, service(1, 2))
 	n.open(100 << 10)
-	got := n.until(committed).Commit.Quarantined
-	if len(got) != 1 || got[0].Service != "ns/s0" || !strings.Contains(got[0].Error, "net.core.wmem_max") {
-		t.Errorf("in quarantine: %+v, want s0, with the sysctl named", got)
-	}
-	n.expect(1, 2)
-}
-
-func TestNothingPilesUpWhileWritesFail(t *testing.T) {
-	n := newNode(t)
-	n.open(0)
-	n.write(service(0, 1))
-	p := n.plane.(*plane)
-	n.session.lie = true
-	for i := 1; i <= 20; i++ {
-		n.queue.set(service(0, 1+i), service(i, 1))
-		if i > 1 {
-			n.queue.changed = append(n.queue.changed, dataplane.Service{Name: service(i - 1).Service.Name})
+	_, err := n.apply()
+	for _, err := range []error{err, n.try(wide)} {
+		if dataplane.CauseOf(err) != dataplane.Rejected || !strings.Contains(err.Error(), "net.core.wmem_max") {
+			t.Errorf("got %v, want a rejection that names the sysctl", err)
 		}
-		p.pace.retryAt = time.Time{}
-		n.until(failed)
 	}
-	if len(p.staged.frontends) != 2 || len(p.staged.services) != 2 {
-		t.Errorf("staged: %v and %v, want two Services", p.staged.frontends, p.staged.services)
-	}
-	n.session.lie, p.pace.retryAt = false, time.Time{}
-	n.until(committed)
-	n.expect(0, 21)
-	if got := p.mirror.sets["service-ips"].elements; got != 2 {
-		t.Errorf("the kernel has %d frontends, want 2", got)
-	}
+	n.write(wide.WithoutEndpoints())
+	n.expect(1, 2)
 }
 
 func TestEndpointsInInlineMapsAreAdopted(t *testing.T) {
@@ -239,7 +207,7 @@ func TestEndpointsInInlineMapsAreAdopted(t *testing.T) {
 		"add element TABLE service-ips { 13.0.0.1 . tcp . 80 : goto " + external + " }",
 	}, "; "))
 	n.open(0)
-	got, err := n.plane.Adopt(t.Context())
+	got, err := n.plane.Read(t.Context())
 	n.must(err)
 	endpoints := []netip.AddrPort{netip.MustParseAddrPort("11.0.0.1:81"), netip.MustParseAddrPort("11.0.0.2:8080")}
 	want := map[plan.Frontend][]netip.AddrPort{

@@ -9,7 +9,6 @@ import (
 	"reflect"
 	"slices"
 	"testing"
-	"time"
 
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
@@ -25,37 +24,6 @@ func TestMain(m *testing.M) {
 }
 
 var policy = plan.Policy{Family: ipfamily.IPv4, Behavior: plan.BehaviorOf(plan.ModeIPTables), MasqueradeBit: 14}
-
-// queue is a dataplane.Queue that a test fills.
-type queue struct {
-	wanted  map[model.Name]*model.Resolved
-	changed []dataplane.Service
-	unseen  int
-}
-
-func (q *queue) set(services ...*model.Resolved) {
-	for _, r := range services {
-		q.wanted[r.Service.Name], q.changed, q.unseen = r, append(q.changed, dataplane.Service{Name: r.Service.Name, Resolved: r}), q.unseen+1
-	}
-}
-
-func (q *queue) Backlog() dataplane.Backlog {
-	return dataplane.Backlog{Services: len(q.changed) > 0, Unseen: q.unseen > 0}
-}
-
-func (q *queue) Peek() (services []dataplane.Service) {
-	services, q.unseen = q.changed[len(q.changed)-q.unseen:], 0
-	return services
-}
-
-func (q *queue) Take() dataplane.Change {
-	change := dataplane.Change{Node: plan.Node{Policy: policy, NodePorts: plan.NodePortAddresses{All: true}}, Services: q.changed}
-	q.changed, q.unseen = nil, 0
-	return change
-}
-
-func (q *queue) Current(name model.Name) *model.Resolved { return q.wanted[name] }
-func (*queue) Leaving([]plan.Frontend)                   {}
 
 // faulty is a real session with faults that can be turned on.
 type faulty struct {
@@ -91,14 +59,16 @@ type node struct {
 	testing.TB
 	*lab.Node
 	client  *lab.Pod
-	queue   *queue
 	session *faulty
 	plane   dataplane.Plane
-	commit  *dataplane.Commit
+	// plan is what is wanted, and change what the kernel may lack of it.
+	plan   *plan.Plan
+	change dataplane.Change
 }
 
 func newNode(tb testing.TB) *node {
-	n := &node{TB: tb, queue: &queue{wanted: map[model.Name]*model.Resolved{}}}
+	n := &node{TB: tb, plan: plan.New(plan.Node{Policy: policy, NodePorts: plan.NodePortAddresses{All: true}})}
+	n.change = newChange()
 	cluster, err := lab.NewCluster("node")
 	n.must(err)
 	tb.Cleanup(cluster.Close)
@@ -128,43 +98,58 @@ func (n *node) open(sendBuffer int) {
 		return n.session, err
 	}}
 	n.must(n.Do(func() (err error) {
-		n.plane, err = driver.Open(n.Context(), dataplane.Config{Policy: policy, Queue: n.queue})
+		n.plane, err = driver.Open(n.Context(), policy)
 		return err
 	}))
 	n.Cleanup(n.plane.Close)
-	n.queue.changed, n.queue.unseen = nil, 0
-	n.queue.set(slices.Collect(maps.Values(n.queue.wanted))...)
-	_, err := n.plane.Adopt(n.Context())
+	for name := range n.plan.Services() {
+		n.change.Services[name] = true
+	}
+	_, err := n.plane.Read(n.Context())
 	n.must(err)
 }
 
-// until is the loop: it writes until a result passes a test.
-func (n *node) until(done func(dataplane.Result) bool) dataplane.Result {
-	n.Helper()
-	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); {
-		at, ok := n.plane.Due(time.Now())
-		if !ok || at.After(deadline) {
-			break
-		}
-		time.Sleep(time.Until(at))
-		result := n.plane.Write(n.Context())
-		if result.Commit != nil {
-			n.commit = result.Commit
-		}
-		if done(result) {
-			return result
-		}
-	}
-	n.Fatal("the plane did not come to the expected write")
-	return dataplane.Result{}
+func newChange() dataplane.Change {
+	return dataplane.Change{Services: map[model.Name]bool{}, Frontends: map[plan.Frontend]bool{}}
 }
 
-func committed(r dataplane.Result) bool { return r.Commit != nil }
+func (n *node) set(services ...*model.Resolved) {
+	for _, r := range services {
+		n.plan.Set(r.Service.Name, r)
+		n.change.Services[r.Service.Name] = true
+	}
+}
 
-func (n *node) write(services ...*model.Resolved) dataplane.Result {
+// written is one write that worked.
+type written struct {
+	dataplane.Cost
+	dataplane.Applied
+}
+
+// apply makes one attempt to write.
+func (n *node) apply() (written, error) {
+	n.change.Plan = n.plan.Snapshot()
+	for _, f := range n.plan.Touched() {
+		n.change.Frontends[f] = true
+	}
+	n.must(n.plane.Lock(n.Context(), 0))
+	applied, err := n.plane.Apply(n.Context(), n.change)
+	if err == nil {
+		n.change = newChange()
+	}
+	return written{n.plane.Unlock(), applied}, err
+}
+
+func (n *node) write(services ...*model.Resolved) written {
 	n.Helper()
-	n.queue.set(services...)
-	return n.until(committed)
+	n.set(services...)
+	result, err := n.apply()
+	n.must(err)
+	return result
+}
+
+func (n *node) try(services ...*model.Resolved) error {
+	return n.plane.Try(n.Context(), n.plan.Node, services)
 }
 
 func address(first byte, number int) netip.Addr {

@@ -2,141 +2,130 @@ package nftables
 
 import (
 	"context"
-	"slices"
+	"errors"
 	"time"
 
-	"k8s.io/apimachinery/pkg/util/wait"
-	"k8s.io/klog/v2"
+	"golang.org/x/sys/unix"
 
+	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
 	"github.com/sluice/sluice/internal/dataplane/nftables/layout"
-	"github.com/sluice/sluice/internal/dataplane/quarantine"
 	"github.com/sluice/sluice/internal/host/sysctl"
+	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/internal/wakeup"
 )
+
+// compareSlice is how long a comparison may read before changes get their turn.
+const compareSlice = 2 * time.Millisecond
 
 // plane is the dataplane.Plane for one family.
 type plane struct {
-	dataplane.Config
 	session  session
-	findings chan struct{}
+	ready    chan struct{}
 	release  func()
 	table    kernel.Table
 	layout   *layout.Layout
 	mirror   *mirror
 	drift    drift
+	garbage  garbage
 	features dataplane.Features
 	// affinityByHash says that the kernel forbids the rules for affinity.
 	affinityByHash bool
 
-	// plan is what is wanted, and written its snapshot at the last commit.
-	plan, written *plan.Plan
-	staged        staged
-	adopted       *adoption // until the first commit
+	// written is the plan that was last applied, or nil.
+	written *plan.Plan
+	// fromKubeProxy says that frontends led to kube-proxy's chains at the last Read.
+	fromKubeProxy bool
+	// unsure says that the table may have anything, after drift or a failed write.
+	unsure bool
 
-	pace    pace
-	backoff wait.Backoff
-	// released says when a frontend last stopped using a chain or a set.
-	released    map[string]time.Time
-	quarantined quarantine.Records
+	cost        dataplane.Cost // since Lock
+	compareCost time.Duration  // of the current or last comparison
 }
 
-func newPlane(config dataplane.Config, s session, table kernel.Table, reader *kernel.Reader, release func()) *plane {
+func newPlane(s session, table kernel.Table, reader *kernel.Reader, release func()) *plane {
 	l := layout.New(table.Family)
 	localnet, _ := sysctl.Host.Get(sysctl.RouteLocalnet) // One that cannot be read was not set by a proxy.
 	l.RouteLocalnet = localnet != 0
 	m := newMirror(l, reader)
 	return &plane{
-		Config: config, session: s, release: release, table: table, layout: l, mirror: m,
-		drift: drift{mirror: m, session: s},
-		plan:  plan.New(plan.Node{Policy: config.Policy}), staged: newStaged(), backoff: newBackoff(),
-		findings: make(chan struct{}, 1), released: map[string]time.Time{}, quarantined: quarantine.Records{},
+		session: s, ready: make(chan struct{}, 1), release: release, table: table, layout: l, mirror: m,
+		drift: drift{mirror: m, session: s}, garbage: garbage{released: map[string]time.Time{}},
+		// Even a short rest gathers a storm of changes into batches, and lets other programs commit.
+		features: dataplane.Features{Writes: &budget.Budget{Share: 0.5, MaxRest: 20 * time.Millisecond}},
 	}
 }
 
 func (p *plane) Features() dataplane.Features { return p.features }
 
-func (p *plane) Findings() <-chan struct{} { return p.findings }
+func (p *plane) Ready() <-chan struct{} { return p.ready }
 
 func (p *plane) Close() {
 	_ = p.mirror.reader.Close() // Nothing is left to do about it.
 	p.release()
 }
 
-func (p *plane) situation() situation {
-	_, trialAt := p.nextTrial()
-	return situation{
-		Backlog: p.Queue.Backlog(), started: p.written != nil || p.staged.open,
-		unfinished: p.staged.open || p.staged.repairing, trialAt: trialAt,
-		comparing: p.drift.comparing(), compareWanted: p.drift.wanted && !p.mirror.relist,
+// Lock has nothing to wait for: the kernel takes one transaction at a time.
+func (p *plane) Lock(context.Context, time.Duration) error {
+	p.cost = dataplane.Cost{Written: map[string]int{}}
+	return nil
+}
+
+func (p *plane) Unlock() dataplane.Cost { return p.cost }
+
+// charge counts the time since start, if that went into any transaction.
+func (p *plane) charge(start time.Time) {
+	p.cost.Duration = time.Since(start)
+	if p.cost.Transactions > 0 {
+		p.cost.Charge = p.cost.Duration
 	}
 }
 
-func (p *plane) Due(now time.Time) (time.Time, bool) {
-	next, at := p.pace.next(p.situation(), now)
-	return at, next != rest
+func (p *plane) commit(batch *kernel.Batch) error {
+	transactions, err := p.session.Commit(batch)
+	p.cost.Transactions += transactions
+	p.cost.Written[layout.Table] += batch.Changes
+	return withCause(err)
 }
 
-func (p *plane) Write(ctx context.Context) dataplane.Result {
-	now := time.Now()
-	next, at := p.pace.next(p.situation(), now)
-	if at.After(now) {
-		return dataplane.Result{}
+func withCause(err error) error {
+	switch {
+	case kernel.ContentAtFault(err):
+		return &dataplane.Error{Err: err, Cause: dataplane.Rejected}
+	case errors.Is(err, unix.EMSGSIZE):
+		return &dataplane.Error{Err: err, Cause: dataplane.TooLong}
 	}
-	switch next {
-	case examine:
-		if !p.examine() {
-			break
-		}
-		fallthrough
-	case change:
-		p.take(ctx)
-		return p.write(ctx)
-	case compare:
-		p.compareNext(ctx)
-	case trial:
-		p.tryNext(ctx)
-	case collect:
-		return p.collect(ctx)
-	}
-	return dataplane.Result{}
+	return err
 }
 
-// examine reports whether a waiting change takes an endpoint out.
-func (p *plane) examine() bool {
-	return slices.ContainsFunc(p.Queue.Peek(), func(s dataplane.Service) bool {
-		return plan.LosesEndpoints(p.plan.Service(s.Name), s.Resolved)
-	})
-}
+// Withdrawn returns nil: any change of endpoints is as cheap as a deletion.
+func (*plane) Withdrawn(model.Name, *model.Resolved) *model.Resolved { return nil }
 
-func (p *plane) Check(_ context.Context, suspicious bool) ([]string, error) {
+func (p *plane) Check(_ context.Context, compare bool) (dataplane.Findings, error) {
 	if p.written == nil {
-		return nil, nil
+		return dataplane.Findings{}, nil
 	}
-	found, err := p.drift.check(suspicious)
-	p.staged.repairing = p.staged.repairing || len(found) > 0
-	return found, err
-}
-
-// announceFindings has Check called at once, if it has news.
-func (p *plane) announceFindings() {
-	if len(p.drift.findings) > 0 {
-		select {
-		case p.findings <- struct{}{}:
-		default:
+	d := &p.drift
+	var err error
+	if !compare || !d.comparing() {
+		err = d.look()
+	}
+	if compare && err == nil && !p.mirror.relist && (d.wanted || d.comparing()) {
+		if !d.comparing() {
+			p.compareCost = 0
 		}
+		var cost time.Duration
+		cost, err = d.compareNext(compareSlice)
+		p.compareCost += cost
+		if d.comparing() {
+			wakeup.Send(p.ready)
+		}
+	} else if compare {
+		p.compareCost = 0
 	}
-}
-
-func (p *plane) compareNext(ctx context.Context) {
-	more, cost, err := p.drift.compareNext(compareSlice)
-	if err != nil {
-		klog.FromContext(ctx).Error(err, "Cannot compare the rules with the kernel's")
-		cost = max(cost, time.Second/compareRestFactor)
-	}
-	if p.pace.compareCost += cost; !more {
-		p.pace.compared(time.Now(), len(p.drift.findings) > 0)
-		p.announceFindings()
-	}
+	found := dataplane.Findings{Drift: d.findings, Likely: d.wanted, Comparing: d.comparing(), Cost: p.compareCost}
+	d.findings, p.unsure = nil, p.unsure || len(found.Drift) > 0
+	return found, err
 }

@@ -2,8 +2,8 @@ package nftables
 
 import (
 	"fmt"
+	"maps"
 	"math"
-	"net/netip"
 	"testing"
 	"time"
 
@@ -12,6 +12,7 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/nftables/layout"
 	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/plan"
 )
 
 func TestMostChangesAreOneTransactionAndSpreadEvenly(t *testing.T) {
@@ -32,41 +33,20 @@ func TestMostChangesAreOneTransactionAndSpreadEvenly(t *testing.T) {
 	}
 }
 
-func TestRejectedServicesKeepTheirLastGoodRulesAndReturn(t *testing.T) {
+func TestATrialFindsARejectedServiceAmongMoreThanFitOneTransaction(t *testing.T) {
 	n := newNode(t)
-	n.open(0)
-	n.write(service(0, 1, 2), service(1, 3))
-
-	n.session.poison = pod(66)
-	n.write(service(0, 1, 2, 66), service(1, 4), service(2, 66), service(3, 5))
-	if got := n.commit.Quarantined; len(got) != 2 || got[0].Service != "ns/s0" || got[1].Service != "ns/s2" {
-		t.Errorf("in quarantine: %+v, want s0 and s2", got)
-	}
-	n.expect(0, 1, 2)
-	n.expect(1, 4)
-	n.expect(2)
-	n.expect(3, 5)
-
-	n.write(service(0, 2, 66))
-	n.expect(0, 2)
-
-	n.session.poison = netip.Addr{}
-	n.until(func(r dataplane.Result) bool { return committed(r) && len(r.Commit.Quarantined) == 0 })
-	n.expect(0, 2, 66)
-	n.expect(2, 66)
-}
-
-func TestARejectedServiceHoldsUpNoStart(t *testing.T) {
-	n := newNode(t)
-	n.open(0)
+	n.open(100 << 10)
 	n.write(service(0, 1))
-
-	n.queue.set(service(0, 1, 66), service(1, 2))
-	n.open(0)
+	var services []*model.Resolved
+	for i := range 500 {
+		services = append(services, service(i, span(100, 15)...))
+	}
+	n.must(n.try(services...))
 	n.session.poison = pod(66)
-	n.until(committed)
+	if err := n.try(append(services, service(500, 66))...); dataplane.CauseOf(err) != dataplane.Rejected {
+		t.Errorf("got %v, want a rejection", err)
+	}
 	n.expect(0, 1)
-	n.expect(1, 2)
 }
 
 func TestAFailedWriteMayHaveCommitted(t *testing.T) {
@@ -75,15 +55,28 @@ func TestAFailedWriteMayHaveCommitted(t *testing.T) {
 	n.write(service(0, 1))
 
 	n.session.lie = true
-	n.queue.set(service(0, 1, 2, 3))
-	if failure := n.until(func(r dataplane.Result) bool { return r.Failure != nil }).Failure; failure.Cause != "system" {
-		t.Errorf("the failure is %+v", failure)
+	n.set(service(0, 1, 2, 3), service(1, 4))
+	for range 2 { // The first transaction only prepares.
+		if _, err := n.apply(); err == nil || dataplane.CauseOf(err) != dataplane.System {
+			t.Fatalf("got %v", err)
+		}
 	}
+	found, err := n.plane.Read(t.Context())
+	n.must(err)
+	if len(found.Endpoints[plan.Frontend{Addr: service(1).ClusterIP, Port: 80, Protocol: model.TCP}]) != 1 {
+		t.Errorf("the kernel is said to have %v", found.Endpoints)
+	}
+
+	// The reconciler forgets a frontend that came and went between two commits.
 	n.session.lie = false
-	if commit := n.write(service(0, 1)).Commit; !commit.Rescan || len(commit.Quarantined) > 0 {
-		t.Errorf("the commit is %+v, want flows rescanned and nobody blamed", commit)
-	}
+	n.plan.Set(service(1).Service.Name, nil)
+	n.plan.Touched()
+	maps.DeleteFunc(n.change.Frontends, func(f plan.Frontend, _ bool) bool { return f.Addr == service(1).ClusterIP })
+	n.write(service(0, 1))
 	n.expect(0, 1)
+	if got := n.plane.(*plane).mirror.sets["service-ips"].elements; got != 1 {
+		t.Errorf("the kernel has %d frontends, want 1", got)
+	}
 }
 
 // A user namespace cannot enlarge the socket's buffer.
@@ -91,12 +84,10 @@ func TestALargeWriteFitsASmallSocket(t *testing.T) {
 	n := newNode(t)
 	const services = 1000
 	for i := range services {
-		n.queue.set(service(i, span(15*i, 15)...))
+		n.set(service(i, span(15*i, 15)...))
 	}
 	n.open(100 << 10)
-	if result := n.until(committed); result.Failure != nil {
-		t.Error(result.Failure.Err)
-	}
+	n.write()
 	n.expect(0, span(0, 15)...)
 	n.expect(services-1, span(15*(services-1), 15)...)
 }
@@ -135,10 +126,10 @@ func BenchmarkPlane(b *testing.B) {
 				return r
 			}
 			for i := range c.services {
-				n.queue.set(scheduled(i, each))
+				n.set(scheduled(i, each))
 			}
 			n.open(0)
-			load := n.until(committed).Duration
+			load := n.write().Duration
 			var changes float64
 			for i := 0; b.Loop(); i++ {
 				changes += n.write(scheduled(i/2%c.services, each-1+i%2)).Duration.Seconds()

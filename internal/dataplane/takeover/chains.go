@@ -147,7 +147,7 @@ func spareOpenConnections(ctx context.Context, kernel *iptrestore.Kernel) error 
 	if err != nil {
 		return err
 	}
-	if _, err := writer.Apply(ctx, nil); err != nil {
+	if err := writer.Apply(ctx); err != nil {
 		return err
 	}
 	return kernel.DeleteJumps(ipvsFirewallJumps...)

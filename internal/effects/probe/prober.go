@@ -11,6 +11,11 @@ import (
 	"time"
 
 	"k8s.io/klog/v2"
+
+	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/model/liveness"
+	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // DefaultLimit is the number of endpoints that are probed at most.
@@ -20,64 +25,56 @@ const DefaultLimit = 256
 type Config struct {
 	Interval time.Duration // The mean time between probes; DefaultInterval if 0.
 	Limit    int           // DefaultLimit if 0.
-	// OnChange, if set, is called from the Prober's goroutines, with no lock
-	// held, after an endpoint of the service was ejected or has returned.
-	OnChange func(service string)
+	// Health gets the verdicts.
+	Health *liveness.Store
+}
+
+// Service is a Service in one IP family.
+type Service struct {
+	Name   model.Name
+	Family ipfamily.Family
+}
+
+func (s Service) compare(other Service) int {
+	return cmp.Or(model.CompareNames(s.Name, other.Name), cmp.Compare(s.Family, other.Family))
 }
 
 // Stats is a Prober's state at one moment.
 type Stats struct {
 	Probed    int
-	OverLimit int        // Endpoints that are not probed, and so count as alive.
-	Ejected   []Ejection // Sorted by service and endpoint.
-	Ejections uint64     // Since the start.
+	Ejected   []report.Ejection // Sorted by Service and endpoint.
+	Ejections uint64            // Since the start.
 }
 
-// Ejection is an endpoint that is out.
-type Ejection struct {
-	Service   string
-	Endpoint  netip.AddrPort
-	Since     time.Time
-	LastError string
-}
-
-// Prober probes the endpoints of services. Its methods are safe for concurrent use.
+// Prober probes the endpoints of Services. Its methods are safe for concurrent use.
 type Prober struct {
-	cfg     Config
+	Config
 	connect func(context.Context, netip.AddrPort) error
 	workers sync.WaitGroup
 
-	mu        sync.Mutex
-	running   context.Context // Run's context, while it runs.
-	services  map[string]*service
+	mu       sync.Mutex
+	running  context.Context // Run's context, while it runs.
+	services map[Service][]netip.AddrPort
+	// probed has the function that ends each endpoint's worker, or nil before Run.
+	probed    map[netip.AddrPort]context.CancelFunc
 	ejections uint64
 	saidLimit bool
 }
 
-type service struct {
-	endpoints []netip.AddrPort
-	targets   map[netip.AddrPort]*target // Those that are probed.
-}
-
 // New returns a Prober that sends nothing until Run is called.
-func New(cfg Config) *Prober {
-	if cfg.Interval <= 0 {
-		cfg.Interval = DefaultInterval
+func New(config Config) *Prober {
+	config.Interval, config.Limit = cmp.Or(config.Interval, DefaultInterval), cmp.Or(config.Limit, DefaultLimit)
+	return &Prober{
+		Config: config, connect: Handshake,
+		services: map[Service][]netip.AddrPort{}, probed: map[netip.AddrPort]context.CancelFunc{},
 	}
-	if cfg.Limit <= 0 {
-		cfg.Limit = DefaultLimit
-	}
-	if cfg.OnChange == nil {
-		cfg.OnChange = func(string) {}
-	}
-	return &Prober{cfg: cfg, connect: Handshake, services: map[string]*service{}}
 }
 
 // Run probes until ctx ends.
 func (p *Prober) Run(ctx context.Context) {
 	p.mu.Lock()
 	p.running = ctx
-	p.rebalance()
+	p.rebalance(nil)
 	p.mu.Unlock()
 
 	<-ctx.Done()
@@ -88,126 +85,91 @@ func (p *Prober) Run(ctx context.Context) {
 	p.workers.Wait()
 }
 
-// Watch replaces the endpoints of a service; none forgets it. An endpoint that
-// is new to the list, and for which startEjected (if not nil) returns true, is
-// out until it answers. startEjected must not call the Prober.
-func (p *Prober) Watch(name string, endpoints []netip.AddrPort, startEjected func(netip.AddrPort) bool) {
-	endpoints = slices.Compact(slices.SortedFunc(slices.Values(endpoints), netip.AddrPort.Compare))
+// Watch replaces the endpoints of a Service; none forgets it. Those in leftOut are
+// out until they answer. Both lists are sorted.
+func (p *Prober) Watch(service Service, endpoints, leftOut []netip.AddrPort) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	s := p.services[name]
-	if s == nil {
-		s = &service{targets: map[netip.AddrPort]*target{}}
-		p.services[name] = s
-	}
-	for endpoint := range s.targets {
-		if !contains(endpoints, endpoint) {
-			s.drop(endpoint)
-		}
-	}
-	for _, endpoint := range endpoints {
-		if startEjected != nil && !contains(s.endpoints, endpoint) && startEjected(endpoint) {
-			s.targets[endpoint] = &target{service: name, endpoint: endpoint, health: leftOut()}
-		}
-	}
-	s.endpoints = endpoints
+	p.services[service] = endpoints
 	if len(endpoints) == 0 {
-		delete(p.services, name)
+		delete(p.services, service)
 	}
-	p.rebalance()
-}
-
-// Ejected reports whether the service's endpoint is out.
-func (p *Prober) Ejected(name string, endpoint netip.AddrPort) bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	s := p.services[name]
-	return s != nil && s.targets[endpoint] != nil && s.targets[endpoint].ejected()
+	p.rebalance(leftOut)
 }
 
 // Stats returns the Prober's state.
 func (p *Prober) Stats() Stats {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	stats := Stats{Ejections: p.ejections}
-	for _, name := range slices.Sorted(maps.Keys(p.services)) {
-		s := p.services[name]
-		stats.Probed += len(s.targets)
-		stats.OverLimit += len(s.endpoints) - len(s.targets)
-		for _, endpoint := range s.endpoints {
-			if t := s.targets[endpoint]; t != nil && t.ejected() {
-				stats.Ejected = append(stats.Ejected, Ejection{name, endpoint, t.since, t.lastError})
+	stats, health := Stats{Probed: len(p.probed), Ejections: p.ejections}, p.Health.Snapshot()
+	for _, service := range slices.SortedFunc(maps.Keys(p.services), Service.compare) {
+		for _, endpoint := range p.services[service] {
+			if e, out := health[endpoint]; out {
+				stats.Ejected = append(stats.Ejected,
+					report.Ejection{Service: service.Name.String(), Endpoint: endpoint, Since: e.Since, Error: e.Reason})
 			}
 		}
 	}
 	return stats
 }
 
-// rebalance shares the limit evenly, and what a small service leaves goes to the
-// larger ones. So a huge service cannot crowd out the API servers.
-func (p *Prober) rebalance() {
-	names := slices.SortedFunc(maps.Keys(p.services), func(a, b string) int {
-		return cmp.Or(len(p.services[a].endpoints)-len(p.services[b].endpoints), cmp.Compare(a, b))
-	})
-	room := p.cfg.Limit
-	for i, name := range names {
-		s, waiting := p.services[name], len(names)-i
-		share := min(len(s.endpoints), (room+waiting-1)/waiting)
-		room -= share
-		p.shrink(name, s, share)
-		p.grow(name, s, share)
-		if share < len(s.endpoints) && p.running != nil && !p.saidLimit {
-			p.saidLimit = true
-			klog.FromContext(p.running).Error(nil, "Too many endpoints to probe; the rest count as alive", "limit", p.cfg.Limit, "service", name)
+// rebalance starts and ends workers. An endpoint that is not probed counts as alive.
+func (p *Prober) rebalance(leftOut []netip.AddrPort) {
+	chosen := p.choose(leftOut)
+	for endpoint, stop := range p.probed {
+		if _, stays := chosen[endpoint]; stays {
+			continue
 		}
+		if stop != nil {
+			stop()
+		}
+		delete(p.probed, endpoint)
+		p.Health.Restore(endpoint)
 	}
-}
-
-// shrink stops probing all but share endpoints, the healthy ones first.
-func (p *Prober) shrink(name string, s *service, share int) {
-	for _, ejected := range []bool{false, true} {
-		for endpoint, t := range s.targets {
-			if len(s.targets) <= share {
-				return
-			}
-			if t.ejected() != ejected {
-				continue
-			}
-			s.drop(endpoint)
-			if ejected && p.running != nil {
-				p.workers.Go(func() { p.cfg.OnChange(name) })
-			}
+	for endpoint, service := range chosen {
+		stop, known := p.probed[endpoint]
+		if !known && model.Contains(leftOut, endpoint) {
+			p.Health.Eject(endpoint, "left out before the restart, and not yet probed")
 		}
-	}
-}
-
-// grow sees to it that share endpoints are being probed.
-func (p *Prober) grow(name string, s *service, share int) {
-	for _, endpoint := range s.endpoints {
-		if len(s.targets) >= share {
-			break
-		}
-		if s.targets[endpoint] == nil {
-			s.targets[endpoint] = &target{service: name, endpoint: endpoint}
-		}
-	}
-	for _, t := range s.targets {
-		if t.stop == nil && p.running != nil {
+		if stop == nil && p.running != nil {
 			var ctx context.Context
-			ctx, t.stop = context.WithCancel(p.running)
-			p.workers.Go(func() { p.follow(ctx, t) })
+			logger := klog.FromContext(p.running).WithValues("service", service.Name.String(), "endpoint", endpoint)
+			ctx, stop = context.WithCancel(klog.NewContext(p.running, logger))
+			p.workers.Go(func() { p.follow(ctx, endpoint) })
+		}
+		p.probed[endpoint] = stop
+	}
+}
+
+// choose shares the limit evenly, and what a small Service leaves goes to the
+// larger ones. So a huge Service cannot crowd out the API servers.
+func (p *Prober) choose(leftOut []netip.AddrPort) map[netip.AddrPort]Service {
+	services := slices.SortedFunc(maps.Keys(p.services), func(a, b Service) int {
+		return cmp.Or(len(p.services[a])-len(p.services[b]), a.compare(b))
+	})
+	health, chosen := p.Health.Snapshot(), map[netip.AddrPort]Service{}
+	// Endpoints that are out keep their places first, and then those that have one.
+	rank := func(e netip.AddrPort) int {
+		switch _, probed := p.probed[e]; {
+		case health.Ejected(e), model.Contains(leftOut, e):
+			return 0
+		case probed:
+			return 1
+		}
+		return 2
+	}
+	for i, service := range services {
+		endpoints, waiting := slices.Clone(p.services[service]), len(services)-i
+		share := min(len(endpoints), (p.Limit-len(chosen)+waiting-1)/waiting)
+		slices.SortStableFunc(endpoints, func(a, b netip.AddrPort) int { return rank(a) - rank(b) })
+		for _, endpoint := range endpoints[:share] {
+			chosen[endpoint] = service
+		}
+		if share < len(endpoints) && p.running != nil && !p.saidLimit {
+			p.saidLimit = true
+			klog.FromContext(p.running).Error(nil, "Too many endpoints to probe; the rest count as alive",
+				"limit", p.Limit, "service", service.Name.String())
 		}
 	}
-}
-
-func (s *service) drop(endpoint netip.AddrPort) {
-	if stop := s.targets[endpoint].stop; stop != nil {
-		stop()
-	}
-	delete(s.targets, endpoint)
-}
-
-func contains(sorted []netip.AddrPort, endpoint netip.AddrPort) bool {
-	_, ok := slices.BinarySearchFunc(sorted, endpoint, netip.AddrPort.Compare)
-	return ok
+	return chosen
 }

@@ -14,6 +14,10 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
+
+	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/model/liveness"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // network stands in for the endpoints, so that tests run on synctest's clock.
@@ -21,7 +25,7 @@ type network struct {
 	mu      sync.Mutex
 	faults  map[netip.AddrPort]error // context.DeadlineExceeded is silence.
 	probes  []time.Time
-	changes []string
+	changes []netip.AddrPort
 }
 
 func (n *network) set(endpoint netip.AddrPort, fault error) {
@@ -41,7 +45,7 @@ func (n *network) connect(ctx context.Context, endpoint netip.AddrPort) error {
 	return fault
 }
 
-func (n *network) seen() ([]time.Time, []string) {
+func (n *network) seen() ([]time.Time, []netip.AddrPort) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	return slices.Clone(n.probes), slices.Clone(n.changes)
@@ -59,11 +63,11 @@ func (n *network) afterProbes(count int) {
 func simulate(t *testing.T, cfg Config, test func(*testing.T, *Prober, *network)) {
 	synctest.Test(t, func(t *testing.T) {
 		n := &network{faults: map[netip.AddrPort]error{}}
-		cfg.OnChange = func(service string) {
+		cfg.Health = liveness.NewStore(func(endpoint netip.AddrPort) {
 			n.mu.Lock()
 			defer n.mu.Unlock()
-			n.changes = append(n.changes, service)
-		}
+			n.changes = append(n.changes, endpoint)
+		})
 		p := New(cfg)
 		p.connect = n.connect
 		go p.Run(klog.NewContext(t.Context(), klog.Logger{}))
@@ -79,7 +83,9 @@ func endpoints(count int) []netip.AddrPort {
 	return list
 }
 
-func always(netip.AddrPort) bool { return true }
+func service(name string) Service { return Service{Name: model.Name{Namespace: "ns", Name: name}} }
+
+func (p *Prober) ejected(endpoint netip.AddrPort) bool { return p.Health.Snapshot().Ejected(endpoint) }
 
 var one = endpoints(1)
 
@@ -90,11 +96,11 @@ func TestNewDeadEndpointGoesWithinNineSeconds(t *testing.T) {
 			for _, endpoint := range list[1:] {
 				n.set(endpoint, fault)
 			}
-			p.Watch("api", list, nil)
+			p.Watch(service("api"), list, nil)
 			time.Sleep(9 * time.Second)
 			synctest.Wait()
 			_, changes := n.seen()
-			if stats := p.Stats(); len(stats.Ejected) != 199 || stats.Ejections != 199 || len(changes) != 199 || p.Ejected("api", list[0]) {
+			if stats := p.Stats(); len(stats.Ejected) != 199 || stats.Ejections != 199 || len(changes) != 199 || p.ejected(list[0]) {
 				t.Errorf("%v: %d ejected, %d counted, %d announced", fault, len(stats.Ejected), stats.Ejections, len(changes))
 			}
 		})
@@ -103,7 +109,7 @@ func TestNewDeadEndpointGoesWithinNineSeconds(t *testing.T) {
 
 func TestOnlyResultsInARowCount(t *testing.T) {
 	simulate(t, Config{}, func(t *testing.T, p *Prober, n *network) {
-		p.Watch("api", one, nil)
+		p.Watch(service("api"), one, nil)
 		for i, step := range []struct {
 			fault   error
 			probes  int
@@ -117,11 +123,11 @@ func TestOnlyResultsInARowCount(t *testing.T) {
 		} {
 			n.set(one[0], step.fault)
 			n.afterProbes(step.probes)
-			if got := p.Ejected("api", one[0]); got != step.ejected {
+			if got := p.ejected(one[0]); got != step.ejected {
 				t.Fatalf("step %d: ejected is %v", i, got)
 			}
 		}
-		if _, changes := n.seen(); !slices.Equal(changes, []string{"api", "api"}) {
+		if _, changes := n.seen(); !slices.Equal(changes, slices.Concat(one, one)) {
 			t.Errorf("announced %v", changes)
 		}
 	})
@@ -130,10 +136,12 @@ func TestOnlyResultsInARowCount(t *testing.T) {
 func TestStats(t *testing.T) {
 	simulate(t, Config{}, func(t *testing.T, p *Prober, n *network) {
 		n.set(one[0], unix.ECONNREFUSED)
-		p.Watch("api", slices.Concat(one, one), nil)
+		p.Watch(service("api"), one, nil)
 		n.afterProbes(3)
 		probes, _ := n.seen()
-		want := Stats{Probed: 1, Ejections: 1, Ejected: []Ejection{{"api", one[0], probes[2], "connection refused"}}}
+		want := Stats{Probed: 1, Ejections: 1, Ejected: []report.Ejection{
+			{Service: "ns/api", Endpoint: one[0], Since: probes[2], Error: "connection refused"},
+		}}
 		if diff := cmp.Diff(want, p.Stats(), cmpopts.EquateComparable(netip.AddrPort{})); diff != "" {
 			t.Error(diff)
 		}
@@ -145,13 +153,13 @@ func TestLeftOutEndpointStaysOutUntilItAnswers(t *testing.T) {
 		list := endpoints(2)
 		alive, dead := list[0], list[1]
 		n.set(dead, context.DeadlineExceeded)
-		p.Watch("api", list, always)
-		if !p.Ejected("api", alive) || !p.Ejected("api", dead) {
+		p.Watch(service("api"), list, list)
+		if !p.ejected(alive) || !p.ejected(dead) {
 			t.Fatal("they did not start out ejected")
 		}
 		time.Sleep(10 * time.Second)
-		p.Watch("api", list, always) // No longer first sight.
-		if p.Ejected("api", alive) || !p.Ejected("api", dead) {
+		p.Watch(service("api"), list, list) // No longer first sight.
+		if p.ejected(alive) || !p.ejected(dead) {
 			t.Errorf("got %+v, want only %v out", p.Stats(), dead)
 		}
 	})
@@ -160,11 +168,11 @@ func TestLeftOutEndpointStaysOutUntilItAnswers(t *testing.T) {
 func TestForgottenEndpointIsNotProbed(t *testing.T) {
 	simulate(t, Config{}, func(t *testing.T, p *Prober, n *network) {
 		n.set(one[0], unix.ECONNREFUSED)
-		p.Watch("api", one, nil)
+		p.Watch(service("api"), one, nil)
 		n.afterProbes(3)
-		p.Watch("api", nil, nil)
+		p.Watch(service("api"), nil, nil)
 		time.Sleep(time.Hour)
-		if probes, _ := n.seen(); len(probes) != 3 || p.Ejected("api", one[0]) || len(p.services) != 0 {
+		if probes, _ := n.seen(); len(probes) != 3 || p.ejected(one[0]) || len(p.services) != 0 {
 			t.Errorf("%d probes, and %+v", len(probes), p.Stats())
 		}
 	})
@@ -172,7 +180,7 @@ func TestForgottenEndpointIsNotProbed(t *testing.T) {
 
 func TestLargeServiceCannotCrowdOutASmallOne(t *testing.T) {
 	simulate(t, Config{Limit: 10}, func(t *testing.T, p *Prober, n *network) {
-		list := endpoints(100)
+		list := endpoints(103)
 		for _, endpoint := range list {
 			n.set(endpoint, unix.ECONNREFUSED)
 		}
@@ -183,19 +191,35 @@ func TestLargeServiceCannotCrowdOutASmallOne(t *testing.T) {
 			for _, e := range stats.Ejected {
 				ejected[e.Service]++
 			}
-			if got := fmt.Sprint(stats.Probed, stats.OverLimit, ejected); got != want {
+			if got := fmt.Sprint(stats.Probed, ejected); got != want {
 				t.Errorf("got %s, want %s", got, want)
 			}
 		}
-		p.Watch("large", list, nil)
-		check("10 90 map[large:10]")
-		p.Watch("small", list[:3], nil)
-		check("10 93 map[large:7 small:3]")
+		p.Watch(service("large"), list[:100], nil)
+		check("10 map[ns/large:10]")
+		p.Watch(service("small"), list[100:], nil)
+		check("10 map[ns/large:7 ns/small:3]")
 		if _, changes := n.seen(); len(changes) != 10+3+3 {
 			t.Errorf("the endpoints that lost their place were not announced: %v", changes)
 		}
-		p.Watch("small", nil, nil)
-		check("10 90 map[large:10]")
+		p.Watch(service("small"), nil, nil)
+		check("10 map[ns/large:10]")
+	})
+}
+
+func TestAnAddressIsProbedOnceForAllItsServices(t *testing.T) {
+	simulate(t, Config{}, func(t *testing.T, p *Prober, n *network) {
+		n.set(one[0], unix.ECONNREFUSED)
+		p.Watch(service("a"), one, nil)
+		p.Watch(service("b"), one, nil)
+		n.afterProbes(3)
+		if stats := p.Stats(); stats.Probed != 1 || len(stats.Ejected) != 2 {
+			t.Errorf("got %+v", stats)
+		}
+		p.Watch(service("a"), nil, nil)
+		if !p.ejected(one[0]) {
+			t.Error("it came back when one Service let it go")
+		}
 	})
 }
 
@@ -203,7 +227,7 @@ func TestLargeServiceCannotCrowdOutASmallOne(t *testing.T) {
 func TestRateOfFiveThousandNodes(t *testing.T) {
 	simulate(t, Config{Limit: 5000}, func(t *testing.T, p *Prober, n *network) {
 		start := time.Now()
-		p.Watch("api", endpoints(5000), nil)
+		p.Watch(service("api"), endpoints(5000), nil)
 		time.Sleep(5 * time.Minute)
 		probes, _ := n.seen()
 		rate := func(from, span int) int {

@@ -28,52 +28,15 @@ const (
 	successesToReturn = 2
 )
 
-// target is an endpoint that is probed. The Prober's lock guards its health.
-type target struct {
-	service  string
-	endpoint netip.AddrPort
-	stop     context.CancelFunc // Nil until it has a worker.
-	health
-}
-
-type health struct {
-	since     time.Time // Of the ejection; zero while the endpoint is in.
-	streak    int       // Results in a row that speak against the present state.
-	lastError string
-}
-
-// leftOut is the health of an endpoint that an earlier process left out. It may
-// simply be new, so one answer brings it in.
-func leftOut() health {
-	return health{since: time.Now(), streak: successesToReturn - 1, lastError: "left out before the restart, and not yet probed"}
-}
-
-func (h *health) ejected() bool { return !h.since.IsZero() }
-
-// record takes a verdict, and reports whether it changed the state.
-func (h *health) record(err error) bool {
-	if err != nil {
-		h.lastError = err.Error()
+// follow probes an endpoint until ctx ends.
+func (p *Prober) follow(ctx context.Context, endpoint netip.AddrPort) {
+	// against counts the results in a row that speak against the present state. One
+	// that an earlier process left out may simply be new, so one answer brings it in.
+	against := 0
+	if p.Health.Snapshot().Ejected(endpoint) {
+		against = successesToReturn - 1
 	}
-	if (err != nil) == h.ejected() {
-		h.streak = 0
-		return false
-	}
-	h.streak++
-	switch {
-	case err != nil && h.streak >= failuresToEject:
-		h.since, h.streak = time.Now(), 0
-	case err == nil && h.streak >= successesToReturn:
-		*h = health{}
-	default:
-		return false
-	}
-	return true
-}
-
-// follow probes a target until ctx ends.
-func (p *Prober) follow(ctx context.Context, t *target) {
-	interval := p.cfg.Interval
+	interval := p.Interval
 	next := time.Now().Add(jitter(min(firstSpread, interval)))
 	// All nodes see an endpoint at the same moment. A random phase over a whole
 	// interval makes their joint rate flat from the second probe on.
@@ -85,7 +48,7 @@ func (p *Prober) follow(ctx context.Context, t *target) {
 		case <-time.After(time.Until(next)):
 		}
 		start := time.Now()
-		if suspect := p.probe(ctx, t); suspect {
+		if p.probe(ctx, endpoint, &against) {
 			next = start.Add(min(timeout, interval))
 			continue
 		}
@@ -99,33 +62,35 @@ func (p *Prober) follow(ctx context.Context, t *target) {
 func jitter(span time.Duration) time.Duration { return rand.N(span + 1) }
 
 // probe makes one attempt, and reports whether a failure awaits confirmation.
-func (p *Prober) probe(ctx context.Context, t *target) (suspect bool) {
+func (p *Prober) probe(ctx context.Context, endpoint netip.AddrPort, against *int) (suspect bool) {
 	attempt, cancel := context.WithTimeout(ctx, timeout)
-	err := p.connect(attempt, t.endpoint)
+	err := p.connect(attempt, endpoint)
 	cancel()
-	log := klog.FromContext(ctx).WithValues("service", t.service, "endpoint", t.endpoint)
-	if ctx.Err() != nil {
-		return false
-	}
-	if err != nil && !Unanswered(err) {
-		log.V(2).Info("Cannot probe an endpoint; its state stays", "err", err)
-		return false
-	}
-
 	p.mu.Lock()
-	changed, ejected := t.record(err), t.ejected()
-	if changed && ejected {
-		p.ejections++
+	defer p.mu.Unlock()
+	logger, failed, ejected := klog.FromContext(ctx), err != nil, p.Health.Snapshot().Ejected(endpoint)
+	switch {
+	case ctx.Err() != nil:
+	case failed && !Unanswered(err):
+		logger.V(2).Info("Cannot probe an endpoint; its state stays", "err", err)
+	case failed && ejected:
+		*against = 0
+		p.Health.Eject(endpoint, err.Error())
+	case failed && *against+1 < failuresToEject:
+		*against++
+		return true
+	case failed:
+		*against, p.ejections = 0, p.ejections+1
+		p.Health.Eject(endpoint, err.Error())
+		logger.Error(err, "Ejected an endpoint that does not answer")
+	case !ejected:
+		*against = 0
+	case *against+1 < successesToReturn:
+		*against++
+	default:
+		*against = 0
+		p.Health.Restore(endpoint)
+		logger.Info("An ejected endpoint answers again")
 	}
-	p.mu.Unlock()
-
-	if changed {
-		if ejected {
-			log.Error(err, "Ejected an endpoint that does not answer")
-		} else {
-			log.Info("An ejected endpoint answers again")
-		}
-		p.cfg.OnChange(t.service)
-	}
-	return err != nil && !ejected
+	return false
 }

@@ -133,9 +133,9 @@ func NewFirewall(o Options) Firewall {
 }
 
 // Follow brings some frontends up to date, and returns the chains that have changed.
-func (w Firewall) Follow(p *plan.Plan, frontends []plan.Frontend) []iptrestore.Chain {
+func (w Firewall) Follow(p *plan.Plan, frontends map[plan.Frontend]bool) []iptrestore.Chain {
 	r := w.set
-	for _, f := range frontends {
+	for f := range frontends {
 		var rules [treeCount]string
 		if claim, served := p.Winner(f); served {
 			rules = firewallRules(r.options, f, claim)

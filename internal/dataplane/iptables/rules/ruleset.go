@@ -31,7 +31,7 @@ var roots = [treeCount]iptrestore.Chain{
 // the Service that changed. It belongs to one goroutine; others get a Snapshot.
 type Ruleset struct {
 	View
-	plan      *plan.Plan
+	plan      *plan.Plan // of the last Flush
 	nodePorts plan.NodePortAddresses
 	services  map[model.Name]service
 	trees     [treeCount]tree
@@ -41,6 +41,7 @@ type Ruleset struct {
 
 	changed    map[iptrestore.Chain]bool
 	rootsStale bool
+	treesStale bool // the rule of any frontend may have changed
 }
 
 type service struct {
@@ -57,7 +58,7 @@ func New(o Options, nodePorts plan.NodePortAddresses) *Ruleset {
 
 func newRuleset() *Ruleset {
 	r := &Ruleset{
-		View: newView(), plan: plan.New(plan.Node{}), services: map[model.Name]service{}, changed: map[iptrestore.Chain]bool{},
+		View: newView(), services: map[model.Name]service{}, changed: map[iptrestore.Chain]bool{},
 		guards: guards{chainOf: map[netip.Addr]string{}, users: map[string]int{}},
 	}
 	for id := range treeCount {
@@ -73,9 +74,6 @@ func newRuleset() *Ruleset {
 	return r
 }
 
-// Plan returns what the rules do. Only its Node is the caller's to change.
-func (r *Ruleset) Plan() *plan.Plan { return r.plan }
-
 // Configure changes the options. Ownership must stay as it is: see Owned.
 func (r *Ruleset) Configure(o Options, nodePorts plan.NodePortAddresses) {
 	changed := o != r.options
@@ -84,6 +82,7 @@ func (r *Ruleset) Configure(o Options, nodePorts plan.NodePortAddresses) {
 		r.put(chain, rules, nil)
 	}
 	if changed {
+		r.treesStale = true
 		for name, s := range r.services {
 			r.Set(name, s.Version)
 		}
@@ -111,7 +110,6 @@ func (r *Ruleset) Set(name model.Name, v Version) {
 			r.remove(nat(chain))
 		}
 	}
-	r.plan.Set(name, v.Current)
 	if v.Current != nil {
 		r.services[name] = service{v, names}
 		return
@@ -147,12 +145,20 @@ func (s tableSink) set(name string, rules []string) {
 
 func (s tableSink) drop(name string) { s.remove(iptrestore.Chain{Table: s.table, Name: name}) }
 
-// Flush brings the dispatch trees up to date, and returns the chains and the
-// frontends that may have changed since the last Flush.
-func (r *Ruleset) Flush() (chains []iptrestore.Chain, frontends []plan.Frontend) {
-	frontends = r.plan.Touched()
+// Flush brings the dispatch trees up to date with a plan, in which these frontends
+// have changed. It returns the chains that may have changed since the last Flush.
+func (r *Ruleset) Flush(p *plan.Plan, frontends map[plan.Frontend]bool) []iptrestore.Chain {
+	if r.treesStale {
+		all := map[plan.Frontend]bool{}
+		maps.Copy(all, frontends)
+		for f := range p.Frontends() {
+			all[f] = true
+		}
+		frontends = all
+	}
+	r.plan, r.treesStale = p, false
 	addresses := map[netip.Addr]bool{}
-	for _, f := range frontends {
+	for f := range frontends {
 		var rules [treeCount]string
 		if claim, served := r.plan.Winner(f); served {
 			rules = frontendRules(r.options, f, claim)
@@ -166,7 +172,7 @@ func (r *Ruleset) Flush() (chains []iptrestore.Chain, frontends []plan.Frontend)
 	if r.flushTrees() || r.rootsStale {
 		r.putRoots()
 	}
-	return r.takeChanged(), frontends
+	return r.takeChanged()
 }
 
 // setLeaves gives the trees a frontend's rules.
@@ -231,19 +237,4 @@ func (o Options) Standalone(v Version) map[iptrestore.Chain][]string {
 		}
 	}
 	return chains
-}
-
-// Differing returns the Services that have a chain which is not as in actual.
-func (r *Ruleset) Differing(actual func(iptrestore.Chain) ([]string, bool)) []model.Name {
-	var names []model.Name
-	for name, s := range r.services {
-		if slices.ContainsFunc(s.chains, func(chain string) bool {
-			rules, _ := actual(nat(chain))
-			wanted, _ := r.Chain(nat(chain))
-			return !slices.Equal(rules, wanted)
-		}) {
-			names = append(names, name)
-		}
-	}
-	return names
 }

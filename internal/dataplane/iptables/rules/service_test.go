@@ -27,7 +27,7 @@ var (
 	toWeb      = trace.Packet{Destination: netip.MustParseAddr("10.96.0.1"), Protocol: model.TCP, Port: 80}
 )
 
-func follow(t rapid.TB, set *rules.Ruleset, p trace.Packet) trace.Result {
+func follow(t rapid.TB, set *plannedSet, p trace.Packet) trace.Result {
 	t.Helper()
 	result, err := trace.Follow(set.Chain, rules.Jumps(set.Options()), p)
 	if err != nil {
@@ -36,8 +36,31 @@ func follow(t rapid.TB, set *rules.Ruleset, p trace.Packet) trace.Result {
 	return result
 }
 
-func ruleset(o rules.Options, services ...*model.Resolved) *rules.Ruleset {
-	set := rules.New(o, everywhere)
+// plannedSet is a Ruleset with the plan that a reconciler would keep for it.
+type plannedSet struct {
+	*rules.Ruleset
+	plan *plan.Plan
+}
+
+func newSet(o rules.Options, nodePorts plan.NodePortAddresses) *plannedSet {
+	return &plannedSet{rules.New(o, nodePorts), plan.New(plan.Node{})}
+}
+
+func (s *plannedSet) Set(name model.Name, v rules.Version) {
+	s.Ruleset.Set(name, v)
+	s.plan.Set(name, v.Current)
+}
+
+func (s *plannedSet) Flush() []iptrestore.Chain {
+	touched := map[plan.Frontend]bool{}
+	for _, f := range s.plan.Touched() {
+		touched[f] = true
+	}
+	return s.Ruleset.Flush(s.plan, touched)
+}
+
+func ruleset(o rules.Options, services ...*model.Resolved) *plannedSet {
+	set := newSet(o, everywhere)
 	for _, r := range services {
 		set.Set(r.Service.Name, rules.Even(r))
 	}
@@ -203,7 +226,7 @@ func TestWhoWinsAnAddress(t *testing.T) {
 	set := ruleset(rules.Options{}, ranked...)
 	for i, want := range []string{"[] REJECT", "[{10.0.0.2:8080 1 true}] ", "[{10.0.0.3:8080 1 true}] ", "[] REJECT"} {
 		result := follow(t, set, toWeb)
-		losers := set.Plan().Losers(plan.Frontend{Addr: toWeb.Destination, Port: 80, Protocol: model.TCP})
+		losers := set.plan.Losers(plan.Frontend{Addr: toWeb.Destination, Port: 80, Protocol: model.TCP})
 		if got := fmt.Sprint(result.Endpoints, " ", result.Verdict); got != want || len(losers) != len(ranked)-i-1 {
 			t.Errorf("with %v first: got %s, losers %v", ranked[i].Service.Name, got, losers)
 		}

@@ -52,7 +52,7 @@ func TestTheTreeDependsOnlyOnItsFrontendsAndFindsEach(t *testing.T) {
 		o := rules.Options{Policy: plan.Policy{Family: rapid.SampledFrom(ipfamily.All()).Draw(t, "family")}}
 		o.Lacks.Multiport = rapid.Bool().Draw(t, "no multiport")
 		all := rapid.SliceOfNDistinct(frontends(o.Family == ipfamily.IPv6), 40, 150, rapid.ID).Draw(t, "frontends")
-		set, kernel, state := rules.New(o, everywhere), map[iptrestore.Chain][]string{}, map[plan.Frontend]*model.Resolved{}
+		set, kernel, state := newSet(o, everywhere), map[iptrestore.Chain][]string{}, map[plan.Frontend]*model.Resolved{}
 		for range 3 * len(all) {
 			f := rapid.SampledFrom(all).Draw(t, "frontend")
 			action := rapid.IntRange(0, 3).Draw(t, "action")
@@ -67,7 +67,7 @@ func TestTheTreeDependsOnlyOnItsFrontendsAndFindsEach(t *testing.T) {
 		}
 		mirror(set, kernel)
 
-		fresh := rules.New(o, everywhere)
+		fresh := newSet(o, everywhere)
 		for _, r := range state {
 			fresh.Set(r.Service.Name, rules.Even(r))
 		}
@@ -91,8 +91,8 @@ func TestTheTreeDependsOnlyOnItsFrontendsAndFindsEach(t *testing.T) {
 }
 
 // mirror applies only the changes that Flush reports.
-func mirror(set *rules.Ruleset, kernel map[iptrestore.Chain][]string) {
-	changed, _ := set.Flush()
+func mirror(set *plannedSet, kernel map[iptrestore.Chain][]string) {
+	changed := set.Flush()
 	for _, chain := range changed {
 		if texts, ok := set.Chain(chain); ok {
 			kernel[chain] = texts
@@ -108,8 +108,8 @@ func scattered(n int) netip.Addr {
 	return netip.AddrFrom4([4]byte{10, 96, byte(n >> 8), byte(n)})
 }
 
-func populate(services int) *rules.Ruleset {
-	set := rules.New(rules.Options{}, everywhere)
+func populate(services int) *plannedSet {
+	set := newSet(rules.Options{}, everywhere)
 	for n := 1; n <= services; n++ {
 		r := frontendService(plan.Frontend{Addr: scattered(n), Port: 80, Protocol: model.TCP}, true)
 		set.Set(r.Service.Name, rules.Even(r))
@@ -124,7 +124,7 @@ func TestOneServiceTouchesOnlyItsPath(t *testing.T) {
 	for n := services + 1; n < services+200; n++ {
 		r := frontendService(plan.Frontend{Addr: scattered(n), Port: 80, Protocol: model.TCP}, true)
 		set.Set(r.Service.Name, rules.Even(r))
-		if changed, _ := set.Flush(); len(changed) > 3 {
+		if changed := set.Flush(); len(changed) > 3 {
 			t.Fatalf("a new Service changed %v", changed)
 		}
 		passed := 0
@@ -141,7 +141,7 @@ func TestOneServiceTouchesOnlyItsPath(t *testing.T) {
 // kind of chain. Follow fails on a path that is too long for nft.
 func TestTheDeepestPathFitsNFT(t *testing.T) {
 	o := rules.Options{Policy: plan.Policy{Family: ipfamily.IPv6}}
-	set := rules.New(o, everywhere)
+	set := newSet(o, everywhere)
 	deepest := netip.MustParseAddr("2001:db8::1")
 	for digit := 8; digit < 31; digit++ {
 		addr := deepest.As16()

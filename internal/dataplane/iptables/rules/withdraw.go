@@ -20,19 +20,8 @@ type Version struct {
 // Even returns the Version that spreads evenly over r's endpoints. r may be nil.
 func Even(r *model.Resolved) Version { return Version{Current: r, base: r} }
 
-// WithServing returns v with the same rules, and with the endpoints that may keep
-// their flows taken from r, which has the same ports.
-func (v Version) WithServing(r *model.Resolved) Version {
-	if slices.EqualFunc(v.Current.Ports, r.Ports, func(a, b model.Port) bool { return slices.Equal(a.Serving, b.Serving) }) {
-		return v
-	}
-	current := *v.Current
-	current.Ports = slices.Clone(current.Ports)
-	for i := range current.Ports {
-		current.Ports[i].Serving = r.Ports[i].Serving
-	}
-	return Version{Current: &current, base: v.base}
-}
+// Narrowed returns v less the rules of the endpoints that left lacks. left must come from Withdraw.
+func (v Version) Narrowed(left *model.Resolved) Version { return Version{Current: left, base: v.base} }
 
 // Withdrawal is what deleting rules can do about a change.
 type Withdrawal uint8

@@ -1,4 +1,4 @@
-package quarantine
+package reconciler
 
 import (
 	"fmt"
@@ -34,9 +34,9 @@ func TestSourceRangesOnlyTighten(t *testing.T) {
 		{nobody, "", nobody},
 		{nobody, "10.0.0.0/8", nobody},
 	} {
-		kept, reshaped := Keep(resolve(c.good), resolve(c.wanted))
-		if got, want := admitted(kept), admitted(resolve(c.want)); got != want || reshaped != (c.want != c.good) {
-			t.Errorf("from %q to %q: got %s (reshaped: %t), want %s", c.good, c.wanted, got, reshaped, want)
+		kept := HeldBack(resolve(c.good), resolve(c.wanted))
+		if got, want := admitted(kept), admitted(resolve(c.want)); got != want {
+			t.Errorf("from %q to %q: got %s, want %s", c.good, c.wanted, got, want)
 		}
 	}
 }

@@ -1,18 +1,20 @@
-package quarantine
+package reconciler
 
 import (
 	"net/netip"
-	"slices"
 
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/sluice/sluice/internal/model"
 )
 
-// Keep returns good, less the endpoints, frontends and sources that wanted has
-// given up. reshaped says that those were more than endpoints.
-func Keep(good, wanted *model.Resolved) (kept *model.Resolved, reshaped bool) {
-	kept = good.Restrict(func(port model.ServicePort, e netip.AddrPort) bool {
+// HeldBack returns good, less the endpoints, frontends and sources that wanted has
+// given up. It returns nil unless both are versions of one Service.
+func HeldBack(good, wanted *model.Resolved) *model.Resolved {
+	if good == nil || good.Service.UID != wanted.Service.UID {
+		return nil
+	}
+	kept := good.Restrict(func(port model.ServicePort, e netip.AddrPort) bool {
 		p := wanted.Port(port)
 		return p != nil && (model.Contains(p.Cluster, e) || model.Contains(p.Local, e))
 	})
@@ -26,8 +28,8 @@ func Keep(good, wanted *model.Resolved) (kept *model.Resolved, reshaped bool) {
 	if wanted.RestrictsSources && !good.Closed() {
 		kept.RestrictsSources, kept.SourceRanges = true, tightened(good.SourceRanges, wanted.SourceRanges)
 	}
-	tighter := kept.RestrictsSources != good.RestrictsSources || !slices.Equal(kept.SourceRanges, good.SourceRanges)
-	return kept, dropFrontends(kept, wanted) || tighter
+	dropFrontends(kept, wanted)
+	return kept
 }
 
 // tightened returns the source ranges that let in only whom both lists let in.
@@ -62,27 +64,23 @@ func within(p netip.Prefix, ranges sets.Set[netip.Prefix]) bool {
 }
 
 // dropFrontends takes from r the addresses and node ports that wanted has given
-// up, since another Service may get them. It reports whether there were any.
-func dropFrontends(r, wanted *model.Resolved) (dropped bool) {
-	keep := func(have, want []netip.Addr) []netip.Addr {
-		left := model.Without(have, model.Without(have, want))
-		dropped = dropped || len(left) < len(have)
-		return left
-	}
-	r.ExternalIPs, r.LoadBalancerIPs = keep(r.ExternalIPs, wanted.ExternalIPs), keep(r.LoadBalancerIPs, wanted.LoadBalancerIPs)
+// up, since another Service may get them.
+func dropFrontends(r, wanted *model.Resolved) {
+	keep := func(have, want []netip.Addr) []netip.Addr { return model.Without(have, model.Without(have, want)) }
+	r.ExternalIPs = keep(r.ExternalIPs, wanted.ExternalIPs)
+	r.LoadBalancerIPs = keep(r.LoadBalancerIPs, wanted.LoadBalancerIPs)
 	nodePorts := sets.New[uint16]()
 	for _, w := range wanted.Ports {
 		nodePorts.Insert(w.NodePort)
 	}
 	for i := range r.Ports {
 		p := &r.Ports[i]
-		if p.NodePort != 0 && !nodePorts.Has(p.NodePort) {
-			p.NodePort, dropped = 0, true
+		if !nodePorts.Has(p.NodePort) {
+			p.NodePort = 0
 		}
 	}
 	if port := r.Service.HealthCheckPort; port != 0 && port != wanted.Service.HealthCheckPort {
 		service := *r.Service
-		r.Service, service.HealthCheckPort, dropped = &service, 0, true
+		r.Service, service.HealthCheckPort = &service, 0
 	}
-	return dropped
 }
