@@ -4,7 +4,7 @@ import (
 	"context"
 	"sync"
 
-	"github.com/sluice/sluice/internal/dataplane/iptables"
+	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/dataplane/planes"
 	"github.com/sluice/sluice/internal/effects"
 	"github.com/sluice/sluice/internal/host"
@@ -31,10 +31,16 @@ func (p *Proxier) firewallBackend() func(context.Context) (iptrestore.Backend, e
 	}
 }
 
-// newFirewall returns nil where firewallBackend does.
-func (p *Proxier) newFirewall() effects.Firewall {
-	if backend := p.takeover.FirewallBackend(); backend != nil {
-		return iptables.NewFirewall(backend, p.settings.SyncPeriod)
+// addFirewalls gives each family its Firewall, unless firewallBackend is nil.
+func (p *Proxier) addFirewalls() {
+	backend := p.takeover.FirewallBackend()
+	if backend == nil {
+		return
 	}
-	return nil
+	open := planes.FirewallOpener(backend)
+	for _, f := range p.families {
+		f.firewall = effects.NewFirewall(func(ctx context.Context) (dataplane.Plane, error) {
+			return open(ctx, p.settings.planner.Policy(f.name))
+		}, p.settings.SyncPeriod)
+	}
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"sync"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -15,6 +16,7 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
 	"github.com/sluice/sluice/internal/dataplane/nftables"
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
@@ -107,6 +109,23 @@ func newDriver(name string, backend iptrestore.Backend) dataplane.Driver {
 		return nftables.New()
 	}
 	return iptables.New(backend)
+}
+
+// FirewallOpener returns the function that opens a family's plane for a mode's part in
+// the iptables firewall alone. backend must always find the same.
+func FirewallOpener(
+	backend func(context.Context) (iptrestore.Backend, error),
+) func(context.Context, plan.Policy) (dataplane.Plane, error) {
+	var once sync.Once
+	var driver *iptables.Driver // Both families share its lock.
+	return func(ctx context.Context, policy plan.Policy) (dataplane.Plane, error) {
+		found, err := backend(ctx)
+		if err != nil {
+			return nil, err
+		}
+		once.Do(func() { driver = iptables.New(found) })
+		return driver.OpenFirewall(ctx, policy)
+	}
 }
 
 // CountedPackets reads the counters of dataplane.Features.Accounting. One that
