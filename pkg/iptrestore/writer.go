@@ -148,12 +148,6 @@ func mark[K comparable](set map[K]bool, key K, member bool) {
 	}
 }
 
-// Wanted returns the rules last given for a chain.
-func (w *Writer) Wanted(chain Chain) ([]string, bool) {
-	rules, ok := w.want[chain]
-	return rules, ok
-}
-
 // Confirmed returns a chain's rules as they were last written or read.
 func (w *Writer) Confirmed(chain Chain) ([]string, bool) {
 	have, ok := w.have[chain]

@@ -166,11 +166,11 @@ func (h *Holder) Stats() Stats {
 	}
 	for number := range h.reserved {
 		if reason, exempt := h.whyExempt(number); exempt {
-			stats.Spared = append(stats.Spared, ExemptPort{number, reason})
+			stats.Exempt = append(stats.Exempt, ExemptPort{number, reason})
 		}
 	}
 	slices.SortFunc(stats.Yielded, func(a, b YieldedPort) int { return a.Port.compare(b.Port) })
-	slices.SortFunc(stats.Spared, func(a, b ExemptPort) int { return a.Number.compare(b.Number) })
+	slices.SortFunc(stats.Exempt, func(a, b ExemptPort) int { return a.Number.compare(b.Number) })
 	slices.SortFunc(stats.Busy, func(a, b BusyPort) int { return a.Port.compare(b.Port) })
 	return stats
 }

@@ -103,8 +103,8 @@ type Stats struct {
 	Busy []BusyPort
 	// Yielded lists, in order, those of Busy that are left to a program.
 	Yielded []YieldedPort
-	// Spared lists, in order, the reserved ports that are not held on purpose.
-	Spared []ExemptPort
+	// Exempt lists, in order, the reserved ports that are not held on purpose.
+	Exempt []ExemptPort
 	// LeftOut counts the ports that wait for room in the descriptor budget.
 	LeftOut int
 	// Hits counts the connections and datagrams that reached listening ports.

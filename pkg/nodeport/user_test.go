@@ -134,7 +134,7 @@ func TestSparedPortsAreNotHeld(t *testing.T) {
 		h.Listen(port)
 	}
 	want := []nodeport.ExemptPort{{Number: ours.Number(), Reason: "a pod's"}, {Number: listed.Number(), Reason: "listed as never to hold"}}
-	if stats := h.Stats(); stats.Held != 1 || !taken(t, otherProtocol) || taken(t, ours) || taken(t, listed) || !slices.Equal(stats.Spared, want) {
+	if stats := h.Stats(); stats.Held != 1 || !taken(t, otherProtocol) || taken(t, ours) || taken(t, listed) || !slices.Equal(stats.Exempt, want) {
 		t.Fatalf("got %+v, want only %v held", stats, otherProtocol)
 	}
 

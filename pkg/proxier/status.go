@@ -114,7 +114,7 @@ func describePorts(stats nodeport.Stats, s *metrics.Snapshot) {
 			Port: b.Port.Addr.Port(), Protocol: strings.ToUpper(string(b.Port.Protocol)), Error: b.Err.Error(),
 		})
 	}
-	for _, spared := range stats.Spared {
+	for _, spared := range stats.Exempt {
 		s.Ports.Spared = append(s.Ports.Spared, report.SparedPort{
 			Port: spared.Number.Port, Protocol: strings.ToUpper(string(spared.Number.Protocol)), Reason: spared.Reason,
 		})

@@ -28,12 +28,7 @@ const (
 	rewriteMemory = 10 * time.Minute
 )
 
-// Find returns a running kube-proxy, or nil. metricsAddress, which may be empty,
-// is where it may serve besides the default.
-func Find(ctx context.Context, metricsAddress string) *report.OtherProxy {
-	return findKubeProxy(ctx, &metricsPorts{configured: metricsAddress})
-}
-
+// findKubeProxy returns a running kube-proxy, or nil.
 func findKubeProxy(ctx context.Context, ports *metricsPorts) *report.OtherProxy {
 	if found := ports.ask(ctx); found != nil {
 		return found
