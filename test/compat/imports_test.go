@@ -13,10 +13,10 @@ import (
 // those before it. A package belongs to the nearest folder around it that is listed.
 var layers = [][]string{
 	{"pkg/ipfamily", "pkg/report", "internal/shrink", "internal/budget", "internal/wakeup", "internal/httpserver"},
+	{"internal/host/nfnetlink", "internal/host/sockets", "internal/host/cputime", "internal/host/direct"},
 	{"internal/model"},
 	{"internal/source"},
 	{"internal/plan"},
-	{"internal/host/nfnetlink", "internal/host/sockets", "internal/host/cputime"},
 	{"pkg/iptrestore", "pkg/nodeport"},
 	{"internal/host"},
 	{"internal/dataplane"},
