@@ -146,6 +146,9 @@ func (l *Layout) newRoute(p *plan.Plan, f plan.Frontend, claim plan.Claim, guard
 		r.verdict = r.pick("external", clusterScope, r.markAll)
 	default:
 		r.splitByClient()
+		if claim.Kind == plan.NodePort && len(claim.Port.Local) == 0 && n.StopsNodePortsAnywhere {
+			r.Sets = append(r.Sets, sets.refusals) // For the addresses on which nothing translates.
+		}
 	}
 	if claim.Restricted() && r.top == sets.dispatch {
 		r.restrict()
@@ -238,6 +241,8 @@ func (r *route) elements(set *Set, yield func(ruleset.Element)) {
 	switch set {
 	case r.top:
 		yield(ruleset.Element{Key: r.key, Value: r.verdict})
+	case r.sets.refusals:
+		yield(ruleset.Element{Key: r.key, Value: ruleset.Dropped})
 	case r.sets.counters:
 		yield(ruleset.Element{Key: r.key})
 	case r.layout.clusterIPs:
