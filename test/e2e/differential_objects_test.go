@@ -99,10 +99,24 @@ func randomDesign(r *rand.Rand) design {
 	return d
 }
 
-// empty reports whether no endpoint can take connections.
-func (d design) empty() bool {
-	return !slices.ContainsFunc(d.Endpoints, func(e endpointDesign) bool { return e.State != "unready" && e.State != "stopped" })
+// exposedDesign has every kind of frontend, and a ready endpoint on each host.
+func exposedDesign(ports string, externalLocal bool, hosts ...string) design {
+	d := design{
+		Type: corev1.ServiceTypeLoadBalancer, Families: lab.Families, Ports: strings.Fields(ports),
+		ExternalLocal: externalLocal, ExternalIPs: "own", IngressMode: corev1.LoadBalancerIPModeVIP,
+	}
+	for _, host := range hosts {
+		d.Endpoints = append(d.Endpoints, endpointDesign{Host: host, Slices: []int{0}})
+	}
+	return d
 }
+
+// empty reports whether there is a Service, and no endpoint of it can take connections.
+func (d *design) empty() bool {
+	return d != nil && !slices.ContainsFunc(d.Endpoints, endpointDesign.usable)
+}
+
+func (e endpointDesign) usable() bool { return e.State != "unready" && e.State != "stopped" }
 
 // addresses keeps those of the design's families.
 func (d design) addresses(all lab.IPs) lab.IPs {

@@ -62,7 +62,8 @@ func (w *world) doors(d design, s *corev1.Service) []door {
 type probe struct {
 	door
 	client client
-	design design
+	// design is nil at a door of no Service.
+	design *design
 	// plain is set under affinity, where a client sees one endpoint of many: it is
 	// the same door of a Service without affinity, which shows them all.
 	plain *lab.Request
@@ -79,26 +80,54 @@ const (
 
 func (a answers) String() string { return strings.Join(slices.Sorted(maps.Keys(a)), "; ") }
 
+// served reports whether an endpoint answered any request.
+func (a answers) served() bool { return strings.Contains(a.String(), " saw ") }
+
 func (a answers) within(b answers) bool {
 	return !slices.ContainsFunc(slices.Collect(maps.Keys(a)), func(answer string) bool { return !b[answer] })
 }
 
-// sample adds the answers to some requests. It ends at one that costs a time-out.
-func (a answers) sample(from *lab.Namespace, request lab.Request, count int) (timedOut bool) {
-	for range count {
-		switch result := from.Ask(request); {
-		case errors.Is(result.Err, lab.ErrSlowRefusal):
-			a[slowRefusal] = true
-			return true
-		case result.Outcome == lab.Served:
-			a[fmt.Sprintf("%s saw %s", result.Endpoint, result.Source)] = true
-		default:
-			if a[string(result.Outcome)] = true; result.Outcome == lab.Lost {
-				return true
-			}
+// waited reports whether any request cost a time-out.
+func (a answers) waited() bool { return a[lostAnswer] || a[slowRefusal] }
+
+// answerTo makes one request. The kernel completes a handshake at once, but a backend
+// must be scheduled: so only a connection that was never made is given up early.
+func answerTo(from *lab.Namespace, request lab.Request) string {
+	const moreWaits = 20
+	flow, result := from.Open(request)
+	defer flow.Close()
+	for i := 0; i < moreWaits && request.Protocol == lab.TCP && result.Outcome == lab.Lost; i++ {
+		again := flow.Ask()
+		if again.Outcome != lab.Lost && again.Outcome != lab.Served {
+			break // It is not connected.
 		}
+		result = again
 	}
-	return false
+	switch {
+	case errors.Is(result.Err, lab.ErrSlowRefusal):
+		return slowRefusal
+	case result.Outcome == lab.Served:
+		return fmt.Sprintf("%s saw %s", result.Endpoint, result.Source)
+	}
+	return string(result.Outcome)
+}
+
+// sample adds the answers to some requests, at the cost of one time-out at most. It
+// ends at the first, and once there has been one, it makes its requests all at once.
+func (a answers) sample(from *lab.Namespace, request lab.Request, count int) {
+	if !a.waited() {
+		for i := 0; i < count && !a.waited(); i++ {
+			a[answerTo(from, request)] = true
+		}
+		return
+	}
+	results := make(chan string)
+	for range count {
+		go func() { results <- answerTo(from, request) }()
+	}
+	for range count {
+		a[<-results] = true
+	}
 }
 
 // A finding is a probe with its answers under both proxies.
@@ -110,7 +139,8 @@ type finding struct {
 }
 
 func (f finding) String() string {
-	return fmt.Sprintf("%s to %s %s:\n  kube-proxy: %s\n  Sluice:     %s\n  Service:    %+v", f.client.name, f.kind, f.request, f.upstream, f.sluice, f.design)
+	return fmt.Sprintf("%s to %s %s:\n  kube-proxy: %s\n  Sluice:     %s\n  Service:    %+v",
+		f.client.name, f.kind, f.request, f.upstream, f.sluice, f.design)
 }
 
 // alike allows for chance: under affinity each proxy keeps to a choice of its own.
@@ -124,23 +154,27 @@ func (f finding) alike() bool {
 // try samples both worlds until nothing is left to explain, or until chance can no
 // longer be the reason why an endpoint was not seen.
 func (t *twins) try(p probe, timeout time.Duration) (f finding, explained bool) {
-	const batch, batches = 12, 20
+	const batches, slowBatches = 20, 6
 	f = finding{p, answers{}, answers{}, answers{}}
 	request := p.request
+	if request.Protocol == lab.UDP {
+		timeout *= 4 // Nothing tells a lost datagram from a slow backend.
+	}
 	request.Timeout = timeout
-	for range batches {
-		var upstreamWaited, sluiceWaited bool
+	for i := range batches {
 		var both sync.WaitGroup
-		both.Go(func() { upstreamWaited = f.upstream.sample(p.client.in(t.upstream), request, batch) })
-		sluiceWaited = f.sluice.sample(p.client.in(t.world), request, batch)
+		both.Go(func() { f.upstream.sample(p.client.in(t.upstream), request, t.batch) })
+		f.sluice.sample(p.client.in(t.world), request, t.batch)
 		both.Wait()
-		if p.plain != nil && !f.alike() && !upstreamWaited {
-			f.possible.sample(p.client.in(t.upstream), *p.plain, batch)
+		if p.plain != nil && !f.alike() {
+			plain := *p.plain
+			plain.Timeout = timeout
+			f.possible.sample(p.client.in(t.upstream), plain, t.batch)
 		}
-		if f.alike() || t.allows(f) {
+		if f.alike() || t.allowanceFor(f) != "" {
 			return f, true
 		}
-		if upstreamWaited || sluiceWaited {
+		if i >= slowBatches && (f.upstream.waited() || f.sluice.waited()) {
 			break
 		}
 	}
@@ -150,24 +184,27 @@ func (t *twins) try(p probe, timeout time.Duration) (f finding, explained bool) 
 // compare returns the differences that nothing allows. The probes of one list run
 // in turn, since under affinity one door's choice can change another's.
 func (t *twins) compare(lists [][]probe) (differences []finding) {
-	// Many requests are rightly dropped, so the first try is impatient. On a busy
-	// machine it can be wrong, and only the second one counts as a difference.
-	const impatient, enough = 60 * time.Millisecond, 10
+	const enough = 30
 	var mu sync.Mutex
 	var group sync.WaitGroup
+	t.allowed = map[string]finding{}
 	for _, list := range lists {
 		group.Go(func() {
 			for _, p := range list {
-				f, explained := t.try(p, impatient)
+				// Many requests are rightly dropped, so the first try is impatient. On a busy
+				// machine it can be wrong, and only the second one counts as a difference.
+				f, explained := t.try(p, t.impatience)
 				if !explained {
 					f, explained = t.try(p, 0)
 				}
 				mu.Lock()
-				if t.probes++; strings.Contains(f.upstream.String(), " saw ") {
+				if t.probes++; f.upstream.served() {
 					t.served++
 				}
 				if !explained {
 					differences = append(differences, f)
+				} else if !f.alike() {
+					t.allowed[t.allowanceFor(f)] = f
 				}
 				done := len(differences) >= enough
 				mu.Unlock()
