@@ -85,7 +85,7 @@ func (s *Settings) validateMode(p *problems) {
 		// In another mode kube-proxy does not read these, so they may be anything.
 		prefix, ok := model.ParsePrefix(text)
 		if require(p, ok || c.Mode != modeIPVS, "ipvs-exclude-cidrs", text, "must be a CIDR, such as 192.0.2.0/24"); ok {
-			s.excludeCIDRs = append(s.excludeCIDRs, prefix)
+			s.IPVSExcludeCIDRs = append(s.IPVSExcludeCIDRs, prefix)
 		}
 	}
 	if c.Mode != modeIPVS {

@@ -8,7 +8,6 @@ package config
 import (
 	"fmt"
 	"strings"
-	"time"
 
 	"github.com/spf13/pflag"
 	cliflag "k8s.io/component-base/cli/flag"
@@ -18,7 +17,6 @@ import (
 
 	"github.com/sluice/sluice/internal/ask/admin"
 	"github.com/sluice/sluice/internal/effects/probe"
-	"github.com/sluice/sluice/pkg/nodeport"
 	"github.com/sluice/sluice/pkg/proxier"
 )
 
@@ -34,22 +32,14 @@ const (
 	groupNoEffect = "compatibility"
 )
 
-// Own holds the options that kube-proxy does not have.
+// Own holds the options that kube-proxy does not have. Most are fields of the
+// proxier's Config, to which Load adds kube-proxy's.
 type Own struct {
+	proxier.Config
 	Manifests      string
 	AdminSocket    string
-	Dataplane      string
-	Backend        string
-	NodePortHold   string
-	NeverHold      string
 	ProbeEndpoints bool
-	ProbeServices  []string
-	ProbeInterval  time.Duration
-	ProbeLimit     int
-
-	WaitForOtherProxy bool
-	RetireLeftovers   bool
-	IPVSDrainLimit    time.Duration
+	neverHold      string
 
 	ServiceMetrics      []string
 	ServiceMetricsLimit int
@@ -163,25 +153,25 @@ func (o *Options) defineRules(fs *pflag.FlagSet) {
 }
 
 func (o *Options) defineOwn(fs *pflag.FlagSet) {
-	own := &o.own
+	own, defaults := &o.own, proxier.DefaultConfig("")
 	fs.StringVar(&own.Manifests, "manifests", "",
 		"Read Services, EndpointSlices and the Node from this file or folder, and follow it, in place of an "+
 			"API server.")
 	fs.StringVar(&own.Dataplane, "dataplane", auto,
 		"What carries the rules: iptables, nftables, or auto for the one that suits the mode and the node.")
-	fs.BoolVar(&own.WaitForOtherProxy, "wait-for-other-proxy", true,
+	fs.BoolVar(&own.WaitForOtherProxy, "wait-for-other-proxy", defaults.WaitForOtherProxy,
 		"At the start, write nothing while kube-proxy or another Sluice is at work on the node.")
-	fs.BoolVar(&own.RetireLeftovers, "retire-leftovers", true,
+	fs.BoolVar(&own.RetireLeftovers, "retire-leftovers", defaults.RetireLeftovers,
 		"Once Sluice's rules are in, remove the Service rules of other modes, data planes and backends, and "+
 			"drain IPVS.")
-	fs.DurationVar(&own.IPVSDrainLimit, "ipvs-drain-limit", proxier.DefaultIPVSDrainLimit,
+	fs.DurationVar(&own.IPVSDrainLimit, "ipvs-drain-limit", defaults.IPVSDrainLimit,
 		"How long IPVS may go on carrying the connections that were open when Sluice took over.")
-	fs.StringVar(&own.Backend, "iptables-backend", auto,
+	fs.StringVar((*string)(&own.Backend), "iptables-backend", auto,
 		"The iptables backend: nft, legacy, or auto for the one that the kubelet uses.")
-	fs.StringVar(&own.NodePortHold, "nodeport-hold", string(nodeport.AcceptClose),
+	fs.StringVar((*string)(&own.NodePortHold), "nodeport-hold", string(defaults.NodePortHold),
 		"How to keep other programs off NodePorts: "+
 			"accept-close (listen, and close what arrives), reserve (only bind) or off.")
-	fs.StringVar(&own.NeverHold, "nodeport-never-hold", "",
+	fs.StringVar(&own.neverHold, "nodeport-never-hold", "",
 		"NodePorts to serve without holding them, such as 30080,31000-31099.")
 	fs.BoolVar(&own.ProbeEndpoints, "probe-endpoints", true,
 		"Probe the endpoints of default/kubernetes and of --probe-services over TCP, and leave out the dead ones.")

@@ -3,9 +3,6 @@ package config
 import (
 	"slices"
 
-	"github.com/sluice/sluice/internal/plan"
-	"github.com/sluice/sluice/pkg/iptrestore"
-	"github.com/sluice/sluice/pkg/nodeport"
 	"github.com/sluice/sluice/pkg/proxier"
 )
 
@@ -16,40 +13,24 @@ const apiService = "default/kubernetes"
 // registry and the event recorder.
 func (s *Settings) Proxier() proxier.Config {
 	c, own := s.Config, sectionOf(s.Config)
-	config := proxier.Config{
-		NodeName:               s.NodeName,
-		BindAddress:            s.bindAddress,
-		DetectLocalMode:        string(c.DetectLocalMode),
-		ClusterCIDRs:           s.clusterCIDRs,
-		PodBridgeInterface:     c.DetectLocal.BridgeInterface,
-		PodInterfaceNamePrefix: c.DetectLocal.InterfaceNamePrefix,
-		NodePortAddresses:      c.NodePortAddresses,
-		MasqueradeAll:          *own.masqueradeAll,
-		MasqueradeBit:          int(*own.masqueradeBit),
-		LocalhostNodePorts:     s.localhostAllowed(),
-		IgnoreExternalIPs:      !s.Gates.Enabled(gateExternalIPs),
-		SyncPeriod:             *own.syncPeriod,
-		MinSyncPeriod:          *own.minSyncPeriod,
-		NodePortHold:           nodeport.Mode(s.NodePortHold),
-		NeverHold:              s.neverHold,
-		ProbeInterval:          s.ProbeInterval,
-		ProbeLimit:             s.ProbeLimit,
-		Scheduler:              s.scheduler().String(),
-		WaitForOtherProxy:      s.WaitForOtherProxy,
-		MetricsAddress:         c.MetricsBindAddress,
-		RetireLeftovers:        s.RetireLeftovers,
-		IPVSExcludeCIDRs:       s.excludeCIDRs,
-		IPVSDrainLimit:         s.IPVSDrainLimit,
-	}
+	config := s.Own.Config
+	config.DetectLocalMode, config.NodePortAddresses = string(c.DetectLocalMode), c.NodePortAddresses
+	config.PodBridgeInterface = c.DetectLocal.BridgeInterface
+	config.PodInterfaceNamePrefix = c.DetectLocal.InterfaceNamePrefix
+	config.MasqueradeAll, config.MasqueradeBit = *own.masqueradeAll, int(*own.masqueradeBit)
+	config.LocalhostNodePorts, config.IgnoreExternalIPs = s.localhostAllowed(), !s.Gates.Enabled(gateExternalIPs)
+	config.SyncPeriod, config.MinSyncPeriod = *own.syncPeriod, *own.minSyncPeriod
+	config.Scheduler, config.MetricsAddress = s.scheduler().String(), c.MetricsBindAddress
 	if s.modeGiven {
 		config.Mode = string(c.Mode)
 	}
-	if s.Dataplane != auto {
-		config.Dataplane = s.Dataplane
+	if s.Dataplane == auto {
+		config.Dataplane = ""
 	}
-	if s.Backend != auto {
-		config.Backend = iptrestore.Backend(s.Backend)
+	if s.Backend == auto {
+		config.Backend = ""
 	}
+	config.ProbeServices = nil
 	if s.ProbeEndpoints {
 		config.ProbeServices = []string{apiService}
 		for _, service := range s.ProbeServices {
@@ -59,15 +40,4 @@ func (s *Settings) Proxier() proxier.Config {
 		}
 	}
 	return config
-}
-
-// Plan returns the part of Proxier that shapes a plan.
-func (s *Settings) Plan() plan.Options {
-	c := s.Proxier()
-	return plan.Options{
-		NodeName: c.NodeName, BindAddress: c.BindAddress, Mode: c.Mode, Scheduler: c.Scheduler, DetectLocalMode: c.DetectLocalMode,
-		ClusterCIDRs: c.ClusterCIDRs, PodBridgeInterface: c.PodBridgeInterface, PodInterfaceNamePrefix: c.PodInterfaceNamePrefix,
-		NodePortAddresses: c.NodePortAddresses, LocalhostNodePorts: c.LocalhostNodePorts, MasqueradeAll: c.MasqueradeAll,
-		MasqueradeBit: c.MasqueradeBit, IgnoreExternalIPs: c.IgnoreExternalIPs,
-	}
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/nodeport"
 	"github.com/sluice/sluice/pkg/proxier"
+	"github.com/sluice/sluice/pkg/serving"
 )
 
 func TestProxierSettings(t *testing.T) {
@@ -23,14 +24,17 @@ detectLocal: {bridgeInterface: cbr0, interfaceNamePrefix: veth}
 iptables: {masqueradeAll: true, minSyncPeriod: 2s}
 `)).Proxier()
 	want := proxier.Config{
-		NodeName: "n1", BindAddress: netip.MustParseAddr("10.0.0.1"), Backend: iptrestore.Legacy,
-		DetectLocalMode: "BridgeInterface", PodBridgeInterface: "cbr0", PodInterfaceNamePrefix: "veth",
-		ClusterCIDRs:      []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16"), netip.MustParsePrefix("fd00::/48")},
-		NodePortAddresses: []string{"primary", "192.168.1.0/24"},
-		MasqueradeAll:     true, MasqueradeBit: 14, LocalhostNodePorts: true, IgnoreExternalIPs: true,
-		SyncPeriod: 30 * time.Second, MinSyncPeriod: 2 * time.Second, NodePortHold: nodeport.AcceptClose,
-		ProbeServices: []string{"default/kubernetes", "a/b"}, ProbeInterval: probe.DefaultInterval, ProbeLimit: probe.DefaultLimit,
-		Scheduler: "random", WaitForOtherProxy: true, MetricsAddress: "127.0.0.1:10249", RetireLeftovers: true, IPVSDrainLimit: proxier.DefaultIPVSDrainLimit,
+		Options: serving.Options{
+			NodeName: "n1", BindAddress: netip.MustParseAddr("10.0.0.1"), Scheduler: "random",
+			DetectLocalMode: "BridgeInterface", PodBridgeInterface: "cbr0", PodInterfaceNamePrefix: "veth",
+			ClusterCIDRs:      []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16"), netip.MustParsePrefix("fd00::/48")},
+			NodePortAddresses: []string{"primary", "192.168.1.0/24"},
+			MasqueradeAll:     true, MasqueradeBit: 14, LocalhostNodePorts: true, IgnoreExternalIPs: true,
+		},
+		Backend: iptrestore.Legacy, SyncPeriod: 30 * time.Second, MinSyncPeriod: 2 * time.Second,
+		NodePortHold: nodeport.AcceptClose, ProbeServices: []string{"default/kubernetes", "a/b"},
+		ProbeInterval: probe.DefaultInterval, ProbeLimit: probe.DefaultLimit,
+		WaitForOtherProxy: true, MetricsAddress: "127.0.0.1:10249", RetireLeftovers: true, IPVSDrainLimit: 24 * time.Hour,
 	}
 	if !reflect.DeepEqual(got, want) {
 		t.Errorf("\n got %+v\nwant %+v", got, want)

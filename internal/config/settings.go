@@ -10,7 +10,6 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/sluice/sluice/internal/host/sysctl"
-	"github.com/sluice/sluice/pkg/nodeport"
 )
 
 // Settings is a configuration that has passed validation.
@@ -18,18 +17,13 @@ type Settings struct {
 	Own
 	// Config has every default filled in, and its addresses in canonical form.
 	// An empty listen address means that the server is off.
-	Config   *v1alpha1.KubeProxyConfiguration
-	NodeName string
-	Gates    featuregate.FeatureGate
+	Config *v1alpha1.KubeProxyConfiguration
+	Gates  featuregate.FeatureGate
 	// Warnings name what was ignored. They wait here until logging is set up.
 	Warnings []string
 
-	master       string
-	bindAddress  netip.Addr
-	clusterCIDRs []netip.Prefix
-	excludeCIDRs []netip.Prefix
-	neverHold    nodeport.Ranges
-	modeGiven    bool
+	master    string
+	modeGiven bool
 }
 
 func (s *Settings) warnf(format string, args ...any) {

@@ -108,9 +108,9 @@ func (s *Settings) validate() error {
 func (s *Settings) validateAddresses(p *problems) {
 	c := s.Config
 	var err error
-	s.bindAddress, err = parseAddr(c.BindAddress)
+	s.BindAddress, err = parseAddr(c.BindAddress)
 	p.add("bind-address", c.BindAddress, err)
-	s.clusterCIDRs, err = parseClusterCIDRs(c.ClusterCIDR)
+	s.ClusterCIDRs, err = parseClusterCIDRs(c.ClusterCIDR)
 	if c.DetectLocalMode == detectClusterCIDR {
 		p.add("cluster-cidr", c.ClusterCIDR, err)
 	} else if err != nil {
@@ -169,12 +169,12 @@ func (s *Settings) validateNumbers(p *problems) {
 
 func (s *Settings) validateOwn(p *problems) {
 	p.oneOf("dataplane", s.Dataplane)
-	p.oneOf("iptables-backend", s.Backend)
+	p.oneOf("iptables-backend", string(s.Backend))
 	p.positive("ipvs-drain-limit", s.IPVSDrainLimit)
-	p.oneOf("nodeport-hold", s.NodePortHold)
+	p.oneOf("nodeport-hold", string(s.NodePortHold))
 	var err error
-	s.neverHold, err = nodeport.ParseRanges(s.NeverHold)
-	p.add("nodeport-never-hold", s.NeverHold, err)
+	s.NeverHold, err = nodeport.ParseRanges(s.neverHold)
+	p.add("nodeport-never-hold", s.neverHold, err)
 	p.positive("probe-interval", s.ProbeInterval)
 	require(p, s.ProbeLimit > 0, "probe-limit", s.ProbeLimit,
 		"must be greater than 0; --probe-endpoints=false turns probing off")

@@ -38,7 +38,7 @@ func (d *Daemon) metricsHandler(registry metrics.KubeRegistry) (http.Handler, er
 		writeText(w, "ok")
 	})
 	mux.HandleFunc("/proxyMode", func(w http.ResponseWriter, _ *http.Request) {
-		w.Header().Set(otherproxy.ClaimHeader, "1")
+		w.Header().Set(otherproxy.LockHeader, "1")
 		writeText(w, string(s.Config.Mode))
 	})
 

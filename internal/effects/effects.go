@@ -20,6 +20,7 @@ import (
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/internal/reconciler"
+	"github.com/sluice/sluice/internal/wakeup"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/nodeport"
 )
@@ -113,10 +114,7 @@ func (e *Effects) later(do func(context.Context)) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.work = append(e.work, do)
-	select {
-	case e.wake <- struct{}{}:
-	default:
-	}
+	wakeup.Send(e.wake)
 }
 
 // Leaving stops listening on the ports whose rules are about to go, takes their

@@ -91,8 +91,8 @@ func (h *heldPorts) pauseAll() {
 	h.paused = true
 }
 
-// SpareHostPorts leaves the ports that are needed to pods on the host's network.
-func SpareHostPorts(holder *nodeport.Holder, needed map[model.HostPort]bool) {
+// ExemptHostPorts leaves the ports that are needed to pods on the host's network.
+func ExemptHostPorts(holder *nodeport.Holder, needed map[model.HostPort]bool) {
 	for port, isNeeded := range needed {
 		if number := (nodeport.Number{Protocol: nodeport.Protocol(port.Protocol.String()), Port: port.Port}); isNeeded {
 			holder.Exempt(number, "a Service's target port, which a pod on the host's network may need")

@@ -8,6 +8,7 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/host/localroute"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
@@ -17,10 +18,11 @@ const (
 	// routeLease outlasts a restart or an upgrade, and bounds what a rollback leaves.
 	routeLease   = 15 * time.Minute
 	renewalAfter = routeLease / 3
-	// auditRestFactor keeps the comparison with the kernel's routes to 0.5% of the time.
-	auditRestFactor = 200
-	maxAuditRest    = 30 * time.Second
+	maxAuditRest = 30 * time.Second
 )
+
+// comparisons is the share of the time for comparing the kernel's routes.
+var comparisons = &budget.Budget{Share: 0.005, MaxRest: maxAuditRest}
 
 // localAddresses keeps one family's guarded addresses local to the node. An address
 // gets its route only after its guard, or the node's listeners would answer on it.
@@ -108,7 +110,7 @@ func (l *localAddresses) maintain(ctx context.Context) {
 	if err != nil && !l.failing {
 		klog.FromContext(ctx).Error(err, "Cannot make the addresses of Services local to the node; retrying")
 	}
-	l.failing, l.auditAt = err != nil, time.Now().Add(min(auditRestFactor*time.Since(start), maxAuditRest))
+	l.failing, l.auditAt = err != nil, time.Now().Add(comparisons.Rest(time.Since(start)))
 }
 
 func (l *localAddresses) audit() (err error) {

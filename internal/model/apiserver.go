@@ -20,17 +20,17 @@ func (s *Store) setAPIServers(servers []netip.AddrPort) (changes []Change) {
 	concerned := slices.Concat(s.apiServers, servers)
 	s.apiServers = servers
 	for name, service := range s.services.All() {
-		if len(service.spared(concerned)) > 0 || service.isGatewayTo(concerned) {
+		if len(service.apiServersAmong(concerned)) > 0 || service.isGatewayTo(concerned) {
 			changes = append(changes, Change{Service: name, Families: ipfamily.All()})
 		}
 	}
 	return changes
 }
 
-// spared returns the API servers whose addresses the Service has, and leaves alone
+// apiServersAmong returns the API servers whose addresses the Service has, and leaves alone
 // while it is empty: it could only refuse their clients, the kubelet among them.
 // A ClusterIP is nobody else's address, and source ranges must hold, so those stay.
-func (s *Service) spared(servers []netip.AddrPort) []netip.AddrPort {
+func (s *Service) apiServersAmong(servers []netip.AddrPort) []netip.AddrPort {
 	return filter(servers, func(server netip.AddrPort) bool {
 		if slices.Contains(s.LoadBalancerIPs, server.Addr()) {
 			_, restricted := s.sourcesIn(ipfamily.Of(server.Addr()))

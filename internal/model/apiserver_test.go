@@ -20,7 +20,7 @@ func TestANewAPIServerIsSpared(t *testing.T) {
 	var u model.Update
 	u.SetAPIServers([]netip.AddrPort{netip.MustParseAddrPort("192.0.2.5:80")})
 	changes, nodeChanged := store.Apply(&u)
-	if len(changes) != 1 || !nodeChanged || len(store.Entry(changes[0].Service).Resolve(here, nil).Spared) != 1 {
+	if len(changes) != 1 || !nodeChanged || len(store.Entry(changes[0].Service).Resolve(here, nil).APIServers) != 1 {
 		t.Errorf("got the changes %v, and %t for the node; want one that spares the server", changes, nodeChanged)
 	}
 	if got, want := fmt.Sprint(store.ServiceCIDRs()), "[192.0.2.0/30 192.0.2.4/32 192.0.2.6/31 10.96.0.0/12]"; got != want {

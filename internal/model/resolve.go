@@ -25,9 +25,9 @@ type Resolved struct {
 	SourceRanges     []netip.Prefix
 	Ports            []Port // in the order of the Service's
 	LocalReady       int    // distinct addresses on this node that are ready, and not left out as dead
-	// Spared are the API servers among its frontends. It leaves them alone while their port has no endpoints.
-	Spared    []netip.AddrPort
-	Scheduler Scheduler
+	// APIServers are the API servers among its frontends. It leaves them alone while their port has no endpoints.
+	APIServers []netip.AddrPort
+	Scheduler  Scheduler
 }
 
 // Port is a Service port with its endpoints. Each list is sorted.
@@ -55,7 +55,7 @@ func (e Entry) Resolve(v Viewpoint, ejected Ejected) *Resolved {
 		ClusterIP:       clusterIPs[0],
 		ExternalIPs:     Without(AddrsOf(e.Service.ExternalIPs, v.Family), e.Service.LoadBalancerIPs),
 		LoadBalancerIPs: AddrsOf(e.Service.LoadBalancerIPs, v.Family),
-		Spared:          e.Service.spared(e.apiServers),
+		APIServers:      e.Service.apiServersAmong(e.apiServers),
 		Ports:           make([]Port, len(e.Service.Ports)),
 	}
 	r.SourceRanges, r.RestrictsSources = e.Service.sourcesIn(v.Family)

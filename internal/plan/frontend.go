@@ -80,10 +80,10 @@ func Claims(r *model.Resolved) iter.Seq2[Frontend, Claim] {
 		// claim reports whether the caller wants more.
 		claim := func(p *model.Port, kind Kind, port uint16, addrs ...netip.Addr) bool {
 			for _, addr := range addrs {
-				spared := len(p.Cluster) == 0 && kind != ClusterIP &&
-					slices.Contains(r.Spared, netip.AddrPortFrom(addr, port))
+				exempt := len(p.Cluster) == 0 && kind != ClusterIP &&
+					slices.Contains(r.APIServers, netip.AddrPortFrom(addr, port))
 				f := Frontend{addr, port, p.Protocol, kind == HealthCheck}
-				if port != 0 && !spared && !yield(f, Claim{r, p, kind}) {
+				if port != 0 && !exempt && !yield(f, Claim{r, p, kind}) {
 					return false
 				}
 			}
@@ -110,12 +110,12 @@ var healthCheckPort = &model.Port{ServicePort: model.ServicePort{Protocol: model
 // Service gives way to one that can serve, unless it restricts sources: the
 // address would then be open to all whenever its owner is scaled to zero.
 func rank(claims []Claim) {
-	insists := func(c Claim) bool { return len(c.Port.Cluster) > 0 || c.Restricted() }
+	inUse := func(c Claim) bool { return len(c.Port.Cluster) > 0 || c.Restricted() }
 	slices.SortFunc(claims, func(a, b Claim) int {
 		return cmp.Or(
 			model.TrueFirst(a.Kind == ClusterIP, b.Kind == ClusterIP),
 			model.TrueFirst(a.Kind == LoadBalancer, b.Kind == LoadBalancer),
-			model.TrueFirst(insists(a), insists(b)),
+			model.TrueFirst(inUse(a), inUse(b)),
 			cmp.Compare(a.Service.Created, b.Service.Created),
 			model.CompareNames(a.Service.Name, b.Service.Name),
 			cmp.Compare(a.Kind, b.Kind),

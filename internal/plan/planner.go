@@ -9,28 +9,13 @@ import (
 
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/serving"
 )
-
-// Options are the settings that shape a plan. Each means what the field of its
-// name in proxier.Config does.
-type Options struct {
-	NodeName        string
-	BindAddress     netip.Addr
-	Mode, Scheduler string
-
-	DetectLocalMode                            string
-	ClusterCIDRs                               []netip.Prefix
-	PodBridgeInterface, PodInterfaceNamePrefix string
-
-	NodePortAddresses                                    []string
-	LocalhostNodePorts, MasqueradeAll, IgnoreExternalIPs bool
-	MasqueradeBit                                        int
-}
 
 // Planner turns a cluster's objects into plans, by Options that it has checked.
 type Planner struct {
-	Options    // with a Mode
-	Scheduling model.Scheduling
+	serving.Options // with a Mode
+	Scheduling      model.Scheduling
 	// PodInterface is as in Detector.
 	PodInterface string
 
@@ -44,7 +29,7 @@ var (
 )
 
 // NewPlanner names the first wrong option.
-func NewPlanner(c Options) (*Planner, error) {
+func NewPlanner(c serving.Options) (*Planner, error) {
 	s := &Planner{Options: c}
 	if s.Mode = cmp.Or(c.Mode, ModeIPTables); !slices.Contains(Modes, s.Mode) {
 		return nil, fmt.Errorf("unknown mode %q", c.Mode)

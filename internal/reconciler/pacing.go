@@ -4,8 +4,6 @@ import (
 	"slices"
 	"time"
 
-	"k8s.io/apimachinery/pkg/util/wait"
-
 	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/dataplane"
 )
@@ -45,21 +43,6 @@ type situation struct {
 	retrialAt time.Time // of the next Service in quarantine; zero if there is none
 }
 
-// backoff is a wait that doubles with each failure in a row.
-type backoff struct {
-	first, last time.Duration
-	step        time.Duration // 0 after a success
-	until       time.Time
-}
-
-func (b *backoff) fail() {
-	b.step = min(max(2*b.step, b.first), b.last)
-	// Up to a quarter less, so that nodes which failed together do not retry together.
-	b.until = time.Now().Add(wait.Jitter(b.step*3/4, 1.0/3))
-}
-
-func (b *backoff) reset() { b.step, b.until = 0, time.Time{} }
-
 // pacer decides when to take which step.
 type pacer struct {
 	cheapDeletes bool
@@ -68,7 +51,7 @@ type pacer struct {
 	// endpoint forces out of turn, do not wait for it and have shares of their own.
 	writes, withdrawals, urgentWrites *budget.Budget
 	// A deletion that keeps failing delays no change, so it has a backoff of its own.
-	retry, collectRetry, lockWait backoff
+	retry, collectRetry, lockWait budget.Backoff
 
 	// The earliest times of steps. periodAt is for MinSyncPeriod.
 	restUntil, withdrawAt, urgentAt, periodAt, rebalanceAt, trialAt time.Time
@@ -86,31 +69,31 @@ func newPacer(features dataplane.Features) *pacer {
 	return &pacer{
 		cheapDeletes: features.CheapDeletes, writes: features.Writes,
 		withdrawals: &budget.Budget{Share: 0.075}, urgentWrites: &budget.Budget{Share: 0.05},
-		retry:        backoff{first: 100 * time.Millisecond, last: 15 * time.Second},
-		collectRetry: backoff{first: time.Second, last: time.Minute},
-		lockWait:     backoff{first: 2 * time.Second, last: time.Minute},
+		retry:        budget.Backoff{First: 100 * time.Millisecond, Last: 15 * time.Second},
+		collectRetry: budget.Backoff{First: time.Second, Last: time.Minute},
+		lockWait:     budget.Backoff{First: 2 * time.Second, Last: time.Minute},
 	}
 }
 
 // patience is how long to wait for the lock before saying who has it.
-func (p *pacer) patience() time.Duration { return max(time.Second, p.lockWait.step) }
+func (p *pacer) patience() time.Duration { return max(time.Second, p.lockWait.Step) }
 
-func (p *pacer) gotLock() { p.lockWait.reset() }
+func (p *pacer) gotLock() { p.lockWait.Reset() }
 
 // lockBusy follows a wait so long that the write should have the newest state.
 func (p *pacer) lockBusy() {
-	p.lockWait.fail()
+	p.lockWait.Fail()
 	p.resume = false
 }
 
 // next returns the step to take, and from when on. It is pure.
 func (p *pacer) next(s situation, now time.Time) (step, time.Time) {
-	notBefore := latest(p.restUntil, p.retry.until)
+	notBefore := latest(p.restUntil, p.retry.Until)
 	switch {
 	case !s.started && s.Empty():
 		return idle, time.Time{}
 	case s.blocked: // No write can pass, so a rest would only prolong that.
-		return trial, p.retry.until
+		return trial, p.retry.Until
 	case s.unfinished && p.resume:
 		return write, time.Time{}
 	case s.unfinished || !s.started:
@@ -128,7 +111,7 @@ func (p *pacer) next(s situation, now time.Time) (step, time.Time) {
 	if !s.searching {
 		trialAt = latest(trialAt, s.retrialAt)
 	}
-	collecting, collectAt := s.garbage && !s.searching, latest(s.garbageAt, p.collectRetry.until)
+	collecting, collectAt := s.garbage && !s.searching, latest(s.garbageAt, p.collectRetry.Until)
 	overdue := !p.garbageSince.IsZero() && now.Sub(p.garbageSince) > collectDelay
 
 	offer(s.Unseen && p.cheapDeletes, examine, p.withdrawAt)

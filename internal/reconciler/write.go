@@ -170,12 +170,12 @@ func (r *Reconciler) finish(ctx context.Context, result Result, applied dataplan
 	result.Full = r.staged.full
 	retry := &r.pacer.retry
 	if err == nil {
-		retry.reset()
+		retry.Reset()
 		result.Commit = r.commit(ctx, applied)
 	} else {
-		retry.fail()
+		retry.Fail()
 		r.staged.pending, r.staged.failed, r.pacer.resume = true, true, false
-		result.Failure = &Failure{err, retry.step, latest(retry.until, r.pacer.restUntil)}
+		result.Failure = &Failure{err, retry.Step, latest(retry.Until, r.pacer.restUntil)}
 		if dataplane.CauseOf(err) == dataplane.Rejected {
 			r.search.rejection = err
 		}
@@ -215,13 +215,13 @@ func (r *Reconciler) collect(ctx context.Context, result Result) {
 	p.rest(result.Cost)
 	switch {
 	case err == nil:
-		p.collectRetry.reset()
+		p.collectRetry.Reset()
 		p.garbageSince = time.Time{}
 	case ctx.Err() != nil:
 		return
 	default:
-		p.collectRetry.fail()
-		result.Failure = &Failure{err, p.collectRetry.step, p.collectRetry.until}
+		p.collectRetry.Fail()
+		result.Failure = &Failure{err, p.collectRetry.Step, p.collectRetry.Until}
 		r.staged.pending = true // A write reads again what the failure has left unknown.
 	}
 	r.Observer.Wrote(result)

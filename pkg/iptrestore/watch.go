@@ -7,6 +7,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/sluice/sluice/internal/wakeup"
 )
 
 // watchState is what a Writer remembers between looks at the kernel.
@@ -154,10 +156,7 @@ func (w *Writer) startScan(ctx context.Context) error {
 	w.watch.scan = s
 	go func() {
 		if w.runScan(ctx, s); s.err == nil && len(s.tables) > 0 {
-			select {
-			case w.watch.compared <- struct{}{}:
-			default:
-			}
+			wakeup.Send(w.watch.compared)
 		}
 	}()
 	return nil

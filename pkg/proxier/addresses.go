@@ -10,6 +10,7 @@ import (
 
 	"github.com/sluice/sluice/internal/dataplane/takeover/ipvs"
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/wakeup"
 )
 
 // addressRest is the least time between two readings of the addresses, whose events come in bursts.
@@ -22,7 +23,7 @@ func (f *family) followAddresses(ctx context.Context) {
 	go wait.UntilWithContext(ctx, func(ctx context.Context) {
 		if err := host.WatchAddresses(ctx, f.name, func(more bool) {
 			gained.CompareAndSwap(false, more)
-			signal(news)
+			wakeup.Send(news)
 		}); err != nil {
 			logger.Error(err, "Keeping the addresses last seen")
 		}
@@ -36,7 +37,7 @@ func (f *family) followAddresses(ctx context.Context) {
 		addresses, err := host.Addresses(f.name)
 		if err != nil { // A change during the reading interrupts it.
 			logger.V(2).Info("Keeping the addresses last seen", "err", err)
-			signal(news)
+			wakeup.Send(news)
 			return
 		}
 		f.queue.setAddresses(addresses, ipvs.Present())

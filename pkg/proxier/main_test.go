@@ -18,6 +18,7 @@ import (
 
 	"github.com/sluice/sluice/internal/host/nstest"
 	"github.com/sluice/sluice/pkg/iptrestore"
+	"github.com/sluice/sluice/pkg/serving"
 )
 
 func TestMain(m *testing.M) {
@@ -32,10 +33,10 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
-var testConfig = Config{
+var testConfig = Config{Options: serving.Options{
 	NodeName: "here", MasqueradeBit: 14, LocalhostNodePorts: true,
 	ClusterCIDRs: []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16"), netip.MustParsePrefix("fd00:244::/32")},
-}
+}}
 
 // start runs a Proxier until the returned function is called.
 func start(t rapid.TB, config Config) (p *Proxier, stop func()) {

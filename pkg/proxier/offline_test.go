@@ -11,6 +11,7 @@ import (
 
 	mt "github.com/sluice/sluice/internal/model/modeltest"
 	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/serving"
 )
 
 func sampleCluster() *Update {
@@ -119,11 +120,11 @@ func TestRenderedRulesLoad(t *testing.T) {
 
 func TestABadConfigIsRefused(t *testing.T) {
 	for want, config := range map[string]Config{
-		"bit 32":        {MasqueradeBit: 32},
-		`"Guess"`:       {DetectLocalMode: "Guess"},
-		`"br0 -j DROP"`: {DetectLocalMode: "BridgeInterface", PodBridgeInterface: "br0 -j DROP"},
-		`"+"`:           {DetectLocalMode: "InterfaceNamePrefix"},
-		`"10.0.0.1"`:    {NodePortAddresses: []string{"10.0.0.1"}},
+		"bit 32":        {Options: serving.Options{MasqueradeBit: 32}},
+		`"Guess"`:       {Options: serving.Options{DetectLocalMode: "Guess"}},
+		`"br0 -j DROP"`: {Options: serving.Options{DetectLocalMode: "BridgeInterface", PodBridgeInterface: "br0 -j DROP"}},
+		`"+"`:           {Options: serving.Options{DetectLocalMode: "InterfaceNamePrefix"}},
+		`"10.0.0.1"`:    {Options: serving.Options{NodePortAddresses: []string{"10.0.0.1"}}},
 		`"ipvs"`:        {Backend: "ipvs"},
 	} {
 		if _, err := New(t.Context(), config); err == nil || !strings.Contains(err.Error(), want) {

@@ -27,6 +27,7 @@ import (
 	"github.com/sluice/sluice/internal/effects/probe"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/model/liveness"
+	"github.com/sluice/sluice/internal/wakeup"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/nodeport"
 )
@@ -110,7 +111,7 @@ func (p *Proxier) chooseDataplane(ctx context.Context) error {
 func (p *Proxier) Run(ctx context.Context) error {
 	holder, err := nodeport.New(ctx, nodeport.Config{Mode: p.settings.NodePortHold, Never: p.settings.NeverHold, OnHit: func(port nodeport.Port, count int) {
 		p.hits.Add(port, count)
-		signal(p.family(ipfamily.Of(port.Addr.Addr())).hit)
+		wakeup.Send(p.family(ipfamily.Of(port.Addr.Addr())).hit)
 	}})
 	if err != nil {
 		return err
@@ -118,7 +119,7 @@ func (p *Proxier) Run(ctx context.Context) error {
 	defer holder.Close()
 	p.applying.Lock()
 	p.holder.Store(holder)
-	effects.SpareHostPorts(holder, p.hostPorts.Needed())
+	effects.ExemptHostPorts(holder, p.hostPorts.Needed())
 	p.applying.Unlock()
 
 	var workers sync.WaitGroup
@@ -143,14 +144,14 @@ func (p *Proxier) Apply(u *Update) {
 	defer p.applying.Unlock()
 	changes, nodeChanged := p.store.Apply(u.model())
 	if ports, holder := p.hostPorts.Follow(p.store, changes), p.holder.Load(); holder != nil {
-		effects.SpareHostPorts(holder, ports)
+		effects.ExemptHostPorts(holder, ports)
 	}
 	before := p.cluster.Load()
 	c := &cluster{Snapshot: p.store.Copy(), lastNode: p.store.Node().After(before.lastNode)}
 	c.fallbacks = before.fallbacks.after(p.logger, p.settings, c.Snapshot, changes)
 	p.cluster.Store(c)
 	if nodeChanged {
-		signal(p.nodeNews)
+		wakeup.Send(p.nodeNews)
 	}
 	sliceChanges := 0
 	for _, change := range changes {
@@ -177,13 +178,5 @@ func (p *Proxier) healthPortFailed(service model.Name, port uint16, err error) {
 		recorder.Eventf(&corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: service.Namespace, Name: service.Name}, nil,
 			corev1.EventTypeWarning, "FailedToStartServiceHealthcheck", "Listen",
 			"node %s failed to start the health check of %s on port %d: %v", p.settings.NodeName, service, port, err)
-	}
-}
-
-// signal wakes whoever receives from a channel with room for one.
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/sluice/sluice/internal/model/liveness"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/internal/reconciler"
+	"github.com/sluice/sluice/internal/wakeup"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -147,7 +148,7 @@ func (q *queue) askForReview() {
 func (q *queue) queued(t tally) {
 	q.waiting.merge(t)
 	q.proxier.metrics.LastQueued.WithLabelValues(string(q.name)).SetToCurrentTime()
-	signal(q.wake)
+	wakeup.Send(q.wake)
 }
 
 // restartClock is for a family that has become available: nothing was late before.

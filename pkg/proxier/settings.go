@@ -24,13 +24,7 @@ func newSettings(c Config) (*settings, error) {
 	if !slices.Contains([]string{"", planes.IPTables, planes.NFTables}, c.Dataplane) {
 		return nil, fmt.Errorf("unknown data plane %q", c.Dataplane)
 	}
-	planner, err := plan.NewPlanner(plan.Options{
-		NodeName: c.NodeName, BindAddress: c.BindAddress, Mode: c.Mode, Scheduler: c.Scheduler,
-		DetectLocalMode: c.DetectLocalMode, ClusterCIDRs: c.ClusterCIDRs,
-		PodBridgeInterface: c.PodBridgeInterface, PodInterfaceNamePrefix: c.PodInterfaceNamePrefix,
-		NodePortAddresses: c.NodePortAddresses, LocalhostNodePorts: c.LocalhostNodePorts,
-		MasqueradeAll: c.MasqueradeAll, MasqueradeBit: c.MasqueradeBit, IgnoreExternalIPs: c.IgnoreExternalIPs,
-	})
+	planner, err := plan.NewPlanner(c.Options)
 	probed := map[model.Name]bool{}
 	for _, entry := range c.ProbeServices {
 		probed[model.ParseName(entry)] = true

@@ -14,9 +14,6 @@ import (
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
-// DefaultIPVSDrainLimit is the default of Config.IPVSDrainLimit.
-const DefaultIPVSDrainLimit = 24 * time.Hour
-
 func (p *Proxier) newTakeover() *takeover.Takeover {
 	s := p.settings
 	return takeover.New(takeover.Config{

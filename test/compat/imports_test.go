@@ -12,7 +12,8 @@ import (
 // layers is the order of the packages: each may import from its own layer and from
 // those before it. A package belongs to the nearest folder around it that is listed.
 var layers = [][]string{
-	{"pkg/ipfamily", "pkg/report", "internal/shrink", "internal/budget", "internal/wakeup", "internal/httpserver"},
+	{"pkg/ipfamily", "pkg/report", "pkg/serving"},
+	{"internal/shrink", "internal/budget", "internal/wakeup", "internal/httpserver"},
 	{"internal/host/nfnetlink", "internal/host/sockets", "internal/host/cputime", "internal/host/direct"},
 	{"internal/model"},
 	{"internal/source"},

@@ -21,6 +21,7 @@ import (
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/internal/reconciler"
 	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/serving"
 )
 
 const (
@@ -86,7 +87,7 @@ func (s shape) objects() (*corev1.Service, []*discoveryv1.EndpointSlice) {
 
 // serve takes the objects one by one, as from a watch, and renders their rules.
 func serve(tb testing.TB, choice planes.Choice, service *corev1.Service, slices []*discoveryv1.EndpointSlice) {
-	planner, err := plan.NewPlanner(plan.Options{NodeName: nodeName, BindAddress: nodeIP, Mode: choice.Mode})
+	planner, err := plan.NewPlanner(serving.Options{NodeName: nodeName, BindAddress: nodeIP, Mode: choice.Mode})
 	if err != nil {
 		tb.Fatal(err)
 	}

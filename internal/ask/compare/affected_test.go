@@ -12,11 +12,12 @@ import (
 	mt "github.com/sluice/sluice/internal/model/modeltest"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/serving"
 )
 
 // fixture is a cluster with the Service web, which has one endpoint.
 type fixture struct {
-	options  plan.Options
+	options  serving.Options
 	node     *corev1.Node
 	web      *corev1.Service
 	slice    *discoveryv1.EndpointSlice
@@ -27,7 +28,7 @@ type fixture struct {
 
 func newFixture(mode string) *fixture {
 	return &fixture{
-		options: plan.Options{NodeName: "here", Mode: mode}, node: mt.Node(),
+		options: serving.Options{NodeName: "here", Mode: mode}, node: mt.Node(),
 		web: mt.Service("web", "10.96.0.1"), slice: mt.Slice("web", "10.244.1.2"),
 	}
 }

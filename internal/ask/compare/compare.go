@@ -67,7 +67,7 @@ func Run(ctx context.Context, options Options) (Report, error) {
 	if err != nil {
 		return Report{}, fmt.Errorf("%w: %w", ErrRefused, err)
 	}
-	planning := settings.Plan()
+	planning := settings.Proxier().Options
 	planning.NodeName = cmp.Or(options.NodeName, planning.NodeName)
 	planner, err := plan.NewPlanner(planning)
 	if err != nil {

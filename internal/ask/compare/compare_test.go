@@ -12,6 +12,7 @@ import (
 	mt "github.com/sluice/sluice/internal/model/modeltest"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/serving"
 )
 
 func TestEveryRowIsInTheManual(t *testing.T) {
@@ -28,7 +29,7 @@ func TestEveryRowIsInTheManual(t *testing.T) {
 
 // A Service that never rests is always a few changes ahead of kube-proxy.
 func TestAnyStateOfTheRunAgrees(t *testing.T) {
-	planner, err := plan.NewPlanner(plan.Options{NodeName: "here"})
+	planner, err := plan.NewPlanner(serving.Options{NodeName: "here"})
 	if err != nil {
 		t.Fatal(err)
 	}

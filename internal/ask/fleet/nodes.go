@@ -84,11 +84,11 @@ func (c *Client) describe(ctx context.Context, n *node, cluster *census) (report
 		row.Notes = append(row.Notes, fmt.Sprint("also has pod ", other))
 	}
 
-	settled := cluster.taken.Add(hearingTime)
-	early := time.Now().Before(settled)
+	heardBy := cluster.taken.Add(hearingTime)
+	early := time.Now().Before(heardBy)
 	a, err := c.ask(ctx, n.pods[0], "")
 	if err == nil && early && cluster.unheard(a) {
-		pause(ctx, time.Until(settled))
+		pause(ctx, time.Until(heardBy))
 		a, err = c.ask(ctx, n.pods[0], "")
 	}
 	if err != nil {

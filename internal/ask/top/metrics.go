@@ -11,16 +11,18 @@ import (
 	"k8s.io/component-base/metrics"
 	"k8s.io/klog/v2"
 
+	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/pkg/report"
 )
 
 const (
 	exportInterval = 5 * time.Second
-	// exportRestFactor keeps the reading of the conntrack table to 2% of the time.
-	exportRestFactor = 49
 	// overflow stands for the Services beyond the limit. It has no slash, and so is no Service's name.
 	overflow = "other"
 )
+
+// exports is the share of the time for reading the conntrack table for metrics.
+var exports = &budget.Budget{Share: 0.02}
 
 // Exporter keeps metrics for each of a bounded number of Services.
 type Exporter struct {
@@ -97,7 +99,7 @@ func (e *Exporter) count(ctx context.Context, owners func() []report.Owner) erro
 		if err == nil {
 			e.setFlows(flows)
 		}
-		readAt = time.Now().Add(exportRestFactor * time.Since(began))
+		readAt = time.Now().Add(exports.Rest(time.Since(began)))
 		return false, err
 	})
 }

@@ -8,12 +8,9 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/pkg/report"
 )
-
-// restFactor is how many times longer the pause after a read of the conntrack
-// table is than the read.
-const restFactor = 9
 
 var columns = map[string]func(report.Traffic) float64{
 	"new":        func(t report.Traffic) float64 { return t.NewPerSecond },
@@ -24,6 +21,9 @@ var columns = map[string]func(report.Traffic) float64{
 
 // Orders lists the values of Options.Sort, in the order in which they break ties.
 var Orders = []string{"new", "refused", "unanswered", "open"}
+
+// reads is the share of the time for reading the conntrack table.
+var reads = &budget.Budget{Share: 0.1}
 
 // Options says what a Session ranks.
 type Options struct {
@@ -115,7 +115,7 @@ func (s *Session) Next(ctx context.Context, enough <-chan struct{}) (report.Top,
 		row := rows.at(key)
 		row.New, row.Refused = total.New, total.Refused
 	}
-	s.last, s.rest, s.lost = now, restFactor*now.Sub(began), s.lost || lost
+	s.last, s.rest, s.lost = now, reads.Rest(now.Sub(began)), s.lost || lost
 	return s.rank(rows), nil
 }
 

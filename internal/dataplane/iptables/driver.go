@@ -44,7 +44,7 @@ func (d *Driver) Backend() string { return string(d.backend) }
 // or nfacct object, so that a preview can be loaded as it is.
 func (d *Driver) options(policy plan.Policy) rules.Options {
 	// On legacy a deletion is no quicker than a rewrite.
-	return rules.Options{Policy: policy, Spare: d.backend != iptrestore.Legacy}
+	return rules.Options{Policy: policy, CatchAll: d.backend != iptrestore.Legacy}
 }
 
 // open returns a plane that has no writer yet.
@@ -56,7 +56,7 @@ func (d *Driver) open(ctx context.Context, policy plan.Policy) (*plane, *iptrest
 	p := &plane{options: d.options(policy), locks: d.backend == iptrestore.Legacy}
 	p.options.Liberal = conntrackIsLiberal()
 	p.options.Lacks, p.features.Degraded, err = extensions.Probe(ctx, kernel)
-	p.features.CheapDeletes, p.features.Writes = p.options.Spare, d.lockBudget
+	p.features.CheapDeletes, p.features.Writes = p.options.CatchAll, d.lockBudget
 	if !p.locks {
 		p.features.Writes = &budget.Budget{Share: 0.28, MaxRest: maxRest} // of a core
 	}

@@ -272,7 +272,7 @@ func (d *delta) succeeded(m *mirror) {
 		}
 	}
 	m.active = true
-	m.settled()
+	m.forgetReads()
 }
 
 func (s *setDelta) applyTo(set mirroredSet) mirroredSet {

@@ -69,12 +69,12 @@ var unread = ruleset.Digest{Rules: -1}
 func newMirror(l *layout.Layout, reader *kernel.Reader) *mirror {
 	m := &mirror{layout: l, reader: reader, chains: map[string]mirroredChain{}, sets: map[string]mirroredSet{}, relist: true}
 	m.staleChains, m.staleSets = map[string]bool{}, map[string]bool{}
-	m.settled()
+	m.forgetReads()
 	return m
 }
 
-// settled follows a write that has dealt with all that was read.
-func (m *mirror) settled() {
+// forgetReads follows a write that has dealt with all that was read.
+func (m *mirror) forgetReads() {
 	m.contents, m.reviewing = map[*layout.Set]map[string]string{}, map[string]bool{}
 }
 

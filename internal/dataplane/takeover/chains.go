@@ -135,10 +135,10 @@ func retireChains(ctx context.Context, kernel *iptrestore.Kernel, set chainSet) 
 	return set.remove(ctx, kernel)
 }
 
-// spareOpenConnections lets only new connections into KUBE-PROXY-FIREWALL. Once
+// exemptOpenConnections lets only new connections into KUBE-PROXY-FIREWALL. Once
 // the iptables plane has filled it, it drops all that reaches a guarded
 // load-balancer address untranslated, and so would cut what IPVS still carries.
-func spareOpenConnections(ctx context.Context, kernel *iptrestore.Kernel) error {
+func exemptOpenConnections(ctx context.Context, kernel *iptrestore.Kernel) error {
 	if names, err := kernel.Chains(ctx, rules.Filter); err != nil || !slices.Contains(names, proxyFirewall) {
 		return err
 	}

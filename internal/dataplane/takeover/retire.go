@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
+	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/dataplane/takeover/ipvs"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
@@ -20,9 +21,10 @@ import (
 const (
 	surveyPeriod = 5 * time.Minute
 	drainPeriod  = time.Second
-	// restFactor keeps a task that repeats to a tenth of the time.
-	restFactor = 9
 )
+
+// repeats is the share of the time for a task that repeats.
+var repeats = &budget.Budget{Share: 0.1}
 
 func newBackoff() wait.Backoff {
 	return wait.Backoff{Duration: time.Second, Factor: 2, Cap: surveyPeriod, Steps: math.MaxInt}
@@ -34,7 +36,7 @@ func (t *Takeover) retireLoop(ctx context.Context) {
 	for {
 		start := time.Now()
 		complete := t.survey(ctx)
-		rest, period := restFactor*time.Since(start), surveyPeriod
+		rest, period := repeats.Rest(time.Since(start)), surveyPeriod
 		if err := t.retireDue(ctx, complete); err == nil {
 			retry = newBackoff()
 		} else if ctx.Err() == nil {
@@ -130,7 +132,7 @@ func (t *Takeover) drainLoop(ctx context.Context) {
 			period = retry.Step()
 			klog.FromContext(ctx).Error(err, "Cannot drain IPVS", "retryIn", period)
 		case more:
-			retry, period = newBackoff(), min(max(drainPeriod, restFactor*time.Since(start)), lookPeriod)
+			retry, period = newBackoff(), min(max(drainPeriod, repeats.Rest(time.Since(start))), lookPeriod)
 		default:
 			period = surveyPeriod
 		}

@@ -19,6 +19,7 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/takeover/ipvs"
 	"github.com/sluice/sluice/internal/host/otherproxy"
 	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/internal/wakeup"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 	"github.com/sluice/sluice/pkg/report"
@@ -131,8 +132,8 @@ func (t *Takeover) look(ctx context.Context, waiting bool) bool {
 		logger.Error(nil, "Another proxy is at work on this node, and the two may undo each other's rules. Stop one of them", "proxy", found.String())
 	case found == nil && known != nil:
 		logger.Info("The other proxy has left", "proxy", known.Name)
-		wake(t.surveyAgain)
-		wake(t.drainAgain)
+		wakeup.Send(t.surveyAgain)
+		wakeup.Send(t.drainAgain)
 	}
 	return found != nil
 }
@@ -154,7 +155,7 @@ func (t *Takeover) Prepare(ctx context.Context, node plan.Policy) {
 		return
 	}
 	if err := inBackend(ctx, iptrestore.Backend(t.config.Backend), node.Family, func(kernel *iptrestore.Kernel) error {
-		return spareOpenConnections(ctx, kernel)
+		return exemptOpenConnections(ctx, kernel)
 	}); err != nil {
 		logger.Error(err, "Connections that IPVS carries to load balancers with source ranges may be cut")
 	}
@@ -167,8 +168,8 @@ func (t *Takeover) Committed(p *plan.Plan) {
 	family := p.Node.Family
 	if t.plans[family] == nil {
 		t.due[family], t.untried[family] = t.config.Retire, t.config.Retire
-		wake(t.surveyAgain)
-		wake(t.drainAgain)
+		wakeup.Send(t.surveyAgain)
+		wakeup.Send(t.drainAgain)
 	}
 	t.plans[family] = p
 }
@@ -179,8 +180,8 @@ func (t *Takeover) Disturbed(byKubeProxy bool) {
 	if byKubeProxy {
 		t.watcher.SawRewrite()
 	}
-	wake(t.lookAgain)
-	wake(t.surveyAgain)
+	wakeup.Send(t.lookAgain)
+	wakeup.Send(t.surveyAgain)
 }
 
 // Waiting reports whether another proxy keeps this one from writing.
@@ -226,7 +227,7 @@ func (t *Takeover) committedPlans() map[ipfamily.Family]*plan.Plan {
 	return maps.Clone(t.plans)
 }
 
-// sleep reports whether ctx is still live after the period or a call of wake.
+// sleep reports whether ctx is still live after the period or a signal on woken.
 func sleep(ctx context.Context, period time.Duration, woken <-chan struct{}) bool {
 	select {
 	case <-ctx.Done():
@@ -234,11 +235,4 @@ func sleep(ctx context.Context, period time.Duration, woken <-chan struct{}) boo
 	case <-time.After(period):
 	}
 	return ctx.Err() == nil
-}
-
-func wake(task chan<- struct{}) {
-	select {
-	case task <- struct{}{}:
-	default:
-	}
 }

@@ -17,6 +17,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/host/cputime"
+	"github.com/sluice/sluice/internal/wakeup"
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
@@ -37,11 +38,11 @@ type Frontend struct {
 // Cleaner keeps one family's entries in line with the committed rules. Its
 // methods are safe for concurrent use, and only Run talks to the kernel.
 type Cleaner struct {
-	onPass func(int, time.Duration, error)
-	state  *state
-	table  table
-	wake   chan struct{}
-	hurry  chan struct{} // The next pass finishes an earlier one's work, and does not rest first.
+	onPass   func(int, time.Duration, error)
+	state    *state
+	table    table
+	wake     chan struct{}
+	skipRest chan struct{} // The next pass finishes an earlier one's work, and does not rest first.
 }
 
 // New returns a Cleaner that does nothing until Run and Commit were called.
@@ -51,11 +52,11 @@ func New(ctx context.Context, cfg Config) *Cleaner {
 		family = unix.AF_INET6
 	}
 	return &Cleaner{
-		onPass: cfg.OnPass,
-		state:  newState(),
-		table:  table{family: family, log: klog.FromContext(ctx).WithValues("family", cfg.Family)},
-		wake:   make(chan struct{}, 1),
-		hurry:  make(chan struct{}, 1),
+		onPass:   cfg.OnPass,
+		state:    newState(),
+		table:    table{family: family, log: klog.FromContext(ctx).WithValues("family", cfg.Family)},
+		wake:     make(chan struct{}, 1),
+		skipRest: make(chan struct{}, 1),
 	}
 }
 
@@ -95,7 +96,7 @@ func (c *Cleaner) Rescan() { c.state.rescan() }
 // Commit asks for a pass, unless no change can have made an entry stale.
 func (c *Cleaner) Commit() {
 	if c.state.commit() {
-		signal(c.wake)
+		wakeup.Send(c.wake)
 	}
 }
 
@@ -106,16 +107,9 @@ func (c *Cleaner) Writing() (recorded func()) {
 	write := c.state.begin()
 	return func() {
 		if c.state.end(write) {
-			signal(c.hurry)
-			signal(c.wake)
+			wakeup.Send(c.skipRest)
+			wakeup.Send(c.wake)
 		}
-	}
-}
-
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
 	}
 }
 
@@ -124,7 +118,7 @@ func (c *Cleaner) Run(ctx context.Context) {
 	defer c.table.close()
 	defer c.finish(ctx)
 	var (
-		pace  pacer
+		pace  = newPacer()
 		again <-chan time.Time
 	)
 	for {
@@ -137,12 +131,12 @@ func (c *Cleaner) Run(ctx context.Context) {
 		select {
 		case <-ctx.Done():
 			return
-		case <-c.hurry:
-		case <-time.After(pace.rest(time.Now())):
+		case <-c.skipRest:
+		case <-time.After(time.Until(pace.next)):
 		}
 		cost, err := c.pass(ctx)
-		pace.charge(time.Now(), cost, err != nil)
-		if err != nil && pace.failures == 1 && ctx.Err() == nil {
+		pace.charge(cost, err != nil)
+		if err != nil && pace.retry.Step == firstBackoff && ctx.Err() == nil {
 			c.table.log.Error(err, "Cannot clean stale conntrack entries; will keep trying")
 		}
 		again = nil
@@ -172,14 +166,14 @@ func (c *Cleaner) pass(ctx context.Context) (time.Duration, error) {
 	start := time.Now()
 	filters := c.state.filters()
 	if len(filters) == 0 {
-		c.state.settle(start)
+		c.state.passed(start)
 		return 0, nil
 	}
 	var deleted int
 	var err error
 	cost := cputime.Of(func() { deleted, err = c.table.sweep(ctx, filters, c.state.stale) })
 	if err == nil {
-		c.state.settle(start)
+		c.state.passed(start)
 	}
 	if c.onPass != nil && ctx.Err() == nil {
 		c.onPass(deleted, time.Since(start), err)

@@ -300,11 +300,11 @@ func TestEntryThatAppearsJustAfterThePass(t *testing.T) {
 	late := flow{protocol: udp, dst: netip.AddrPortFrom(f.Addr, f.Port), backend: old}
 	start := time.Now()
 	s.remove(f, list(old))
-	s.settle(start.Add(settleTime / 2))
+	s.passed(start.Add(settleTime / 2))
 	if !s.unsettled() || !s.stale(late) {
 		t.Error("the change was forgotten after an early pass")
 	}
-	s.settle(time.Now().Add(settleTime))
+	s.passed(time.Now().Add(settleTime))
 	if s.unsettled() || s.stale(late) {
 		t.Error("the change is remembered after a late pass")
 	}

@@ -1,38 +1,38 @@
 package conntrack
 
-import "time"
+import (
+	"time"
+
+	"github.com/sluice/sluice/internal/budget"
+)
 
 const (
-	// A pass is paid off by 50 times its CPU time, which is 2% of a core.
-	payOff = 50
-	// credit is how much may be owed without waiting. It lets the passes for a
-	// few isolated changes start at once.
-	credit = 15 * time.Second
-	// maxRest bounds the wait for a pass, even where that exceeds the CPU share.
-	maxRest = 20 * time.Second
-	// firstBackoff is the rest after a failed pass. It doubles up to maxRest.
+	// maxRest bounds the wait for a pass, even where that exceeds the share of a core.
+	maxRest      = 20 * time.Second
 	firstBackoff = 500 * time.Millisecond
 )
 
 // pacer spaces passes by what they cost.
 type pacer struct {
-	paidOff  time.Time
-	retryAt  time.Time
-	failures int // In a row.
+	share *budget.Budget
+	retry budget.Backoff
+	next  time.Time // the earliest start of a pass
 }
 
-// rest returns how long the next pass must wait.
-func (p *pacer) rest(now time.Time) time.Duration {
-	return max(0, p.paidOff.Sub(now.Add(credit)), p.retryAt.Sub(now))
-}
-
-func (p *pacer) charge(now time.Time, cost time.Duration, failed bool) {
-	owed := max(0, p.paidOff.Sub(now)) + cost*payOff
-	p.paidOff = now.Add(min(owed, credit+maxRest))
-	if !failed {
-		p.failures = 0
-		return
+func newPacer() *pacer {
+	return &pacer{
+		// With the burst, the passes for a few isolated changes start at once.
+		share: &budget.Budget{Share: 0.02, Burst: 15 * time.Second, MaxRest: maxRest},
+		retry: budget.Backoff{First: firstBackoff, Last: maxRest},
 	}
-	p.retryAt = now.Add(min(firstBackoff<<min(p.failures, 10), maxRest))
-	p.failures++
+}
+
+func (p *pacer) charge(cost time.Duration, failed bool) {
+	rest := min(time.Until(p.share.Spend(cost)), maxRest)
+	if failed {
+		p.retry.Fail()
+	} else {
+		p.retry.Reset()
+	}
+	p.next = time.Now().Add(max(rest, p.retry.Step))
 }

@@ -156,7 +156,7 @@ func (s *state) begin() uint64 {
 
 // end follows all that a write has set, and reports whether it shows that a
 // pass has spared stale flows.
-func (s *state) end(write uint64) (spared bool) {
+func (s *state) end(write uint64) (skipped bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.recorded = write
@@ -166,10 +166,10 @@ func (s *state) end(write uint64) (spared bool) {
 		}
 		if delete(s.deferred, r); !model.Contains(s.serving[r.frontend], r.backend) {
 			s.withdraw(r.frontend, r.backend)
-			spared = true
+			skipped = true
 		}
 	}
-	return spared
+	return skipped
 }
 
 // commit reports whether a pass is needed.
@@ -190,8 +190,8 @@ func (s *state) unsettled() bool {
 	return len(s.changes) > 0 || !s.rescanAt.IsZero()
 }
 
-// settle forgets the changes that a complete pass, begun at start, has dealt with.
-func (s *state) settle(start time.Time) {
+// passed forgets the changes that a complete pass, begun at start, has dealt with.
+func (s *state) passed(start time.Time) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	horizon := start.Add(-settleTime)

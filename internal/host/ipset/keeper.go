@@ -11,6 +11,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"k8s.io/klog/v2"
 
+	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/host/nfnetlink"
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
@@ -28,9 +29,10 @@ const (
 
 const (
 	tendPeriod = 2 * time.Second
-	// restFactor keeps a look at many sets to a hundredth of the time.
-	restFactor = 100
 )
+
+// looks is the share of the time for looking at the sets.
+var looks = &budget.Budget{Share: 0.01}
 
 // Spec describes a set.
 type Spec struct {
@@ -183,7 +185,7 @@ func (k *Keeper) tend(ctx context.Context) error {
 	headers, err := c.list(k.prefix)
 	k.mu.Lock()
 	if !k.tendAt.IsZero() {
-		k.tendAt = k.tendAt.Add(restFactor * time.Since(start))
+		k.tendAt = k.tendAt.Add(looks.Rest(time.Since(start)))
 	}
 	// A set that was never created has nothing to forget.
 	maps.DeleteFunc(k.dropped, func(name string, _ bool) bool { return k.have != nil && k.have[name] == shape{} })
@@ -230,24 +232,24 @@ func (k *Keeper) tendOne(c *conn, name string, now header) error {
 // replace gives a set another shape, while rules use it. Its members stay, and a
 // new time-out counts from when each was last added.
 func (k *Keeper) replace(c *conn, name string, old, next shape) (err error) {
-	spare, extra := k.prefix+"1TMP", next.seconds-old.seconds
+	temporary, extra := k.prefix+"1TMP", next.seconds-old.seconds
 	copied, err := c.members(name)
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(c.do(nl.IPSET_CMD_DESTROY, spare), c.create(k.family, spare, next)); err != nil {
+	if err := errors.Join(c.do(nl.IPSET_CMD_DESTROY, temporary), c.create(k.family, temporary, next)); err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, c.do(nl.IPSET_CMD_DESTROY, spare)) }()
-	if err := c.add(spare, copied, extra); err != nil {
+	defer func() { err = errors.Join(err, c.do(nl.IPSET_CMD_DESTROY, temporary)) }()
+	if err := c.add(temporary, copied, extra); err != nil {
 		return err
 	}
 	const otherName = nl.IPSET_ATTR_TYPENAME // The two attributes have one number.
-	if err := c.do(nl.IPSET_CMD_SWAP, name, nfnetlink.String(otherName, spare)); err != nil {
+	if err := c.do(nl.IPSET_CMD_SWAP, name, nfnetlink.String(otherName, temporary)); err != nil {
 		return err
 	}
 	// Rules have gone on adding to the old set during the copy.
-	late, err := c.members(spare)
+	late, err := c.members(temporary)
 	if err != nil {
 		return err
 	}

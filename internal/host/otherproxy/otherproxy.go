@@ -3,7 +3,7 @@
 // A proxy that waits for one that is not there causes an outage, so only
 // positive evidence counts, and only from root or this process's own user:
 //
-//   - a Sluice holds the node's claim;
+//   - a Sluice holds the node's lock;
 //   - a server on the metrics port answers /proxyMode as kube-proxy does;
 //   - a kube-proxy process shares this network namespace.
 //
@@ -41,20 +41,20 @@ func trusted(uid int) bool { return uid == 0 || uid == os.Geteuid() }
 // Watcher looks for other proxies on behalf of a running one.
 type Watcher struct {
 	ports     metricsPorts
-	claim     claim
+	lock      lock
 	last      *report.OtherProxy
 	rewritten atomic.Pointer[time.Time]
 }
 
 // NewWatcher returns a Watcher that tells other Sluices the mode.
 func NewWatcher(mode, metricsAddress string) *Watcher {
-	return &Watcher{ports: metricsPorts{configured: metricsAddress}, claim: claim{mode: mode}}
+	return &Watcher{ports: metricsPorts{configured: metricsAddress}, lock: lock{mode: mode}}
 }
 
-// Look returns the other proxy, or nil, and takes the node's claim if it is
+// Look returns the other proxy, or nil, and takes the node's lock if it is
 // free. It is not safe for concurrent use.
 func (w *Watcher) Look(ctx context.Context) *report.OtherProxy {
-	found := w.claim.take()
+	found := w.lock.take()
 	if found == nil {
 		found = findKubeProxy(ctx, &w.ports)
 	}
@@ -72,5 +72,5 @@ func (w *Watcher) Look(ctx context.Context) *report.OtherProxy {
 // the only sign of one in another pod that started later, and so got no port.
 func (w *Watcher) SawRewrite() { w.rewritten.Store(new(time.Now())) }
 
-// Close gives up the claim.
-func (w *Watcher) Close() { w.claim.release() }
+// Close gives up the lock.
+func (w *Watcher) Close() { w.lock.release() }

@@ -14,9 +14,9 @@ import (
 	"github.com/sluice/sluice/pkg/report"
 )
 
-// ClaimHeader marks the /proxyMode of a Sluice that takes part in the claim.
+// LockHeader marks the /proxyMode of a Sluice that takes part in the lock.
 // Its port is no evidence: it may be this process, or one that waits for it.
-const ClaimHeader = "Sluice-Claim"
+const LockHeader = "Sluice-Claim"
 
 const maxAnswer = 32
 
@@ -89,7 +89,7 @@ func askMode(ctx context.Context, address netip.AddrPort) (string, error) {
 		return "", err
 	}
 	defer response.Body.Close()
-	if response.StatusCode != http.StatusOK || response.Header.Get(ClaimHeader) != "" {
+	if response.StatusCode != http.StatusOK || response.Header.Get(LockHeader) != "" {
 		return "", nil
 	}
 	mode, err := io.ReadAll(io.LimitReader(response.Body, maxAnswer))

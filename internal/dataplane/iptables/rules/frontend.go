@@ -57,16 +57,16 @@ func frontendRules(o Options, f plan.Frontend, c plan.Claim) (rules [treeCount]s
 	}
 	if c.Restricted() {
 		target = firewallPrefix + suffix
-		rules[filterFirewall] = match + notAllowed(o, c.Resolved) + o.comment(name, "source not allowed") + "-j DROP"
+		rules[filterFirewall] = match + exceptAllowedSources(o, c.Resolved) + o.comment(name, "source not allowed") + "-j DROP"
 	}
 	rules[natTree] = match + o.comment(name, c.Kind.String()) + "-j " + target
 	return rules
 }
 
-// notAllowed spares the allowed sources in a rollback to the ipvs mode. That
+// exceptAllowedSources spares the allowed sources in a rollback to the ipvs mode. That
 // takes the DNAT away a moment before it replaces the rules in filter, and serves
 // packets untranslated. One rule holds only so many matches.
-func notAllowed(o Options, r *model.Resolved) (matches string) {
+func exceptAllowedSources(o Options, r *model.Resolved) (matches string) {
 	const most = 20
 	// This runs for each frontend, so it must not build a long list only to find it too long.
 	if !o.RollsBackToIPVS || len(r.SourceRanges) > most ||

@@ -14,9 +14,9 @@ type Options struct {
 	plan.Policy
 	// Liberal says that nf_conntrack_tcp_be_liberal is on. Invalid packets are then left alone.
 	Liberal bool
-	// Spare ends each list of endpoints with a second unconditional rule, so
+	// CatchAll ends each list of endpoints with a second unconditional rule, so
 	// that any one endpoint can be withdrawn by deleting its rules.
-	Spare bool
+	CatchAll bool
 	// Accounting counts packets in the nfacct objects InvalidCounter and
 	// LocalhostCounter, which must exist.
 	Accounting bool

@@ -117,7 +117,7 @@ func (p picker) spread(rules []string, chain string, set, current []netip.AddrPo
 	for i, e := range set {
 		rules = p.add(rules, share(i), e, current)
 	}
-	if p.Spare && len(set) > 1 {
+	if p.CatchAll && len(set) > 1 {
 		rules = p.add(rules, "", set[0], current)
 	}
 	return rules

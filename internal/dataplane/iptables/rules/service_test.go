@@ -89,7 +89,7 @@ func TestTheSpreadIsEvenAndOnlyAHairpinIsMasqueraded(t *testing.T) {
 	for _, n := range []int{1, 2, 15, 128, 129, 5000} {
 		r := mt.Entry(mt.Service("web", "10.96.0.1", sticky), mt.Slice("web", members(n)...)).Resolve(here, nil)
 		for _, r.Scheduler = range schedulers {
-			expectEvenSpread(t, r, rules.Options{Spare: true}, 20+n/30)
+			expectEvenSpread(t, r, rules.Options{CatchAll: true}, 20+n/30)
 			expectEvenSpread(t, r, rules.Options{Lacks: rules.Lacks{BPF: true}}, 20+n/30+n)
 		}
 	}
@@ -168,7 +168,7 @@ func TestNodesStartTheirRoundsAtDifferentEndpoints(t *testing.T) {
 
 func TestAWithdrawalOnlyDeletesRulesAndStaysFair(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		o := rules.Options{Spare: rapid.Bool().Draw(t, "spare"), Lacks: rules.Lacks{BPF: rapid.Bool().Draw(t, "no bpf")}}
+		o := rules.Options{CatchAll: rapid.Bool().Draw(t, "spare"), Lacks: rules.Lacks{BPF: rapid.Bool().Draw(t, "no bpf")}}
 		o.ClientSets = rapid.Bool().Draw(t, "sets")
 		scheduler := rapid.SampledFrom(append(schedulers, model.SourceHash)).Draw(t, "scheduler")
 		endpoints := members(rapid.SampledFrom([]int{1, 2, 3, 5, 15, 140}).Draw(t, "endpoints"))
@@ -187,7 +187,7 @@ func TestAWithdrawalOnlyDeletesRulesAndStaysFair(t *testing.T) {
 			next, before := entry.Resolve(here, nil), set.Chains()
 			v, outcome := o.Withdraw(set.Get(name), next)
 			if outcome != rules.Withdrawn {
-				if outcome != rules.MustRewrite || first && o.Spare && len(endpoints) > 0 {
+				if outcome != rules.MustRewrite || first && o.CatchAll && len(endpoints) > 0 {
 					t.Fatalf("got %v with %d endpoints left", outcome, len(endpoints))
 				}
 				return

@@ -80,7 +80,7 @@ func (o Options) hashDraws(set []netip.AddrPort) []draw {
 func (o Options) withSpare(draws []draw) []draw {
 	last := draws[len(draws)-1].endpoint
 	for _, d := range slices.Backward(draws) {
-		if o.Spare && d.endpoint != last {
+		if o.CatchAll && d.endpoint != last {
 			return append(draws, draw{d.endpoint, 1, ""})
 		}
 	}

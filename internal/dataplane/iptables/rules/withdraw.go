@@ -101,7 +101,7 @@ func (o Options) evenDraws(set []netip.AddrPort) (draws []draw) {
 	for i, e := range set {
 		draws = append(draws, draw{endpoint: e, part: 1 / float64(len(set)-i)})
 	}
-	if o.Spare && len(set) > 1 {
+	if o.CatchAll && len(set) > 1 {
 		draws = append(draws, draw{endpoint: set[0], part: 1})
 	}
 	return draws

@@ -12,18 +12,18 @@ import (
 	"github.com/sluice/sluice/pkg/report"
 )
 
-// claimAddress is an abstract Unix socket. Like the rules it belongs to the
+// lockAddress is an abstract Unix socket. Like the rules it belongs to the
 // network namespace, so pods see it without sharing a file, and the kernel frees
 // it however its holder ends. Of two Sluices exactly one can bind it.
-var claimAddress = &net.UnixAddr{Net: "unix", Name: "@sluice-proxy"}
+var lockAddress = &net.UnixAddr{Net: "unix", Name: "@sluice-proxy"}
 
-type claim struct {
+type lock struct {
 	mode     string
 	listener *net.UnixListener
 }
 
-// take returns the Sluice that has the claim, if that is not this one.
-func (c *claim) take() *report.OtherProxy {
+// take returns the Sluice that has the lock, if that is not this one.
+func (c *lock) take() *report.OtherProxy {
 	if c.listener != nil {
 		return nil
 	}
@@ -31,7 +31,7 @@ func (c *claim) take() *report.OtherProxy {
 	if err == nil {
 		return holder
 	}
-	if c.listener, err = net.ListenUnix(claimAddress.Net, claimAddress); err != nil {
+	if c.listener, err = net.ListenUnix(lockAddress.Net, lockAddress); err != nil {
 		holder, _ = askHolder() // Another may have been quicker. If none answers, nothing speaks for waiting.
 		return holder
 	}
@@ -39,7 +39,7 @@ func (c *claim) take() *report.OtherProxy {
 	return nil
 }
 
-func (c *claim) release() {
+func (c *lock) release() {
 	if c.listener != nil {
 		_ = c.listener.Close() // Nothing is buffered.
 		c.listener = nil
@@ -63,7 +63,7 @@ func announce(listener *net.UnixListener, mode string) {
 
 // askHolder returns nil without an error if a stranger has the address.
 func askHolder() (*report.OtherProxy, error) {
-	conn, err := net.DialUnix(claimAddress.Net, nil, claimAddress)
+	conn, err := net.DialUnix(lockAddress.Net, nil, lockAddress)
 	if err != nil {
 		return nil, err
 	}
@@ -73,7 +73,7 @@ func askHolder() (*report.OtherProxy, error) {
 	if err != nil || !trusted(int(peer.Uid)) {
 		return nil, err
 	}
-	holder := &report.OtherProxy{Name: "another Sluice", Evidence: "it holds the socket " + claimAddress.Name}
+	holder := &report.OtherProxy{Name: "another Sluice", Evidence: "it holds the socket " + lockAddress.Name}
 	// A holder that is too busy to tell its mode is there all the same.
 	if mode, _ := io.ReadAll(io.LimitReader(conn, maxAnswer)); slices.Contains(plan.Modes, string(mode)) {
 		holder.Mode = string(mode)
