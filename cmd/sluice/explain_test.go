@@ -22,6 +22,7 @@ import (
 	"github.com/sluice/sluice/pkg/nodeport"
 	"github.com/sluice/sluice/pkg/proxier"
 	"github.com/sluice/sluice/pkg/report"
+	"github.com/sluice/sluice/pkg/serving"
 	"github.com/sluice/sluice/test/lab"
 )
 
@@ -99,7 +100,10 @@ func runUntilEnd(t *testing.T, run func() error) {
 // startShop runs a proxy for shopManifests, and returns once its rules are in.
 func startShop(t *testing.T, backend iptrestore.Backend) {
 	t.Cleanup(func() { failOn(t, proxier.Cleanup(context.Background(), backend)) })
-	p, err := proxier.New(t.Context(), proxier.Config{NodeName: "n1", Backend: backend, NodePortHold: nodeport.Off, MasqueradeBit: 14, SyncPeriod: time.Minute})
+	p, err := proxier.New(t.Context(), proxier.Config{
+		Options: serving.Options{NodeName: "n1", MasqueradeBit: 14},
+		Backend: backend, NodePortHold: nodeport.Off, SyncPeriod: time.Minute,
+	})
 	failOn(t, err)
 	manifests, err := manifest.Read([]string{manifest.Stdin}, strings.NewReader(shopManifests), "n1")
 	failOn(t, err)

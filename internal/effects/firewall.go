@@ -3,6 +3,7 @@ package effects
 import (
 	"context"
 	"math"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -62,16 +63,16 @@ func (f *Firewall) run(ctx context.Context) {
 // Tried reports whether the first attempt to write has ended. It is true of a nil Firewall.
 func (f *Firewall) Tried() bool { return f == nil || f.tried.Load() }
 
-// follow queues the Services of a commit that have changed in more than their endpoints.
+// follow queues the Services of a commit whose frontends have changed.
 func (f *Firewall) follow(c *reconciler.Commit) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.due = f.due || f.plan == nil
 	for name := range c.Services {
-		if f.plan == nil || object(f.plan, name) != object(c.Plan, name) {
+		if f.plan == nil || !slices.Equal(frontends(f.plan, name), frontends(c.Plan, name)) {
 			f.queued[name], f.due = true, true
 		}
-		if f.unavailable && object(c.Plan, name) == nil { // No rule was ever written for it.
+		if f.unavailable && c.Plan.Service(name) == nil { // No rule was ever written for it.
 			delete(f.queued, name)
 		}
 	}
@@ -79,11 +80,11 @@ func (f *Firewall) follow(c *reconciler.Commit) {
 	wakeup.Send(f.changed)
 }
 
-func object(p *plan.Plan, name model.Name) *model.Service {
-	if r := p.Service(name); r != nil {
-		return r.Service
+func frontends(p *plan.Plan, name model.Name) (list []plan.Frontend) {
+	for frontend := range plan.Claims(p.Service(name)) {
+		list = append(list, frontend)
 	}
-	return nil
+	return list
 }
 
 // Changed implements reconciler.Queue, as do the next four.

@@ -19,7 +19,8 @@ type comparisons struct {
 	// The shares of a core for those that nothing prompts, and for the others.
 	routineShare, promptedShare *budget.Budget
 
-	underWay bool
+	// underWay says that one is, and routine that nothing has prompted it.
+	underWay, routine bool
 	// prompted says that a packet got past the rules, or that other drift was found.
 	prompted bool
 	// endedAt is when the last one did, and promptedAt when a prompted one may begin.
@@ -31,7 +32,7 @@ func newComparisons() comparisons {
 	return comparisons{
 		routineShare: &budget.Budget{Share: 0.005},
 		// With the burst, an edit soon after a neighbour's harmless commit does not wait.
-		promptedShare: &budget.Budget{Share: 0.009, Burst: 30 * time.Second},
+		promptedShare: &budget.Budget{Share: 0.009, Burst: 25 * time.Second, MaxRest: 25 * time.Second},
 		endedAt:       time.Now(),
 	}
 }
@@ -42,7 +43,11 @@ func (r *Reconciler) mayCompare(found dataplane.Findings) bool {
 	switch {
 	case r.committed == nil || r.staged.pending: // What is not yet written would count as a difference.
 		return false
-	case c.underWay, (c.prompted || found.Likely) && !time.Now().Before(c.promptedAt):
+	case c.underWay:
+		return true
+	}
+	c.routine = !c.prompted && !found.Likely || time.Now().Before(c.promptedAt)
+	if !c.routine {
 		return true
 	}
 	return found.Possible && time.Since(c.endedAt) >= max(r.SyncPeriod, c.routineShare.Rest(found.Cost))
@@ -71,8 +76,8 @@ func (r *Reconciler) ask(ctx context.Context, compare bool) dataplane.Findings {
 	compared := c.underWay && !found.Comparing
 	if compared {
 		c.underWay, c.endedAt = false, time.Now()
-		c.promptedAt = c.endedAt.Add(checkPeriod)
-		if len(found.Drift) == 0 { // One that was needed earns no rest.
+		c.promptedAt = latest(c.promptedAt, c.endedAt.Add(checkPeriod))
+		if !c.routine && len(found.Drift) == 0 { // One that was needed earns no rest.
 			c.promptedAt = latest(c.promptedAt, c.promptedShare.Spend(found.Cost))
 		}
 	}

@@ -46,6 +46,7 @@ type world struct {
 	// fault fails every write and trial. With commitsAnyway a write still has its effect.
 	fault         error
 	commitsAnyway bool
+	readFault     error
 	collectFault  error
 	// drift is for any Check to find, and edits for a comparison.
 	drift, edits []string
@@ -59,11 +60,12 @@ type world struct {
 	// stopListening is how long Leaving takes.
 	stopListening time.Duration
 
-	calls      []string // of the plane, such as "rewrite", "trial" and "collect"
-	lastChange dataplane.Change
-	results    []Result
-	commit     *Commit
-	lock       *report.Lock
+	calls        []string // of the plane, such as "rewrite", "trial" and "collect"
+	largestTrial int
+	lastChange   dataplane.Change
+	results      []Result
+	commit       *Commit
+	lock         *report.Lock
 }
 
 func newWorld(t *testing.T) *world {
@@ -247,6 +249,9 @@ func (*world) Close()                         {}
 
 func (w *world) Read(context.Context) (dataplane.Adopted, error) {
 	defer w.enter()()
+	if w.readFault != nil {
+		return dataplane.Adopted{}, w.readFault
+	}
 	found := dataplane.Adopted{Endpoints: map[plan.Frontend][]netip.AddrPort{}}
 	for _, service := range w.kernel {
 		for frontend, claim := range plan.Claims(service) {
@@ -326,6 +331,7 @@ func (w *world) Apply(_ context.Context, change dataplane.Change) (dataplane.App
 func (w *world) Try(_ context.Context, _ plan.Node, services []*model.Resolved) error {
 	defer w.enter()()
 	w.work("trial", writeTime, true)
+	w.largestTrial = max(w.largestTrial, len(services))
 	if w.fault == nil && slices.ContainsFunc(services, w.rejects) {
 		return rejection(model.Name{})
 	}

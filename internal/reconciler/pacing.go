@@ -61,6 +61,8 @@ type pacer struct {
 
 	additions bool // the queue has more than spreads to even
 	urgent    bool // an endpoint has left, and only a rewrite can take it out
+	// trialWentLast keeps trials from going ahead of changes twice in a row.
+	trialWentLast bool
 	// resume says that the next write is of what is staged alone, and comes at once.
 	resume bool
 }
@@ -96,6 +98,10 @@ func (p *pacer) next(s situation, now time.Time) (step, time.Time) {
 		return trial, p.retry.Until
 	case s.unfinished && p.resume:
 		return write, time.Time{}
+	case s.unfinished && s.Unseen && notBefore.After(now):
+		return examine, time.Time{}
+	case s.unfinished && p.urgent:
+		return write, latest(p.writeAt(s), p.retry.Until)
 	case s.unfinished || !s.started:
 		return write, notBefore
 	}
@@ -115,7 +121,7 @@ func (p *pacer) next(s situation, now time.Time) (step, time.Time) {
 	overdue := !p.garbageSince.IsZero() && now.Sub(p.garbageSince) > collectDelay
 
 	offer(s.Unseen && p.cheapDeletes, examine, p.withdrawAt)
-	offer(trying, trial, trialAt.Add(trialDelay*p.trialTook), notBefore)
+	offer(trying && !p.trialWentLast, trial, trialAt.Add(trialDelay*p.trialTook), notBefore)
 	offer(collecting && overdue, collect, collectAt)
 	offer(!s.Empty(), write, p.writeAt(s))
 	offer(s.Unseen, examine, p.withdrawAt)
@@ -151,10 +157,11 @@ func (p *pacer) rest(cost dataplane.Cost) {
 	}
 }
 
-// wrote follows a withdrawal or a rewrite. outOfTurn says that it skipped a rest.
-func (p *pacer) wrote(result Result, outOfTurn bool, minSyncPeriod time.Duration) {
+// wrote follows a withdrawal or a rewrite.
+func (p *pacer) wrote(result Result, minSyncPeriod time.Duration) {
 	now := time.Now()
-	if outOfTurn {
+	p.trialWentLast = false
+	if result.Kind == Rewrite && p.cheapDeletes && result.Began.Before(p.restUntil) {
 		p.urgentAt = p.urgentWrites.Spend(result.CPU)
 	} else {
 		p.rest(result.Cost)

@@ -162,5 +162,8 @@ func (r *Reconciler) quarantine(ctx context.Context, g group, wanted *model.Reso
 	}
 	q.step = min(max(2*q.step, firstRetrial), lastRetrial)
 	q.triedAt, q.retrialAt = now, now.Add(wait.Jitter(q.step, 0.25))
-	q.cause, q.fallback, q.edited = g.failure.Error(), g.fallback, false
+	q.cause, q.fallback = g.failure.Error(), g.fallback
+	if q.edited { // While its fallbacks were tried.
+		q.retrySoon()
+	}
 }

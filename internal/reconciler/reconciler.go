@@ -112,6 +112,7 @@ func (r *Reconciler) situation() situation {
 		Backlog: r.Queue.Backlog(), started: r.committed != nil || r.staged.pending, unfinished: r.staged.pending,
 		searching: r.search.underWay(), blocked: r.search.blocksWrites(),
 	}
+	s.Unseen = s.Unseen && r.committed != nil // Until then, every write takes all there is.
 	_, s.retrialAt = r.quarantined.nextDue()
 	s.garbageAt, s.garbage = r.Plane.GarbageAt()
 	return s

@@ -252,6 +252,15 @@ func TestRetries(t *testing.T) {
 				w.Errorf("%d Services and %d frontends are staged", services, frontends)
 			}
 		},
+		"a kernel that cannot be read at first blames nobody": func(w *world) {
+			w.readFault = rejection(model.Name{})
+			w.set("a", 1)
+			w.start()
+			w.readFault = nil
+			w.pass(5 * time.Second)
+			w.expectCalls("rewrite")
+			w.expectKernel("a=1")
+		},
 		"deletions that fail back off, and delay no change": func(w *world) {
 			w.started()
 			w.garbage, w.collectFault = true, errors.New("busy")
@@ -410,6 +419,14 @@ func TestSearchAndQuarantine(t *testing.T) {
 			w.pass(4 * time.Second)
 			w.expectKernel("a=1,2 b=3 bad=")
 			w.expectQuarantined("bad")
+		},
+		"in a repair, changed Services are tried before all": func(w *world) {
+			w.started()
+			w.rejects, w.drift, w.busyUntil = usesPoisoned, []string{"edited"}, time.Now().Add(2*time.Second)
+			w.set("a", 1, 2, poisoned)
+			w.pass(5 * time.Second)
+			w.expectQuarantined("a")
+			w.expect("the largest trial", fmt.Sprint(w.largestTrial), "1")
 		},
 		"nor do rules that fail only in their own chain": func(w *world) {
 			w.started()

@@ -83,9 +83,11 @@ func (s *search) pop() (g group) {
 // getsNewKindsOfRules reports whether a Service has changed itself, or gets its
 // first endpoints. Other changes bring only rules like those that the kernel has taken.
 func getsNewKindsOfRules(old, next *model.Resolved) bool {
-	hasEndpoints := func(p model.Port) bool { return len(p.Cluster) > 0 }
-	return old == nil || old.Service != next.Service ||
-		!slices.ContainsFunc(old.Ports, hasEndpoints) && slices.ContainsFunc(next.Ports, hasEndpoints)
+	return old == nil || old.Service != next.Service || !hasEndpoints(old) && hasEndpoints(next)
+}
+
+func hasEndpoints(r *model.Resolved) bool {
+	return slices.ContainsFunc(r.Ports, func(p model.Port) bool { return len(p.Cluster) > 0 })
 }
 
 // admit returns the form in which a changed Service goes into the plan.
@@ -129,7 +131,7 @@ func (r *Reconciler) tryNext(ctx context.Context) {
 		err = r.tryGroup(ctx, s.pop())
 	}
 	p.rest(r.Plane.Unlock())
-	p.trialTook = time.Since(start)
+	p.trialTook, p.trialWentLast = time.Since(start), true
 	p.trialAt = time.Now().Add(p.trialTook)
 	if err != nil {
 		klog.FromContext(ctx).V(2).Info("Gave up the search for a rejected Service", "err", err)
@@ -160,14 +162,30 @@ func (r *Reconciler) nameSuspects() {
 	case q != nil: // So are those that it has in their place.
 		s.blocking = true
 		s.push(group{names: []model.Name{named}, failure: s.rejection, fallback: min(q.fallback+1, noRules)})
-	default: // The kernel may no longer take rules that it once had.
-		var all []model.Name
-		for name := range r.plan.Services() {
-			all = append(all, name)
-		}
+	default:
 		s.blocking = true
-		s.push(group{names: all})
+		s.push(group{names: r.likeliestSuspects(named)})
 	}
+}
+
+// likeliestSuspects returns the first of these that no trial has cleared yet: the
+// Service that the kernel has named, those that have changed, and all. The kernel
+// may no longer take rules that it once had.
+func (r *Reconciler) likeliestSuspects(named model.Name) []model.Name {
+	if r.plan.Service(named) != nil {
+		return []model.Name{named}
+	}
+	var changed, all []model.Name
+	for name := range r.plan.Services() {
+		all = append(all, name)
+		if r.staged.services[name] && !r.search.passed[name] && r.quarantined[name] == nil {
+			changed = append(changed, name)
+		}
+	}
+	if len(changed) > 0 {
+		return changed
+	}
+	return all
 }
 
 // setAsideChanges takes the Services whose changes may be at fault back to their
@@ -185,6 +203,7 @@ func (r *Reconciler) setAsideChanges() bool {
 		}
 		switch {
 		case reflect.DeepEqual(r.lastGood(staged), staged):
+		case r.committed == nil && !hasEndpoints(staged): // Adoption does not show its rules, which may be there.
 		case getsNewKindsOfRules(r.inKernel(staged), staged):
 			likely = append(likely, name)
 		default:
@@ -224,6 +243,9 @@ func (r *Reconciler) tryGroup(ctx context.Context, g group) error {
 		return r.tryFallback(ctx, g, wanted[0])
 	}
 	err := r.Plane.Try(ctx, r.plan.Node, wanted)
+	if q := r.quarantined[g.names[0]]; q != nil && err != nil && len(g.names) == 1 {
+		q.edited = false
+	}
 	switch half := len(g.names) / 2; {
 	case err == nil:
 		r.pass(wanted)
@@ -245,7 +267,9 @@ func (r *Reconciler) pass(services []*model.Resolved) {
 		delete(s.suspects, name)
 		s.passed[name] = true
 		r.stage(name, service)
-		causeGone = causeGone || r.quarantined[name] != nil && !r.quarantined[name].edited
+		if q := r.quarantined[name]; q != nil {
+			causeGone, q.edited = causeGone || !q.edited, false
+		}
 	}
 	// If a Service passes unedited, the cause may have been the others' too. One
 	// trial of them all then replaces their retries.

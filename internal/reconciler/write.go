@@ -44,21 +44,24 @@ func (r *Reconciler) stage(name model.Name, service *model.Resolved) {
 // Endpoints that no withdrawal can take out make the next write urgent. The
 // Services stay queued for that write, which also evens their spread.
 func (r *Reconciler) examine() bool {
+	alone := !r.staged.pending // A withdrawal can carry nothing else.
 	for _, s := range r.Queue.Peek() {
-		left := r.Plane.Withdrawn(s.Name, s.Resolved)
+		var left *model.Resolved
+		if alone {
+			left = r.Plane.Withdrawn(s.Name, s.Resolved)
+		}
 		if left != nil {
 			r.stage(s.Name, left)
 		}
 		r.pacer.urgent = r.pacer.urgent || plan.LosesEndpoints(r.plan.Service(s.Name), s.Resolved)
 		r.pacer.additions = r.pacer.additions || left == nil || plan.LosesEndpoints(s.Resolved, left)
 	}
-	return r.staged.pending
+	return alone && r.staged.pending
 }
 
 // write applies the plan. It is called with the lock, so that it has the newest
 // state, and gives the lock back.
 func (r *Reconciler) write(ctx context.Context, result Result) {
-	outOfTurn := r.pacer.urgent && r.pacer.cheapDeletes && result.Began.Before(r.pacer.restUntil)
 	var err error
 	if result.Kind == Rewrite {
 		err = r.prepare(ctx)
@@ -81,9 +84,12 @@ func (r *Reconciler) write(ctx context.Context, result Result) {
 			Withdrawal: result.Kind == Withdraw,
 		})
 		r.forgetShortLived()
+		if dataplane.CauseOf(err) == dataplane.Rejected {
+			r.search.rejection = err
+		}
 	}
 	result.Cost = r.Plane.Unlock()
-	r.pacer.wrote(result, outOfTurn && result.Kind == Rewrite, r.MinSyncPeriod)
+	r.pacer.wrote(result, r.MinSyncPeriod)
 	r.finish(ctx, result, applied, err)
 }
 
@@ -176,9 +182,6 @@ func (r *Reconciler) finish(ctx context.Context, result Result, applied dataplan
 		retry.Fail()
 		r.staged.pending, r.staged.failed, r.pacer.resume = true, true, false
 		result.Failure = &Failure{err, retry.Step, latest(retry.Until, r.pacer.restUntil)}
-		if dataplane.CauseOf(err) == dataplane.Rejected {
-			r.search.rejection = err
-		}
 	}
 	r.Observer.Wrote(result)
 }

@@ -29,6 +29,8 @@ type session struct {
 	lock     *os.File
 	acquired time.Time
 	cost     Cost
+	// afterUnlock, if set, reads the kernel, which needs no lock.
+	afterUnlock func()
 }
 
 // Lock reads what is unknown of the kernel and, on legacy, takes the xtables lock.
@@ -52,6 +54,9 @@ func (w *Writer) Unlock() Cost {
 	s := w.session
 	w.session = nil
 	w.driver.end(s)
+	if s.afterUnlock != nil {
+		s.afterUnlock()
+	}
 	return s.cost
 }
 
@@ -77,12 +82,13 @@ func (w *Writer) inSession(ctx context.Context, work func(*session) error) error
 // counts as written only after its commit, so after an error the next Apply has
 // all the work that is left.
 func (w *Writer) Apply(ctx context.Context) error {
-	err := w.inSession(ctx, func(s *session) error { return s.crossCheck(ctx, s.run(ctx, w.plan())) })
-	if err == nil {
-		w.filterLast = false
-		w.learnSpellings(ctx)
-	}
-	return err
+	return w.inSession(ctx, func(s *session) error {
+		if err := s.crossCheck(ctx, s.run(ctx, w.plan())); err != nil {
+			return err
+		}
+		w.filterLast, s.afterUnlock = false, func() { w.learnSpellings(ctx) }
+		return nil
+	})
 }
 
 // FilterLast makes Apply, until it next succeeds, change the filter table only

@@ -47,9 +47,9 @@ func (f *family) startProbes(adopted dataplane.Adopted) {
 	}
 }
 
-// followProbes keeps the probes in line with the objects. It comes before the queue
-// gets those. At the start, an endpoint that the adopted rules left out stays out
-// until it answers: an earlier proxy may have found it dead.
+// followProbes keeps the probes in line with the objects. At the start, an
+// endpoint that the adopted rules left out stays out until it answers: an earlier
+// proxy may have found it dead.
 func (f *family) followProbes(c *cluster, changes []model.Change) {
 	p := f.proxier
 	concerned := func(change model.Change) bool { return p.settings.probed[change.Service] }

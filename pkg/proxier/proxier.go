@@ -163,8 +163,10 @@ func (p *Proxier) Apply(u *Update) {
 	p.metrics.ServiceChanges.WithLabelValues().Add(float64(len(changes) - sliceChanges))
 	if c.Complete() {
 		for _, f := range p.families {
-			f.followProbes(c, changes)
+			// Endpoints are out before the first write, and come back only once they have left the objects.
+			f.followProbes(c, nil)
 			f.queue.add(c, changes, nodeChanged)
+			f.followProbes(c, changes)
 		}
 	}
 }

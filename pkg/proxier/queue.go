@@ -184,7 +184,7 @@ func (q *queue) Backlog() reconciler.Backlog {
 
 func (q *queue) Peek() []reconciler.Service {
 	q.mu.Lock()
-	c, names := q.cluster, make([]model.Name, 0, q.unseen)
+	c, health, names := q.cluster, q.proxier.health.Snapshot(), make([]model.Name, 0, q.unseen)
 	for name, unseen := range q.names {
 		if unseen {
 			names, q.names[name] = append(names, name), false
@@ -192,12 +192,13 @@ func (q *queue) Peek() []reconciler.Service {
 	}
 	q.unseen = 0
 	q.mu.Unlock()
-	return q.resolveAll(c, slices.Values(names))
+	return q.resolveAll(c, health, slices.Values(names))
 }
 
 func (q *queue) Take() reconciler.Batch {
 	q.mu.Lock()
 	c, names, addresses, ipvsLink := q.cluster, q.names, q.addresses, q.ipvsLink
+	health := q.proxier.health.Snapshot()
 	q.taken.merge(q.waiting)
 	q.position.taken = c.Versions()
 	q.names, q.unseen, q.review, q.waiting = map[model.Name]bool{}, 0, false, tally{}
@@ -216,25 +217,22 @@ func (q *queue) Take() reconciler.Batch {
 			names[name] = true
 		}
 	}
-	return reconciler.Batch{Node: node, Services: q.resolveAll(c, maps.Keys(names)), Full: full}
+	return reconciler.Batch{Node: node, Services: q.resolveAll(c, health, maps.Keys(names)), Full: full}
 }
 
 func (q *queue) Current(name model.Name) *model.Resolved {
 	q.mu.Lock()
-	c := q.cluster
+	c, health := q.cluster, q.proxier.health.Snapshot()
 	q.mu.Unlock()
-	return q.resolve(c, name)
+	return q.resolve(c, name, q.node.Viewpoint, health)
 }
 
-func (q *queue) resolveAll(c *cluster, names iter.Seq[model.Name]) (services []reconciler.Service) {
+func (q *queue) resolveAll(c *cluster, health liveness.Snapshot, names iter.Seq[model.Name]) []reconciler.Service {
+	var services []reconciler.Service
 	for name := range names {
-		services = append(services, reconciler.Service{Name: name, Resolved: q.resolve(c, name)})
+		services = append(services, reconciler.Service{Name: name, Resolved: q.resolve(c, name, q.node.Viewpoint, health)})
 	}
 	return services
-}
-
-func (q *queue) resolve(c *cluster, name model.Name) *model.Resolved {
-	return q.family.resolve(c, name, q.node.Viewpoint, q.proxier.health.Snapshot())
 }
 
 // resolve returns a Service as this node serves it, or nil. It is pure.

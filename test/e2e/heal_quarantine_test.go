@@ -140,7 +140,11 @@ func TestRulesThatAreNoLongerAcceptedHoldUpNoRepair(t *testing.T) {
 		w.startWrapped(poison.dir)
 
 		poison.on()
-		w.flushTables("nat")
+		if w.backend == lab.NFTables { // A flush would leave the endpoints, which are data.
+			w.nft("delete table TABLE")
+		} else {
+			w.flushTables("nat")
+		}
 		w.await(w.client, clusterIP(good), servedBy(w.b1))
 		w.await(w.client, clusterIP(bad), refused)
 		w.expectSeries("sluice_quarantined_service service="+w.namespace+"/bad", 2)

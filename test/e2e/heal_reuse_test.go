@@ -16,7 +16,7 @@ import (
 func TestASourcePortThatWasUsedDuringAFlushWorksAfterIt(t *testing.T) {
 	scenario(t, func(w *world) {
 		web := w.exposed(ready(w.b1))
-		w.start("--iptables-sync-period=1s")
+		w.startInOneTable()
 		requests := nodePort(w.a, web).over(lab.TCP).requests()
 		if w.isSluice(w.a) {
 			w.awaitChecks(1) // The passes over conntrack at start would also do it.
@@ -63,7 +63,7 @@ func TestASourcePortWhoseResetWasLostInAFlushWorksAfterIt(t *testing.T) {
 	scenario(t, func(w *world) {
 		web := w.exposed(ready(w.b1))
 		w.servers[w.b1].ProbeIdleClients(20 * time.Millisecond)
-		w.start("--iptables-sync-period=1s")
+		w.startInOneTable()
 		requests := nodePort(w.a, web).over(lab.TCP).requests()
 		var flows []*lab.Flow
 		for i, request := range requests {
@@ -136,5 +136,16 @@ func (w *world) awaitConntrackOff() {
 			}
 			return result.Err
 		})
+	}
+}
+
+// startInOneTable gives the nftables plane its own mode. In another it also has rules
+// in iptables, which would keep conntrack going through a flush of its table.
+func (w *world) startInOneTable() {
+	w.Helper()
+	if w.backend == lab.NFTables {
+		w.start("--proxy-mode=nftables")
+	} else {
+		w.start(oftenCompare)
 	}
 }

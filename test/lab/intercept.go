@@ -90,17 +90,21 @@ func (ns *Namespace) startIntercepted(cmd *exec.Cmd, dir string, intercept func(
 	var process *Process
 	started := make(chan error)
 	go func() {
-		// The filter stays on this thread for good, so the thread ends with the goroutine.
+		// The filter stays on this thread for good, so no other goroutine may have it.
+		// Nor may it end: the children that it started earlier would get their Pdeathsig.
 		runtime.LockOSThread()
 		listener, err := holdSendmsg()
 		if err == nil {
-			defer unix.Close(listener)
 			process, err = ns.Start(cmd, dir)
 		}
 		started <- err
 		for err == nil && !process.Exited() {
 			answerNextCall(listener, intercept)
 		}
+		if listener > 0 {
+			_ = unix.Close(listener) // Nothing is buffered.
+		}
+		select {}
 	}()
 	err := <-started
 	return process, err

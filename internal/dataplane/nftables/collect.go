@@ -74,6 +74,7 @@ func (p *plane) Collect(context.Context) error {
 		}
 	}
 	err := p.commit(batch)
+	g.at = time.Now().Add(time.Since(start)) // Each turn searches the whole plan.
 	if err != nil {
 		m.relist = true
 		for _, name := range chains {
