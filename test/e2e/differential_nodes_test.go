@@ -256,7 +256,8 @@ func (t *twins) addNodeLocalCache(w *world) {
 	for family, ip := range clusterIP(service).ips {
 		for _, rule := range []string{"PREROUTING -d %s -p udp --dport %d", "OUTPUT -d %s -p udp --dport %d",
 			"OUTPUT -s %s -p udp --sport %d"} {
-			_, err := w.a.IPTables(w.backend, family, strings.Fields(fmt.Sprintf("-t raw -A "+rule+" -j NOTRACK", ip, port))...)
+			command := fmt.Sprintf("-t raw -A "+rule+" -j NOTRACK", ip, port)
+			_, err := w.a.IPTables(w.backend, family, strings.Fields(command)...)
 			w.must(err)
 		}
 	}

@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"net/netip"
 	"slices"
 	"strings"
 	"testing"
@@ -176,8 +175,8 @@ func (t *twins) put(i int, d design, recreate bool) {
 func (t *twins) bystanders() (doors []door) {
 	add := func(kind string, ips lab.IPs, protocols ...corev1.Protocol) {
 		for _, protocol := range protocols {
-			for _, ip := range ips {
-				doors = append(doors, door{kind, lab.Request{Protocol: protocol, To: netip.AddrPortFrom(ip, uint16(lab.TargetPort))}})
+			for family := range ips {
+				doors = append(doors, door{kind, lab.Request{Protocol: protocol, To: ips.Port(family, lab.TargetPort)}})
 			}
 		}
 	}
