@@ -20,7 +20,7 @@ pack() {
 		gzip -n >"$out/$2"
 }
 
-# archive PROGRAM SYSTEM ARCH [FOLDER...]
+# archive PROGRAM SYSTEM ARCH [PATH...]
 archive() {
 	local program=$1 system=$2 arch=$3 name=$1-$version-$2-$3
 	local dir=$stage/$name
@@ -43,7 +43,7 @@ cp -R "$stage/cluster/chart" "$stage/sluice"
 pack sluice "sluice-${version#v}.tgz"
 
 for arch in ${ARCHES:-amd64 arm64}; do
-	archive sluice linux "$arch" "$stage/cluster" docs examples
+	archive sluice linux "$arch" "$stage/cluster" docs examples CHANGELOG.md
 	for system in ${PLUGIN_SYSTEMS:-linux darwin}; do
 		archive kubectl-sluice "$system" "$arch"
 	done
