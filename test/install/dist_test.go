@@ -38,20 +38,16 @@ func TestDist(t *testing.T) {
 		t.Run(program, func(t *testing.T) {
 			name, dir := program+"-"+version+"-linux-"+runtime.GOARCH, t.TempDir()
 			run(t, "tar", "-xf", filepath.Join(dist, name+".tar.gz"), "-C", dir)
+			checkLinks(t, filepath.Join(dir, name))
 			checkReadme(t, filepath.Join(dir, name))
 			checkModules(t, filepath.Join(dir, name), program)
 		})
 	}
 }
 
-// checkReadme follows the README's links, and runs the commands that need no cluster.
+// checkReadme runs the README's commands that need no cluster.
 func checkReadme(t *testing.T, dir string) {
 	readme := read(t, dir, "README.md")
-	for _, link := range regexp.MustCompile(`\]\(([^)]+)\)`).FindAllStringSubmatch(readme, -1) {
-		if _, err := os.Stat(filepath.Join(dir, link[1])); err != nil {
-			t.Errorf("the README links to what is not there: %v", err)
-		}
-	}
 	script := exec.Command("sh", "-ec", strings.Join(regexp.MustCompile(`(?m)^\./.*`).FindAllString(readme, -1), "\n"))
 	script.Dir = dir
 	out, err := try(script)
