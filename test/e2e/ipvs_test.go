@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net/netip"
@@ -74,14 +75,23 @@ func (w *ipvsWorld) startUpstream() {
 	options := w.upstreamOptions()
 	options.Flags = append(slices.Clone(w.flags), "--ipvs-min-sync-period=0")
 	w.launch(w.a, options)
-	// Its metrics are costly to ask for in a guest.
+	w.awaitReady()
+}
+
+func (w *ipvsWorld) startSluice(flags ...string) {
+	w.Helper()
+	w.launch(w.a, w.options(slices.Concat(w.flags, flags)...))
+	w.awaitReady()
+}
+
+// awaitReady asks seldom, since that is costly in a guest.
+func (w *ipvsWorld) awaitReady() {
+	w.Helper()
 	w.must(lab.Eventually(w.Context(), guestPatience, func() error {
 		time.Sleep(time.Second)
 		return w.proxies[w.a].WaitReady(w.Context(), guestPause)
 	}))
 }
-
-func (w *ipvsWorld) startSluice(flags ...string) { w.start(slices.Concat(w.flags, flags)...) }
 
 // requests has every frontend of a Service, in both families and protocols.
 func (w *ipvsWorld) requests(service *corev1.Service) (all []lab.Request) {
@@ -185,7 +195,14 @@ func (w *ipvsWorld) expectOnlyForeign(want ...netip.AddrPort) {
 
 func (w *ipvsWorld) awaitDrained() {
 	w.Helper()
-	w.awaitLog("IPVS is drained and removed")
+	w.must(lab.Eventually(w.Context(), guestPatience, func() error {
+		time.Sleep(time.Second)
+		if strings.Contains(w.proxies[w.a].Log(), "IPVS is drained and removed") {
+			return nil
+		}
+		open, err := w.a.ReadProc("thread-self/net/ip_vs_conn")
+		return errors.Join(fmt.Errorf("the drain has not ended, with these connections:\n%s", open), err)
+	}))
 	w.awaitFullReport("no drain", func(s report.Status) bool { return s.Drain == nil && len(s.Leftovers) == 0 })
 }
 

@@ -9,12 +9,14 @@ import (
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
-const loopback = "127.0.0.0/8"
+const (
+	loopback = "127.0.0.0/8"
+	onlyNew  = "-m conntrack --ctstate NEW "
+)
 
 // Jumps returns the rules in the built-in chains. Their text and order are
 // exactly kube-proxy's, which would otherwise add a second set after a rollback.
 func Jumps(o Options) []iptrestore.Jump {
-	const onlyNew = "-m conntrack --ctstate NEW "
 	var jumps []iptrestore.Jump
 	add := func(table, match, target string, from ...string) {
 		for _, chain := range from {
@@ -45,12 +47,20 @@ func Jumps(o Options) []iptrestore.Jump {
 // rollback, kube-proxy's ipvs mode refills that chain, but knows nothing of the
 // two that refuse connections. With jumps of their own, these would go on refusing
 // a Service that has since got endpoints.
+//
+// Some time before it refills the chain, kube-proxy sends all packets there. A
+// guard would then reset the node's own connections, whose replies go to a
+// Service's address if that was their source.
 func refusalDispatch(o Options) []string {
 	if !o.RollsBackToIPVS {
 		return nil
 	}
 	// Health-check ports answer on guarded addresses too, so they come before the guards.
-	return []string{"-j " + externalServices, "-m addrtype --dst-type LOCAL -j " + NodePorts, "-j " + Services}
+	return []string{
+		onlyNew + "-j " + externalServices,
+		onlyNew + "-m addrtype --dst-type LOCAL -j " + NodePorts,
+		onlyNew + "-j " + Services,
+	}
 }
 
 // IsUpstreams reports whether a rule of nat KUBE-SERVICES is one that only
