@@ -49,8 +49,11 @@ func Leftovers(ctx context.Context, inUse InUse) ([]report.Leftover, error) {
 			all = append(all, l.Leftover)
 		}
 	}
-	if !inUse.IPVS && ipvs.Present() {
-		all = append(all, ipvsLeftover)
+	if !inUse.IPVS {
+		found, err := ipvs.Find()
+		if failures = append(failures, err); found {
+			all = append(all, ipvsLeftover)
+		}
 	}
 	return all, errors.Join(failures...)
 }

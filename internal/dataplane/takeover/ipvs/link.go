@@ -25,10 +25,17 @@ const aliasPrefix = "sluice: draining since "
 // link is kube-ipvs0, whose addresses make the kernel hand Service traffic to IPVS.
 type link struct{ netlink.Link }
 
-// Present reports whether the node has kube-ipvs0.
+// Find reports whether the node has kube-ipvs0. It fails if it cannot tell.
+func Find() (bool, error) {
+	link, err := findLink()
+	return link != nil, err
+}
+
+// Present is Find for a caller that only takes precautions, which do no harm
+// without the link. So a failed look counts as a yes.
 func Present() bool {
-	link, _ := findLink() // What cannot be found cannot be drained either.
-	return link != nil
+	found, err := Find()
+	return found || err != nil
 }
 
 // findLink returns nil if there is none.
