@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -27,6 +28,8 @@ type plane struct {
 	writer   *iptrestore.Writer
 	rules    *rules.Ruleset // nil before the first Apply
 	sets     *ipset.Keeper  // nil in a firewall
+
+	outOfSets sync.Once // logs it
 
 	// started says that chains are wanted, and unsure that the kernel may have lost
 	// any of them, by drift or in a failed write.
@@ -132,6 +135,12 @@ func (p *plane) createSets(ctx context.Context) {
 		klog.FromContext(ctx).Error(err, "Cannot create the ipsets for ClientIP affinity")
 	}
 	p.sets.Tend(ctx)
+	if service, refused := p.rules.FirstWithoutSets(); refused {
+		p.outOfSets.Do(func() {
+			klog.FromContext(ctx).Error(nil, "Too many ipsets: ClientIP affinity of further Services holds only "+
+				"about 100 clients of each endpoint", "firstService", service.String())
+		})
+	}
 }
 
 // write gives the writer the chains that have changed, and has it write them.
@@ -160,7 +169,9 @@ func (p *plane) Try(ctx context.Context, node plan.Node, services []*model.Resol
 	p.options.Policy = node.Policy
 	for _, service := range services {
 		for chain, texts := range p.options.Standalone(rules.Even(service)) {
-			chains[chain] = append(chains[chain], texts...)
+			if !slices.Equal(chains[chain], texts) { // Services share the chains of draws.
+				chains[chain] = append(chains[chain], texts...)
+			}
 		}
 	}
 	return p.explain(p.writer.Try(ctx, chains))

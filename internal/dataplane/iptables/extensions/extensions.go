@@ -52,6 +52,11 @@ func features(family ipfamily.Family) []feature {
 			func(l *rules.Lacks) { l.Cluster = true },
 			"source-hash needs the bpf match, takes more memory, and picks other endpoints than on nodes with it",
 		})
+	} else {
+		all = append(all, feature{
+			"connlabel", rules.WonMatch + "--set", func(l *rules.Lacks) { l.Labels = true },
+			"source-hash takes about 6 kB of kernel memory for each rule, and makes writes slower",
+		})
 	}
 	return all
 }

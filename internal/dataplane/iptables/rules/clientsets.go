@@ -1,6 +1,7 @@
 package rules
 
 import (
+	"cmp"
 	"maps"
 	"math/bits"
 	"net/netip"
@@ -92,6 +93,7 @@ type setLedger struct {
 	services map[model.Name]map[string]ipset.Spec
 	count    int
 	changes  map[string]ipset.Spec
+	refused  model.Name // the first Service for which there was no room
 }
 
 // admit records a Service's sets, and returns the options for its rules.
@@ -101,8 +103,8 @@ func (l *setLedger) admit(o Options, name model.Name, v Version) Options {
 	if old != nil { // It does not lose them for one more endpoint.
 		limit += maxClientSets / 2
 	}
-	if l.count-len(old)+len(sets) > limit {
-		o.ClientSets, sets = false, nil
+	if l.count-len(old)+len(sets) > limit && len(sets) > 0 {
+		o.ClientSets, sets, l.refused = false, nil, cmp.Or(l.refused, name)
 	}
 	if len(old)+len(sets) == 0 {
 		return o
@@ -122,6 +124,11 @@ func (l *setLedger) admit(o Options, name model.Name, v Version) Options {
 		delete(l.services, name)
 	}
 	return o
+}
+
+// FirstWithoutSets returns the first Service that had to do without ipsets because of their number.
+func (r *Ruleset) FirstWithoutSets() (service model.Name, found bool) {
+	return r.sets.refused, r.sets.refused != model.Name{}
 }
 
 // ChangedSets returns the ipsets that may have changed since the last call. One

@@ -43,6 +43,7 @@ const (
 
 	TreePrefix    = ClusterPrefix + "0"
 	bucketPrefix  = ClusterPrefix + "8"
+	drawPrefix    = endpointPrefix + "0"
 	hairpinPrefix = endpointPrefix + "9"
 	filterPrefix  = "SLUICE-"
 	// stoppedNodePorts has the root of filterNodePorts, unless that applies on every address.

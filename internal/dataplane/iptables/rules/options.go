@@ -41,7 +41,7 @@ func (o Options) count(counter string) string {
 }
 
 // Lacks names the kernel features that the rules must do without.
-type Lacks struct{ Recent, Statistic, Comment, RandomFully, Mangle, BPF, Multiport, Cluster, IPSet bool }
+type Lacks struct{ Recent, Statistic, Comment, RandomFully, Mangle, BPF, Multiport, Cluster, IPSet, Labels bool }
 
 // podMatch returns the test for "from a pod", which is empty if all traffic is.
 func (o Options) podMatch() (match string, ok bool) {

@@ -56,7 +56,7 @@ func (p picker) render(chain string, head []string, set, current []netip.AddrPor
 	}
 	if hashed { // Without buckets, since most clients would move when their number changes.
 		for _, d := range p.hashDraws(set) {
-			rules = p.add(rules, d.matches, d.endpoint, current)
+			rules = p.addDraw(rules, d, !model.Contains(current, d.endpoint))
 		}
 		p.chains[chain] = rules
 		return
@@ -105,10 +105,15 @@ func (p picker) add(rules []string, matches string, e netip.AddrPort, current []
 	if !model.Contains(current, e) {
 		return rules
 	}
+	return append(rules, p.take(matches, e))
+}
+
+// take returns the rule that gives e a new client who passes matches.
+func (p picker) take(matches string, e netip.AddrPort) string {
 	if p.sticky() && !p.ClientSets {
 		matches += p.recent("--set", e) // After the dice, or it would record every client.
 	}
-	return append(rules, p.choose(matches, e))
+	return p.choose(matches, e)
 }
 
 // spread appends a rule for each endpoint that takes its share of what is left.

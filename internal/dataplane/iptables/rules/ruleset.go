@@ -36,6 +36,7 @@ type Ruleset struct {
 	services  map[model.Name]service
 	trees     [treeCount]tree
 	sets      setLedger
+	shared    sharedChains
 	guards    guards
 	deleted   shrink.Deletions // of Services
 
@@ -60,6 +61,7 @@ func newRuleset() *Ruleset {
 	r := &Ruleset{
 		View: newView(), services: map[model.Name]service{}, changed: map[iptrestore.Chain]bool{},
 		guards: guards{chainOf: map[netip.Addr]string{}, users: map[string]int{}},
+		shared: sharedChains{},
 	}
 	for id := range treeCount {
 		prefix, unused := filterPrefix+"0", 1 // of the hash's characters
@@ -100,13 +102,21 @@ func (r *Ruleset) Set(name model.Name, v Version) {
 		chains, owner := chainSet{}, &Owner{name, v.base.Ports[i].ServicePort}
 		chains.addPort(o, v, i)
 		for chain, rules := range chains {
-			r.put(nat(chain), rules, owner)
+			if !isShared(chain) {
+				r.put(nat(chain), rules, owner)
+			} else if r.shared[chain]++; r.shared[chain] == 1 {
+				r.put(nat(chain), rules, nil)
+			}
 			names = append(names, chain)
 		}
 	}
 	slices.Sort(names)
 	for _, chain := range r.services[name].chains {
-		if _, kept := slices.BinarySearch(names, chain); !kept {
+		_, kept := slices.BinarySearch(names, chain)
+		if isShared(chain) {
+			kept = !r.shared.release(chain)
+		}
+		if !kept {
 			r.remove(nat(chain))
 		}
 	}

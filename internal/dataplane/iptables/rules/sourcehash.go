@@ -6,12 +6,14 @@ import (
 	"encoding/binary"
 	"net/netip"
 	"slices"
+
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
 // Under a source hash a client goes through a list of draws, and takes the first
 // that it wins. A draw hashes the client's address with a seed that follows from
-// the endpoint's address. So every node comes to the same result, and no mark or
-// other state is needed.
+// the endpoint's address. So every node comes to the same result, and remembers
+// nothing about clients.
 //
 // One draw for each endpoint, with the chances 1/n, 1/(n-1) and so on, would be
 // even. But those chances depend on n, and up to 12% of the clients would change
@@ -57,13 +59,18 @@ func (o Options) hashDraws(set []netip.AddrPort) []draw {
 	waiting, left := contenders(set), 1.0
 	for round, chance := range roundChances {
 		var next []contender
+		seeds := seedPool{round, map[uint64]bool{}}
 		for i, c := range waiting {
 			if len(next) == 0 && i == len(waiting)-1 {
 				return o.withSpare(append(draws, draw{c.endpoint, 1, ""}))
 			}
 			part := min(c.owed/left, chance)
 			d := draw{endpoint: c.endpoint}
-			d.matches, d.part = o.hashMatch(c.seed+uint32(round)*seedsPerDraw, part)
+			if o.Family == ipfamily.IPv6 {
+				d.matches, d.part = o.hashMatch(seeds.take(c.seed), commonChance(part))
+			} else {
+				d.matches, d.part = o.hashMatch(c.seed+uint32(round)*seedsPerDraw, part)
+			}
 			draws, c.owed, left = append(draws, d), c.owed-part*left, left-part*left
 			if c.owed > negligible {
 				next = append(next, c)

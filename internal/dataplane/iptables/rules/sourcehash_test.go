@@ -109,7 +109,7 @@ func TestTheNumberOfClientSetsIsBounded(t *testing.T) {
 		}
 		return created
 	}
-	for _, step := range []struct {
+	for i, step := range []struct {
 		name            string
 		endpoints, want int
 	}{
@@ -118,6 +118,9 @@ func TestTheNumberOfClientSetsIsBounded(t *testing.T) {
 	} {
 		if got := put(step.name, step.endpoints); got != step.want {
 			t.Errorf("%+v: got %d sets", step, got)
+		}
+		if first, found := set.FirstWithoutSets(); found != (i > 0) || found && first.Name != "late" {
+			t.Errorf("%+v: the first Service without sets is %q", step, first)
 		}
 	}
 }

@@ -21,15 +21,20 @@ type hashTest struct {
 	passes func(client netip.Addr) bool
 }
 
-// share returns how many of the packets like p get past a rule's dice and hashes.
-func (r *rule) share(p Packet) float64 {
-	share := r.probability
+// share returns how much of the traffic gets past a rule's dice, hashes and test of the label.
+func (w *walker) share(r rule) float64 {
+	p, share := w.packet, r.probability
 	for _, h := range r.hashes {
 		if !p.OneClient {
 			share *= h.part
 		} else if !h.passes(p.Source) {
-			return 0
+			share = 0
 		}
+	}
+	if r.labelled && r.sets {
+		w.won = share
+	} else if r.labelled {
+		share, w.won = share*w.won, 0
 	}
 	return share
 }

@@ -23,6 +23,8 @@ type rule struct {
 	endpoint    netip.AddrPort // of DNAT
 	setsMark    bool           // of MARK
 	needsMark   *bool
+	labelled    bool // It has a connlabel match, which tests the label unless it sets it.
+	sets        bool
 
 	// Of the cluster match being read.
 	nodeMask, nodes uint32
@@ -36,7 +38,7 @@ type rule struct {
 
 // Options that change neither whether a rule matches nor where the packet goes.
 var (
-	inertFlags  = []string{"--set", "--reap", "--rsource", "--random-fully", "--exist"}
+	inertFlags  = []string{"--reap", "--rsource", "--random-fully", "--exist"}
 	inertValues = []string{"-m", "--comment", "--mode", "--packet", "--name", "--mask", "--seconds", "--reject-with", "--nfacct-name"}
 )
 
@@ -54,6 +56,8 @@ func parse(text string) (rule, error) {
 		case (option == "--match-set" || option == "--add-set") && len(words) > 2:
 			words = words[2:] // The set, and the address that is looked up in it.
 			r.test(negate, func(Packet) bool { return option == "--add-set" })
+		case option == "--set":
+			r.sets = true
 		case slices.Contains(inertFlags, option):
 		case len(words) == 1:
 			return r, fmt.Errorf("rule %q: %s has no value", text, option)
@@ -112,6 +116,8 @@ func (r *rule) option(option, value string, negate bool) (err error) {
 		r.probability = 1 / float64(every)
 	case "--cluster-local-nodemask", "--cluster-total-nodes", "--cluster-hash-seed":
 		return r.cluster(option, value, negate)
+	case "--label":
+		r.labelled = true
 	case "--bytecode":
 		return r.bytecode(value)
 	case "--to-destination":

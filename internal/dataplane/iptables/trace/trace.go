@@ -117,6 +117,7 @@ type walker struct {
 	result    Result
 	seen      map[Step]bool
 	endpoints map[Endpoint]int // index in the result, by address and mark
+	won       float64          // the share that the last draw has labelled
 	err       error
 }
 
@@ -141,7 +142,7 @@ func (w *walker) walk(chain iptrestore.Chain, texts []string, t traffic, depth i
 		if r, w.err = parse(text); w.err != nil || !r.matches(w.packet) {
 			continue
 		}
-		hit := t.times(r.share(w.packet))
+		hit := t.times(w.share(r))
 		if r.needsMark != nil && *r.needsMark {
 			hit.unmarked = 0
 		} else if r.needsMark != nil {
