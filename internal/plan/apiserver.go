@@ -6,8 +6,8 @@ import (
 )
 
 // APIServers are the addresses to which the proxy connects to follow the cluster:
-// those of its API server, and of the name servers that it asks for them. The
-// proxy's own connections can get past any rule, but not past a route. So a
+// those of its API server, of the name servers that it asks for them, and of the
+// routers on the way. The proxy's own connections can get past any rule, but not past a route. So a
 // Service must never make one of these addresses local to the node.
 type APIServers []netip.AddrPort
 

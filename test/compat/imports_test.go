@@ -14,7 +14,8 @@ import (
 var layers = [][]string{
 	{"pkg/ipfamily", "pkg/report", "pkg/serving"},
 	{"internal/shrink", "internal/budget", "internal/wakeup", "internal/httpserver"},
-	{"internal/host/nfnetlink", "internal/host/sockets", "internal/host/cputime", "internal/host/direct"},
+	{"internal/host/nfnetlink", "internal/host/sockets", "internal/host/cputime"},
+	{"internal/host/localroute", "internal/host/direct"},
 	{"internal/model"},
 	{"internal/source"},
 	{"internal/plan"},

@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"net/url"
 	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
 
 	"golang.org/x/net/dns/dnsmessage"
@@ -91,6 +93,25 @@ func TestNoServiceKeepsSluiceFromTheAPIServer(t *testing.T) {
 		w.remove(squatter)
 		w.settle()
 		w.must(reaches())
+	})
+}
+
+// In the ipvs mode a Service's address is local by a route, which no connection gets past.
+func TestNoLocalRouteKeepsSluiceFromTheAPIServer(t *testing.T) {
+	modeScenario(t, ipvsMode, func(w modeWorld) {
+		const router = "198.18.0.77"
+		api := lab.APIAddress.String()
+		w.run()
+		neighbour := strings.Fields(w.ip(w.a, "neigh show dev api0"))
+		w.ip(w.a, "neigh add "+router+" dev api0 lladdr "+neighbour[slices.Index(neighbour, "lladdr")+1])
+		w.ip(w.a, "route replace "+api+" via "+router+" dev api0 onlink")
+		w.service("squatter", nil, func(s *corev1.Service) { s.Spec.ExternalIPs = []string{api, router, "203.0.113.9"} })
+
+		// A run that had never dialled the address has left a route to it.
+		w.must(w.proxies[w.a].Stop())
+		w.ip(w.a, "route add local "+api+" dev lo table local proto 83 metric 2")
+		w.run()
+		w.expectLocalRoutes(3) // The ClusterIPs, and the address that is nobody's.
 	})
 }
 

@@ -37,6 +37,9 @@ func Control(ctx context.Context, network, address string, conn syscall.RawConn)
 	if err != nil {
 		return err
 	}
+	if err := clearRoutes(to.Addr()); err != nil {
+		return err
+	}
 	// Connecting a UDP socket sends nothing, and tells the source that the routes choose.
 	routed, err := new(net.Dialer).DialContext(ctx, "udp", address)
 	if err != nil {

@@ -68,7 +68,9 @@ func (f *feed) list(ctx context.Context, options metav1.ListOptions) (version st
 		// A limit could send the request past the cache, to etcd.
 		options.Limit = 0
 	}
-	if options.ResourceVersion == "0" && f.source.Restart {
+	// All Nodes would be a large read from etcd, for addresses that seldom change.
+	allNodes := f.resource == "nodes" && f.optional
+	if options.ResourceVersion == "0" && f.source.Restart && !allNodes {
 		// "0" takes whatever the server's cache has. Later lists and watches name
 		// the version that they must not be older than.
 		options.ResourceVersion = ""

@@ -73,7 +73,7 @@ func resolver(control controlFunc) *net.Resolver {
 	return &net.Resolver{PreferGo: true, Dial: (&net.Dialer{ControlContext: control}).DialContext}
 }
 
-// note sees each address before it is dialled.
+// note sees each address before it is dialled. The router on the way is needed too, on no port.
 func (r *routes) note(_ context.Context, _, address string, _ syscall.RawConn) error {
 	to, err := netip.ParseAddrPort(address)
 	if err != nil {
@@ -81,8 +81,16 @@ func (r *routes) note(_ context.Context, _, address string, _ syscall.RawConn) e
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	known := slices.Contains(r.dialled, to)
-	if r.dialled = toFront(r.dialled, to, keptAddresses); !known {
+	needed := []netip.AddrPort{to}
+	if hop, found := direct.NextHop(to.Addr()); found {
+		needed = append(needed, netip.AddrPortFrom(hop, 0))
+	}
+	known := true
+	for _, address := range needed {
+		known = known && slices.Contains(r.dialled, address)
+		r.dialled = toFront(r.dialled, address, keptAddresses)
+	}
+	if !known {
 		var u model.Update
 		u.SetAPIServers(r.dialled)
 		r.sink(&u)

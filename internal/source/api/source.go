@@ -32,6 +32,9 @@ const backoffReset = 2 * time.Minute
 // optionalRetry is how long to wait before asking again for a kind that the cluster lacks.
 const optionalRetry = 10 * time.Minute
 
+// allNodesPatience is how long the list of all Nodes may hold up the first write.
+const allNodesPatience = 10 * time.Second
+
 // timing holds the waits, so that tests can shorten them.
 type timing struct {
 	// silence is how long a request may go without a byte. Up to a fifth is
@@ -135,8 +138,8 @@ func (s *Source) Run(ctx context.Context) {
 	// The feeds log an outage once. A Reflector would log every attempt, with its URL.
 	ctx = klog.NewContext(ctx, logger.V(2))
 	var wg sync.WaitGroup
-	// Nothing is written before this node's own Node is in, so that waits for the
-	// others. A restart would else take routes away, and put them back.
+	// Nothing is written before this node's own Node is in, so that waits a while for
+	// the others. A restart would else take routes away, and put them back.
 	nodesAnswered := make(chan struct{})
 	answered := sync.OnceFunc(func() { close(nodesAnswered) })
 	if !s.NodeAddresses {
@@ -161,6 +164,7 @@ func (s *Source) Run(ctx context.Context) {
 			if ownNode {
 				select {
 				case <-nodesAnswered:
+				case <-time.After(allNodesPatience):
 				case <-ctx.Done():
 				}
 			}
