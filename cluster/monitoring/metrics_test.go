@@ -27,10 +27,11 @@ func TestAgainstARunningProxy(t *testing.T) {
 	})
 	t.Run("mistakes are found", func(t *testing.T) {
 		for q, want := range map[query]string{
-			{expr: `rate(sluce_writes_total[5m]) > 0`}:              "there is no metric sluce_writes_total",
-			{expr: `sluice_services_bucket`}:                        "there is no metric sluice_services_bucket",
-			{expr: `sluice_writes_total{cause!="lock"}`}:            "sluice_writes_total has no label cause",
-			{expr: `sluice_writes_total{kind="lock"}`}:              `sluice_writes_total has no series with kind="lock"`,
+			{expr: `rate(sluce_writes_total[5m]) > 0`}:   "there is no metric sluce_writes_total",
+			{expr: `sluice_services_bucket`}:             "there is no metric sluice_services_bucket",
+			{expr: `sluice_writes_total{cause!="lock"}`}: "sluice_writes_total has no label cause",
+			{expr: `sluice_writes_total{kind="lock"}`}: `sluice_writes_total has no series ` +
+				`with kind="lock"`,
 			{expr: `sum by (job, table) (sluice_writes_total)`}:     "none of its metrics has the label table",
 			{expr: `sluice_services`, texts: "{{ $labels.node }}"}:  "none of its metrics has the label node",
 			{expr: `sluice_services`, texts: "{{family}} Services"}: "none of its metrics has the label family",
@@ -81,7 +82,8 @@ func fromPrometheus(label string) bool { return label == "job" || label == "inst
 func (c catalogue) mistakes(q query) []string {
 	var mistakes, used []string
 	available := map[string][]string{}
-	for _, m := range selector.FindAllStringSubmatch(syntax.ReplaceAllString(grouping.ReplaceAllString(q.expr, ""), " "), -1) {
+	bare := syntax.ReplaceAllString(grouping.ReplaceAllString(q.expr, ""), " ")
+	for _, m := range selector.FindAllStringSubmatch(bare, -1) {
 		mistakes = append(mistakes, c.selectorMistakes(m[1], m[2])...)
 		maps.Copy(available, c[m[1]])
 	}

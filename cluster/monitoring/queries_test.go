@@ -47,7 +47,8 @@ func alertQueries(t *testing.T) []query {
 	var queries []query
 	for _, group := range file.Groups {
 		for _, rule := range group.Rules {
-			queries = append(queries, query{rule.Alert, rule.Expr, rule.Annotations.Summary + rule.Annotations.Description})
+			queries = append(queries,
+				query{rule.Alert, rule.Expr, rule.Annotations.Summary + rule.Annotations.Description})
 		}
 	}
 	if len(queries) == 0 {
@@ -72,7 +73,8 @@ func dashboardQueries(t *testing.T) []query {
 	var queries []query
 	for _, panel := range dashboard.Panels {
 		for _, target := range panel.Targets {
-			queries = append(queries, query{panel.Title, strings.ReplaceAll(target.Expr, "$__rate_interval", "5m"), target.LegendFormat})
+			queries = append(queries,
+				query{panel.Title, strings.ReplaceAll(target.Expr, "$__rate_interval", "5m"), target.LegendFormat})
 		}
 	}
 	if len(queries) == 0 {

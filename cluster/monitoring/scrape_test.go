@@ -38,7 +38,9 @@ func scrape(t *testing.T) lab.Metrics {
 	_, err = api.Client.CoreV1().Nodes().Create(ctx, node.Object(), metav1.CreateOptions{})
 	must(t, err)
 
-	proxy, err := node.StartProxy(lab.ProxyOptions{Binary: binary, Backend: lab.NFT, Kubeconfig: api.ProxyKubeconfig, PathFirst: rejectTargetPort(t)})
+	proxy, err := node.StartProxy(lab.ProxyOptions{
+		Binary: binary, Backend: lab.NFT, Kubeconfig: api.ProxyKubeconfig, PathFirst: rejectTargetPort(t),
+	})
 	must(t, err)
 	must(t, proxy.WaitReady(ctx, patience))
 	must(t, node.ExpectStatus(lab.HealthURL+"/healthz", http.StatusOK))
@@ -47,7 +49,8 @@ func scrape(t *testing.T) lab.Metrics {
 	var metrics lab.Metrics
 	await := func(name string) {
 		must(t, lab.Eventually(ctx, patience, func() error {
-			if metrics, err = proxy.Metrics(); err == nil && metrics.Sum(name) == 0 {
+			metrics, err = proxy.Metrics()
+			if err == nil && metrics.Sum(name) == 0 {
 				return fmt.Errorf("%s is 0; the log ends:\n%s", name, proxy.LogTail(20))
 			}
 			return err
@@ -67,7 +70,8 @@ func createService(t *testing.T, api *lab.ControlPlane, node *lab.Node) {
 	_, err = api.Client.CoreV1().Services(service.Namespace).Create(t.Context(), service, metav1.CreateOptions{})
 	must(t, err)
 	slice := lab.Slice(service, lab.IPv4, pod.Endpoint(lab.IPv4))
-	_, err = api.Client.DiscoveryV1().EndpointSlices(service.Namespace).Create(t.Context(), slice, metav1.CreateOptions{})
+	_, err = api.Client.DiscoveryV1().EndpointSlices(service.Namespace).
+		Create(t.Context(), slice, metav1.CreateOptions{})
 	must(t, err)
 }
 

@@ -33,14 +33,18 @@ func addClusterFlags(flags *pflag.FlagSet) *cluster {
 	c.connection.StringVar(&rules.ExplicitPath, clientcmd.RecommendedConfigPathFlag, "", "The kubeconfig file to use")
 	clientcmd.BindOverrideFlags(overrides, c.connection, clientcmd.RecommendedConfigOverrideFlags(""))
 	c.connection.VisitAll(func(f *pflag.Flag) {
-		f.Hidden = f.Name != clientcmd.RecommendedConfigPathFlag && f.Name != clientcmd.FlagContext && f.Name != clientcmd.FlagNamespace
+		f.Hidden = f.Name != clientcmd.RecommendedConfigPathFlag && f.Name != clientcmd.FlagContext &&
+			f.Name != clientcmd.FlagNamespace
 	})
 	flags.AddFlagSet(c.connection)
 
 	o := &c.options
-	flags.StringVar(&o.ProxyNamespace, "proxy-namespace", "", "The namespace of the proxies' pods; by default any, or kube-system if you may not list all")
-	flags.StringArrayVar(&o.ProxySelectors, "proxy-selector", o.ProxySelectors, "A label selector for the proxies' pods; can be repeated")
-	flags.IntVar(&o.HealthPort, "health-port", o.HealthPort, "The proxies' health port, where the pod has no probe that names it")
+	flags.StringVar(&o.ProxyNamespace, "proxy-namespace", "",
+		"The namespace of the proxies' pods; by default any, or kube-system if you may not list all")
+	flags.StringArrayVar(&o.ProxySelectors, "proxy-selector", o.ProxySelectors,
+		"A label selector for the proxies' pods; can be repeated")
+	flags.IntVar(&o.HealthPort, "health-port", o.HealthPort,
+		"The proxies' health port, where the pod has no probe that names it")
 	return c
 }
 

@@ -43,7 +43,8 @@ func (c *cluster) exec(cmd *cobra.Command, pod fleet.Pod, args []string) error {
 	ran := false
 	for lines := bufio.NewReader(stderr); err == nil; {
 		var text string
-		if text, err = lines.ReadString('\n'); strings.HasPrefix(text, ranNotice) {
+		text, err = lines.ReadString('\n')
+		if strings.HasPrefix(text, ranNotice) {
 			ran = true
 		} else {
 			fmt.Fprint(cmd.ErrOrStderr(), text)

@@ -20,12 +20,14 @@ func TestNodesThatCannotRunSluiceAreSkipped(t *testing.T) {
 	w.must(w.createPod("windows", "windows", upstream))
 	add("fargate", "eks.amazonaws.com/compute-type", "fargate")
 	add("labelled", "type", "virtual-kubelet")
-	add("tainted", corev1.LabelOSStable, "linux", corev1.Taint{Key: "virtual-kubelet.io/provider", Effect: "NoSchedule"})
+	add("tainted", corev1.LabelOSStable, "linux",
+		corev1.Taint{Key: "virtual-kubelet.io/provider", Effect: "NoSchedule"})
 	w.service(nil, "a")
 	w.must(w.run("nodes -l world=@").is(1, "none can run Sluice"))
 
 	w.addNode("good", newProxy(w.now()))
-	w.must(w.run("nodes -l world=@ --node-timeout=1m").is(0, "skipped - it is a Fargate node", "4 skipped: all healthy"))
+	w.must(w.run("nodes -l world=@ --node-timeout=1m").
+		is(0, "skipped - it is a Fargate node", "4 skipped: all healthy"))
 	w.must(w.run("wait svc/web -l world=@").is(0, "1 of 1 node", "@-windows it does not run Linux"))
 
 	add("bare", corev1.LabelOSStable, "linux")

@@ -31,9 +31,10 @@ Exit status:
 	output := cli.AddOutputFlag(cmd)
 	c.addFleetFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		nodes, err := withProgress(c, cmd.ErrOrStderr(), "been asked", func(client *fleet.Client) (report.Fleet, error) {
-			return client.Nodes(cmd.Context())
-		})
+		nodes, err := withProgress(c, cmd.ErrOrStderr(), "been asked",
+			func(client *fleet.Client) (report.Fleet, error) {
+				return client.Nodes(cmd.Context())
+			})
 		if err != nil {
 			return err
 		}

@@ -21,18 +21,22 @@ func TestNodesPutsTroubleFirst(t *testing.T) {
 	now := w.now()
 	w.addNode("a-good", newProxy(now))
 	w.addNode("b-kube", upstream)
-	w.must(w.run("nodes -l world=@ --node-timeout=1m").is(0, "2 nodes, 1 on kube-proxy v1.34.3, 1 on sluice v1.2.3: all healthy"))
+	w.must(w.run("nodes -l world=@ --node-timeout=1m").
+		is(0, "2 nodes, 1 on kube-proxy v1.34.3, 1 on sluice v1.2.3: all healthy"))
 
 	w.addNode("deaf", newProxy(before))
-	w.addNode("slow", newProxy(report.Versions{Services: now.Services, EndpointSlices: before.EndpointSlices}).with(func(s *report.Status) {
-		s.Time, s.Healthy, s.Version = time.Now(), false, "v1\x1b[2J"
-		s.Families[1].PendingSince, s.Families[1].Backoff = s.Time.Add(-90*time.Second), &report.Backoff{}
-	}))
+	w.addNode("slow", newProxy(report.Versions{Services: now.Services, EndpointSlices: before.EndpointSlices}).
+		with(func(s *report.Status) {
+			s.Time, s.Healthy, s.Version = time.Now(), false, "v1\x1b[2J"
+			s.Families[1].PendingSince, s.Families[1].Backoff = s.Time.Add(-90*time.Second), &report.Backoff{}
+		}))
 	w.addNode("sick", routes(http.StatusServiceUnavailable, "/healthz"))
 	w.addNode("stranger", routes(http.StatusOK, "/"))
 	w.addNode("silent", silent)
 	w.addNode("crashed", silent, func(p *corev1.Pod) {
-		p.Status.ContainerStatuses[0].State = corev1.ContainerState{Waiting: &corev1.ContainerStateWaiting{Reason: "CrashLoopBackOff"}}
+		p.Status.ContainerStatuses[0].State = corev1.ContainerState{
+			Waiting: &corev1.ContainerStateWaiting{Reason: "CrashLoopBackOff"},
+		}
 	})
 	w.addNode("tenant", newProxy(now), func(p *corev1.Pod) { p.Spec.HostNetwork = false })
 	w.addNode("surge", silent, func(p *corev1.Pod) { p.Status.ContainerStatuses[0].Ready = false })

@@ -66,7 +66,9 @@ func (c *cluster) showProgress(w io.Writer, verb string) (stop func()) {
 }
 
 // withProgress connects and runs ask, with progress on a terminal meanwhile.
-func withProgress[Result any](c *cluster, w io.Writer, verb string, ask func(*fleet.Client) (Result, error)) (result Result, err error) {
+func withProgress[Result any](
+	c *cluster, w io.Writer, verb string, ask func(*fleet.Client) (Result, error),
+) (result Result, err error) {
 	defer c.showProgress(w, verb)()
 	client, err := c.connect()
 	if err != nil {

@@ -32,8 +32,10 @@ var remoteCommands = []remote{
 		example: "  kubectl sluice status --node worker-1\n  kubectl sluice status --from pod/client -o json",
 	},
 	{
-		use: "explain TARGET", short: "Tell where a connection goes on one node, and why", targets: true, fromClient: true,
-		example: "  kubectl sluice explain svc/web --from pod/client -n shop\n  kubectl sluice explain 30080 --node worker-1 --from 203.0.113.9 --probe",
+		use: "explain TARGET", short: "Tell where a connection goes on one node, and why", targets: true,
+		fromClient: true,
+		example: "  kubectl sluice explain svc/web --from pod/client -n shop\n" +
+			"  kubectl sluice explain 30080 --node worker-1 --from 203.0.113.9 --probe",
 	},
 	{
 		use: "top [SERVICE]", short: "Rank the Services of one node by their traffic", targets: true, narrows: true,
@@ -41,7 +43,8 @@ var remoteCommands = []remote{
 	},
 	{
 		use: "doctor [CHECK...]", short: "Check one node for faults that break Services", visits: true,
-		example: "  kubectl sluice doctor --node worker-1\n  kubectl sluice doctor --node worker-2 --image registry.example/sluice:v1",
+		example: "  kubectl sluice doctor --node worker-1\n" +
+			"  kubectl sluice doctor --node worker-2 --image registry.example/sluice:v1",
 	},
 	{
 		use: "compare", short: "Compare kube-proxy's rules on one node with Sluice's plan", visits: true,
@@ -80,7 +83,8 @@ func (r remote) command(c *cluster) *cobra.Command {
 	cmd.Flags().StringVar(&run.node, "node", "", "The node to ask")
 	cmd.Flags().StringVar(&run.from, "from", "", from)
 	if r.visits {
-		cmd.Flags().StringVar(&run.image, "image", "", "Sluice's image, to run in a short-lived privileged pod on a node that has kube-proxy")
+		cmd.Flags().StringVar(&run.image, "image", "",
+			"Sluice's image, to run in a short-lived privileged pod on a node that has kube-proxy")
 	}
 	return cmd
 }
@@ -103,7 +107,8 @@ func (r *remoteRun) run(cmd *cobra.Command, given []string) error {
 		return err
 	}
 	ctx := cmd.Context()
-	if theirs, err = r.resolve(ctx, client, theirs); err != nil {
+	theirs, err = r.resolve(ctx, client, theirs)
+	if err != nil {
 		return err
 	}
 	args := append([]string{cmd.Name()}, theirs...)
@@ -114,8 +119,10 @@ func (r *remoteRun) run(cmd *cobra.Command, given []string) error {
 	if err != nil {
 		return err
 	}
-	if err = r.exec(cmd, pod, args); errors.Is(err, fleet.ErrCluster) && client.RunsUpstream(ctx, pod) {
-		return fmt.Errorf("%w: node %s runs kube-proxy; compare and doctor work there, with --image", fleet.ErrCluster, r.node)
+	err = r.exec(cmd, pod, args)
+	if errors.Is(err, fleet.ErrCluster) && client.RunsUpstream(ctx, pod) {
+		return fmt.Errorf("%w: node %s runs kube-proxy; compare and doctor work there, with --image", fleet.ErrCluster,
+			r.node)
 	}
 	return err
 }
@@ -151,10 +158,12 @@ func (r *remoteRun) resolve(ctx context.Context, client *fleet.Client, args []st
 	from := r.from
 	if name, isPod := cutPod(r.from); isPod {
 		var addresses []netip.Addr
-		if r.node, addresses, err = client.Locate(ctx, namespace, name); err != nil {
+		r.node, addresses, err = client.Locate(ctx, namespace, name)
+		if err != nil {
 			return nil, err
 		}
-		if from = clientAddress(addresses, args); from == "" && r.fromClient {
+		from = clientAddress(addresses, args)
+		if from == "" && r.fromClient {
 			return nil, fmt.Errorf("pod %s/%s has no address yet", namespace, name)
 		}
 	}
@@ -173,7 +182,8 @@ func clientAddress(addresses []netip.Addr, args []string) string {
 		if withPort, portErr := netip.ParseAddrPort(text); portErr == nil {
 			target, err = withPort.Addr(), nil
 		}
-		if i := slices.IndexFunc(addresses, func(a netip.Addr) bool { return a.Is6() == target.Is6() }); err == nil && i >= 0 {
+		i := slices.IndexFunc(addresses, func(a netip.Addr) bool { return a.Is6() == target.Is6() })
+		if err == nil && i >= 0 {
 			return addresses[i].String()
 		}
 	}

@@ -42,15 +42,17 @@ func TestCommandsRunInTheRightPod(t *testing.T) {
 		"status --node @-a -o json --all":                    {0, inA + "status -o json --all\n"},
 		"status --from=pod/client":                           {0, inA + "status\n"},
 		"status --node=@-a --as-group=system:masters --as=x": {0, "--as=x --as-group=system:masters --kubeconfig="},
-		"explain svc/web:80 --from pod/client --probe":       {0, inA + "explain svc/web:80 --probe --namespace=@ --from=10.244.0.7\n"},
-		"explain [fd00::a]:53/udp --from pod/client":         {0, "--from=fd00::7\n"},
-		"explain 30080 --node @-a --from 203.0.113.9":        {0, "--from=203.0.113.9\n"},
-		"top --node @-a --once":                              {0, inA + "top --once --namespace=@\n"},
-		"doctor --node @-a -- --kubeconfig=/in/the/pod":      {0, inA + "doctor --kubeconfig=/in/the/pod\n"},
+		"explain svc/web:80 --from pod/client --probe": {0,
+			inA + "explain svc/web:80 --probe --namespace=@ --from=10.244.0.7\n"},
+		"explain [fd00::a]:53/udp --from pod/client":    {0, "--from=fd00::7\n"},
+		"explain 30080 --node @-a --from 203.0.113.9":   {0, "--from=203.0.113.9\n"},
+		"top --node @-a --once":                         {0, inA + "top --once --namespace=@\n"},
+		"doctor --node @-a -- --kubeconfig=/in/the/pod": {0, inA + "doctor --kubeconfig=/in/the/pod\n"},
 		"doctor --help":               {0, `This runs "sluice doctor"`},
 		"status --node @-a unhealthy": {1, "status unhealthy\n"},
-		"status --node @-a broken":    {3, "error: no connection\nError: cannot ask the cluster to run sluice in pod @/a"},
-		"status --node @-b broken":    {3, "node @-b runs kube-proxy"},
+		"status --node @-a broken": {3,
+			"error: no connection\nError: cannot ask the cluster to run sluice in pod @/a"},
+		"status --node @-b broken": {3, "node @-b runs kube-proxy"},
 	} {
 		if err := w.run(line).is(want.code, want.text); err != nil {
 			t.Errorf("%s: %v", line, err)
@@ -80,16 +82,19 @@ func TestAVisitingPodIsDeletedWhenItCannotStart(t *testing.T) {
 	done := make(chan result, 1)
 	go func() { done <- w.run("compare --node @-a --image none") }()
 
-	pods, visitors := api.Client.CoreV1().Pods(w.name), metav1.ListOptions{LabelSelector: "app.kubernetes.io/name=sluice-visit"}
+	pods, visitors := api.Client.CoreV1().
+		Pods(w.name), metav1.ListOptions{LabelSelector: "app.kubernetes.io/name=sluice-visit"}
 	w.must(lab.Eventually(t.Context(), patience, func() error {
 		list, err := pods.List(t.Context(), visitors)
-		if w.must(err); len(done) > 0 {
+		w.must(err)
+		if len(done) > 0 {
 			return nil
 		} else if len(list.Items) == 0 {
 			return errors.New("there is no pod")
 		}
 		pod := &list.Items[0]
-		pod.Status.ContainerStatuses = []corev1.ContainerStatus{{Name: "sluice", State: corev1.ContainerState{Waiting: &corev1.ContainerStateWaiting{Reason: "ErrImagePull"}}}}
+		pod.Status.ContainerStatuses = []corev1.ContainerStatus{{Name: "sluice",
+			State: corev1.ContainerState{Waiting: &corev1.ContainerStateWaiting{Reason: "ErrImagePull"}}}}
 		_, err = pods.UpdateStatus(t.Context(), pod, metav1.UpdateOptions{})
 		return err
 	}))

@@ -59,8 +59,10 @@ func newWaitCommand(c *cluster) *cobra.Command {
 	c.addFleetFlags(cmd)
 	flags := cmd.Flags()
 	flags.DurationVar(&w.wait.Timeout, "timeout", time.Minute, "How long to wait in all")
-	flags.StringVar(&w.condition, "for", "present", "What to wait for: present, or delete for the Service's rules to be gone")
-	flags.BoolVar(&w.wait.SkipUnknown, "sluice-only", false, "Leave out the nodes whose proxy cannot tell, such as kube-proxy")
+	flags.StringVar(&w.condition, "for", "present",
+		"What to wait for: present, or delete for the Service's rules to be gone")
+	flags.BoolVar(&w.wait.SkipUnknown, "sluice-only", false,
+		"Leave out the nodes whose proxy cannot tell, such as kube-proxy")
 	flags.BoolVar(&w.wait.SkipNotReady, "ready-only", false, "Leave out the nodes that are not Ready")
 	flags.BoolVarP(&w.all, "all", "a", false, "Name every node that did not confirm")
 	return cmd
@@ -77,12 +79,14 @@ func (w *waitCommand) run(cmd *cobra.Command, args []string) error {
 		return fmt.Errorf("--timeout is %v: it must be positive", w.wait.Timeout)
 	}
 	w.wait.Service.Name, w.wait.Deleted = name, w.condition == "delete"
-	rollout, err := withProgress(w.cluster, cmd.ErrOrStderr(), "it", func(client *fleet.Client) (r report.Rollout, err error) {
-		if w.wait.Service.Namespace, err = w.namespace(); err != nil {
-			return r, err
-		}
-		return client.Wait(cmd.Context(), w.wait)
-	})
+	rollout, err := withProgress(w.cluster, cmd.ErrOrStderr(), "it",
+		func(client *fleet.Client) (r report.Rollout, err error) {
+			w.wait.Service.Namespace, err = w.namespace()
+			if err != nil {
+				return r, err
+			}
+			return client.Wait(cmd.Context(), w.wait)
+		})
 	if err != nil {
 		return err
 	}
@@ -101,7 +105,8 @@ func (w *waitCommand) run(cmd *cobra.Command, args []string) error {
 // cutKind returns NAME for kubectl's KIND/NAME, and any other text as it is.
 func cutKind(text string, kinds ...string) (name string, found bool) {
 	for _, kind := range kinds {
-		if name, found = strings.CutPrefix(text, kind+"/"); found {
+		name, found = strings.CutPrefix(text, kind+"/")
+		if found {
 			break
 		}
 	}

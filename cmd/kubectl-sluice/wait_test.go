@@ -18,7 +18,9 @@ const waitForWeb = "wait svc/web -l world=@ "
 func TestWaitNamesEachNodeThatLags(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	web, heard := w.service(func(s *corev1.Service) { s.Spec.IPFamilyPolicy = new(corev1.IPFamilyPolicyRequireDualStack) }, "a", "b")
+	web, heard := w.service(func(s *corev1.Service) {
+		s.Spec.IPFamilyPolicy = new(corev1.IPFamilyPolicyRequireDualStack)
+	}, "a", "b")
 	w.slice("unrelated", "other")
 	for name, change := range map[string]func(*report.Status){
 		"good":     func(*report.Status) {},
@@ -58,7 +60,8 @@ func TestWaitSeesADeletedSlice(t *testing.T) {
 	after := w.now()
 	w.addNode("before", newProxy(before))
 	w.addNode("after", newProxy(after))
-	w.untilTimeUp(waitForWeb+"--timeout=%s", "1 of 2 nodes", "Lagging @-before it lacks the last change to the endpoints\n")
+	w.untilTimeUp(waitForWeb+"--timeout=%s", "1 of 2 nodes",
+		"Lagging @-before it lacks the last change to the endpoints\n")
 }
 
 // The nodes use such a slice, whose label has outlasted its Service's.
@@ -67,7 +70,8 @@ func TestWaitSeesASliceLabelledForAnotherProxy(t *testing.T) {
 	w := newWorld(t)
 	_, before := w.service(nil, "a")
 	_, err := api.Client.DiscoveryV1().EndpointSlices(w.name).Patch(t.Context(), "a", types.MergePatchType,
-		[]byte(`{"metadata": {"labels": {"service.kubernetes.io/service-proxy-name": "other"}}}`), metav1.PatchOptions{})
+		[]byte(`{"metadata": {"labels": {"service.kubernetes.io/service-proxy-name": "other"}}}`),
+		metav1.PatchOptions{})
 	w.must(err)
 	w.addNode("before", newProxy(before))
 	w.untilTimeUp(waitForWeb+"--timeout=%s", "with 1 ready endpoint", "it lacks the last change to the endpoints")
@@ -121,22 +125,29 @@ func TestWaitClaimsNothingOfProxiesThatCannotTell(t *testing.T) {
 	_, heard := w.service(nil, "a")
 	w.addNode("kube", upstream)
 	w.addNode("old", routes(http.StatusOK, "/healthz", "/livez", "/readyz"))
-	w.addNode("files", newProxy(report.Versions{}).with(func(s *report.Status) { s.Source.Kind = report.SourceManifests }))
+	w.addNode("files", newProxy(report.Versions{}).with(func(s *report.Status) {
+		s.Source.Kind = report.SourceManifests
+	}))
 	w.must(w.createNode("dead", corev1.ConditionUnknown))
 	line := waitForWeb + "--ready-only --node-timeout=1m --timeout=2m"
 	w.must(w.run(line+" --sluice-only").is(3, "0 of 0 nodes"))
 
 	w.addNode("new", newProxy(heard))
-	w.must(w.run(line).is(3, "1 of 4 nodes", "Unknown @-files its Sluice follows manifests", "@-kube it runs kube-proxy", "@-old its Sluice is too old"))
+	w.must(w.run(line).is(3, "1 of 4 nodes", "Unknown @-files its Sluice follows manifests",
+		"@-kube it runs kube-proxy", "@-old its Sluice is too old"))
 	w.must(w.run(line+" --sluice-only -o json").is(0, `"confirmed": 1`, `"node": "@-dead"`, `"node": "@-kube"`))
 }
 
 func TestWaitRefusesAServiceWithoutRules(t *testing.T) {
 	t.Parallel()
 	for want, edit := range map[string]func(*corev1.Service){
-		"is headless":                   func(s *corev1.Service) { s.Spec.ClusterIP = corev1.ClusterIPNone },
-		"is of type ExternalName":       func(s *corev1.Service) { s.Spec.Type, s.Spec.ExternalName = "ExternalName", "example.com" },
-		"is labelled for another proxy": func(s *corev1.Service) { s.Labels["service.kubernetes.io/service-proxy-name"] = "x" },
+		"is headless": func(s *corev1.Service) { s.Spec.ClusterIP = corev1.ClusterIPNone },
+		"is of type ExternalName": func(s *corev1.Service) {
+			s.Spec.Type, s.Spec.ExternalName = "ExternalName", "example.com"
+		},
+		"is labelled for another proxy": func(s *corev1.Service) {
+			s.Labels["service.kubernetes.io/service-proxy-name"] = "x"
+		},
 	} {
 		w := newWorld(t)
 		w.service(edit)

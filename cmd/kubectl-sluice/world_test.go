@@ -35,7 +35,8 @@ func TestMain(m *testing.M) {
 	options := lab.Thrifty
 	options.APIServerFlags = append([]string{"--allow-privileged"}, options.APIServerFlags...)
 	var err error
-	if api, err = lab.StartControlPlane(context.Background(), options); err != nil {
+	api, err = lab.StartControlPlane(context.Background(), options)
+	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}
@@ -53,7 +54,8 @@ var worlds atomic.Int32
 
 func newWorld(t testing.TB) *world {
 	w := &world{t, fmt.Sprint("w", worlds.Add(1))}
-	_, err := api.Client.CoreV1().Namespaces().Create(t.Context(), &corev1.Namespace{ObjectMeta: w.meta(w.name)}, metav1.CreateOptions{})
+	_, err := api.Client.CoreV1().Namespaces().
+		Create(t.Context(), &corev1.Namespace{ObjectMeta: w.meta(w.name)}, metav1.CreateOptions{})
 	w.must(err)
 	return w
 }
@@ -142,11 +144,16 @@ func (w *world) createPod(name, node string, proxy http.Handler, edits ...func(*
 		ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{"k8s-app": "kube-proxy"}},
 		Spec: corev1.PodSpec{NodeName: w.name + "-" + node, HostNetwork: true, Containers: []corev1.Container{
 			{Name: "sidecar", Image: "sidecar:v0"},
-			{Name: "kube-proxy", Image: "registry.example:5000/proxy:v1.34.3", ReadinessProbe: &corev1.Probe{ProbeHandler: corev1.ProbeHandler{HTTPGet: probe}}},
+			{Name: "kube-proxy", Image: "registry.example:5000/proxy:v1.34.3",
+				ReadinessProbe: &corev1.Probe{ProbeHandler: corev1.ProbeHandler{HTTPGet: probe}}},
 		}},
-		Status: corev1.PodStatus{Phase: corev1.PodRunning, PodIPs: []corev1.PodIP{{IP: ip}}, ContainerStatuses: []corev1.ContainerStatus{
-			{Name: "kube-proxy", Ready: true, State: corev1.ContainerState{Running: &corev1.ContainerStateRunning{}}},
-		}},
+		Status: corev1.PodStatus{Phase: corev1.PodRunning, PodIPs: []corev1.PodIP{{IP: ip}},
+			ContainerStatuses: []corev1.ContainerStatus{
+				{
+					Name: "kube-proxy", Ready: true,
+					State: corev1.ContainerState{Running: &corev1.ContainerStateRunning{}},
+				},
+			}},
 	}
 	for _, edit := range edits {
 		edit(pod)
@@ -165,7 +172,9 @@ func (w *world) createPod(name, node string, proxy http.Handler, edits ...func(*
 // It returns it with the versions of a node that has just heard of all that.
 func (w *world) service(edit func(*corev1.Service), slices ...string) (*corev1.Service, report.Versions) {
 	w.Helper()
-	service := &corev1.Service{ObjectMeta: w.meta("web"), Spec: corev1.ServiceSpec{Ports: []corev1.ServicePort{{Port: 80}}}}
+	service := &corev1.Service{
+		ObjectMeta: w.meta("web"), Spec: corev1.ServiceSpec{Ports: []corev1.ServicePort{{Port: 80}}},
+	}
 	if edit != nil {
 		edit(service)
 	}
@@ -183,7 +192,8 @@ func (w *world) slice(name, service string) (version uint64) {
 	w.Helper()
 	slice, err := api.Client.DiscoveryV1().EndpointSlices(w.name).Create(w.Context(), &discoveryv1.EndpointSlice{
 		ObjectMeta:  metav1.ObjectMeta{Name: name, Labels: map[string]string{discoveryv1.LabelServiceName: service}},
-		AddressType: discoveryv1.AddressTypeIPv4, Endpoints: []discoveryv1.Endpoint{{Addresses: []string{"10.244.0.2"}}},
+		AddressType: discoveryv1.AddressTypeIPv4,
+		Endpoints:   []discoveryv1.Endpoint{{Addresses: []string{"10.244.0.2"}}},
 	}, metav1.CreateOptions{})
 	w.must(err)
 	return report.ParseVersion(slice.ResourceVersion)

@@ -53,7 +53,9 @@ func TestDoctorExitStatus(t *testing.T) {
 func TestDoctorChangesNothing(t *testing.T) {
 	t.Setenv("XTABLES_LOCKFILE", filepath.Join(t.TempDir(), "lock"))
 	output, _ := onFreshNode(t, `
-		for backend in auto nft legacy; do $0 doctor --iptables-backend=$backend | grep -c '^pass  *leftover-rules'; done
+		for backend in auto nft legacy; do
+			$0 doctor --iptables-backend=$backend | grep -c '^pass  *leftover-rules'
+		done
 		cat /proc/net/ip*_tables_names 2>/dev/null; nft list ruleset; ls "${XTABLES_LOCKFILE%/*}"`)
 	if output != "1\n1\n1\n" {
 		t.Errorf("want three runs, and then no table and no lock file, but got:\n%s", output)
@@ -61,7 +63,9 @@ func TestDoctorChangesNothing(t *testing.T) {
 }
 
 func TestDoctorWithoutCapabilitiesPassesNoKernelCheck(t *testing.T) {
-	output, code := onFreshNode(t, "setpriv --bounding-set=-all --inh-caps=-all $0 doctor -o json --iptables-backend=nft kernel-matches backend leftover-rules")
+	output, code := onFreshNode(t,
+		"setpriv --bounding-set=-all --inh-caps=-all $0 doctor -o json --iptables-backend=nft "+
+			"kernel-matches backend leftover-rules")
 	var report doctor.Report
 	if err := json.Unmarshal([]byte(output), &report); err != nil || code != 3 || len(report.Checks) != 3 {
 		t.Fatalf("status %d, %v:\n%s", code, err, output)

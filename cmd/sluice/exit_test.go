@@ -54,7 +54,8 @@ func (c commandCase) check(t *testing.T, cmd *cobra.Command, stdin string) {
 	stdout, stderr, err := execute(cmd, c.args, stdin)
 	exit, classified := errors.AsType[cli.ExitError](err)
 	if exit.Code != c.code || classified != (err != nil) || !strings.Contains(stdout+stderr, c.want) {
-		t.Errorf("%s %s: exit status %d, want %d and %q in:\n%s%s", cmd.Name(), c.args, exit.Code, c.code, c.want, stdout, stderr)
+		t.Errorf("%s %s: exit status %d, want %d and %q in:\n%s%s", cmd.Name(), c.args, exit.Code, c.code, c.want,
+			stdout, stderr)
 	}
 }
 

@@ -66,7 +66,8 @@ func TestAnAssumedNodeIsNamedWhereItMatters(t *testing.T) {
 	} {
 		_, stderr, _ := execute(c.command(), c.args+" -f -", c.stdin)
 		want := `assuming the node "` + strings.ToLower(c.assumed) + `" (see --hostname-override)`
-		if c.assumed == "" && strings.Contains(stderr, "Warning") || c.assumed != "" && !strings.Contains(stderr, want) {
+		if c.assumed == "" && strings.Contains(stderr, "Warning") ||
+			c.assumed != "" && !strings.Contains(stderr, want) {
 			t.Errorf("%s %s: want the assumed node %q, got %q", c.command().Name(), c.args, c.assumed, stderr)
 		}
 	}
@@ -75,7 +76,8 @@ func TestAnAssumedNodeIsNamedWhereItMatters(t *testing.T) {
 func TestExplainNeedsADaemonOrAFile(t *testing.T) {
 	t.Setenv("SLUICE_ADMIN_SOCKET", filepath.Join(t.TempDir(), "none"))
 	commandCase{"default/web", cli.ExitUnreachable, "no such socket"}.check(t, newExplainCommand(), "")
-	commandCase{"default/web --masquerade-all", cli.ExitBadInput, "--masquerade-all needs -f"}.check(t, newExplainCommand(), "")
+	commandCase{"default/web --masquerade-all", cli.ExitBadInput, "--masquerade-all needs -f"}.check(t,
+		newExplainCommand(), "")
 }
 
 // serveNode answers for node on the socket that the commands will use.
@@ -139,7 +141,8 @@ func TestExplainCountsRealConnections(t *testing.T) {
 			}
 			rule, notes := explainDNAT(t, "")
 			if rule.Counters == nil || rule.Counters.Packets != connections || len(notes) > 0 {
-				t.Errorf("%s: counters %+v after %d connections; notes %q", rule.Text, rule.Counters, connections, notes)
+				t.Errorf("%s: counters %+v after %d connections; notes %q", rule.Text, rule.Counters, connections,
+					notes)
 			}
 			if rule, _ := explainDNAT(t, "--counters=false"); rule.Counters != nil {
 				t.Error("--counters=false has read them")
@@ -147,16 +150,20 @@ func TestExplainCountsRealConnections(t *testing.T) {
 
 			broken := t.TempDir()
 			for _, suffix := range []string{"", "-save", "-restore"} {
-				failOn(t, os.WriteFile(filepath.Join(broken, "iptables-"+string(backend)+suffix), []byte("#!/bin/sh\nexit 1\n"), 0o755))
+				failOn(t, os.WriteFile(filepath.Join(broken, "iptables-"+string(backend)+suffix),
+					[]byte("#!/bin/sh\nexit 1\n"), 0o755))
 			}
 			t.Setenv("PATH", broken)
-			if rule, notes := explainDNAT(t, ""); rule.Counters != nil || len(notes) != 1 || !strings.Contains(notes[0], "cannot read the packet counters") {
+			rule, notes = explainDNAT(t, "")
+			if rule.Counters != nil || len(notes) != 1 ||
+				!strings.Contains(notes[0], "cannot read the packet counters") {
 				t.Errorf("without iptables: counters %+v, notes %q", rule.Counters, notes)
 			}
 
 			explain := newExplainCommand()
 			explain.SetContext(t.Context())
-			if names, _ := explain.ValidArgsFunction(explain, nil, "default/w"); !slices.Equal(names, []string{"default/web"}) {
+			names, _ := explain.ValidArgsFunction(explain, nil, "default/w")
+			if !slices.Equal(names, []string{"default/web"}) {
 				t.Errorf("completion offers %q", names)
 			}
 		})
@@ -170,7 +177,9 @@ func explainDNAT(t *testing.T, flags string) (report.Rule, []string) {
 	failOn(t, err)
 	var e report.Explanation
 	failOn(t, json.Unmarshal([]byte(stdout), &e))
-	i := slices.IndexFunc(e.Frontends[0].Rules, func(r report.Rule) bool { return strings.Contains(r.Text, "10.244.0.5:8080") })
+	i := slices.IndexFunc(e.Frontends[0].Rules, func(r report.Rule) bool {
+		return strings.Contains(r.Text, "10.244.0.5:8080")
+	})
 	if i < 0 {
 		t.Fatalf("no rule leads to the endpoint: %s", stdout)
 	}
@@ -178,8 +187,12 @@ func explainDNAT(t *testing.T, flags string) (report.Rule, []string) {
 }
 
 func TestCountersFollowAShiftedRule(t *testing.T) {
-	chain := []iptrestore.CountedRule{{Rule: "-j A", Packets: 1}, {Rule: "-j B", Packets: 2}, {Rule: "-j A", Packets: 3}}
-	for rule, want := range map[report.Rule]uint64{{Index: 3, Text: "-j A"}: 3, {Index: 1, Text: "-j B"}: 2, {Index: 9, Text: "-j B"}: 2} {
+	chain := []iptrestore.CountedRule{
+		{Rule: "-j A", Packets: 1}, {Rule: "-j B", Packets: 2}, {Rule: "-j A", Packets: 3},
+	}
+	for rule, want := range map[report.Rule]uint64{
+		{Index: 3, Text: "-j A"}: 3, {Index: 1, Text: "-j B"}: 2, {Index: 9, Text: "-j B"}: 2,
+	} {
 		if got := countersOf(&rule, chain); got == nil || got.Packets != want {
 			t.Errorf("%+v: got %+v, want %d packets", rule, got, want)
 		}

@@ -30,7 +30,8 @@ func TestPlainIPTablesNamesMeanTheNodesBackend(t *testing.T) {
 	}
 
 	expect("iptables", "--version", "(nf_tables)")
-	if _, err := node.Output(exec.Command("ip6tables-legacy", "-w", "-t", "mangle", "-N", "KUBE-IPTABLES-HINT")); err != nil {
+	_, err = node.Output(exec.Command("ip6tables-legacy", "-w", "-t", "mangle", "-N", "KUBE-IPTABLES-HINT"))
+	if err != nil {
 		t.Fatal(err)
 	}
 	expect("iptables-restore", "--version", "(legacy)")

@@ -20,7 +20,8 @@ import (
 
 // Under one of the product's names, the test binary is the product.
 func TestMain(m *testing.M) {
-	if name := filepath.Base(os.Args[0]); name == "kube-proxy" || name == logrunner.Name || plainIPTables.MatchString(name) {
+	name := filepath.Base(os.Args[0])
+	if name == "kube-proxy" || name == logrunner.Name || plainIPTables.MatchString(name) {
 		main()
 	}
 	nstest.Main(m)
@@ -85,8 +86,10 @@ func TestRootCommandLine(t *testing.T) {
 
 func TestDaemonUnderGoRunnerLogsJSONAndLeavesItsRules(t *testing.T) {
 	logFile := filepath.Join(t.TempDir(), "log")
-	cmd := installed(t, logrunner.Name, "--log-file="+logFile, installed(t, "kube-proxy").Path, "--manifests="+t.TempDir(),
-		"--conntrack-max-per-core=0", "--iptables-backend=nft", "--logging-format=json", "--feature-gates=Novel=true", "")
+	cmd := installed(t, logrunner.Name, "--log-file="+logFile, installed(t, "kube-proxy").Path,
+		"--manifests="+t.TempDir(),
+		"--conntrack-max-per-core=0", "--iptables-backend=nft", "--logging-format=json", "--feature-gates=Novel=true",
+		"")
 	if err := cmd.Start(); err != nil {
 		t.Fatal(err)
 	}

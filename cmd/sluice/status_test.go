@@ -27,7 +27,8 @@ func TestStatusExitCodes(t *testing.T) {
 		{false, true, commandCase{"-o json", cli.ExitBadAnswer, `"healthy": false`}},
 		{true, true, commandCase{"-o yaml", cli.ExitBadInput, "must be text or json"}},
 		{true, true, commandCase{"now", cli.ExitBadInput, `"now"`}},
-		{true, true, commandCase{"--admin-socket=/nowhere/s", cli.ExitUnreachable, "cannot reach the daemon at /nowhere/s"}},
+		{true, true,
+			commandCase{"--admin-socket=/nowhere/s", cli.ExitUnreachable, "cannot reach the daemon at /nowhere/s"}},
 	} {
 		serveNode(t, fixedNode{status: report.Status{Node: "n1", Healthy: c.healthy, Synced: c.synced}})
 		c.check(t, newStatusCommand(), "")

@@ -92,7 +92,8 @@ func notices(program string, modules []module) ([]byte, error) {
 			if err != nil {
 				return nil, err
 			}
-			fmt.Fprintf(&text, "\n%s\n%s %s: %s\n%[1]s\n\n%[5]s\n", rule, m.path, m.version, name, bytes.TrimRight(terms, "\n"))
+			fmt.Fprintf(&text, "\n%s\n%s %s: %s\n%[1]s\n\n%[5]s\n", rule, m.path, m.version, name,
+				bytes.TrimRight(terms, "\n"))
 		}
 	}
 	return text.Bytes(), nil

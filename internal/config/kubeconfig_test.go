@@ -15,12 +15,15 @@ current-context: x
 
 func TestRESTConfig(t *testing.T) {
 	kubeconfig := "--kubeconfig=" + writeFile(t, sampleKubeconfig)
-	for master, want := range map[string]string{"": "https://192.0.2.1:6443", "https://192.0.2.2": "https://192.0.2.2"} {
+	for master, want := range map[string]string{
+		"": "https://192.0.2.1:6443", "https://192.0.2.2": "https://192.0.2.2",
+	} {
 		got, err := mustLoad(t, kubeconfig, "--master="+master, "--kube-api-burst=3").RESTConfig()
 		if err != nil {
 			t.Fatal(err)
 		}
-		equal(t, "client", []string{got.Host, got.BearerToken, got.ContentType}, []string{want, "sample", "application/vnd.kubernetes.protobuf"})
+		equal(t, "client", []string{got.Host, got.BearerToken, got.ContentType},
+			[]string{want, "sample", "application/vnd.kubernetes.protobuf"})
 		equal(t, "burst", got.Burst, 3)
 	}
 }

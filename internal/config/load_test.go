@@ -76,7 +76,8 @@ func expectWarnings(t *testing.T, s *Settings, want ...string) {
 
 func TestFormsOfOneFile(t *testing.T) {
 	const plain = header + "clusterCIDR: 10.244.0.0/16\niptables:\n  masqueradeAll: true\n"
-	const asJSON = "{\n\t\"apiVersion\": \"kubeproxy.config.k8s.io\\/v1alpha1\", \"kind\": \"KubeProxyConfiguration\",\n" +
+	const asJSON = "{\n\t\"apiVersion\": \"kubeproxy.config.k8s.io\\/v1alpha1\", \"kind\": " +
+		"\"KubeProxyConfiguration\",\n" +
 		"\t\"clusterCIDR\": \"10.244.0.0/16\", \"iptables\": {\"masqueradeAll\": true}\n}"
 	utf16 := func(order unicode.Endianness, text string) string {
 		encoded, err := unicode.UTF16(order, unicode.UseBOM).NewEncoder().String(text)
@@ -129,7 +130,8 @@ clusterCidr: 10.0.0.0/8
 oomScoreAdj: 1
 oomScoreAdj: 2
 `))
-	expectWarnings(t, s, "udpIdleTimeout", "resourceContainer", "conntrack.max", "clusterCidr", `line 8: key "oomScoreAdj"`)
+	expectWarnings(t, s, "udpIdleTimeout", "resourceContainer", "conntrack.max", "clusterCidr",
+		`line 8: key "oomScoreAdj"`)
 	equal(t, "clusterCIDR", s.Config.ClusterCIDR, "")
 	equal(t, "oomScoreAdj", *s.Config.OOMScoreAdj, 2)
 }
@@ -194,22 +196,23 @@ func TestLocalhostNodePorts(t *testing.T) {
 
 func TestWrongValuesNameTheField(t *testing.T) {
 	for text, want := range map[string]string{
-		"mode: kernelspace":                       "must be one of iptables, nftables, ipvs",
-		"mode: IPTables":                          `mode (--proxy-mode): invalid value "IPTables"`,
-		"bindAddress: node1":                      "bindAddress (",
-		"metricsBindAddress: ':10249'":            "metricsBindAddress (",
-		"healthzBindAddress: 0.0.0.0:70000":       "healthzBindAddress (",
-		"clusterCIDR: 10.0.0.0":                   "clusterCIDR (",
-		"clusterCIDR: 10.0.0.0/8,11.0.0.0/8":      "an IPv4 and an IPv6 one",
-		"nodePortAddresses: [eth0]":               `nodePortAddresses (--nodeport-addresses): invalid value "eth0"`,
-		"nodePortAddresses: primary":              `nodePortAddresses: invalid value "primary": must be a list`,
-		"detectLocalMode: Pod":                    "must be one of ClusterCIDR, NodeCIDR",
-		"detectLocalMode: BridgeInterface":        "detectLocal.bridgeInterface (",
-		"oomScoreAdj: -1001":                      "oomScoreAdj (",
-		"hostnameOverride: ' '":                   "hostnameOverride (",
-		"iptables: {masqueradeBit: 32}":           "iptables.masqueradeBit (",
-		"iptables: {masqueradeBit: '14'}":         `iptables.masqueradeBit: invalid value "14": must be a whole number`,
-		"iptables: {masqueradeAll: 'true'}":       "iptables.masqueradeAll: invalid value \"true\": must be true or false",
+		"mode: kernelspace":                  "must be one of iptables, nftables, ipvs",
+		"mode: IPTables":                     `mode (--proxy-mode): invalid value "IPTables"`,
+		"bindAddress: node1":                 "bindAddress (",
+		"metricsBindAddress: ':10249'":       "metricsBindAddress (",
+		"healthzBindAddress: 0.0.0.0:70000":  "healthzBindAddress (",
+		"clusterCIDR: 10.0.0.0":              "clusterCIDR (",
+		"clusterCIDR: 10.0.0.0/8,11.0.0.0/8": "an IPv4 and an IPv6 one",
+		"nodePortAddresses: [eth0]":          `nodePortAddresses (--nodeport-addresses): invalid value "eth0"`,
+		"nodePortAddresses: primary":         `nodePortAddresses: invalid value "primary": must be a list`,
+		"detectLocalMode: Pod":               "must be one of ClusterCIDR, NodeCIDR",
+		"detectLocalMode: BridgeInterface":   "detectLocal.bridgeInterface (",
+		"oomScoreAdj: -1001":                 "oomScoreAdj (",
+		"hostnameOverride: ' '":              "hostnameOverride (",
+		"iptables: {masqueradeBit: 32}":      "iptables.masqueradeBit (",
+		"iptables: {masqueradeBit: '14'}":    `iptables.masqueradeBit: invalid value "14": must be a whole number`,
+		"iptables: {masqueradeAll: 'true'}": "iptables.masqueradeAll: invalid value \"true\": " +
+			"must be true or false",
 		"iptables: {syncPeriod: 30}":              "iptables.syncPeriod: invalid value 30: must be a duration",
 		"iptables: {syncPeriod: soon}":            `iptables.syncPeriod: invalid value "soon"`,
 		"iptables: {syncPeriod: -1s}":             "iptables.syncPeriod (",
@@ -224,7 +227,8 @@ func TestWrongValuesNameTheField(t *testing.T) {
 		"mode:\u00a0iptables\na: b":               "line 3 has a non-breaking space",
 		"```":                                     "line 3 is a Markdown fence",
 		"oomScoreAdj: 5000\nconntrack: {min: -1}": "1000\nconntrack.min",
-		"detectLocalMode: InterfaceNamePrefix\ndetectLocal: {interfaceNamePrefix: 'a -j DROP'}": "detectLocal.interfaceNamePrefix (",
+		"detectLocalMode: InterfaceNamePrefix\ndetectLocal: {interfaceNamePrefix: " +
+			"'a -j DROP'}": "detectLocal.interfaceNamePrefix (",
 	} {
 		_, err := load(configFlag(t, header+text))
 		expectError(t, err, want)

@@ -26,7 +26,8 @@ const defaultSyncPeriod = 30 * time.Second
 // ipvsSchedulers maps those of IPVS that Sluice has. kube-proxy gives all
 // endpoints the same weight, so wrr is rr.
 var ipvsSchedulers = map[string]model.Scheduler{
-	"": model.RoundRobin, "rr": model.RoundRobin, "wrr": model.RoundRobin, "sh": model.SourceHash, "mh": model.SourceHash,
+	"": model.RoundRobin, "rr": model.RoundRobin, "wrr": model.RoundRobin,
+	"sh": model.SourceHash, "mh": model.SourceHash,
 }
 
 // section points at the settings whose place in the file depends on the mode.
@@ -39,11 +40,20 @@ type section struct {
 func sectionOf(c *v1alpha1.KubeProxyConfiguration) section {
 	switch c.Mode {
 	case modeNFTables:
-		return section{&c.NFTables.SyncPeriod.Duration, &c.NFTables.MinSyncPeriod.Duration, &c.NFTables.MasqueradeAll, c.NFTables.MasqueradeBit}
+		return section{
+			&c.NFTables.SyncPeriod.Duration, &c.NFTables.MinSyncPeriod.Duration, &c.NFTables.MasqueradeAll,
+			c.NFTables.MasqueradeBit,
+		}
 	case modeIPVS:
-		return section{&c.IPVS.SyncPeriod.Duration, &c.IPVS.MinSyncPeriod.Duration, &c.IPTables.MasqueradeAll, c.IPTables.MasqueradeBit}
+		return section{
+			&c.IPVS.SyncPeriod.Duration, &c.IPVS.MinSyncPeriod.Duration, &c.IPTables.MasqueradeAll,
+			c.IPTables.MasqueradeBit,
+		}
 	}
-	return section{&c.IPTables.SyncPeriod.Duration, &c.IPTables.MinSyncPeriod.Duration, &c.IPTables.MasqueradeAll, c.IPTables.MasqueradeBit}
+	return section{
+		&c.IPTables.SyncPeriod.Duration, &c.IPTables.MinSyncPeriod.Duration, &c.IPTables.MasqueradeAll,
+		c.IPTables.MasqueradeBit,
+	}
 }
 
 // applyMode fills in the mode's defaults, and clears the settings that only other
@@ -58,7 +68,8 @@ func (s *Settings) applyMode() {
 	own := sectionOf(c)
 	period, minPeriod, masqueradeAll := *own.syncPeriod, *own.minSyncPeriod, *own.masqueradeAll
 	for _, d := range []*metav1.Duration{
-		&c.IPTables.SyncPeriod, &c.IPTables.MinSyncPeriod, &c.IPVS.SyncPeriod, &c.IPVS.MinSyncPeriod, &c.NFTables.SyncPeriod, &c.NFTables.MinSyncPeriod,
+		&c.IPTables.SyncPeriod, &c.IPTables.MinSyncPeriod, &c.IPVS.SyncPeriod, &c.IPVS.MinSyncPeriod,
+		&c.NFTables.SyncPeriod, &c.NFTables.MinSyncPeriod,
 	} {
 		d.Duration = 0
 	}
@@ -84,7 +95,8 @@ func (s *Settings) validateMode(p *problems) {
 	for _, text := range c.IPVS.ExcludeCIDRs {
 		// In another mode kube-proxy does not read these, so they may be anything.
 		prefix, ok := model.ParsePrefix(text)
-		if require(p, ok || c.Mode != modeIPVS, "ipvs-exclude-cidrs", text, "must be a CIDR, such as 192.0.2.0/24"); ok {
+		require(p, ok || c.Mode != modeIPVS, "ipvs-exclude-cidrs", text, "must be a CIDR, such as 192.0.2.0/24")
+		if ok {
 			s.IPVSExcludeCIDRs = append(s.IPVSExcludeCIDRs, prefix)
 		}
 	}
@@ -92,13 +104,19 @@ func (s *Settings) validateMode(p *problems) {
 		return
 	}
 	if _, known := ipvsSchedulers[c.IPVS.Scheduler]; !known {
-		s.warnf("%s: Sluice has no scheduler like %q, and uses %s", describe("ipvs-scheduler"), c.IPVS.Scheduler, model.RoundRobin)
+		s.warnf("%s: Sluice has no scheduler like %q, and uses %s", describe("ipvs-scheduler"), c.IPVS.Scheduler,
+			model.RoundRobin)
 	}
 	for _, timeout := range []struct {
 		flag  string
 		value metav1.Duration
-	}{{"ipvs-tcp-timeout", c.IPVS.TCPTimeout}, {"ipvs-tcpfin-timeout", c.IPVS.TCPFinTimeout}, {"ipvs-udp-timeout", c.IPVS.UDPTimeout}} {
-		if notNegative(p, timeout.flag, timeout.value.Duration); timeout.value.Duration > 0 {
+	}{
+		{"ipvs-tcp-timeout", c.IPVS.TCPTimeout},
+		{"ipvs-tcpfin-timeout", c.IPVS.TCPFinTimeout},
+		{"ipvs-udp-timeout", c.IPVS.UDPTimeout},
+	} {
+		notNegative(p, timeout.flag, timeout.value.Duration)
+		if timeout.value.Duration > 0 {
 			s.warnf("%s has no effect: connections time out by the conntrack settings", describe(timeout.flag))
 		}
 	}

@@ -19,9 +19,11 @@ func TestEachModeReadsItsSection(t *testing.T) {
 		"nftables": "mode=nftables 9s 4s bit=2 all=false localhost=false [primary] random",
 	} {
 		for _, plane := range []string{"iptables", "nftables"} {
-			c := mustLoad(t, "--dataplane="+plane, configFlag(t, fmt.Sprintf("%smode: %q\n%s", header, mode, allSections))).Proxier()
+			c := mustLoad(t, "--dataplane="+plane,
+				configFlag(t, fmt.Sprintf("%smode: %q\n%s", header, mode, allSections))).Proxier()
 			equal(t, mode+" on "+plane, fmt.Sprintf("mode=%s %v %v bit=%d all=%t localhost=%t %v %s",
-				c.Mode, c.SyncPeriod, c.MinSyncPeriod, c.MasqueradeBit, c.MasqueradeAll, c.LocalhostNodePorts, c.NodePortAddresses, c.Scheduler), want)
+				c.Mode, c.SyncPeriod, c.MinSyncPeriod, c.MasqueradeBit, c.MasqueradeAll, c.LocalhostNodePorts,
+				c.NodePortAddresses, c.Scheduler), want)
 			equal(t, "data plane", c.Dataplane, plane)
 			equal(t, "excluded", fmt.Sprint(c.IPVSExcludeCIDRs), "[192.0.2.0/24]")
 		}
@@ -29,7 +31,9 @@ func TestEachModeReadsItsSection(t *testing.T) {
 }
 
 func TestIPVSSchedulers(t *testing.T) {
-	for name, want := range map[string]string{"": "round-robin", "rr": "round-robin", "wrr": "round-robin", "sh": "source-hash", "mh": "source-hash"} {
+	for name, want := range map[string]string{
+		"": "round-robin", "rr": "round-robin", "wrr": "round-robin", "sh": "source-hash", "mh": "source-hash",
+	} {
 		s := mustLoad(t, "--proxy-mode=ipvs", "--ipvs-scheduler="+name)
 		equal(t, name, s.Proxier().Scheduler, want)
 		expectWarnings(t, s)
@@ -41,7 +45,8 @@ func TestIPVSSchedulers(t *testing.T) {
 
 func TestIPVSSettingsWithoutEffectAreNamedOnce(t *testing.T) {
 	const section = "ipvs: {strictARP: true, tcpTimeout: 1m, tcpFinTimeout: 1m, udpTimeout: 1m}"
-	expectWarnings(t, mustLoad(t, configFlag(t, header+"mode: ipvs\n"+section)), "ipvs.tcpTimeout", "ipvs.tcpFinTimeout", "ipvs.udpTimeout")
+	expectWarnings(t, mustLoad(t, configFlag(t, header+"mode: ipvs\n"+section)), "ipvs.tcpTimeout",
+		"ipvs.tcpFinTimeout", "ipvs.udpTimeout")
 	expectWarnings(t, mustLoad(t, configFlag(t, header+section)))
 }
 

@@ -14,7 +14,8 @@ import (
 )
 
 func TestProxierSettings(t *testing.T) {
-	got := mustLoad(t, "--hostname-override=N1", "--iptables-backend=legacy", "--probe-services=a/b,default/kubernetes", configFlag(t, header+`
+	got := mustLoad(t, "--hostname-override=N1", "--iptables-backend=legacy",
+		"--probe-services=a/b,default/kubernetes", configFlag(t, header+`
 bindAddress: 010.0.0.1
 clusterCIDR: 10.244.1.7/16, FD00::/48
 nodePortAddresses: [primary, 192.168.001.1/24]
@@ -27,14 +28,17 @@ iptables: {masqueradeAll: true, minSyncPeriod: 2s}
 		Options: serving.Options{
 			NodeName: "n1", BindAddress: netip.MustParseAddr("10.0.0.1"), Scheduler: "random",
 			DetectLocalMode: "BridgeInterface", PodBridgeInterface: "cbr0", PodInterfaceNamePrefix: "veth",
-			ClusterCIDRs:      []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16"), netip.MustParsePrefix("fd00::/48")},
+			ClusterCIDRs: []netip.Prefix{
+				netip.MustParsePrefix("10.244.0.0/16"), netip.MustParsePrefix("fd00::/48"),
+			},
 			NodePortAddresses: []string{"primary", "192.168.1.0/24"},
 			MasqueradeAll:     true, MasqueradeBit: 14, LocalhostNodePorts: true, IgnoreExternalIPs: true,
 		},
 		Backend: iptrestore.Legacy, SyncPeriod: 30 * time.Second, MinSyncPeriod: 2 * time.Second,
 		NodePortHold: nodeport.AcceptClose, ProbeServices: []string{"default/kubernetes", "a/b"},
 		ProbeInterval: probe.DefaultInterval, ProbeLimit: probe.DefaultLimit,
-		WaitForOtherProxy: true, MetricsAddress: "127.0.0.1:10249", RetireLeftovers: true, IPVSDrainLimit: 24 * time.Hour,
+		WaitForOtherProxy: true, MetricsAddress: "127.0.0.1:10249", RetireLeftovers: true,
+		IPVSDrainLimit: 24 * time.Hour,
 	}
 	if !reflect.DeepEqual(got, want) {
 		t.Errorf("\n got %+v\nwant %+v", got, want)
@@ -42,7 +46,8 @@ iptables: {masqueradeAll: true, minSyncPeriod: 2s}
 }
 
 func TestProxierDefaults(t *testing.T) {
-	got := mustLoad(t, "--probe-endpoints=false", "--probe-services=a/b", configFlag(t, header+"iptables: {minSyncPeriod: 0s}")).Proxier()
+	got := mustLoad(t, "--probe-endpoints=false", "--probe-services=a/b",
+		configFlag(t, header+"iptables: {minSyncPeriod: 0s}")).Proxier()
 	if got.MinSyncPeriod != 0 || got.Backend != "" || got.IgnoreExternalIPs || len(got.ProbeServices) > 0 {
 		t.Errorf("%+v: want pacing by cost, a detected backend, externalIPs and no probes", got)
 	}

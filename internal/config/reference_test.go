@@ -33,14 +33,16 @@ func reference() string {
 		if group == groupOwn {
 			column, alias = "Variable", environmentName
 		}
-		fmt.Fprintf(&page, "\n### %s flags\n\n| Flag | %s | Default | Meaning |\n|---|---|---|---|\n", strings.ToUpper(group[:1])+group[1:], column)
+		fmt.Fprintf(&page, "\n### %s flags\n\n| Flag | %s | Default | Meaning |\n|---|---|---|---|\n",
+			strings.ToUpper(group[:1])+group[1:], column)
 		groups.FlagSets[group].VisitAll(func(f *pflag.Flag) {
 			value := f.DefValue
 			if slices.Contains([]string{"[]", "false"}, value) {
 				value = ""
 			}
 			usage, _, _ := strings.Cut(f.Usage, " [$")
-			fmt.Fprintf(&page, "| `--%s` | %s | %s | %s |\n", f.Name, code(alias(f.Name)), code(value), strings.ReplaceAll(usage, "|", `\|`))
+			fmt.Fprintf(&page, "| `--%s` | %s | %s | %s |\n", f.Name, code(alias(f.Name)), code(value),
+				strings.ReplaceAll(usage, "|", `\|`))
 		})
 	}
 	return page.String()

@@ -47,8 +47,10 @@ func parseHelp(help string) map[string]flagShape {
 
 func TestFlagsAreUpstreams(t *testing.T) {
 	want := parseHelp(runUpstream(t, "kube-proxy", "--help"))
-	equal(t, "a sample of upstream's help", want["iptables-min-sync-period"], flagShape{TakesValue: true, Default: "1s"})
-	want["iptables-min-sync-period"], want["ipvs-min-sync-period"] = flagShape{TakesValue: true}, flagShape{TakesValue: true}
+	equal(t, "a sample of upstream's help", want["iptables-min-sync-period"],
+		flagShape{TakesValue: true, Default: "1s"})
+	want["iptables-min-sync-period"], want["ipvs-min-sync-period"] = flagShape{TakesValue: true},
+		flagShape{TakesValue: true}
 	delete(want, "help") // The command adds these two.
 	delete(want, "version")
 
@@ -72,13 +74,15 @@ func TestKubeadmsWholeFile(t *testing.T) {
 // The written file shows every default, zero-value rule and precedence at once.
 func TestWrittenConfigIsUpstreams(t *testing.T) {
 	documents := strings.Split(kubeadmFile(t), "---\n")
-	modeFlags := strings.Fields(`--masquerade-all --iptables-masquerade-bit=3 --iptables-sync-period=9s --iptables-min-sync-period=2s
+	modeFlags := strings.Fields(`--masquerade-all --iptables-masquerade-bit=3
+		--iptables-sync-period=9s --iptables-min-sync-period=2s
 		--ipvs-sync-period=8s --ipvs-min-sync-period=3s --ipvs-scheduler=mh --nodeport-addresses=10.0.0.0/8`)
 	for name, args := range map[string][]string{
-		"defaults":       nil,
-		"kubeadm":        {configFlag(t, documents[len(documents)-1]), "--hostname-override=Node-1"},
-		"IPv6":           {configFlag(t, header+"bindAddress: '::'\nhealthzBindAddress: fd00::1\n")},
-		"dropped flags":  {configFlag(t, header+"logging: {verbosity: 1}\n"), "--v=2", "--log-flush-frequency=9s", "--kubeconfig=k", "--conntrack-min=1"},
+		"defaults": nil,
+		"kubeadm":  {configFlag(t, documents[len(documents)-1]), "--hostname-override=Node-1"},
+		"IPv6":     {configFlag(t, header+"bindAddress: '::'\nhealthzBindAddress: fd00::1\n")},
+		"dropped flags": {configFlag(t, header+"logging: {verbosity: 1}\n"), "--v=2", "--log-flush-frequency=9s",
+			"--kubeconfig=k", "--conntrack-min=1"},
 		"nftables":       {"--proxy-mode=nftables"},
 		"ipvs":           {"--proxy-mode=ipvs"},
 		"nftables flags": append([]string{"--proxy-mode=nftables"}, modeFlags...),
@@ -90,7 +94,8 @@ func TestWrittenConfigIsUpstreams(t *testing.T) {
 iptables: {masqueradeBit: 0, localhostNodePorts: false, syncPeriod: 0s}
 conntrack: {maxPerCore: 0, min: 0, tcpEstablishedTimeout: 0s, tcpCloseWaitTimeout: 0s}
 `)},
-		"every flag": strings.Fields(`--bind-address=192.0.2.1 --bind-address-hard-fail --cluster-cidr=10.0.0.0/8,fd00::/48
+		"every flag": strings.Fields(`--bind-address=192.0.2.1 --bind-address-hard-fail
+			--cluster-cidr=10.0.0.0/8,fd00::/48
 			--config-sync-period=1m --conntrack-max-per-core=0 --conntrack-min=2 --conntrack-tcp-be-liberal
 			--conntrack-tcp-timeout-close-wait=3s --conntrack-tcp-timeout-established=4s --conntrack-udp-timeout=5s
 			--conntrack-udp-timeout-stream=6s --detect-local-mode=NodeCIDR --feature-gates=WatchList=true
@@ -99,8 +104,8 @@ conntrack: {maxPerCore: 0, min: 0, tcpEstablishedTimeout: 0s, tcpCloseWaitTimeou
 			--iptables-sync-period=1m --ipvs-exclude-cidrs=10.0.0.0/8 --ipvs-min-sync-period=2s --ipvs-scheduler=rr
 			--ipvs-strict-arp --ipvs-sync-period=3s --ipvs-tcp-timeout=1s --ipvs-tcpfin-timeout=2s --ipvs-udp-timeout=3s
 			--kube-api-burst=0 --kube-api-content-type=application/json --kube-api-qps=8 --kubeconfig=k --masquerade-all
-			--nodeport-addresses=primary --oom-score-adj=-998 --pod-bridge-interface=br0 --pod-interface-name-prefix=veth
-			--profiling --proxy-mode=iptables --logging-format=json -v=1`),
+			--nodeport-addresses=primary --oom-score-adj=-998 --pod-bridge-interface=br0
+			--pod-interface-name-prefix=veth --profiling --proxy-mode=iptables --logging-format=json -v=1`),
 	} {
 		t.Run(name, func(t *testing.T) {
 			theirs, ours := filepath.Join(t.TempDir(), "theirs"), filepath.Join(t.TempDir(), "ours")
@@ -110,7 +115,8 @@ conntrack: {maxPerCore: 0, min: 0, tcpEstablishedTimeout: 0s, tcpCloseWaitTimeou
 				t.Fatal(err)
 			}
 			// kube-proxy reads 0s as 1s, so the two files mean the same to it.
-			equal(t, "file", readFileText(t, ours), strings.Replace(readFileText(t, theirs), "minSyncPeriod: 1s", "minSyncPeriod: 0s", 1))
+			equal(t, "file", readFileText(t, ours),
+				strings.Replace(readFileText(t, theirs), "minSyncPeriod: 1s", "minSyncPeriod: 0s", 1))
 		})
 	}
 }

@@ -99,7 +99,8 @@ func (d *Daemon) watchConfig(ctx context.Context) {
 	}
 	watch, err := watchConfigFile(d.ConfigFile)
 	if err != nil {
-		klog.FromContext(ctx).Error(err, "Cannot watch the configuration file; restart Sluice after changing it", "path", d.ConfigFile)
+		klog.FromContext(ctx).Error(err, "Cannot watch the configuration file; restart Sluice after changing it",
+			"path", d.ConfigFile)
 		return
 	}
 	d.tasks.Go(func() error { return watch(ctx) })
@@ -122,7 +123,8 @@ func (d *Daemon) startSource(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("set up the API client: %w", err)
 	}
-	if d.recorder, err = newRecorder(connection, s.NodeName); err != nil {
+	d.recorder, err = newRecorder(connection, s.NodeName)
+	if err != nil {
 		return fmt.Errorf("set up the API client for events: %w", err)
 	}
 	source.Restart = host.MayHaveServiceRules()
@@ -141,8 +143,14 @@ func (d *Daemon) startServers(ctx context.Context) error {
 		return err
 	}
 	for _, e := range []*endpoint{
-		{name: "health", address: c.HealthzBindAddress, handler: health.WithProgress(health.NewHandler(d.relay.health, d.registry), d.status), failureReason: "FailedToStartProxierHealthcheck"},
-		{name: "metrics", address: c.MetricsBindAddress, handler: metricsHandler, failureReason: "FailedToStartMetricServer"},
+		{
+			name: "health", address: c.HealthzBindAddress, failureReason: "FailedToStartProxierHealthcheck",
+			handler: health.WithProgress(health.NewHandler(d.relay.health, d.registry), d.status),
+		},
+		{
+			name: "metrics", address: c.MetricsBindAddress, handler: metricsHandler,
+			failureReason: "FailedToStartMetricServer",
+		},
 	} {
 		if e.address == "" {
 			continue

@@ -57,7 +57,10 @@ func newDaemon(t *testing.T, args ...string) *Daemon {
 	must(t, flags.Parse(append([]string{"--hostname-override=n1"}, args...)))
 	settings, err := options.Load()
 	must(t, err)
-	return &Daemon{Settings: settings, ConfigFile: options.ConfigFile, Flags: flags, Version: "v9.9.9", Kernel: sysctl.Root(t.TempDir())}
+	return &Daemon{
+		Settings: settings, ConfigFile: options.ConfigFile, Flags: flags, Version: "v9.9.9",
+		Kernel: sysctl.Root(t.TempDir()),
+	}
 }
 
 // start runs d until the test ends, and expects a clean stop.
@@ -166,7 +169,9 @@ func TestConfigFileChanges(t *testing.T) {
 	t.Run("a write ends the daemon", func(t *testing.T) {
 		path := write(t, filepath.Join(t.TempDir(), "config"), emptyConfig)
 		go func() {
-			_ = lab.Eventually(t.Context(), patience, func() error { return ask(http.MethodGet, healthURL+"/readyz", "", 200) })
+			_ = lab.Eventually(t.Context(), patience, func() error {
+				return ask(http.MethodGet, healthURL+"/readyz", "", 200)
+			})
 			_ = os.WriteFile(path, []byte(emptyConfig), 0o644) // Otherwise the expectation fails.
 		}()
 		expectFailure(t, newDaemon(t, manifests(t), "--config="+path), "changed")

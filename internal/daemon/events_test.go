@@ -26,8 +26,11 @@ func TestEvents(t *testing.T) {
 			}
 			var seen []string
 			for _, e := range list.Items {
-				line := strings.Join([]string{e.ReportingInstance, e.Regarding.Kind, e.Regarding.Name, e.Type, e.Reason, e.Action}, " ")
-				if seen = append(seen, line); line == want {
+				line := strings.Join([]string{
+					e.ReportingInstance, e.Regarding.Kind, e.Regarding.Name, e.Type, e.Reason, e.Action,
+				}, " ")
+				seen = append(seen, line)
+				if line == want {
 					return nil
 				}
 			}
@@ -56,7 +59,8 @@ func TestEvents(t *testing.T) {
 		must(t, err)
 		go r.run(t.Context())
 		service := &corev1.ObjectReference{Kind: "Service", Namespace: "kube-system", Name: "web"}
-		r.Eventf(service, nil, corev1.EventTypeWarning, "FailedToStartServiceHealthcheck", "Listen", "x%s", strings.Repeat("é", maxNote))
+		r.Eventf(service, nil, corev1.EventTypeWarning, "FailedToStartServiceHealthcheck", "Listen", "x%s",
+			strings.Repeat("é", maxNote))
 		awaitEvent(t, "kube-system", "kube-proxy-n1 Service web Warning FailedToStartServiceHealthcheck Listen")
 	})
 }

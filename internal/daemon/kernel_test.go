@@ -17,7 +17,8 @@ func onFreshNode(t *testing.T) *Daemon {
 	d := newDaemon(t, manifests(t), "--conntrack-tcp-be-liberal", "--iptables-backend=nft")
 	d.loadConntrack = func() error {
 		link := filepath.Join(string(d.Kernel), "proc/sys", sysctl.TCPBeLiberal)
-		return errors.Join(sysctl.LoadConntrack(), os.MkdirAll(filepath.Dir(link), 0o755), os.Symlink("/proc/sys/"+sysctl.TCPBeLiberal, link))
+		return errors.Join(sysctl.LoadConntrack(), os.MkdirAll(filepath.Dir(link), 0o755),
+			os.Symlink("/proc/sys/"+sysctl.TCPBeLiberal, link))
 	}
 	must(t, sysctl.LoadConntrack(), sysctl.Host.Set(sysctl.TCPBeLiberal, 0))
 	t.Cleanup(func() { must(t, sysctl.Host.Set(sysctl.TCPBeLiberal, 0)) })
@@ -27,7 +28,8 @@ func onFreshNode(t *testing.T) *Daemon {
 func TestBeLiberalOnANodeWithoutConntrackLoaded(t *testing.T) {
 	start(t, onFreshNode(t))
 	await(t, healthURL+"/readyz", 200)
-	await(t, metricsURL+"/metrics", 200, `last_timestamp_seconds{ip_family="IPv4"} 1`, `last_timestamp_seconds{ip_family="IPv6"} 1`)
+	await(t, metricsURL+"/metrics", 200, `last_timestamp_seconds{ip_family="IPv4"} 1`,
+		`last_timestamp_seconds{ip_family="IPv6"} 1`)
 	for _, tool := range []string{"iptables-nft", "ip6tables-nft"} {
 		rules, err := exec.Command(tool, "-S", "KUBE-FORWARD").CombinedOutput()
 		if err != nil || strings.Contains(string(rules), "INVALID") || !strings.Contains(string(rules), "ESTABLISHED") {

@@ -31,7 +31,8 @@ func (d *Daemon) metricsHandler(registry metrics.KubeRegistry) (http.Handler, er
 	registerBuildInfo(registry, d.Version)
 	// The global registry has the Go, process and REST client metrics.
 	gatherers := prometheus.Gatherers{legacyregistry.DefaultGatherer, registry}
-	mux.Handle("/metrics", metrics.HandlerFor(gatherers, metrics.HandlerOpts{ProcessStartTime: legacyregistry.GetProcessStart()}))
+	mux.Handle("/metrics",
+		metrics.HandlerFor(gatherers, metrics.HandlerOpts{ProcessStartTime: legacyregistry.GetProcessStart()}))
 	slis.SLIMetrics{}.Install(mux)
 	mux.HandleFunc("/healthz", func(w http.ResponseWriter, r *http.Request) {
 		_ = slis.ObserveHealthcheck(r.Context(), "ping", "healthz", slis.Success) // It never fails.

@@ -27,7 +27,8 @@ type endpoint struct {
 }
 
 func (e *endpoint) listen() (err error) {
-	if e.listener, err = net.Listen("tcp", e.address); err != nil {
+	e.listener, err = net.Listen("tcp", e.address)
+	if err != nil {
 		return fmt.Errorf("start the %s server: %w", e.name, err)
 	}
 	return nil

@@ -66,9 +66,11 @@ func New(ctx context.Context, config Config) *Effects {
 	}
 	return &Effects{
 		wake: make(chan struct{}, 1), config: config, local: localAddresses{family: config.Family},
-		held:        heldPorts{holder: config.Holder, frontends: map[plan.Frontend]bool{}},
-		healthPorts: healthport.NewPorts(ctx, healthport.PortsConfig{Network: network, ProxyHealthy: config.ProxyHealthy, OnListenError: config.OnListenError}),
-		flows:       conntrack.New(ctx, conntrack.Config{Family: config.Family, OnPass: config.OnConntrackPass}),
+		held: heldPorts{holder: config.Holder, frontends: map[plan.Frontend]bool{}},
+		healthPorts: healthport.NewPorts(ctx, healthport.PortsConfig{
+			Network: network, ProxyHealthy: config.ProxyHealthy, OnListenError: config.OnListenError,
+		}),
+		flows: conntrack.New(ctx, conntrack.Config{Family: config.Family, OnPass: config.OnConntrackPass}),
 	}
 }
 
@@ -183,7 +185,8 @@ func (e *Effects) routeAddresses(ctx context.Context, c *reconciler.Commit) {
 		e.local.follow(ctx, c.Plan, c.Touched)
 	} else if e.last == nil {
 		if err := localroute.EndLease(e.config.Family); err != nil {
-			klog.FromContext(ctx).Error(err, "The addresses that the ipvs mode made local stay so until their lease ends")
+			klog.FromContext(ctx).Error(err,
+				"The addresses that the ipvs mode made local stay so until their lease ends")
 		}
 	}
 }

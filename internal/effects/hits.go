@@ -30,7 +30,9 @@ type hit struct {
 func (h *Hits) Add(port nodeport.Port, count int) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	latest := hit{port, report.HitPort{Port: port.Addr.Port(), Protocol: strings.ToUpper(string(port.Protocol)), Hits: uint64(count), Last: time.Now()}}
+	latest := hit{port, report.HitPort{
+		Port: port.Addr.Port(), Protocol: strings.ToUpper(string(port.Protocol)), Hits: uint64(count), Last: time.Now(),
+	}}
 	if i := slices.IndexFunc(h.recent, func(other hit) bool { return other.port == port }); i >= 0 {
 		latest.Hits += h.recent[i].Hits
 		h.recent = slices.Delete(h.recent, i, i+1)

@@ -115,7 +115,8 @@ func (l *localAddresses) maintain(ctx context.Context) {
 
 func (l *localAddresses) audit() (err error) {
 	if l.table == nil {
-		if l.table, err = localroute.Open(l.family, localroute.Leased); err != nil {
+		l.table, err = localroute.Open(l.family, localroute.Leased)
+		if err != nil {
 			return err
 		}
 	}

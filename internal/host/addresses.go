@@ -40,7 +40,8 @@ func AddressesOn(family ipfamily.Family, pick func(index int) bool) ([]netip.Add
 	}
 	var addrs []netip.Addr
 	for _, a := range list {
-		if addr, ok := netip.AddrFromSlice(a.IP); ok && pick(a.LinkIndex) && (family == ipfamily.IPv4 || !addr.IsLinkLocalUnicast()) {
+		addr, ok := netip.AddrFromSlice(a.IP)
+		if ok && pick(a.LinkIndex) && (family == ipfamily.IPv4 || !addr.IsLinkLocalUnicast()) {
 			addrs = append(addrs, addr.Unmap())
 		}
 	}

@@ -25,7 +25,8 @@ func NftablesTable(family ipfamily.Family) string {
 // HasNftablesTable is also false where the kernel has no nf_tables.
 func HasNftablesTable(family ipfamily.Family) (bool, error) {
 	name := nfnetlink.String(unix.NFTA_TABLE_NAME, nftablesTable)
-	_, err := nfnetlink.Execute(nfnetlink.Request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETTABLE, nfnetlink.Protocol(family), 0, name))
+	_, err := nfnetlink.Execute(nfnetlink.Request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETTABLE,
+		nfnetlink.Protocol(family), 0, name))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) && !nfnetlink.Absent(err) {
 		return false, fmt.Errorf("look for the nftables table %s: %w", NftablesTable(family), err)
 	}

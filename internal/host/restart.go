@@ -26,7 +26,8 @@ func MayHaveServiceRules() bool {
 			return err == nil
 		}
 		if exists(unix.NFT_MSG_GETTABLE, nfnetlink.String(unix.NFTA_TABLE_NAME, "kube-proxy")) ||
-			exists(unix.NFT_MSG_GETCHAIN, nfnetlink.String(unix.NFTA_CHAIN_TABLE, "nat"), nfnetlink.String(unix.NFTA_CHAIN_NAME, "KUBE-SERVICES")) {
+			exists(unix.NFT_MSG_GETCHAIN, nfnetlink.String(unix.NFTA_CHAIN_TABLE, "nat"),
+				nfnetlink.String(unix.NFTA_CHAIN_NAME, "KUBE-SERVICES")) {
 			return true
 		}
 	}

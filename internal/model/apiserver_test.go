@@ -12,7 +12,9 @@ import (
 )
 
 func TestANewAPIServerIsSpared(t *testing.T) {
-	squatter := mt.Service("squatter", "10.96.0.1", func(s *corev1.Service) { s.Spec.ExternalIPs = []string{"192.0.2.5"} })
+	squatter := mt.Service("squatter", "10.96.0.1", func(s *corev1.Service) {
+		s.Spec.ExternalIPs = []string{"192.0.2.5"}
+	})
 	store, list := model.NewStore(), mt.List([]*corev1.Service{squatter, mt.Service("other", "10.96.0.2")})
 	list.SetServiceCIDR("wide", []string{"192.0.2.0/29", "10.96.0.0/12"})
 	store.Apply(list)
@@ -23,7 +25,8 @@ func TestANewAPIServerIsSpared(t *testing.T) {
 	if len(changes) != 1 || !nodeChanged || len(store.Entry(changes[0].Service).Resolve(here, nil).APIServers) != 1 {
 		t.Errorf("got the changes %v, and %t for the node; want one that spares the server", changes, nodeChanged)
 	}
-	if got, want := fmt.Sprint(store.ServiceCIDRs()), "[192.0.2.0/30 192.0.2.4/32 192.0.2.6/31 10.96.0.0/12]"; got != want {
+	got, want := fmt.Sprint(store.ServiceCIDRs()), "[192.0.2.0/30 192.0.2.4/32 192.0.2.6/31 10.96.0.0/12]"
+	if got != want {
 		t.Errorf("the ServiceCIDRs are %s, want %s", got, want)
 	}
 }

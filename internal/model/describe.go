@@ -56,5 +56,6 @@ func (e Entry) DependsOnNode() bool {
 	hasHints := func(s *Slice) bool {
 		return slices.ContainsFunc(s.Endpoints, func(ep Endpoint) bool { return ep.Hints != nil })
 	}
-	return e.Service != nil && (e.Service.InternalLocal || e.Service.ExternalLocal || slices.ContainsFunc(e.Slices, hasHints))
+	return e.Service != nil &&
+		(e.Service.InternalLocal || e.Service.ExternalLocal || slices.ContainsFunc(e.Slices, hasHints))
 }

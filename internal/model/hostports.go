@@ -34,7 +34,8 @@ type portOf struct {
 // NewHostPorts takes the prefixes that cover the cluster's pods, if they are known.
 func NewHostPorts(clusterCIDRs []netip.Prefix) *HostPorts {
 	return &HostPorts{
-		clusterCIDRs: clusterCIDRs, filled: map[portOf]int{}, awaited: map[Name][]SlicePort{}, users: map[HostPort]int{},
+		clusterCIDRs: clusterCIDRs, filled: map[portOf]int{}, awaited: map[Name][]SlicePort{},
+		users: map[HostPort]int{},
 	}
 }
 
@@ -84,7 +85,9 @@ func (h *HostPorts) podPrefixes(node *Node) []netip.Prefix {
 	if node == nil {
 		return nil
 	}
-	return filter(slices.Concat(h.clusterCIDRs, node.PodCIDRs), func(p netip.Prefix) bool { return !slices.ContainsFunc(node.IPs, p.Contains) })
+	return filter(slices.Concat(h.clusterCIDRs, node.PodCIDRs), func(p netip.Prefix) bool {
+		return !slices.ContainsFunc(node.IPs, p.Contains)
+	})
 }
 
 // onHost returns the ports of a slice, which may be nil, if one of its pods may be on the host's network.
@@ -117,7 +120,8 @@ func (h *HostPorts) count(ports []SlicePort, delta int) {
 }
 
 func addCount[K comparable](counts map[K]int, key K, delta int) {
-	if counts[key] += delta; counts[key] == 0 {
+	counts[key] += delta
+	if counts[key] == 0 {
 		delete(counts, key)
 	}
 }

@@ -47,10 +47,14 @@ func TestEndpointSets(t *testing.T) {
 		endpoints := strings.Split("10.0.0."+strings.ReplaceAll(c.endpoints, ", ", ",10.0.0."), ",")
 		for range 2 {
 			slices.Reverse(endpoints)
-			p := mt.Entry(mt.Service("web", "10.96.0.1"), mt.Slice("web", endpoints...)).Resolve(here, func(e netip.AddrPort) bool {
-				return slices.Contains(strings.Fields(c.ejected), lastBytes([]netip.AddrPort{e}))
-			}).Ports[0]
-			if got, want := [3]string{lastBytes(p.Cluster), lastBytes(p.Local), lastBytes(p.Serving)}, [3]string{c.cluster, c.local, c.serving}; got != want {
+			p := mt.Entry(mt.Service("web", "10.96.0.1"), mt.Slice("web", endpoints...)).
+				Resolve(here, func(e netip.AddrPort) bool {
+					return slices.Contains(strings.Fields(c.ejected), lastBytes([]netip.AddrPort{e}))
+				}).Ports[0]
+			got, want := [3]string{lastBytes(p.Cluster), lastBytes(p.Local), lastBytes(p.Serving)}, [3]string{
+				c.cluster, c.local, c.serving,
+			}
+			if got != want {
 				t.Errorf("%s: cluster, local and serving are %q, want %q", c.name, got, want)
 			}
 		}
@@ -70,17 +74,22 @@ func TestOddInput(t *testing.T) {
 		s.Spec.Type = corev1.ServiceTypeLoadBalancer
 		s.Spec.ExternalIPs = []string{"::ffff:192.0.2.7", "192.0.2.7", "bad", "0.0.0.0", "fe80::1%eth0"}
 		s.Spec.LoadBalancerSourceRanges = []string{" 010.1.2.3/8 ", "::ffff:192.0.2.0/120", "2001:db8::/32", "bad"}
-		s.Spec.Ports = []corev1.ServicePort{{Port: 80}, {Port: 81}, {Name: "big", Port: 65616}, {Name: "odd", Port: 1, Protocol: "ICMP"}}
+		s.Spec.Ports = []corev1.ServicePort{
+			{Port: 80}, {Port: 81}, {Name: "big", Port: 65616}, {Name: "odd", Port: 1, Protocol: "ICMP"},
+		}
 		s.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{
 			{IP: "192.0.2.8"}, {IP: "192.0.2.9", IPMode: new(corev1.LoadBalancerIPModeProxy)}, {Hostname: "lb"},
 		}
 	})
 	slice := mt.Slice("web", "010.0.0.1", "::ffff:10.0.0.2", "nonsense")
-	slice.Endpoints = append(slice.Endpoints, discoveryv1.Endpoint{}, discoveryv1.Endpoint{Addresses: []string{"fd00::1", "10.0.0.9"}})
-	slice.Ports = append(slice.Ports, discoveryv1.EndpointPort{Port: new(int32(1))}, discoveryv1.EndpointPort{Name: new("")}, slice.Ports[0])
+	slice.Endpoints = append(slice.Endpoints, discoveryv1.Endpoint{},
+		discoveryv1.Endpoint{Addresses: []string{"fd00::1", "10.0.0.9"}})
+	slice.Ports = append(slice.Ports, discoveryv1.EndpointPort{Port: new(int32(1))},
+		discoveryv1.EndpointPort{Name: new("")}, slice.Ports[0])
 	r := mt.Entry(service, slice).Resolve(here, nil)
 	got := fmt.Sprint(r.ClusterIP, r.ExternalIPs, r.LoadBalancerIPs, r.SourceRanges, len(r.Ports), r.Ports[0].Cluster)
-	if want := "10.96.0.1 [192.0.2.7] [192.0.2.8] [10.0.0.0/8 192.0.2.0/24] 1 [10.0.0.1:8080 10.0.0.2:8080]"; got != want {
+	want := "10.96.0.1 [192.0.2.7] [192.0.2.8] [10.0.0.0/8 192.0.2.0/24] 1 [10.0.0.1:8080 10.0.0.2:8080]"
+	if got != want {
 		t.Errorf("got  %s\nwant %s", got, want)
 	}
 }
@@ -108,9 +117,11 @@ func TestStoreReportsOnlyRealChanges(t *testing.T) {
 		update *model.Update
 		want   string
 	}{
-		{mt.List([]*corev1.Service{a, b}, mt.Slice("a", "10.0.0.1")), "[{ns/a [IPv4] false 0} {ns/b [IPv4 IPv6] false 0} {ns/a [IPv4] true 0}] true"},
+		{mt.List([]*corev1.Service{a, b}, mt.Slice("a", "10.0.0.1")),
+			"[{ns/a [IPv4] false 0} {ns/b [IPv4 IPv6] false 0} {ns/a [IPv4] true 0}] true"},
 		{mt.List([]*corev1.Service{a, b}, mt.Slice("a", "10.0.0.1")), "[] false"},
-		{mt.List([]*corev1.Service{a}, moved), "[{ns/b [IPv4 IPv6] false 0} {ns/a [IPv4] true 0} {ns/b [IPv4] true 0}] false"},
+		{mt.List([]*corev1.Service{a}, moved),
+			"[{ns/b [IPv4 IPv6] false 0} {ns/a [IPv4] true 0} {ns/b [IPv4] true 0}] false"},
 	} {
 		changes, nodeChanged := store.Apply(step.update)
 		var texts []string

@@ -15,7 +15,8 @@ import (
 func TestSlicesOfAnEarlierService(t *testing.T) {
 	slice := func(name string, owner types.UID, endpoints ...string) *discoveryv1.EndpointSlice {
 		s := mt.Slice("web", endpoints...)
-		if s.Name = name; owner != "" {
+		s.Name = name
+		if owner != "" {
 			mt.OwnedBy(owner, s)
 		}
 		return s
@@ -35,18 +36,23 @@ func TestSlicesOfAnEarlierService(t *testing.T) {
 	} {
 		service := mt.Service("web", "10.96.0.1 fd00:96::1", func(s *corev1.Service) { s.UID = c.uid })
 		entry := mt.Entry(service, slice("old", "old", "10.0.0.1"), c.other)
-		cluster, inherited := lastBytes(entry.Resolve(here, nil).Ports[0].Cluster), strings.Join(entry.InheritedSlices(here.Family), " ")
+		cluster := lastBytes(entry.Resolve(here, nil).Ports[0].Cluster)
+		inherited := strings.Join(entry.InheritedSlices(here.Family), " ")
 		if cluster != c.cluster || inherited != c.inherited || lastBytes(entry.ProbeTargets(here)) != c.cluster {
-			t.Errorf("%s: endpoints %q and inherited slices %q, want %q and %q", c.name, cluster, inherited, c.cluster, c.inherited)
+			t.Errorf("%s: endpoints %q and inherited slices %q, want %q and %q", c.name, cluster, inherited, c.cluster,
+				c.inherited)
 		}
-		if first := entry.Describe(entry.Service.Ports[0], here); first[len(first)-1].Stale != !strings.Contains(c.cluster, "1") {
+		first := entry.Describe(entry.Service.Ports[0], here)
+		if first[len(first)-1].Stale != !strings.Contains(c.cluster, "1") {
 			t.Errorf("%s: described as %+v", c.name, first)
 		}
 	}
 }
 
 func TestEachLabelHidesOneKindOfObject(t *testing.T) {
-	for label, want := range map[string][2]bool{model.LabelProxyName: {false, true}, corev1.IsHeadlessService: {true, false}} {
+	for label, want := range map[string][2]bool{
+		model.LabelProxyName: {false, true}, corev1.IsHeadlessService: {true, false},
+	} {
 		service, slice := mt.Service("web", "10.96.0.1"), mt.Slice("web", "10.0.0.1")
 		service.Labels, slice.Labels[label] = map[string]string{label: ""}, ""
 		if got := [2]bool{model.NewService(service) != nil, model.NewSlice(slice) != nil}; got != want {

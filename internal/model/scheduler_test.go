@@ -22,7 +22,8 @@ func TestAWishForASchedulerFallsBack(t *testing.T) {
 	} {
 		asked := askedScheduler(map[string]string{AnnotationScheduler: c.asked})
 		got, reason := c.node.Choose(asked)
-		if got != c.want || !strings.Contains(reason, c.reason) || (reason == "") != (c.reason == "") || len(asked) > 32 {
+		if got != c.want || !strings.Contains(reason, c.reason) || (reason == "") != (c.reason == "") ||
+			len(asked) > 32 {
 			t.Errorf("%+v, asked for %q: got %v (%s), want %v (%s)", c.node, asked, got, reason, c.want, c.reason)
 		}
 	}

@@ -113,8 +113,9 @@ func NewService(in *corev1.Service) *Service {
 		ExternalIPs:     parseAddrs(spec.ExternalIPs),
 		Scheduler:       askedScheduler(in.Annotations),
 		AffinitySeconds: affinitySeconds(spec),
-		InternalLocal:   spec.InternalTrafficPolicy != nil && *spec.InternalTrafficPolicy == corev1.ServiceInternalTrafficPolicyLocal,
-		ExternalLocal:   spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal,
+		InternalLocal: spec.InternalTrafficPolicy != nil &&
+			*spec.InternalTrafficPolicy == corev1.ServiceInternalTrafficPolicyLocal,
+		ExternalLocal: spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal,
 	}
 	if len(s.ClusterIPs) == 0 {
 		return nil
@@ -170,7 +171,8 @@ func affinitySeconds(spec *corev1.ServiceSpec) int32 {
 	if spec.SessionAffinity != corev1.ServiceAffinityClientIP {
 		return 0
 	}
-	if c := spec.SessionAffinityConfig; c != nil && c.ClientIP != nil && c.ClientIP.TimeoutSeconds != nil && *c.ClientIP.TimeoutSeconds > 0 {
+	c := spec.SessionAffinityConfig
+	if c != nil && c.ClientIP != nil && c.ClientIP.TimeoutSeconds != nil && *c.ClientIP.TimeoutSeconds > 0 {
 		return *c.ClientIP.TimeoutSeconds
 	}
 	return corev1.DefaultClientIPServiceAffinitySeconds

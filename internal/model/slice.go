@@ -76,14 +76,17 @@ func NewSlice(in *discoveryv1.EndpointSlice) *Slice {
 		Endpoints: make([]Endpoint, 0, len(in.Endpoints)),
 	}
 	_, s.StrayLabel = in.Labels[LabelProxyName]
-	if owner := metav1.GetControllerOfNoCopy(in); owner != nil && owner.APIVersion == "v1" && owner.Kind == "Service" && owner.Name == service {
+	owner := metav1.GetControllerOfNoCopy(in)
+	if owner != nil && owner.APIVersion == "v1" && owner.Kind == "Service" && owner.Name == service {
 		s.Owner = owner.UID
 	}
 	if t, err := time.Parse(time.RFC3339Nano, in.Annotations[corev1.EndpointsLastChangeTriggerTime]); err == nil {
 		s.Triggered = t.UnixNano()
 	}
 	for _, p := range in.Ports {
-		port := SlicePort{Protocol: ParseProtocol(string(ptr.Deref(p.Protocol, ""))), Port: portNumber(ptr.Deref(p.Port, 0))}
+		port := SlicePort{
+			Protocol: ParseProtocol(string(ptr.Deref(p.Protocol, ""))), Port: portNumber(ptr.Deref(p.Port, 0)),
+		}
 		if p.Name != nil && port.Port != 0 {
 			port.Name = intern(*p.Name)
 			s.Ports = append(s.Ports, port)

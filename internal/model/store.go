@@ -71,14 +71,18 @@ func NewStore() *Store {
 	nodes := cow.New[Name, *nodeAddresses](CompareNames)
 	return &Store{slices: cow.New[Name, *Slice](CompareNames), nodes: nodes, Snapshot: Snapshot{
 		services: cow.New[Name, *Service](CompareNames), byService: cow.New[*Slice, struct{}](compareSlices),
-		unproxied: cow.New[Name, bool](CompareNames), ranges: cow.New[Name, *serviceCIDR](CompareNames), counts: map[ipfamily.Family]int{},
+		unproxied: cow.New[Name, bool](CompareNames), ranges: cow.New[Name, *serviceCIDR](CompareNames),
+		counts: map[ipfamily.Family]int{},
 	}}
 }
 
 // Copy returns, in constant time, a Snapshot that any goroutine may read.
 func (s *Store) Copy() Snapshot {
 	c := s.Snapshot
-	c.services, c.byService, c.unproxied, c.counts = s.services.Snapshot(), s.byService.Snapshot(), s.unproxied.Snapshot(), maps.Clone(s.counts)
+	c.services = s.services.Snapshot()
+	c.byService = s.byService.Snapshot()
+	c.unproxied = s.unproxied.Snapshot()
+	c.counts = maps.Clone(s.counts)
 	c.ranges = s.ranges.Snapshot()
 	return c
 }
@@ -124,7 +128,9 @@ func (s *Store) trackUnproxied(u *Update) {
 	}
 }
 
-func apply[T Service | Slice | serviceCIDR | nodeAddresses](objects cow.Map[Name, *T], changes []change[T], complete bool, changed func(name Name, old, current *T)) {
+func apply[T Service | Slice | serviceCIDR | nodeAddresses](
+	objects cow.Map[Name, *T], changes []change[T], complete bool, changed func(name Name, old, current *T),
+) {
 	if complete && objects.Len() > 0 {
 		missing := maps.Collect(objects.All())
 		for _, c := range changes {

@@ -23,7 +23,8 @@ func TestAHeadlessServiceIsKnownWhileItIsOne(t *testing.T) {
 		}
 		u := &model.Update{}
 		end(u)
-		if store.Apply(u); store.Entry(name).Unproxied {
+		store.Apply(u)
+		if store.Entry(name).Unproxied {
 			t.Errorf("%s: it is still unproxied", what)
 		}
 	}

@@ -36,7 +36,8 @@ type change[T Service | Slice | serviceCIDR | nodeAddresses] struct {
 // SetService adds or replaces a Service.
 func (u *Update) SetService(s *corev1.Service) {
 	service := NewService(s)
-	u.services = append(u.services, change[Service]{Name{Namespace: intern(s.Namespace), Name: s.Name}, service, service == nil})
+	u.services = append(u.services,
+		change[Service]{Name{Namespace: intern(s.Namespace), Name: s.Name}, service, service == nil})
 }
 
 // DeleteService removes a Service.
@@ -46,7 +47,8 @@ func (u *Update) DeleteService(namespace, name string) {
 
 // SetEndpointSlice adds or replaces an EndpointSlice.
 func (u *Update) SetEndpointSlice(s *discoveryv1.EndpointSlice) {
-	u.slices = append(u.slices, change[Slice]{name: Name{Namespace: intern(s.Namespace), Name: s.Name}, value: NewSlice(s)})
+	u.slices = append(u.slices,
+		change[Slice]{name: Name{Namespace: intern(s.Namespace), Name: s.Name}, value: NewSlice(s)})
 }
 
 // DeleteEndpointSlice removes an EndpointSlice.

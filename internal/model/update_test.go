@@ -34,7 +34,8 @@ func contents(s *model.Store) string {
 	text := fmt.Sprintf("complete=%t node=%t", s.Complete(), s.Node() != nil)
 	for _, name := range updatedNames {
 		e := s.Entry(model.Name{Namespace: mt.Namespace, Name: name})
-		text += fmt.Sprintf(", %s: service=%t unproxied=%t slices=%d", name, e.Service != nil, e.Unproxied, len(e.Slices))
+		text += fmt.Sprintf(", %s: service=%t unproxied=%t slices=%d", name, e.Service != nil, e.Unproxied,
+			len(e.Slices))
 	}
 	return text
 }
@@ -50,7 +51,8 @@ func TestMergedUpdatesActAsTheyWouldInTurn(t *testing.T) {
 			inTurn.Apply(u)
 			merged.Merge(u)
 		}
-		if atOnce.Apply(merged); contents(atOnce) != contents(inTurn) {
+		atOnce.Apply(merged)
+		if contents(atOnce) != contents(inTurn) {
 			t.Fatalf("seed %d:\nmerged:  %s\nin turn: %s", seed, contents(atOnce), contents(inTurn))
 		}
 	}

@@ -34,7 +34,8 @@ func (f Frontend) Compare(other Frontend) int {
 	if c := f.Addr.Compare(other.Addr); c != 0 {
 		return c
 	}
-	return cmp.Or(cmp.Compare(f.Port, other.Port), cmp.Compare(f.Protocol, other.Protocol), model.TrueFirst(other.HealthCheck, f.HealthCheck))
+	return cmp.Or(cmp.Compare(f.Port, other.Port), cmp.Compare(f.Protocol, other.Protocol),
+		model.TrueFirst(other.HealthCheck, f.HealthCheck))
 }
 
 // Kind is the way in which a Service exposes a Frontend.

@@ -74,7 +74,8 @@ func (p *Plan) Set(name model.Name, r *model.Resolved) {
 
 func (p *Plan) setClaims(f Frontend, claims []Claim) {
 	p.touched[f] = true
-	if rank(claims); len(claims) == 0 {
+	rank(claims)
+	if len(claims) == 0 {
 		p.claims.Delete(f)
 	} else {
 		p.claims.Set(f, claims)

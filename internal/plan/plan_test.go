@@ -11,7 +11,8 @@ import (
 )
 
 func TestASnapshotStaysAsItWas(t *testing.T) {
-	web := mt.Entry(mt.Service("web", "10.96.0.1"), mt.Slice("web", "10.0.0.1")).Resolve(model.Viewpoint{Family: ipfamily.IPv4}, nil)
+	web := mt.Entry(mt.Service("web", "10.96.0.1"), mt.Slice("web", "10.0.0.1")).
+		Resolve(model.Viewpoint{Family: ipfamily.IPv4}, nil)
 	frontend := plan.Frontend{Addr: web.ClusterIP, Port: 80, Protocol: model.TCP}
 	p := plan.New(plan.Node{})
 	p.Set(web.Service.Name, web)

@@ -31,11 +31,13 @@ var (
 // NewPlanner names the first wrong option.
 func NewPlanner(c serving.Options) (*Planner, error) {
 	s := &Planner{Options: c}
-	if s.Mode = cmp.Or(c.Mode, ModeIPTables); !slices.Contains(Modes, s.Mode) {
+	s.Mode = cmp.Or(c.Mode, ModeIPTables)
+	if !slices.Contains(Modes, s.Mode) {
 		return nil, fmt.Errorf("unknown mode %q", c.Mode)
 	}
 	var known bool
-	if s.Scheduling.Default, known = model.ParseScheduler(cmp.Or(c.Scheduler, model.Random.String())); !known {
+	s.Scheduling.Default, known = model.ParseScheduler(cmp.Or(c.Scheduler, model.Random.String()))
+	if !known {
 		return nil, fmt.Errorf("unknown scheduler %q", c.Scheduler)
 	}
 	if c.MasqueradeBit < 0 || c.MasqueradeBit > 31 {
@@ -44,16 +46,20 @@ func NewPlanner(c serving.Options) (*Planner, error) {
 	switch c.DetectLocalMode {
 	case "", "ClusterCIDR", "NodeCIDR":
 	case "BridgeInterface", "InterfaceNamePrefix":
-		if s.PodInterface = c.PodBridgeInterface; c.DetectLocalMode == "InterfaceNamePrefix" {
+		s.PodInterface = c.PodBridgeInterface
+		if c.DetectLocalMode == "InterfaceNamePrefix" {
 			s.PodInterface = c.PodInterfaceNamePrefix + "+"
 		}
 		if !interfaceName.MatchString(s.PodInterface) || len(s.PodInterface) > 15 {
-			return nil, fmt.Errorf("detect-local mode %s: %q is not the name of an interface", c.DetectLocalMode, s.PodInterface)
+			return nil, fmt.Errorf("detect-local mode %s: %q is not the name of an interface", c.DetectLocalMode,
+				s.PodInterface)
 		}
 	default:
 		return nil, fmt.Errorf("unknown detect-local mode %q", c.DetectLocalMode)
 	}
-	keywords := map[string][]string{"primary": nil, "localhost": {"127.0.0.0/8", "::1/128"}, "all": {"0.0.0.0/0", "::/0"}}
+	keywords := map[string][]string{
+		"primary": nil, "localhost": {"127.0.0.0/8", "::1/128"}, "all": {"0.0.0.0/0", "::/0"},
+	}
 	for _, entry := range c.NodePortAddresses {
 		texts, isKeyword := keywords[entry]
 		if !isKeyword {

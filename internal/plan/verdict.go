@@ -96,7 +96,8 @@ func (p Policy) forward(claim Claim, from Client) Verdict {
 		v.LocalOnly = !p.SendsAllToCluster(len(claim.Port.Local))
 	}
 	if v.LocalOnly {
-		if v.Endpoints = claim.Port.Local; len(v.Endpoints) == 0 {
+		v.Endpoints = claim.Port.Local
+		if len(v.Endpoints) == 0 {
 			return Verdict{Action: Drop, Reason: NoLocalEndpoints, LocalOnly: true}
 		}
 	}

@@ -83,7 +83,9 @@ func newWorld(t *testing.T) *world {
 // start runs the Reconciler for long enough to have written what it can.
 func (w *world) start() {
 	ctx, cancel := context.WithCancel(klog.NewContext(context.Background(), klog.Logger{}))
-	r := New(Config{Queue: w, Plane: w, Observer: w, SyncPeriod: w.syncPeriod, MinSyncPeriod: w.minSyncPeriod, Hits: w.hits})
+	r := New(Config{
+		Queue: w, Plane: w, Observer: w, SyncPeriod: w.syncPeriod, MinSyncPeriod: w.minSyncPeriod, Hits: w.hits,
+	})
 	var running sync.WaitGroup
 	running.Go(func() { r.Run(ctx) })
 	w.Cleanup(func() {
@@ -128,8 +130,9 @@ func (w *world) set(text string, endpoints ...int) {
 	if w.objects[name] == nil {
 		n := len(w.objects) + 1
 		w.objects[name] = &model.Service{
-			Name: name, UID: types.UID(text), ClusterIPs: []netip.Addr{netip.AddrFrom4([4]byte{10, 96, byte(n >> 8), byte(n)})},
-			Ports: []model.ServicePort{{Protocol: model.TCP, Port: 80}},
+			Name: name, UID: types.UID(text),
+			ClusterIPs: []netip.Addr{netip.AddrFrom4([4]byte{10, 96, byte(n >> 8), byte(n)})},
+			Ports:      []model.ServicePort{{Protocol: model.TCP, Port: 80}},
 		}
 		if strings.HasPrefix(text, "sticky") {
 			w.objects[name].AffinitySeconds = 60

@@ -119,7 +119,8 @@ func (r *Reconciler) fallbackFor(f fallback, wanted *model.Resolved) *model.Reso
 func (r *Reconciler) tryFallback(ctx context.Context, g group, wanted *model.Resolved) error {
 	var service *model.Resolved
 	for ; g.fallback < noRules; g.fallback++ {
-		if service = r.fallbackFor(g.fallback, wanted); service != nil {
+		service = r.fallbackFor(g.fallback, wanted)
+		if service != nil {
 			break
 		}
 	}
@@ -156,7 +157,8 @@ func (r *Reconciler) quarantine(ctx context.Context, g group, wanted *model.Reso
 	case q == nil:
 		q = &quarantine{uid: wanted.Service.UID, since: now}
 		r.quarantined[name] = q
-		logger.Error(g.failure, "The kernel rejects a Service's rules; it is in quarantine and keeps its last good ones")
+		logger.Error(g.failure,
+			"The kernel rejects a Service's rules; it is in quarantine and keeps its last good ones")
 	case g.fallback > q.fallback:
 		logger.Error(g.failure, "The kernel also rejects a Service's last good rules; it gets simpler ones")
 	}

@@ -120,7 +120,8 @@ func TestPacing(t *testing.T) {
 			w.stopListening = 200 * ms
 			w.remove("b")
 			w.pass(199 * ms)
-			if w.expectCalls(""); w.locked {
+			w.expectCalls("")
+			if w.locked {
 				w.Error("it waits under the lock")
 			}
 			w.pass(writeTime + ms)
@@ -320,7 +321,8 @@ func TestSearchAndQuarantine(t *testing.T) {
 			w.remove("b")
 			w.pass(5 * time.Second)
 			w.expectKernel("")
-			if w.expectQuarantined(""); len(w.commit.SetAside) > 0 {
+			w.expectQuarantined("")
+			if len(w.commit.SetAside) > 0 {
 				w.Errorf("still set aside: %v", w.commit.SetAside)
 			}
 		},
@@ -362,7 +364,8 @@ func TestSearchAndQuarantine(t *testing.T) {
 			w.expect("the number in quarantine", fmt.Sprint(len(w.commit.Quarantined)), "50")
 			w.rejects, w.calls = hasAffinity, nil
 			w.pass(time.Minute)
-			if w.expectQuarantined(""); w.count("rewrite") > 2 {
+			w.expectQuarantined("")
+			if w.count("rewrite") > 2 {
 				w.Error("they returned one by one")
 			}
 		},
@@ -397,7 +400,8 @@ func TestSearchAndQuarantine(t *testing.T) {
 			w.set("bad", poisoned)
 			w.start()
 			first := w.results[slices.IndexFunc(w.results, func(r Result) bool { return r.Commit != nil })].Commit
-			if w.expectKernel("a=1 bad="); len(first.SetAside) > 0 || len(first.Quarantined) != 1 {
+			w.expectKernel("a=1 bad=")
+			if len(first.SetAside) > 0 || len(first.Quarantined) != 1 {
 				w.Errorf("the first commit is %+v", first)
 			}
 		},
@@ -450,7 +454,8 @@ func TestSearchAndQuarantine(t *testing.T) {
 			w.fault = nil
 			w.pass(16 * time.Second)
 			w.expectKernel("a=1,2,66 b=3")
-			if slices.ContainsFunc(w.results, func(r Result) bool { return r.Commit != nil && r.Commit.Quarantined != nil }) {
+			if slices.ContainsFunc(w.results,
+				func(r Result) bool { return r.Commit != nil && r.Commit.Quarantined != nil }) {
 				w.Error("a Service was in quarantine")
 			}
 		},

@@ -26,7 +26,8 @@ func TestCopyingIsAmortised(t *testing.T) {
 	var d Deletions
 	copied := 0
 	for range deletions {
-		if d++; d.Due(entries) {
+		d++
+		if d.Due(entries) {
 			copied += entries
 		}
 	}

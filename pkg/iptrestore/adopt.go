@@ -45,7 +45,8 @@ func (w *Writer) readTable(ctx context.Context, table string) error {
 func (w *Writer) readOwned(ctx context.Context, table string) (snapshot, error) {
 	jumps := w.jumpsIn(table)
 	shared := sharedChains(jumps)
-	s, err := w.driver.read(ctx, table, func(name string) bool { return w.owns(Chain{table, name}) || slices.Contains(shared, name) }, false)
+	s, err := w.driver.read(ctx, table,
+		func(name string) bool { return w.owns(Chain{table, name}) || slices.Contains(shared, name) }, false)
 	if err == nil {
 		s.jumps, err = w.kernel.findJumps(ctx, jumps, s)
 	}
@@ -127,7 +128,8 @@ func (w *Writer) adoptJumps(table string, s snapshot, outdated map[Chain]bool) {
 				if w.places[j].copies > 0 {
 					what = "no longer ends with its jump to "
 				}
-				w.watch.found = append(w.watch.found, Drift{Chain: j.From, What: what + j.target().Name, Kind: JumpLost})
+				w.watch.found = append(w.watch.found,
+					Drift{Chain: j.From, What: what + j.target().Name, Kind: JumpLost})
 			}
 			mark(w.missing, j, !present)
 		}

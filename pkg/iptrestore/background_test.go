@@ -15,7 +15,9 @@ type pausedDriver struct {
 	paused, resume chan struct{}
 }
 
-func (d *pausedDriver) around(ctx context.Context, table string, read func() (snapshot, error)) (s snapshot, err error) {
+func (d *pausedDriver) around(
+	ctx context.Context, table string, read func() (snapshot, error),
+) (s snapshot, err error) {
 	if d.afterwards {
 		s, err = read()
 	}
@@ -33,7 +35,9 @@ func (d *pausedDriver) around(ctx context.Context, table string, read func() (sn
 	return s, err
 }
 
-func (d *pausedDriver) read(ctx context.Context, table string, keep func(string) bool, counters bool) (snapshot, error) {
+func (d *pausedDriver) read(
+	ctx context.Context, table string, keep func(string) bool, counters bool,
+) (snapshot, error) {
 	return d.around(ctx, table, func() (snapshot, error) { return d.driver.read(ctx, table, keep, counters) })
 }
 
@@ -80,7 +84,8 @@ func TestWritesGoOnDuringAComparisonAndAreNoDrift(t *testing.T) {
 				})
 				<-b.w.Compared()
 				found, err := b.w.Watch(b.Context())
-				if b.must(err); fmt.Sprint(found.Drift) != "[nat T-XB was emptied]" || found.Comparing {
+				b.must(err)
+				if fmt.Sprint(found.Drift) != "[nat T-XB was emptied]" || found.Comparing {
 					b.Errorf("found %v", found)
 				}
 				b.writes()

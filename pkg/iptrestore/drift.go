@@ -49,7 +49,8 @@ func describeDrift(chain Chain, expected, saved []string, exists bool) Drift {
 // markFlush sets Flushed in what was found in a table that has lost its jumps,
 // if most chains are empty too. The filled ones may have been written since.
 func markFlush(found []Drift, filled int) {
-	if emptied := filter(found, func(d Drift) bool { return d.Kind == ChainEmptied || d.Kind == ChainDeleted }); len(emptied) <= filled {
+	emptied := filter(found, func(d Drift) bool { return d.Kind == ChainEmptied || d.Kind == ChainDeleted })
+	if len(emptied) <= filled {
 		return
 	}
 	for i := range found {
@@ -72,7 +73,8 @@ func Summarize(found []Drift, name func(Chain) string) string {
 		}
 	}
 	slices.Sort(flushed)
-	switch flushed = slices.Compact(flushed); {
+	flushed = slices.Compact(flushed)
+	switch {
 	case len(flushed) == 1:
 		parts = slices.Insert(parts, 0, "the "+flushed[0]+" table was flushed")
 	case len(flushed) > 1:

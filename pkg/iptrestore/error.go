@@ -81,7 +81,8 @@ func refused(err error) bool {
 	const badParameter, wrongVersion = 2, 3
 	e, ok := errors.AsType[*Error](err)
 	return ok && e.Cause == CauseRejected && (e.code == badParameter || e.code == wrongVersion ||
-		strings.Contains(e.message, "No chain/target/match") || strings.Contains(e.message, "(No such file or directory)"))
+		strings.Contains(e.message, "No chain/target/match") ||
+		strings.Contains(e.message, "(No such file or directory)"))
 }
 
 func classify(program string, exitCode int, stderr string, input []byte) *Error {
@@ -117,7 +118,8 @@ func inputLine(input []byte, number int) (text, table string) {
 		if line[0] == '*' {
 			table = string(bytes.TrimSpace(line[1:]))
 		}
-		if number--; number == 0 {
+		number--
+		if number == 0 {
 			return string(bytes.TrimSpace(line)), table
 		}
 	}

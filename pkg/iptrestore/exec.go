@@ -78,7 +78,10 @@ func (c command) run(parent context.Context) (outcome, error) {
 	case parent.Err() != nil:
 		return out, parent.Err()
 	case ctx.Err() != nil:
-		return out, &Error{Cause: CauseTimeout, message: fmt.Sprintf("%s was ended after %v without an answer", name, c.timeout.Round(time.Second))}
+		return out, &Error{
+			Cause:   CauseTimeout,
+			message: fmt.Sprintf("%s was ended after %v without an answer", name, c.timeout.Round(time.Second)),
+		}
 	case exited && exit.Exited():
 		return out, classify(name, exit.ExitCode(), out.stderr, c.stdin)
 	}

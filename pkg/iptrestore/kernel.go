@@ -148,7 +148,9 @@ func (k *Kernel) Supports(ctx context.Context, table string, rules ...string) er
 
 // lacksTable asks iptables itself, since iptables-restore does not say why it cannot have a table.
 func (k *Kernel) lacksTable(ctx context.Context, table string) bool {
-	c := command{path: k.iptables, args: []string{"-t", table, "-S", "OUTPUT"}, stdout: io.Discard, timeout: readTimeout}
+	c := command{
+		path: k.iptables, args: []string{"-t", table, "-S", "OUTPUT"}, stdout: io.Discard, timeout: readTimeout,
+	}
 	k.driver.lockOptions(&c)
 	out, _ := c.run(ctx) // Only these words are evidence.
 	return strings.Contains(out.stderr, "do you need to insmod?")

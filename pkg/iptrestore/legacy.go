@@ -48,7 +48,9 @@ func (d *legacyDriver) chainNames(ctx context.Context, table string) ([]string, 
 	return slices.Sorted(maps.Keys(s.chains)), err
 }
 
-func (d *legacyDriver) read(ctx context.Context, table string, keep func(string) bool, counters bool) (snapshot, error) {
+func (d *legacyDriver) read(
+	ctx context.Context, table string, keep func(string) bool, counters bool,
+) (snapshot, error) {
 	if exists, err := d.tableExists(table); !exists {
 		return snapshot{}, err
 	}
@@ -95,7 +97,8 @@ func (d *legacyDriver) honoursLockFile() bool {
 // lockOptions has the child lock a private file: the caller either holds the
 // real lock or commits nothing.
 func (d *legacyDriver) lockOptions(c *command) {
-	if c.privateLock = d.honoursLockFile(); !c.privateLock {
+	c.privateLock = d.honoursLockFile()
+	if !c.privateLock {
 		c.args = append(c.args, "-w", "5")
 	}
 }
@@ -134,7 +137,8 @@ func (d *legacyDriver) recheck(ctx context.Context, w *Writer) error {
 			return err
 		}
 		// A jump that we take for missing may have been added: look again.
-		if d.urgency[table] == urgent && slices.ContainsFunc(w.jumpsIn(table), func(j Jump) bool { return w.missing[j] }) {
+		if d.urgency[table] == urgent &&
+			slices.ContainsFunc(w.jumpsIn(table), func(j Jump) bool { return w.missing[j] }) {
 			w.unread[table] = true
 		}
 	}
@@ -145,7 +149,8 @@ func (d *legacyDriver) fit(steps []step, _ int) int { return len(steps) }
 
 func (d *legacyDriver) collect(ctx context.Context, s *session) error {
 	g := &s.garbage
-	return s.dropByTable(ctx, stepsFor(replace, g.filled, nil, len(g.all)), stepsFor(remove, g.all, g.pinned, len(g.all)))
+	return s.dropByTable(ctx, stepsFor(replace, g.filled, nil, len(g.all)),
+		stepsFor(remove, g.all, g.pinned, len(g.all)))
 }
 
 func (d *legacyDriver) dueChecks(w *Writer) (checks []check, err error) {

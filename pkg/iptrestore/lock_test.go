@@ -31,13 +31,15 @@ func TestLockNamesTheHolderAndThenKeepsOthersOut(t *testing.T) {
 	if busy == nil || busy.Cause != CauseLock {
 		t.Fatalf("got %v", busy)
 	}
-	if h := busy.Holder; h.PID != os.Getpid() || h.ParentPID != os.Getppid() || !strings.Contains(h.Command, "iptrestore.test") {
+	h := busy.Holder
+	if h.PID != os.Getpid() || h.ParentPID != os.Getppid() || !strings.Contains(h.Command, "iptrestore.test") {
 		t.Errorf("holder: %v", h)
 	}
 	unlock(rival)
 	b.must(b.w.Lock(t.Context(), time.Minute))
 	b.set(top, dnat(2))
-	if b.must(b.w.Apply(t.Context())); grab(t) != nil {
+	b.must(b.w.Apply(t.Context()))
+	if grab(t) != nil {
 		t.Fatal("the lock was free before Unlock")
 	}
 	cost := b.w.Unlock()
@@ -59,7 +61,8 @@ func TestACancelledWaiterLetsGo(t *testing.T) {
 	unlock(rival)
 	lock := b.w.config.Lock
 	gone := waitFor(func() bool { lock.mu.Lock(); defer lock.mu.Unlock(); return lock.waiter == nil })
-	if rival = grab(t); !gone || rival == nil {
+	rival = grab(t)
+	if !gone || rival == nil {
 		t.Fatal("the waiter kept the lock")
 	}
 	unlock(rival)
@@ -80,7 +83,8 @@ func TestOldIptablesTakesTheLockItself(t *testing.T) {
 	b.apply()
 
 	grab(t)
-	if err := b.w.Lock(t.Context(), time.Millisecond); CauseOf(err) != CauseLock || !strings.Contains(err.Error(), "iptrestore.test") {
+	err := b.w.Lock(t.Context(), time.Millisecond)
+	if CauseOf(err) != CauseLock || !strings.Contains(err.Error(), "iptrestore.test") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -56,7 +56,8 @@ func (d *nftDriver) beforeRead(table string) (err error) {
 
 // doubt cannot tell another program's commit from the Writer's own.
 func (d *nftDriver) doubt(w *Writer) Doubt {
-	if slices.ContainsFunc(w.tables, func(table string) bool { return d.readGeneration[table] != d.checkedGeneration }) {
+	outdated := func(table string) bool { return d.readGeneration[table] != d.checkedGeneration }
+	if slices.ContainsFunc(w.tables, outdated) {
 		return Possible
 	}
 	return NoDoubt
@@ -110,8 +111,11 @@ func (d *nftDriver) dueChecks(w *Writer) (checks []check, err error) {
 }
 
 // query sends one request, and calls visit with each reply's attributes.
-func (d *nftDriver) query(operation uint8, flags netlink.HeaderFlags, visit func(*netlink.AttributeDecoder), attrs ...[]byte) error {
-	if err := nfnetlink.Query(nfnetlink.Request(unix.NFNL_SUBSYS_NFTABLES, operation, nfnetlink.Protocol(d.family), flags, attrs...), visit); err != nil {
+func (d *nftDriver) query(
+	operation uint8, flags netlink.HeaderFlags, visit func(*netlink.AttributeDecoder), attrs ...[]byte,
+) error {
+	request := nfnetlink.Request(unix.NFNL_SUBSYS_NFTABLES, operation, nfnetlink.Protocol(d.family), flags, attrs...)
+	if err := nfnetlink.Query(request, visit); err != nil {
 		return fmt.Errorf("ask nf_tables: %w", err)
 	}
 	return nil

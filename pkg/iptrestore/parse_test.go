@@ -17,7 +17,8 @@ var failures = []struct {
 	chain  string
 }{
 	{4, "Another app is currently holding the xtables lock. Stopped waiting after 5s.", CauseLock, ""},
-	{4, "iptables-nft-restore v1.8.9 (nf_tables): \nline 4: CHAIN_DEL failed (Device or resource busy): chain B", CauseRejected, "B"},
+	{4, "iptables-nft-restore v1.8.9 (nf_tables): \nline 4: CHAIN_DEL failed (Device or resource busy): chain B",
+		CauseRejected, "B"},
 	{2, "Chain 'NOPE' does not exist\nError occurred at line: 3", CauseRejected, "A"},
 	{1, "iptables-restore: line 5 failed", CauseRejected, ""},
 	{1, "iptables-restore: line 99999999999999999999 failed", CauseRejected, ""},
@@ -74,7 +75,8 @@ func FuzzFindFlock(f *testing.F) {
 	})
 }
 
-const sampleSave = "# Generated\n*nat\n:OUTPUT ACCEPT [0:0]\n:A - [0:0]\n:B - [0:0]\n-A OUTPUT -j A\n[1:2] -A A -j B\n-A A\n-N C\n-A C -j RETURN\n-A C -p tcp \nCOMMIT\n"
+const sampleSave = "# Generated\n*nat\n:OUTPUT ACCEPT [0:0]\n:A - [0:0]\n:B - [0:0]\n-A OUTPUT -j A\n[1:2] -A A -j " +
+	"B\n-A A\n-N C\n-A C -j RETURN\n-A C -p tcp \nCOMMIT\n"
 
 func parseListing(pieces ...string) map[string][]string {
 	l := newListing(func(chain string) bool { return chain != "OUTPUT" })
@@ -116,7 +118,9 @@ func TestSplitRule(t *testing.T) {
 }
 
 func TestRemovedRules(t *testing.T) {
-	for _, c := range []struct{ old, current, want string }{{"abc", "ac", "b"}, {"aba", "b", "aa"}, {"aba", "ab", ""}, {"abc", "ca", ""}, {"ab", "c", ""}} {
+	for _, c := range []struct{ old, current, want string }{
+		{"abc", "ac", "b"}, {"aba", "b", "aa"}, {"aba", "ab", ""}, {"abc", "ca", ""}, {"ab", "c", ""},
+	} {
 		removed, ok := removedRules(strings.Split(c.old, ""), strings.Split(c.current, ""))
 		if ok != (c.want != "") || ok && strings.Join(removed, "") != c.want {
 			t.Errorf("%s to %s: got %q, %v", c.old, c.current, removed, ok)

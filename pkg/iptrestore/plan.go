@@ -53,7 +53,9 @@ func (w *Writer) plan() []step {
 			add(phaseMain, s)
 		}
 	}
-	slices.SortStableFunc(phases[phaseMain], func(a, b step) int { return strings.Compare(a.chain.Table, b.chain.Table) })
+	slices.SortStableFunc(phases[phaseMain], func(a, b step) int {
+		return strings.Compare(a.chain.Table, b.chain.Table)
+	})
 	return slices.Concat(phases[:]...)
 }
 
@@ -155,7 +157,8 @@ func (w *Writer) helperChain(table string) (Chain, error) {
 			chain := Chain{table, fmt.Sprint(prefix, "1TMP", n)}
 			_, exists := w.have[chain]
 			_, wanted := w.want[chain]
-			if ok = w.owns(chain); ok && !exists && !wanted {
+			ok = w.owns(chain)
+			if ok && !exists && !wanted {
 				return chain, nil
 			}
 		}

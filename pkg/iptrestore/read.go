@@ -72,9 +72,14 @@ func (k *Kernel) findJumps(ctx context.Context, jumps []Jump, s snapshot) (prese
 		if j.Last && !s.opaque[j.From.Name] {
 			_, present[j] = placeLast(j, s.chains[j.From.Name])
 		} else if !s.opaque[j.From.Name] {
-			present[j] = slices.ContainsFunc(s.chains[j.From.Name], func(rule string) bool { return sameJump(rule, j.Rule) })
-		} else if present[j], err = k.driver.findJump(ctx, j); err != nil {
-			break
+			present[j] = slices.ContainsFunc(s.chains[j.From.Name], func(rule string) bool {
+				return sameJump(rule, j.Rule)
+			})
+		} else {
+			present[j], err = k.driver.findJump(ctx, j)
+			if err != nil {
+				break
+			}
 		}
 	}
 	return present, err
@@ -97,7 +102,8 @@ func (k *Kernel) list(ctx context.Context, table string, batches [][]string, cou
 	var listBatch func(batch []string) error
 	listBatch = func(batch []string) error {
 		l := newListing(func(string) bool { return true })
-		out, err := k.runRestore(ctx, command{stdin: listInput(table, batch, counters), stdout: l, timeout: readTimeout})
+		out, err := k.runRestore(ctx,
+			command{stdin: listInput(table, batch, counters), stdout: l, timeout: readTimeout})
 		mu.Lock()
 		s.cpu += out.cpu
 		switch {

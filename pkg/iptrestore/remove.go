@@ -34,7 +34,8 @@ func (w *Writer) RemoveAll(ctx context.Context) error {
 		}
 	}
 	if len(w.garbage.pinned) > 0 {
-		return fmt.Errorf("other programs' rules still jump to %v", slices.SortedFunc(maps.Keys(w.garbage.pinned), compareChains))
+		return fmt.Errorf("other programs' rules still jump to %v",
+			slices.SortedFunc(maps.Keys(w.garbage.pinned), compareChains))
 	}
 	return nil
 }

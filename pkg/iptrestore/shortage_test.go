@@ -48,7 +48,8 @@ func init() {
 func (b *fixture) starving(errno unix.Errno, aboveSize int) string {
 	self, err := os.Executable()
 	b.must(err)
-	return fmt.Sprintf(`printf '%%s\n' "$input" | %s='%d %d' %s $real "$@"; exit`, starveVariable, errno, aboveSize, self)
+	return fmt.Sprintf(`printf '%%s\n' "$input" | %s='%d %d' %s $real "$@"; exit`, starveVariable, errno, aboveSize,
+		self)
 }
 
 func (b *fixture) expectCause(err error, want Cause) {

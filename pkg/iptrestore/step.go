@@ -116,7 +116,9 @@ func Render(w io.Writer, chains map[Chain][]string, jumps []Jump) error {
 		steps = append(steps, step{chain: chain, action: replace, rules: chains[chain]})
 	}
 	steps = append(steps, jumpSteps(jumps, nil, func(c Chain) bool { _, ok := chains[c]; return ok })...)
-	slices.SortStableFunc(steps, func(a, b step) int { return compareChains(Chain{Table: a.chain.Table}, Chain{Table: b.chain.Table}) })
+	slices.SortStableFunc(steps, func(a, b step) int {
+		return compareChains(Chain{Table: a.chain.Table}, Chain{Table: b.chain.Table})
+	})
 	return writeSteps(w, steps)
 }
 

@@ -42,7 +42,8 @@ func (s *session) try(ctx context.Context, table string, chains map[Chain][]stri
 	helper, ok := s.tryChains[table]
 	if !ok || !s.garbage.all[helper] {
 		var err error
-		if helper, err = s.helperChain(table); err != nil {
+		helper, err = s.helperChain(table)
+		if err != nil {
 			return err
 		}
 		s.tryChains[table] = helper

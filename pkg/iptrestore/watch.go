@@ -108,7 +108,8 @@ func (w *Writer) Watch(ctx context.Context) (Findings, error) {
 		err = w.startScan(ctx)
 	}
 	found := Findings{
-		Drift: w.takeDrift(), Doubt: w.driver.doubt(w), Comparing: state.requested || state.scan != nil && state.scan.full,
+		Drift: w.takeDrift(), Doubt: w.driver.doubt(w),
+		Comparing: state.requested || state.scan != nil && state.scan.full,
 	}
 	for _, read := range state.lastRead {
 		found.ReadCost += read.cost
@@ -155,7 +156,8 @@ func (w *Writer) startScan(ctx context.Context) error {
 	}
 	w.watch.scan = s
 	go func() {
-		if w.runScan(ctx, s); s.err == nil && len(s.tables) > 0 {
+		w.runScan(ctx, s)
+		if s.err == nil && len(s.tables) > 0 {
 			wakeup.Send(w.watch.compared)
 		}
 	}()
@@ -166,7 +168,8 @@ func (w *Writer) runScan(ctx context.Context, s *scan) {
 	defer close(s.done)
 	defer s.cancel()
 	for i := range s.checks {
-		if s.err = w.runCheck(ctx, s, &s.checks[i]); s.err != nil {
+		s.err = w.runCheck(ctx, s, &s.checks[i])
+		if s.err != nil {
 			return
 		}
 	}
@@ -199,7 +202,8 @@ func (w *Writer) differs(ctx context.Context, s *scan, c *check) (bool, error) {
 	return slices.ContainsFunc(names, func(name string) bool {
 		saved, exists := found.chains[name]
 		have := c.expected[name]
-		return !slices.Equal(have.rules, opaqueRules) && (!exists || !have.matches(saved)) && !s.isOutdated(Chain{c.table, name})
+		return !slices.Equal(have.rules, opaqueRules) && (!exists || !have.matches(saved)) &&
+			!s.isOutdated(Chain{c.table, name})
 	}) || slices.ContainsFunc(jumps, func(j Jump) bool {
 		return present[j] != c.expectedJumps[j] && !s.isOutdated(j.From)
 	}), err

@@ -20,7 +20,8 @@ func (b *fixture) watch(full bool) string {
 		b.w.RequestCompare()
 	}
 	found, err := b.w.Watch(b.Context())
-	if b.must(err); b.w.watch.scan != nil {
+	b.must(err)
+	if b.w.watch.scan != nil {
 		<-b.w.watch.scan.done
 		b.w.finishScan()
 	}
@@ -44,10 +45,15 @@ func TestDriftIsFoundAndOnlyItIsRepaired(t *testing.T) {
 		full                bool
 		untouched, summary  string
 	}{
-		{"flush", "-t nat -F", "[nat OUTPUT lost its jump to T-TOP nat T-TOP was emptied nat T-XA was emptied nat T-XB was emptied]", false, "T-GATE", "the nat table was flushed"},
-		{"lost jump", "-D OUTPUT -j T-GATE", "[filter OUTPUT lost its jump to T-GATE]", false, "*nat", "filter OUTPUT lost its jump to T-GATE"},
-		{"deleted rule", "-t nat -D T-XA 1", fmt.Sprintf("[nat T-XA lost %q]", dnat(1)), true, "T-XB", "nat T-XA was edited"},
-		{"edited rule", "-t nat -R T-XA 1 " + dnat(9), fmt.Sprintf("[nat T-XA has %q in place of %q]", dnat(9), dnat(1)), true, "T-XB", "nat T-XA was edited"},
+		{"flush", "-t nat -F",
+			"[nat OUTPUT lost its jump to T-TOP nat T-TOP was emptied nat T-XA was emptied nat T-XB was emptied]",
+			false, "T-GATE", "the nat table was flushed"},
+		{"lost jump", "-D OUTPUT -j T-GATE", "[filter OUTPUT lost its jump to T-GATE]", false, "*nat",
+			"filter OUTPUT lost its jump to T-GATE"},
+		{"deleted rule", "-t nat -D T-XA 1", fmt.Sprintf("[nat T-XA lost %q]", dnat(1)), true, "T-XB",
+			"nat T-XA was edited"},
+		{"edited rule", "-t nat -R T-XA 1 " + dnat(9),
+			fmt.Sprintf("[nat T-XA has %q in place of %q]", dnat(9), dnat(1)), true, "T-XB", "nat T-XA was edited"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			onBothBackends(t, func(b *fixture) {
@@ -114,7 +120,8 @@ func TestANativeRuleCausesNoRepairLoop(t *testing.T) {
 		t.Fatalf("found %s", got)
 	}
 	b.must(b.w.Converge(t.Context()))
-	if got, jumps := b.watch(true), strings.Count(b.sh("nft list chain ip nat OUTPUT"), "jump T-TOP"); got != "[]" || jumps != 1 {
+	got, jumps := b.watch(true), strings.Count(b.sh("nft list chain ip nat OUTPUT"), "jump T-TOP")
+	if got != "[]" || jumps != 1 {
 		t.Errorf("after the repair: found %s, %d jumps", got, jumps)
 	}
 }
@@ -126,7 +133,8 @@ func TestARuleWithAnExtensionThatIsNotInstalledStopsNothing(t *testing.T) {
 		b.iptables("-t nat -A OTHER -m cpu --cpu 1")
 		b.iptables("-t nat -I OUTPUT -m cpu --cpu 1")
 		extensions := b.TempDir()
-		b.sh("ln -s $(dirname $(ls /usr/lib*/xtables/libxt_cpu.so /usr/lib/*/xtables/libxt_cpu.so | head -1))/* " + extensions + "; rm " + extensions + "/libxt_cpu.so")
+		b.sh("ln -s $(dirname $(ls /usr/lib*/xtables/libxt_cpu.so /usr/lib/*/xtables/libxt_cpu.so | head -1))/* " +
+			extensions + "; rm " + extensions + "/libxt_cpu.so")
 		b.Setenv("XTABLES_LIBDIR", extensions)
 
 		b.restart()

@@ -72,12 +72,15 @@ func NewWriter(kernel *Kernel, config Config) (*Writer, error) {
 		config.Lock = NewLock(LockPath())
 	}
 	w := &Writer{
-		kernel: kernel, driver: drivers[kernel.backend](kernel), config: config, tables: slices.Sorted(maps.Keys(config.Owned)),
-		want: map[Chain][]string{}, have: map[Chain]confirmed{}, dirty: map[Chain]bool{}, garbage: newGarbage(),
+		kernel: kernel, driver: drivers[kernel.backend](kernel), config: config,
+		tables: slices.Sorted(maps.Keys(config.Owned)),
+		want:   map[Chain][]string{}, have: map[Chain]confirmed{}, dirty: map[Chain]bool{}, garbage: newGarbage(),
 		rules: map[string]int{}, unread: map[string]bool{}, missing: map[Jump]bool{}, foreign: map[Chain]bool{},
 		tryChains: map[string]Chain{}, places: map[Jump]place{},
 		maxSize: nftChunkSize, baseTimeout: 10 * time.Second,
-		watch: watchState{edited: map[Chain]uint64{}, lastRead: map[string]tableRead{}, compared: make(chan struct{}, 1)},
+		watch: watchState{
+			edited: map[Chain]uint64{}, lastRead: map[string]tableRead{}, compared: make(chan struct{}, 1),
+		},
 	}
 	for _, table := range w.tables {
 		if !chainName.MatchString(table) {
@@ -86,8 +89,10 @@ func NewWriter(kernel *Kernel, config Config) (*Writer, error) {
 		w.unread[table] = true
 	}
 	for _, j := range config.Jumps {
-		if !w.unread[j.From.Table] || !chainName.MatchString(j.From.Name) || j.target().Name == "" || checkRules([]string{j.Rule}) != nil {
-			return nil, fmt.Errorf("jump %q from %v: want one line that ends in -j CHAIN, in a table of Owned", j.Rule, j.From)
+		if !w.unread[j.From.Table] || !chainName.MatchString(j.From.Name) || j.target().Name == "" ||
+			checkRules([]string{j.Rule}) != nil {
+			return nil, fmt.Errorf("jump %q from %v: want one line that ends in -j CHAIN, in a table of Owned", j.Rule,
+				j.From)
 		}
 	}
 	return w, nil
@@ -95,7 +100,8 @@ func NewWriter(kernel *Kernel, config Config) (*Writer, error) {
 
 func (w *Writer) owns(chain Chain) bool {
 	for _, pattern := range w.config.Owned[chain.Table] {
-		if prefix, ok := strings.CutSuffix(pattern, "*"); chain.Name == pattern || ok && strings.HasPrefix(chain.Name, prefix) {
+		prefix, ok := strings.CutSuffix(pattern, "*")
+		if chain.Name == pattern || ok && strings.HasPrefix(chain.Name, prefix) {
 			return chainName.MatchString(chain.Name)
 		}
 	}
@@ -179,7 +185,9 @@ func (w *Writer) Dirty() bool { return len(w.dirty)+len(w.missing)+len(w.unread)
 // That takes two attempts, since a first may fail on another program's flush.
 func (w *Writer) Converge(ctx context.Context) error {
 	var previous, last error
-	backoff := wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Jitter: 0.25, Cap: 15 * time.Second, Steps: math.MaxInt}
+	backoff := wait.Backoff{
+		Duration: 100 * time.Millisecond, Factor: 2, Jitter: 0.25, Cap: 15 * time.Second, Steps: math.MaxInt,
+	}
 	for w.Dirty() || w.garbage.collectable() {
 		write := w.Collect
 		if w.Dirty() {

@@ -71,7 +71,8 @@ func TestFilterGainsRulesBeforeNATAndLosesThemAfter(t *testing.T) {
 		b.set(top, dnat(1))
 		b.set(gate, reject(2))
 		b.apply()
-		b.expectWrites("*nat\n:T-TOP - [0:0]\n-A T-TOP "+dnat(1)+"\nCOMMIT\n", "*filter\n:T-GATE - [0:0]\n-A T-GATE "+reject(2)+"\nCOMMIT\n")
+		b.expectWrites("*nat\n:T-TOP - [0:0]\n-A T-TOP "+dnat(1)+"\nCOMMIT\n",
+			"*filter\n:T-GATE - [0:0]\n-A T-GATE "+reject(2)+"\nCOMMIT\n")
 	})
 }
 
@@ -118,7 +119,8 @@ func TestSetRefusesWhatIsNotOurs(t *testing.T) {
 		chain Chain
 		rule  string
 	}{
-		{nat("OUTPUT"), dnat(1)}, {Chain{"raw", "T-XA"}, ""}, {nat("T-X -j DROP"), ""}, {nat("T-X" + strings.Repeat("A", 26)), ""},
+		{nat("OUTPUT"), dnat(1)}, {Chain{"raw", "T-XA"}, ""}, {nat("T-X -j DROP"), ""},
+		{nat("T-X" + strings.Repeat("A", 26)), ""},
 		{top, dnat(1) + "\n-F OUTPUT"}, {top, "\r"},
 	} {
 		if err := b.w.Set(bad.chain, []string{bad.rule}); err == nil {
@@ -175,7 +177,8 @@ func TestAChainThatOthersJumpToIsEmptiedAndReported(t *testing.T) {
 		b.must(b.w.Load(b.Context()))
 		ctx, log := b.logged()
 		b.must(b.w.Collect(ctx))
-		if left := b.iptables("-t nat -S | grep T-X"); !strings.Contains(log.String(), "T-XB") || left != "-N T-XB\n-A PREROUTING -j T-XB\n" {
+		left := b.iptables("-t nat -S | grep T-X")
+		if !strings.Contains(log.String(), "T-XB") || left != "-N T-XB\n-A PREROUTING -j T-XB\n" {
 			b.Fatalf("logged %s, left:\n%s", log, left)
 		}
 		b.w.garbage.pinnedAt = time.Time{}
@@ -255,7 +258,8 @@ func TestConvergeGivesTheLastFailure(t *testing.T) {
 		waitFor(func() bool { writes += len(b.writes()); return writes >= 3 })
 		cancel()
 	}()
-	if err := b.w.Converge(ctx); !errors.Is(err, context.Canceled) || !strings.Contains(err.Error(), "Cannot allocate memory") {
+	err := b.w.Converge(ctx)
+	if !errors.Is(err, context.Canceled) || !strings.Contains(err.Error(), "Cannot allocate memory") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -90,7 +90,8 @@ func taken(t *testing.T, port nodeport.Port) bool {
 	must(t, err)
 	defer unix.Close(fd)
 	must(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1))
-	if err = unix.Bind(fd, addr); errors.Is(err, unix.EADDRINUSE) {
+	err = unix.Bind(fd, addr)
+	if errors.Is(err, unix.EADDRINUSE) {
 		return true
 	}
 	must(t, err)
@@ -121,7 +122,8 @@ func TestPortIsHeldFromReserveToRelease(t *testing.T) {
 	} {
 		t.Run(port.String(), func(t *testing.T) {
 			h, _ := newHolder(t, nodeport.Config{})
-			for i, step := range []func(nodeport.Port){h.Reserve, h.Reserve, h.Listen, h.Listen, h.Pause, h.Pause, h.Listen} {
+			steps := []func(nodeport.Port){h.Reserve, h.Reserve, h.Listen, h.Listen, h.Pause, h.Pause, h.Listen}
+			for i, step := range steps {
 				step(port)
 				if stats := h.Stats(); !taken(t, port) || stats.Held != 1 || stats.Busy != nil {
 					t.Fatalf("not held after step %d: %+v", i, stats)
@@ -210,7 +212,8 @@ func TestModes(t *testing.T) {
 		h.Pause(port)
 		h.Release(port)
 	}
-	if _, err := nodeport.New(t.Context(), nodeport.Config{Mode: "on"}); err == nil || !strings.Contains(err.Error(), `"on"`) {
+	_, err := nodeport.New(t.Context(), nodeport.Config{Mode: "on"})
+	if err == nil || !strings.Contains(err.Error(), `"on"`) {
 		t.Errorf("an unknown mode gave %v", err)
 	}
 }
@@ -269,7 +272,8 @@ func TestHitIsClosedWhenNoDescriptorIsLeft(t *testing.T) {
 	defer unix.Close(client)
 
 	restore := limitDescriptors(t, 0)
-	if err := unix.Connect(client, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}, Port: 30000}); !errors.Is(err, unix.EINPROGRESS) {
+	err = unix.Connect(client, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}, Port: 30000})
+	if !errors.Is(err, unix.EINPROGRESS) {
 		t.Fatalf("connect: %v", err)
 	}
 	eventually(t, "the client is reset", func() bool {

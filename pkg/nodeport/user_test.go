@@ -58,7 +58,8 @@ func TestAProgramKeepsItsPortThroughRestarts(t *testing.T) {
 				must(t, server.Close())
 				awaitYielded(t, h, true)
 			}
-			if stats := h.Stats(); stats.Held != 0 || len(stats.Busy) != 1 || !errors.Is(stats.Busy[0].Err, unix.EADDRINUSE) {
+			stats := h.Stats()
+			if stats.Held != 0 || len(stats.Busy) != 1 || !errors.Is(stats.Busy[0].Err, unix.EADDRINUSE) {
 				t.Errorf("got %+v, want one busy port", stats)
 			}
 		})
@@ -92,18 +93,23 @@ func TestAPortIsTakenAfterTheGracePeriod(t *testing.T) {
 	server := serve(t, "tcp4", ":30000")
 	h, log := newHolder(t, nodeport.Config{Grace: time.Millisecond})
 	h.Listen(tcp("0.0.0.0:30000"))
-	eventually(t, "the failure is logged", func() bool { return strings.Contains(log.String(), "leaving it to the program") })
+	eventually(t, "the failure is logged", func() bool {
+		return strings.Contains(log.String(), "leaving it to the program")
+	})
 	must(t, server.Close())
 	eventually(t, "the port is held", func() bool { return h.Stats().Held == 1 })
 	wantVisit(t, "127.0.0.1:30000", unix.ECONNRESET)
 	// The attempt that found the port free, and did not take it yet, logged nothing.
-	if stats := h.Stats(); strings.Count(log.String(), "Cannot hold") != 1 || stats.Busy != nil || stats.Yielded != nil {
+	stats := h.Stats()
+	if strings.Count(log.String(), "Cannot hold") != 1 || stats.Busy != nil || stats.Yielded != nil {
 		t.Errorf("got %+v, and log:\n%s", stats, log)
 	}
 }
 
 func TestTheSourcePortOfAConnectionIsTakenOnceItIsFree(t *testing.T) {
-	for protocol, source := range map[nodeport.Protocol]net.Addr{nodeport.TCP: &net.TCPAddr{Port: 30030}, nodeport.UDP: &net.UDPAddr{Port: 30030}} {
+	for protocol, source := range map[nodeport.Protocol]net.Addr{
+		nodeport.TCP: &net.TCPAddr{Port: 30030}, nodeport.UDP: &net.UDPAddr{Port: 30030},
+	} {
 		network := string(protocol) + "4"
 		serve(t, network, ":30031")
 		conn, err := (&net.Dialer{LocalAddr: source}).Dial(network, "127.0.0.1:30031")
@@ -113,7 +119,9 @@ func TestTheSourcePortOfAConnectionIsTakenOnceItIsFree(t *testing.T) {
 			port.Protocol = protocol
 			h.Listen(port)
 		}
-		eventually(t, "the failure is logged", func() bool { return strings.Contains(log.String(), "will keep trying") })
+		eventually(t, "the failure is logged", func() bool {
+			return strings.Contains(log.String(), "will keep trying")
+		})
 		if stream, ok := conn.(*net.TCPConn); ok {
 			must(t, stream.SetLinger(0))
 		}
@@ -124,7 +132,10 @@ func TestTheSourcePortOfAConnectionIsTakenOnceItIsFree(t *testing.T) {
 
 func TestSparedPortsAreNotHeld(t *testing.T) {
 	h, _ := newHolder(t, nodeport.Config{Never: nodeport.Ranges{{First: 30001, Last: 30002}}})
-	ours, ours6, otherProtocol, listed := tcp("0.0.0.0:30000"), tcp("[::1]:30000"), udp("0.0.0.0:30000"), udp("0.0.0.0:30002")
+	ours := tcp("0.0.0.0:30000")
+	ours6 := tcp("[::1]:30000")
+	otherProtocol := udp("0.0.0.0:30000")
+	listed := udp("0.0.0.0:30002")
 	h.Listen(ours)
 	h.Exempt(ours.Number(), "a pod's")
 	h.Exempt(tcp("0.0.0.0:8080").Number(), "not reserved")
@@ -133,8 +144,12 @@ func TestSparedPortsAreNotHeld(t *testing.T) {
 	for _, port := range []nodeport.Port{ours, ours6, otherProtocol, listed} {
 		h.Listen(port)
 	}
-	want := []nodeport.ExemptPort{{Number: ours.Number(), Reason: "a pod's"}, {Number: listed.Number(), Reason: "listed as never to hold"}}
-	if stats := h.Stats(); stats.Held != 1 || !taken(t, otherProtocol) || taken(t, ours) || taken(t, listed) || !slices.Equal(stats.Exempt, want) {
+	want := []nodeport.ExemptPort{
+		{Number: ours.Number(), Reason: "a pod's"}, {Number: listed.Number(), Reason: "listed as never to hold"},
+	}
+	stats := h.Stats()
+	if stats.Held != 1 || !taken(t, otherProtocol) || taken(t, ours) || taken(t, listed) ||
+		!slices.Equal(stats.Exempt, want) {
 		t.Fatalf("got %+v, want only %v held", stats, otherProtocol)
 	}
 
@@ -168,7 +183,8 @@ func TestAProgramKeepsAPortThatWasSparedMeanwhile(t *testing.T) {
 }
 
 func TestParseRanges(t *testing.T) {
-	if got, err := nodeport.ParseRanges(" 80, 31000 - 31099,"); err != nil || fmt.Sprint(got) != "[{80 80} {31000 31099}]" {
+	got, err := nodeport.ParseRanges(" 80, 31000 - 31099,")
+	if err != nil || fmt.Sprint(got) != "[{80 80} {31000 31099}]" {
 		t.Errorf("got %v, %v", got, err)
 	}
 	for _, bad := range []string{"0", "65536", "2-1", "-1", "1-", "http", "1-2-3", "80/tcp"} {

@@ -23,7 +23,9 @@ func objects() *proxier.Update {
 		Spec:       corev1.ServiceSpec{ClusterIP: "10.96.0.10", Ports: []corev1.ServicePort{{Name: "http", Port: 80}}},
 	})
 	u.SetEndpointSlice(&discoveryv1.EndpointSlice{
-		ObjectMeta:  metav1.ObjectMeta{Namespace: "shop", Name: "web-1", Labels: map[string]string{discoveryv1.LabelServiceName: "web"}},
+		ObjectMeta: metav1.ObjectMeta{
+			Namespace: "shop", Name: "web-1", Labels: map[string]string{discoveryv1.LabelServiceName: "web"},
+		},
 		AddressType: discoveryv1.AddressTypeIPv4,
 		Ports:       []discoveryv1.EndpointPort{{Name: new("http"), Port: new(int32(8080))}},
 		Endpoints:   []discoveryv1.Endpoint{{Addresses: []string{"10.244.1.5"}}},
@@ -64,7 +66,8 @@ func Example() {
 
 // This needs no privileges, and touches no kernel.
 func ExampleExplainOffline() {
-	answer, err := proxier.ExplainOffline(proxier.DefaultConfig("node-1"), objects(), proxier.Query{Target: "10.96.0.10:443"})
+	answer, err := proxier.ExplainOffline(proxier.DefaultConfig("node-1"), objects(),
+		proxier.Query{Target: "10.96.0.10:443"})
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -35,7 +35,8 @@ func (p *Proxier) ExplainContext(ctx context.Context, q Query) (Explanation, err
 				Plan: s.commit.Plan, Rules: s.commit.Rules, Ejected: ejected,
 				Notes: func(name model.Name) []string {
 					entry := c.Entry(name)
-					return append(s.notes(name, f.resolve(c, name, s.commit.Plan.Node.Viewpoint, health)), p.settings.schedulerNotes(entry.Service)...)
+					return append(s.notes(name, f.resolve(c, name, s.commit.Plan.Node.Viewpoint, health)),
+						p.settings.schedulerNotes(entry.Service)...)
 				},
 			})
 		}
@@ -53,12 +54,15 @@ func (s *state) notes(name model.Name, wanted *model.Resolved) (notes []string) 
 	if s.backoff != nil {
 		notes = append(notes, "writes are failing, so the kernel may have older rules: "+s.backoff.Error)
 	}
-	quarantined := slices.IndexFunc(s.commit.Quarantined, func(q report.Quarantine) bool { return q.Service == name.String() })
+	quarantined := slices.IndexFunc(s.commit.Quarantined, func(q report.Quarantine) bool {
+		return q.Service == name.String()
+	})
 	switch {
 	case quarantined >= 0:
 		notes = append(notes, "in quarantine, with its last good rules: "+s.commit.Quarantined[quarantined].Error)
 	case slices.Contains(s.commit.SetAside, name):
-		notes = append(notes, "a change to this Service is set aside, while the proxy looks for a Service that the kernel rejects")
+		notes = append(notes,
+			"a change to this Service is set aside, while the proxy looks for a Service that the kernel rejects")
 	case !reflect.DeepEqual(wanted, s.commit.Plan.Service(name)):
 		notes = append(notes, "a change to this Service is waiting for the next write")
 	}

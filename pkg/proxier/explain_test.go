@@ -27,7 +27,8 @@ func TestExplainIsLinearInThePorts(t *testing.T) {
 	perPort := func(ports int) float64 {
 		u := serviceWithPorts(ports)
 		return testing.AllocsPerRun(1, func() {
-			if answer, err := ExplainOffline(testConfig, u, Query{Target: "ns/wide"}); err != nil || len(answer.Frontends) != ports {
+			answer, err := ExplainOffline(testConfig, u, Query{Target: "ns/wide"})
+			if err != nil || len(answer.Frontends) != ports {
 				t.Fatalf("%d frontends of %d: %v", len(answer.Frontends), ports, err)
 			}
 		}) / float64(ports)
@@ -50,12 +51,14 @@ func TestReadersTakeNoLockOfTheLoopAndExplainCanBeCancelled(t *testing.T) {
 		defer f.queue.mu.Unlock()
 	}
 	answer, err := p.Explain(Query{Target: "ns/wide"})
-	if err != nil || len(answer.Frontends) != 3 || !p.Health().Ready || p.scrape().Families[0].Services != 1 || len(p.ServiceNames()) != 1 {
+	if err != nil || len(answer.Frontends) != 3 || !p.Health().Ready || p.scrape().Families[0].Services != 1 ||
+		len(p.ServiceNames()) != 1 {
 		t.Errorf("got %+v, %v and %+v", answer, err, p.Status())
 	}
 	gone, cancel := context.WithCancel(t.Context())
 	cancel()
-	if answer, err := p.ExplainContext(gone, Query{Target: "ns/wide"}); !errors.Is(err, context.Canceled) || len(answer.Frontends) > 0 {
+	answer, err = p.ExplainContext(gone, Query{Target: "ns/wide"})
+	if !errors.Is(err, context.Canceled) || len(answer.Frontends) > 0 {
 		t.Errorf("a cancelled query gave %d frontends and %v", len(answer.Frontends), err)
 	}
 }

@@ -110,7 +110,8 @@ func (f *family) run(ctx context.Context, holder *nodeport.Holder) {
 	f.effects = effects.New(ctx, effects.Config{
 		Family: f.name, Holder: holder, ProxyHealthy: func() bool { return p.Health().Healthy() },
 		Behavior: p.settings.planner.Policy(f.name).Behavior, Firewall: f.firewall,
-		OnListenError: p.healthPortFailed, OnConntrackPass: f.metrics.ConntrackPass, OnServing: func() { f.serving.Store(true) },
+		OnListenError: p.healthPortFailed, OnConntrackPass: f.metrics.ConntrackPass,
+		OnServing: func() { f.serving.Store(true) },
 	})
 	var workers sync.WaitGroup
 	defer workers.Wait()

@@ -22,7 +22,8 @@ func conflicts(logger klog.Logger, p *plan.Plan, known []report.Conflict) (list 
 			c.Losers = append(c.Losers, loser.String())
 		}
 		if i, found := slices.BinarySearchFunc(known, c, byFrontend); !found || !reflect.DeepEqual(c, known[i]) {
-			logger.Error(nil, "Conflict: several Services claim one address and port", "frontend", c.Frontend, "winner", c.Winner, "losers", c.Losers)
+			logger.Error(nil, "Conflict: several Services claim one address and port", "frontend", c.Frontend,
+				"winner", c.Winner, "losers", c.Losers)
 		}
 		list = append(list, c)
 	}
@@ -35,8 +36,10 @@ func closed(logger klog.Logger, p *plan.Plan, known []report.Closed) (list []rep
 	old := sets.New(known...)
 	for _, name := range p.Closed() {
 		c := report.Closed{Service: name.String(), Family: string(p.Node.Family)}
-		if list = append(list, c); !old.Has(c) {
-			logger.Error(nil, "A load balancer admits nobody in this IP family: add a range of it to loadBalancerSourceRanges",
+		list = append(list, c)
+		if !old.Has(c) {
+			logger.Error(nil,
+				"A load balancer admits nobody in this IP family: add a range of it to loadBalancerSourceRanges",
 				"service", c.Service)
 		}
 	}

@@ -93,6 +93,8 @@ func saved(t rapid.TB, backend iptrestore.Backend) []string {
 			}
 		}
 	}
-	slices.SortStableFunc(lines, func(a, b string) int { return strings.Compare(strings.Fields(a)[0], strings.Fields(b)[0]) })
+	slices.SortStableFunc(lines, func(a, b string) int {
+		return strings.Compare(strings.Fields(a)[0], strings.Fields(b)[0])
+	})
 	return lines
 }

@@ -20,14 +20,19 @@ func sampleCluster() *Update {
 	return (*Update)(mt.List([]*corev1.Service{
 		mt.Service("web", "10.96.0.1"),
 		mt.Service("empty", "10.96.0.2 fd00:96::2"),
-		mt.Service("far", "10.96.0.3", func(s *corev1.Service) { s.Spec.InternalTrafficPolicy = new(corev1.ServiceInternalTrafficPolicyLocal) }),
+		mt.Service("far", "10.96.0.3", func(s *corev1.Service) {
+			s.Spec.InternalTrafficPolicy = new(corev1.ServiceInternalTrafficPolicyLocal)
+		}),
 		mt.Service("edge", "10.96.0.4", func(s *corev1.Service) {
-			s.Spec.Type, s.Spec.ExternalTrafficPolicy = corev1.ServiceTypeLoadBalancer, corev1.ServiceExternalTrafficPolicyLocal
-			s.Spec.Ports[0].NodePort, s.Spec.HealthCheckNodePort, s.Spec.LoadBalancerSourceRanges = 30080, 32000, []string{"203.0.113.0/24"}
+			s.Spec.Type = corev1.ServiceTypeLoadBalancer
+			s.Spec.ExternalTrafficPolicy = corev1.ServiceExternalTrafficPolicyLocal
+			s.Spec.Ports[0].NodePort, s.Spec.HealthCheckNodePort, s.Spec.LoadBalancerSourceRanges = 30080, 32000,
+				[]string{"203.0.113.0/24"}
 			s.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{{IP: "198.51.100.1"}}
 		}),
 	},
-		mt.OwnedBy("web", mt.Slice("web", "10.244.1.1 on=here zone=a", "10.244.2.1 on=x zone=a", "10.244.2.2 zone=b", "10.244.2.3 unready", "10.244.2.4 draining")), stale,
+		mt.OwnedBy("web", mt.Slice("web", "10.244.1.1 on=here zone=a", "10.244.2.1 on=x zone=a", "10.244.2.2 zone=b",
+			"10.244.2.3 unready", "10.244.2.4 draining")), stale,
 		mt.Slice("far", "10.244.2.1 on=x"), mt.Slice("edge", "10.244.1.1 on=here", "10.244.2.1 on=x")))
 }
 
@@ -36,7 +41,8 @@ func summary(e Explanation) string {
 	for _, f := range e.Frontends {
 		parts = append(parts, strings.TrimSpace(fmt.Sprint(f.Service, " ", f.From.Kind, " ", f.Verdict)))
 		for _, e := range f.Endpoints {
-			parts = append(parts, fmt.Sprintf("%v %.1f%s", e.Address.Addr(), e.Share, map[bool]string{true: " masqueraded"}[e.Masquerade]))
+			parts = append(parts, fmt.Sprintf("%v %.1f%s", e.Address.Addr(), e.Share,
+				map[bool]string{true: " masqueraded"}[e.Masquerade]))
 		}
 		for _, e := range f.LeftOut {
 			parts = append(parts, fmt.Sprint(e.Address.Addr(), " ", e.Reason))
@@ -47,13 +53,16 @@ func summary(e Explanation) string {
 
 func TestExplain(t *testing.T) {
 	const (
-		leftOut = ", 10.244.2.2 other zone, 10.244.2.3 not ready, 10.244.2.4 terminating, 10.244.9.9 slice of an earlier Service"
-		local   = "ns/edge outside forwarded, 10.244.1.1 1.0, 10.244.2.1 not local"
+		leftOut = ", 10.244.2.2 other zone, 10.244.2.3 not ready, 10.244.2.4 terminating, " +
+			"10.244.9.9 slice of an earlier Service"
+		local = "ns/edge outside forwarded, 10.244.1.1 1.0, 10.244.2.1 not local"
 	)
 	for _, c := range []struct{ target, from, want string }{
 		{"ns/web", "", "ns/web pod forwarded, 10.244.1.1 0.5, 10.244.2.1 0.5" + leftOut},
-		{"10.96.0.1:80/tcp", "10.244.1.1", "ns/web pod forwarded, 10.244.1.1 0.5 masqueraded, 10.244.2.1 0.5" + leftOut},
-		{"010.96.0.1", "203.0.113.1", "ns/web outside forwarded, 10.244.1.1 0.5 masqueraded, 10.244.2.1 0.5 masqueraded" + leftOut},
+		{"10.96.0.1:80/tcp", "10.244.1.1",
+			"ns/web pod forwarded, 10.244.1.1 0.5 masqueraded, 10.244.2.1 0.5" + leftOut},
+		{"010.96.0.1", "203.0.113.1",
+			"ns/web outside forwarded, 10.244.1.1 0.5 masqueraded, 10.244.2.1 0.5 masqueraded" + leftOut},
 		{"ns/empty", "", "ns/empty pod rejected, ns/empty pod rejected"},
 		{"[fd00:96::2]:80", "2001:db8::1", "ns/empty node rejected"},
 		{"ns/far:80", "", "ns/far pod dropped, 10.244.2.1 not local"},
@@ -85,7 +94,8 @@ func TestExplain(t *testing.T) {
 }
 
 func TestEveryChainOnAPathCanBeExplained(t *testing.T) {
-	answer, err := ExplainOffline(testConfig, sampleCluster(), Query{Target: "ns/web", From: netip.MustParseAddr("10.244.1.1")})
+	answer, err := ExplainOffline(testConfig, sampleCluster(),
+		Query{Target: "ns/web", From: netip.MustParseAddr("10.244.1.1")})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -105,14 +115,18 @@ func TestEveryChainOnAPathCanBeExplained(t *testing.T) {
 }
 
 func TestRenderedRulesLoad(t *testing.T) {
-	for program, family := range map[string]ipfamily.Family{"iptables-nft": ipfamily.IPv4, "ip6tables-legacy": ipfamily.IPv6} {
+	for program, family := range map[string]ipfamily.Family{
+		"iptables-nft": ipfamily.IPv4, "ip6tables-legacy": ipfamily.IPv6,
+	} {
 		var input strings.Builder
 		if err := Render(&input, testConfig, sampleCluster(), family); err != nil {
 			t.Fatal(err)
 		}
-		load := exec.CommandContext(t.Context(), "unshare", "--net", "sh", "-c", program+"-restore --noflush && "+program+"-save")
+		load := exec.CommandContext(t.Context(), "unshare", "--net", "sh", "-c",
+			program+"-restore --noflush && "+program+"-save")
 		load.Stdin = strings.NewReader(input.String())
-		if out, err := load.CombinedOutput(); err != nil || !strings.Contains(string(out), "ns/empty has no endpoints") {
+		out, err := load.CombinedOutput()
+		if err != nil || !strings.Contains(string(out), "ns/empty has no endpoints") {
 			t.Errorf("%s: %v:\n%s", program, err, out)
 		}
 	}
@@ -120,12 +134,14 @@ func TestRenderedRulesLoad(t *testing.T) {
 
 func TestABadConfigIsRefused(t *testing.T) {
 	for want, config := range map[string]Config{
-		"bit 32":        {Options: serving.Options{MasqueradeBit: 32}},
-		`"Guess"`:       {Options: serving.Options{DetectLocalMode: "Guess"}},
-		`"br0 -j DROP"`: {Options: serving.Options{DetectLocalMode: "BridgeInterface", PodBridgeInterface: "br0 -j DROP"}},
-		`"+"`:           {Options: serving.Options{DetectLocalMode: "InterfaceNamePrefix"}},
-		`"10.0.0.1"`:    {Options: serving.Options{NodePortAddresses: []string{"10.0.0.1"}}},
-		`"ipvs"`:        {Backend: "ipvs"},
+		"bit 32":  {Options: serving.Options{MasqueradeBit: 32}},
+		`"Guess"`: {Options: serving.Options{DetectLocalMode: "Guess"}},
+		`"br0 -j DROP"`: {Options: serving.Options{
+			DetectLocalMode: "BridgeInterface", PodBridgeInterface: "br0 -j DROP",
+		}},
+		`"+"`:        {Options: serving.Options{DetectLocalMode: "InterfaceNamePrefix"}},
+		`"10.0.0.1"`: {Options: serving.Options{NodePortAddresses: []string{"10.0.0.1"}}},
+		`"ipvs"`:     {Backend: "ipvs"},
 	} {
 		if _, err := New(t.Context(), config); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %s in it", err, want)

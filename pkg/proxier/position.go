@@ -15,7 +15,8 @@ type position struct {
 }
 
 func (p *position) commit(partial bool) {
-	if p.partial = partial; !partial {
+	p.partial = partial
+	if !partial {
 		p.committed = p.taken
 	}
 }

@@ -67,7 +67,9 @@ func (f *family) followProbes(c *cluster, changes []model.Change) {
 		}
 		targets := entry.ProbeTargets(viewpoint)
 		if len(used) > 0 {
-			leftOut = slices.DeleteFunc(slices.Clone(targets), func(e netip.AddrPort) bool { return model.Contains(used, e) })
+			leftOut = slices.DeleteFunc(slices.Clone(targets), func(e netip.AddrPort) bool {
+				return model.Contains(used, e)
+			})
 		}
 		p.probes.Watch(probe.Service{Name: name, Family: f.name}, targets, leftOut)
 	}
@@ -81,7 +83,8 @@ func (p *Proxier) unprobeable(c *cluster) (entries []string) {
 	}
 	isTCP := func(port model.ServicePort) bool { return port.Protocol == model.TCP }
 	for _, entry := range p.settings.ProbeServices {
-		if s := c.Entry(model.ParseName(entry)).Service; entry != apiService && (s == nil || !slices.ContainsFunc(s.Ports, isTCP)) {
+		s := c.Entry(model.ParseName(entry)).Service
+		if entry != apiService && (s == nil || !slices.ContainsFunc(s.Ports, isTCP)) {
 			entries = append(entries, entry)
 		}
 	}
@@ -98,7 +101,9 @@ func (p *Proxier) reportUnprobeable(ctx context.Context) {
 		entries := p.unprobeable(p.cluster.Load())
 		for _, entry := range entries {
 			if !slices.Contains(known, entry) {
-				klog.FromContext(ctx).Error(nil, "No Service to probe: none of this name is proxied and has a TCP port. Check --probe-services", "service", entry)
+				klog.FromContext(ctx).Error(nil,
+					"No Service to probe: none of this name is proxied and has a TCP port. Check --probe-services",
+					"service", entry)
 			}
 		}
 		known = entries

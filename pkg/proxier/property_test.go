@@ -41,13 +41,17 @@ func randomService(t *rapid.T, n int) *corev1.Service {
 		s.Spec.Ports[0].NodePort = int32(30000 + one(t, n, 0))
 		for i := range int32(one(t, 0, 1, 20)) {
 			s.Spec.Ports = append(s.Spec.Ports, corev1.ServicePort{
-				Name: fmt.Sprint("p", i), Port: 100 + 7*i, NodePort: int32(31000+20*n) + i, Protocol: one(t, corev1.ProtocolUDP, corev1.ProtocolSCTP),
+				Name: fmt.Sprint("p", i), Port: 100 + 7*i, NodePort: int32(31000+20*n) + i,
+				Protocol: one(t, corev1.ProtocolUDP, corev1.ProtocolSCTP),
 			})
 		}
 		s.Spec.ExternalIPs = one(t, nil, []string{"192.0.2.50", "2001:db8::50"}, []string{"10.96.0.1"})
-		s.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{{IP: fmt.Sprint("198.51.100.", n)}, {IP: fmt.Sprint("2001:db8:1::", n)}}
+		s.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{
+			{IP: fmt.Sprint("198.51.100.", n)}, {IP: fmt.Sprint("2001:db8:1::", n)},
+		}
 		s.Spec.LoadBalancerSourceRanges = one(t, nil, []string{"192.0.2.0/24", "2001:db8::/64"})
-		s.Spec.ExternalTrafficPolicy, s.Spec.HealthCheckNodePort = one(t, "", corev1.ServiceExternalTrafficPolicyLocal), int32(32000+n)
+		s.Spec.ExternalTrafficPolicy = one(t, "", corev1.ServiceExternalTrafficPolicyLocal)
+		s.Spec.HealthCheckNodePort = int32(32000 + n)
 		s.Spec.InternalTrafficPolicy = one(t, nil, new(corev1.ServiceInternalTrafficPolicyLocal))
 		s.Spec.SessionAffinity = one(t, "", corev1.ServiceAffinityClientIP)
 	})
@@ -57,11 +61,14 @@ func randomSlice(t *rapid.T, n int) *discoveryv1.EndpointSlice {
 	var endpoints []string
 	prefix := one(t, "10.244.1.", "fd00:244:2::")
 	for i := range one(t, 3, 2, 5, 0, 1, 140) {
-		endpoints = append(endpoints, fmt.Sprint(prefix, i+1, one(t, " on=x zone=a", " on=here zone=b", "", " draining on=here", " unready")))
+		endpoints = append(endpoints,
+			fmt.Sprint(prefix, i+1, one(t, " on=x zone=a", " on=here zone=b", "", " draining on=here", " unready")))
 	}
 	s := mt.OwnedBy(one[types.UID](t, "", "old", "new"), mt.Slice(fmt.Sprint("s", n), endpoints...))
 	s.Name = one(t, s.Name, s.Name+"-2", "wanderer")
-	s.Ports = append(s.Ports, discoveryv1.EndpointPort{Name: new("p0"), Port: new(int32(53)), Protocol: new(one(t, corev1.ProtocolUDP, corev1.ProtocolSCTP))})
+	s.Ports = append(s.Ports, discoveryv1.EndpointPort{
+		Name: new("p0"), Port: new(int32(53)), Protocol: new(one(t, corev1.ProtocolUDP, corev1.ProtocolSCTP)),
+	})
 	return s
 }
 
@@ -162,7 +169,8 @@ func playEvents(t *rapid.T, config Config, c *apiServer) []string {
 				wanted += len(slices.Collect(commit.Rules.ChainNames()))
 			}
 		}
-		return idle(s) && strings.Count(strings.Join(lines, "\n"), " exists") <= wanted+1 // IPv6 does not own KUBE-FIREWALL.
+		// IPv6 does not own KUBE-FIREWALL.
+		return idle(s) && strings.Count(strings.Join(lines, "\n"), " exists") <= wanted+1
 	})
 	return saved(t, config.Backend)
 }

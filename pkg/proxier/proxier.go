@@ -101,7 +101,8 @@ func (p *Proxier) chooseDataplane(ctx context.Context) error {
 		return err
 	}
 	scheduler := s.planner.Scheduling.Default
-	p.logger.Info("Chose the data plane", "mode", s.planner.Mode, "dataplane", p.driver.Name(), "scheduler", scheduler.String())
+	p.logger.Info("Chose the data plane", "mode", s.planner.Mode, "dataplane", p.driver.Name(),
+		"scheduler", scheduler.String())
 	return nil
 }
 
@@ -109,10 +110,13 @@ func (p *Proxier) chooseDataplane(ctx context.Context) error {
 // nothing until Services and EndpointSlices have each been replaced once and
 // the Node has been set. It can be called only once.
 func (p *Proxier) Run(ctx context.Context) error {
-	holder, err := nodeport.New(ctx, nodeport.Config{Mode: p.settings.NodePortHold, Never: p.settings.NeverHold, OnHit: func(port nodeport.Port, count int) {
-		p.hits.Add(port, count)
-		wakeup.Send(p.family(ipfamily.Of(port.Addr.Addr())).hit)
-	}})
+	holder, err := nodeport.New(ctx, nodeport.Config{
+		Mode: p.settings.NodePortHold, Never: p.settings.NeverHold,
+		OnHit: func(port nodeport.Port, count int) {
+			p.hits.Add(port, count)
+			wakeup.Send(p.family(ipfamily.Of(port.Addr.Addr())).hit)
+		},
+	})
 	if err != nil {
 		return err
 	}
@@ -177,8 +181,10 @@ func (p *Proxier) family(name ipfamily.Family) *family {
 
 func (p *Proxier) healthPortFailed(service model.Name, port uint16, err error) {
 	if recorder := p.settings.Recorder; recorder != nil {
-		recorder.Eventf(&corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: service.Namespace, Name: service.Name}, nil,
-			corev1.EventTypeWarning, "FailedToStartServiceHealthcheck", "Listen",
+		regarding := &corev1.ObjectReference{
+			APIVersion: "v1", Kind: "Service", Namespace: service.Namespace, Name: service.Name,
+		}
+		recorder.Eventf(regarding, nil, corev1.EventTypeWarning, "FailedToStartServiceHealthcheck", "Listen",
 			"node %s failed to start the health check of %s on port %d: %v", p.settings.NodeName, service, port, err)
 	}
 }

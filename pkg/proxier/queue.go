@@ -94,7 +94,8 @@ func (q *queue) edit(change func()) {
 func (q *queue) add(c *cluster, changes []model.Change, nodeChanged bool) {
 	q.edit(func() {
 		first := q.cluster == nil
-		if q.cluster = c; first || nodeChanged {
+		q.cluster = c
+		if first || nodeChanged {
 			q.askForReview()
 		}
 		if first || q.state().unavailable != "" {
@@ -212,7 +213,8 @@ func (q *queue) Take() reconciler.Batch {
 		node.ListNodePorts()
 	}
 	full := q.node == nil || node.Viewpoint != q.node.Viewpoint
-	if q.node = &node; full {
+	q.node = &node
+	if full {
 		for name := range c.Names() {
 			names[name] = true
 		}
@@ -230,7 +232,8 @@ func (q *queue) Current(name model.Name) *model.Resolved {
 func (q *queue) resolveAll(c *cluster, health liveness.Snapshot, names iter.Seq[model.Name]) []reconciler.Service {
 	var services []reconciler.Service
 	for name := range names {
-		services = append(services, reconciler.Service{Name: name, Resolved: q.resolve(c, name, q.node.Viewpoint, health)})
+		services = append(services,
+			reconciler.Service{Name: name, Resolved: q.resolve(c, name, q.node.Viewpoint, health)})
 	}
 	return services
 }

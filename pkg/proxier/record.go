@@ -67,7 +67,8 @@ func (f *family) Drifted(found []string) {
 	f.queue.repairing()
 	f.metrics.Repairs.WithLabelValues(repair.Family).Inc()
 	f.publish(func(s *state) {
-		s.repairs, s.repairSince = latestRepairs(append(slices.Clip(s.repairs), repair)), cmp.Or(s.repairSince, repair.Time)
+		s.repairs = latestRepairs(append(slices.Clip(s.repairs), repair))
+		s.repairSince = cmp.Or(s.repairSince, repair.Time)
 	})
 }
 
@@ -108,13 +109,17 @@ func (f *family) commit(r reconciler.Result) {
 	c, before, logger, took := r.Commit, f.state(), f.logger, time.Since(r.Began)
 	f.proxier.takeover.Committed(c.Plan)
 	f.publish(func(s *state) {
-		s.commit, s.committedAt, s.rules, s.conflicts = c, time.Now(), dataplane.Total(c.Size), conflicts(logger, c.Plan, s.conflicts)
+		s.commit = c
+		s.committedAt = time.Now()
+		s.rules = dataplane.Total(c.Size)
+		s.conflicts = conflicts(logger, c.Plan, s.conflicts)
 		s.closed, s.repairSince = closed(logger, c.Plan, s.closed), time.Time{}
 	})
 	f.metrics.Commit(r, took, f.queue.committed(len(c.SetAside) > 0))
 	if counts := c.Plan.Counts(); before.commit == nil {
 		logger.Info("Rules are in place", "services", counts.Services, "endpoints", counts.Endpoints,
-			"rules", dataplane.Total(c.Size), "rulesWritten", dataplane.Total(r.Written), "took", took.Round(time.Millisecond))
+			"rules", dataplane.Total(c.Size), "rulesWritten", dataplane.Total(r.Written),
+			"took", took.Round(time.Millisecond))
 	}
 	if !before.repairSince.IsZero() {
 		logger.Info("The rules are repaired", "took", time.Since(before.repairSince).Round(time.Millisecond))

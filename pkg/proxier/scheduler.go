@@ -23,11 +23,15 @@ func (s *settings) fallback(service *model.Service) (report.SchedulerFallback, b
 	if reason == "" {
 		return report.SchedulerFallback{}, false
 	}
-	return report.SchedulerFallback{Service: service.Name.String(), Asked: service.Scheduler, Used: used.String(), Reason: reason}, true
+	return report.SchedulerFallback{
+		Service: service.Name.String(), Asked: service.Scheduler, Used: used.String(), Reason: reason,
+	}, true
 }
 
 // after returns the fallbacks after some changes, and logs the new ones.
-func (known fallbacks) after(logger klog.Logger, s *settings, objects model.Snapshot, changes []model.Change) fallbacks {
+func (known fallbacks) after(
+	logger klog.Logger, s *settings, objects model.Snapshot, changes []model.Change,
+) fallbacks {
 	next, copied := known, false
 	for _, change := range changes {
 		if change.Endpoints {
@@ -41,9 +45,11 @@ func (known fallbacks) after(logger klog.Logger, s *settings, objects model.Snap
 			next, copied = make(fallbacks, len(known)+1), true
 			maps.Copy(next, known)
 		}
-		if delete(next, change.Service); falls {
+		delete(next, change.Service)
+		if falls {
 			next[change.Service] = fallback
-			logger.Error(nil, "A Service cannot have the scheduler that it asks for", "service", fallback.Service, "asked", fallback.Asked, "used", fallback.Used, "reason", fallback.Reason)
+			logger.Error(nil, "A Service cannot have the scheduler that it asks for", "service", fallback.Service,
+				"asked", fallback.Asked, "used", fallback.Used, "reason", fallback.Reason)
 		}
 	}
 	return next

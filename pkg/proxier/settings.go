@@ -19,7 +19,8 @@ type settings struct {
 
 func newSettings(c Config) (*settings, error) {
 	defaults := DefaultConfig(c.NodeName)
-	c.SyncPeriod, c.NodePortHold = cmp.Or(c.SyncPeriod, defaults.SyncPeriod), cmp.Or(c.NodePortHold, defaults.NodePortHold)
+	c.SyncPeriod = cmp.Or(c.SyncPeriod, defaults.SyncPeriod)
+	c.NodePortHold = cmp.Or(c.NodePortHold, defaults.NodePortHold)
 	c.IPVSDrainLimit = cmp.Or(c.IPVSDrainLimit, defaults.IPVSDrainLimit)
 	if !slices.Contains([]string{"", planes.IPTables, planes.NFTables}, c.Dataplane) {
 		return nil, fmt.Errorf("unknown data plane %q", c.Dataplane)

@@ -57,10 +57,12 @@ func (p *Proxier) snapshot() (s metrics.Snapshot) {
 	c, h, probes := p.cluster.Load(), p.Health(), p.probes.Stats()
 	scheduler := p.settings.planner.Scheduling.Default
 	s.Status = Status{
-		Time: time.Now(), Started: p.started, Node: p.settings.NodeName, NodeMissing: c.NodeMissing(), Backend: p.driver.Backend(),
+		Time: time.Now(), Started: p.started, Node: p.settings.NodeName, NodeMissing: c.NodeMissing(),
+		Backend: p.driver.Backend(),
 		Healthy: h.Healthy(), Synced: h.Ready, Ports: report.Ports{Mode: string(p.settings.NodePortHold)},
 		Ejected: probes.Ejected,
-		Mode:    p.settings.planner.Mode, Dataplane: p.driver.Name(), Scheduler: scheduler.String(), SchedulerFallbacks: c.fallbacks.list(),
+		Mode:    p.settings.planner.Mode, Dataplane: p.driver.Name(), Scheduler: scheduler.String(),
+		SchedulerFallbacks: c.fallbacks.list(),
 	}
 	s.Committed = p.committedVersions(c) // Before the quarantines, which qualify it.
 	p.takeover.Describe(&s.Status)
@@ -86,7 +88,8 @@ func (f *family) describe(c *cluster, out *metrics.Snapshot) {
 		return
 	}
 	family := report.Family{
-		Name: string(f.name), Rules: s.rules, LastWrite: s.lastWrite, Backoff: s.backoff, PendingSince: queued.since, Pending: c.Count(f.name),
+		Name: string(f.name), Rules: s.rules, LastWrite: s.lastWrite, Backoff: s.backoff, PendingSince: queued.since,
+		Pending:   c.Count(f.name),
 		Repairing: !s.repairSince.IsZero(),
 	}
 	if s.commit != nil {

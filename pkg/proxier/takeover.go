@@ -17,7 +17,8 @@ import (
 func (p *Proxier) newTakeover() *takeover.Takeover {
 	s := p.settings
 	return takeover.New(takeover.Config{
-		Backend: p.driver.Backend(), Mode: s.planner.Mode, MetricsAddress: s.MetricsAddress, Wait: s.WaitForOtherProxy, Retire: s.RetireLeftovers,
+		Backend: p.driver.Backend(), Mode: s.planner.Mode, MetricsAddress: s.MetricsAddress, Wait: s.WaitForOtherProxy,
+		Retire:          s.RetireLeftovers,
 		FirewallBackend: p.firewallBackend(),
 		Drain:           ipvs.Drain{Exclude: s.IPVSExcludeCIDRs, Limit: s.IPVSDrainLimit, Listed: p.listedEndpoints},
 		OnRetired:       func(family ipfamily.Family) { p.family(family).effects.RescanFlows() },

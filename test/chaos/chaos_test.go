@@ -21,8 +21,9 @@ import (
 
 // The defaults make the short run; hack/chaos.sh makes the long one.
 var (
-	seed       = flag.Uint64("seed", 0, "seed of the run; 0 picks one")
-	duration   = flag.Duration("duration", 10*time.Second, "how long to inject faults; each kind is injected at least once regardless")
+	seed     = flag.Uint64("seed", 0, "seed of the run; 0 picks one")
+	duration = flag.Duration("duration", 10*time.Second,
+		"how long to inject faults; each kind is injected at least once regardless")
 	shortLived = flag.Int("services", 200, "how many short-lived Services to look for leaks with")
 
 	requestPause = flag.Duration("pause", 100*time.Millisecond, "the pause between two requests on one route")

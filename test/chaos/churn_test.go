@@ -108,19 +108,26 @@ func (c *churner) oneIn(n int) bool { return c.random.IntN(n) == 0 }
 
 func (c *churner) randomService(name string) *corev1.Service {
 	kind := pick(c.random, corev1.ServiceTypeClusterIP, corev1.ServiceTypeNodePort, corev1.ServiceTypeLoadBalancer)
-	protocols := pick(c.random, []corev1.Protocol{lab.TCP}, []corev1.Protocol{lab.UDP}, []corev1.Protocol{lab.TCP, lab.UDP})
+	protocols := pick(c.random, []corev1.Protocol{lab.TCP}, []corev1.Protocol{lab.UDP},
+		[]corev1.Protocol{lab.TCP, lab.UDP})
 	service := lab.Service(metav1.NamespaceDefault, name, kind, protocols...)
 	spec := &service.Spec
-	spec.SessionAffinity = pick(c.random, corev1.ServiceAffinityNone, corev1.ServiceAffinityNone, corev1.ServiceAffinityClientIP)
-	spec.InternalTrafficPolicy = new(pick(c.random, corev1.ServiceInternalTrafficPolicyCluster, corev1.ServiceInternalTrafficPolicyLocal))
+	spec.SessionAffinity = pick(c.random, corev1.ServiceAffinityNone, corev1.ServiceAffinityNone,
+		corev1.ServiceAffinityClientIP)
+	spec.InternalTrafficPolicy = new(pick(c.random, corev1.ServiceInternalTrafficPolicyCluster,
+		corev1.ServiceInternalTrafficPolicyLocal))
 	if kind != corev1.ServiceTypeClusterIP {
-		spec.ExternalTrafficPolicy = pick(c.random, corev1.ServiceExternalTrafficPolicyCluster, corev1.ServiceExternalTrafficPolicyLocal)
+		spec.ExternalTrafficPolicy = pick(c.random, corev1.ServiceExternalTrafficPolicyCluster,
+			corev1.ServiceExternalTrafficPolicyLocal)
 	}
 	if c.oneIn(4) { // From so few that Services compete for them.
-		spec.ExternalIPs = []string{fmt.Sprint("203.0.113.", 1+c.random.IntN(3)), fmt.Sprint("2001:db8:e::", 1+c.random.IntN(3))}
+		spec.ExternalIPs = []string{
+			fmt.Sprint("203.0.113.", 1+c.random.IntN(3)), fmt.Sprint("2001:db8:e::", 1+c.random.IntN(3)),
+		}
 	}
 	if kind == corev1.ServiceTypeLoadBalancer {
-		service.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{{IP: fmt.Sprint("203.0.113.", 1+c.random.IntN(30))}}
+		service.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{{IP: fmt.Sprint("203.0.113.",
+			1+c.random.IntN(30))}}
 		if c.oneIn(3) {
 			spec.LoadBalancerSourceRanges = []string{"192.0.2.0/25"}
 		}
@@ -149,7 +156,9 @@ func (c *churner) randomEndpoint(family lab.Family, host int) discoveryv1.Endpoi
 	address[len(address)-1] = byte(100 + host)
 	endpoint.Addresses = []string{net.IP(address).String()}
 	if c.oneIn(5) {
-		endpoint.Conditions = discoveryv1.EndpointConditions{Ready: new(false), Serving: new(c.oneIn(2)), Terminating: new(c.oneIn(2))}
+		endpoint.Conditions = discoveryv1.EndpointConditions{
+			Ready: new(false), Serving: new(c.oneIn(2)), Terminating: new(c.oneIn(2)),
+		}
 	}
 	return endpoint
 }

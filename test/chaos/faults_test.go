@@ -38,8 +38,10 @@ func (w *world) apiFaults() []fault {
 
 func (n *node) processFaults() []fault {
 	return []fault{
-		{"kill -9", 6 * time.Second, func(ctx context.Context, random *rand.Rand) error { return n.restart(ctx, random, 1) }},
-		{"kill -9, and again as it starts", 6 * time.Second, func(ctx context.Context, random *rand.Rand) error { return n.restart(ctx, random, 2) }},
+		{"kill -9", 6 * time.Second,
+			func(ctx context.Context, random *rand.Rand) error { return n.restart(ctx, random, 1) }},
+		{"kill -9, and again as it starts", 6 * time.Second,
+			func(ctx context.Context, random *rand.Rand) error { return n.restart(ctx, random, 2) }},
 	}
 }
 
@@ -62,19 +64,23 @@ func (n *node) restart(ctx context.Context, random *rand.Rand, times int) error 
 func (n *node) writeFaults() []fault {
 	if n.backend == lab.NFTables {
 		// It runs no program and takes no lock. What spoils its writes is a race with a neighbour.
-		return []fault{{"a neighbour empties a map and a chain", time.Second, func(ctx context.Context, _ *rand.Rand) error {
-			for _, family := range lab.Families {
-				// They may be gone, in a flush. Neither serves the untouched Services.
-				_, _ = n.Run("nft", "flush map "+lab.ProxyTable(family)+" no-endpoint-services; flush chain "+lab.ProxyTable(family)+" reject-chain")
-			}
-			return ctx.Err()
-		}}}
+		return []fault{{"a neighbour empties a map and a chain", time.Second,
+			func(ctx context.Context, _ *rand.Rand) error {
+				for _, family := range lab.Families {
+					// They may be gone, in a flush. Neither serves the untouched Services.
+					_, _ = n.Run("nft",
+						"flush map "+lab.ProxyTable(family)+" no-endpoint-services; "+
+							"flush chain "+lab.ProxyTable(family)+" reject-chain")
+				}
+				return ctx.Err()
+			}}}
 	}
 	faults := []fault{{"another program holds the xtables lock", time.Second, n.holdLock}}
 	for _, mode := range []string{"fail", "fail-between-tables", "fail-after-commit", "slow"} {
-		faults = append(faults, fault{"restores " + mode, 2 * time.Second, func(ctx context.Context, random *rand.Rand) error {
-			return n.spoilRestores(ctx, random, mode)
-		}})
+		faults = append(faults,
+			fault{"restores " + mode, 2 * time.Second, func(ctx context.Context, random *rand.Rand) error {
+				return n.spoilRestores(ctx, random, mode)
+			}})
 	}
 	return faults
 }
@@ -85,7 +91,8 @@ func (n *node) holdLock(ctx context.Context, random *rand.Rand) error {
 		return err
 	}
 	defer lock.Close()
-	if err := lab.Eventually(ctx, patience, func() error { return unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) }); err != nil {
+	err = lab.Eventually(ctx, patience, func() error { return unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) })
+	if err != nil {
 		return fmt.Errorf("take the xtables lock: %w", err)
 	}
 	return pause(ctx, random, 2*time.Second)

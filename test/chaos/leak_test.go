@@ -54,7 +54,8 @@ func (n *node) liveHeap() (int, error) {
 		if err != nil {
 			return 0, err
 		}
-		if found = heapAlloc.FindStringSubmatch(profile.Body); found == nil {
+		found = heapAlloc.FindStringSubmatch(profile.Body)
+		if found == nil {
 			return 0, errors.New("the heap profile lacks HeapAlloc")
 		}
 	}
@@ -62,7 +63,8 @@ func (n *node) liveHeap() (int, error) {
 }
 
 func (u usage) exceeds(base usage) bool {
-	return u.heapBytes > base.heapBytes+heapSlack || u.descriptors > base.descriptors || u.goroutines > base.goroutines || u.series > base.series
+	return u.heapBytes > base.heapBytes+heapSlack || u.descriptors > base.descriptors ||
+		u.goroutines > base.goroutines || u.series > base.series
 }
 
 // expectNoLeak compares the same two processes before and after many Services
@@ -86,7 +88,8 @@ func (w *world) expectNoLeak(services int) {
 	for _, n := range w.nodes {
 		var after usage
 		err := lab.Eventually(w.t.Context(), patience, func() (err error) {
-			if after, err = n.usage(); err == nil && after.exceeds(before[n]) {
+			after, err = n.usage()
+			if err == nil && after.exceeds(before[n]) {
 				return fmt.Errorf("%s leaks: it began with %+v and has %+v", n.Name, before[n], after)
 			}
 			return err

@@ -57,10 +57,13 @@ func (w *world) expectShortLived(i int, alive bool) {
 // health-check server, affinity lists. Its addresses and ports are ones that the
 // API server gives to no other.
 func shortLivedService(i int) *corev1.Service {
-	service := lab.Service(metav1.NamespaceDefault, fmt.Sprint("short-lived-", i), corev1.ServiceTypeClusterIP, lab.TCP, lab.UDP)
+	service := lab.Service(metav1.NamespaceDefault, fmt.Sprint("short-lived-", i), corev1.ServiceTypeClusterIP, lab.TCP,
+		lab.UDP)
 	service.UID = types.UID(service.Name)
 	spec := &service.Spec
-	spec.ClusterIPs, spec.IPFamilies = clusterIPs(addressPool+1+i), []corev1.IPFamily{corev1.IPv4Protocol, corev1.IPv6Protocol}
+	spec.ClusterIPs, spec.IPFamilies = clusterIPs(addressPool+1+i), []corev1.IPFamily{
+		corev1.IPv4Protocol, corev1.IPv6Protocol,
+	}
 	spec.ClusterIP = spec.ClusterIPs[0]
 	nodePort := int32(20000 + i%10000)
 	switch i % 10 {
@@ -95,7 +98,9 @@ func (w *world) shortLivedObjects(i int) map[string]runtime.Object {
 				networkingv1.LabelManagedBy:       "ipallocator.k8s.io",
 			}},
 			Spec: networkingv1.IPAddressSpec{
-				ParentRef: &networkingv1.ParentReference{Resource: "services", Namespace: service.Namespace, Name: service.Name},
+				ParentRef: &networkingv1.ParentReference{
+					Resource: "services", Namespace: service.Namespace, Name: service.Name,
+				},
 			},
 		}
 	}

@@ -57,10 +57,13 @@ func (w *world) routesTo(service *corev1.Service, n *node, family lab.Family) []
 	var routes []route
 	for _, port := range service.Spec.Ports {
 		if port.NodePort != 0 {
-			routes = append(routes, route{w.cluster.Outside, lab.Request{Protocol: port.Protocol, To: n.IPs.Port(family, port.NodePort)}})
+			routes = append(routes,
+				route{w.cluster.Outside, lab.Request{Protocol: port.Protocol, To: n.IPs.Port(family, port.NodePort)}})
 			continue
 		}
-		request := lab.Request{Protocol: port.Protocol, To: lab.ParseIPs(service.Spec.ClusterIPs...).Port(family, port.Port)}
+		request := lab.Request{
+			Protocol: port.Protocol, To: lab.ParseIPs(service.Spec.ClusterIPs...).Port(family, port.Port),
+		}
 		routes = append(routes, route{n.client.Namespace, request}, route{n.Namespace, request})
 	}
 	return routes
@@ -141,7 +144,8 @@ func (w *world) ask(n *node, r route) lab.Result {
 	}
 	// A starved machine delays packets and loses none, so its answer still comes.
 	if errors.Is(result.Err, os.ErrDeadlineExceeded) {
-		if result = flow.KeepWaiting(lateLimit); result.Outcome == lab.Served {
+		result = flow.KeepWaiting(lateLimit)
+		if result.Outcome == lab.Served {
 			w.t.Logf("%s %s was served only after %v", stamp(began), r, time.Since(began))
 			result.Outcome = late
 			return result

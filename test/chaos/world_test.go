@@ -107,7 +107,9 @@ func (w *world) newNode(labNode *lab.Node, backend lab.Backend) *node {
 }
 
 func (w *world) proxyOptions(backend lab.Backend) lab.ProxyOptions {
-	return lab.ProxyOptions{Binary: w.binary, Backend: backend, Kubeconfig: w.api.ProxyKubeconfig, Flags: []string{"--profiling"}}
+	return lab.ProxyOptions{
+		Binary: w.binary, Backend: backend, Kubeconfig: w.api.ProxyKubeconfig, Flags: []string{"--profiling"},
+	}
 }
 
 func (n *node) start() error {

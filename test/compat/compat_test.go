@@ -47,7 +47,8 @@ func TestAProgramInAModuleOfItsOwn(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	run(t, dir, "mod", "edit", "-module=example.com/embedder", "-require="+module+"@v0.0.0", "-replace="+module+"="+root)
+	run(t, dir, "mod", "edit", "-module=example.com/embedder", "-require="+module+"@v0.0.0",
+		"-replace="+module+"="+root)
 	// The examples may use nothing that is closed to other modules. Running them takes privileges.
 	for _, name := range []string{"proxier", "iptrestore"} {
 		example := fstest.MapFS{"example_test.go": {Data: read(t, filepath.Join(root, "pkg", name, "example_test.go"))}}
@@ -58,7 +59,8 @@ func TestAProgramInAModuleOfItsOwn(t *testing.T) {
 	}
 	printed := run(t, dir, "run", ".")
 	for line := range strings.Lines(string(read(t, "testdata/released.txt"))) {
-		if line = strings.TrimSpace(line); !slices.Contains(printed, line) {
+		line = strings.TrimSpace(line)
+		if !slices.Contains(printed, line) {
 			t.Errorf("it no longer prints %q", line)
 		}
 	}

@@ -91,7 +91,8 @@ func (d *demo) startSluice(ctx context.Context, binary, examples string) (err er
 	}
 	fmt.Printf("A node, four pods and an outside client, each in a network namespace. On the node:\n"+
 		"   $ sluice --manifests=%s --hostname-override=%s --cluster-cidr=%s\n", examples, d.node.Name, lab.ClusterCIDR)
-	if d.proxy, err = d.node.StartProxy(lab.ProxyOptions{Binary: binary, Flags: []string{"--manifests=" + d.manifests}}); err != nil {
+	d.proxy, err = d.node.StartProxy(lab.ProxyOptions{Binary: binary, Flags: []string{"--manifests=" + d.manifests}})
+	if err != nil {
 		return err
 	}
 	return d.proxy.WaitReady(ctx, patience)

@@ -102,7 +102,8 @@ func (d *demo) change(ctx context.Context) error {
 		return err
 	}
 	tally := traffic.Stop()
-	fmt.Printf("   of %d more connections made during the change, %d failed\n", tally.Total, tally.Total-tally.Outcomes[lab.Served])
+	fmt.Printf("   of %d more connections made during the change, %d failed\n", tally.Total,
+		tally.Total-tally.Outcomes[lab.Served])
 	return tally.Only(lab.Served)
 }
 

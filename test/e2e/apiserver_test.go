@@ -105,7 +105,9 @@ func TestNoLocalRouteKeepsSluiceFromTheAPIServer(t *testing.T) {
 		neighbour := strings.Fields(w.ip(w.a, "neigh show dev api0"))
 		w.ip(w.a, "neigh add "+router+" dev api0 lladdr "+neighbour[slices.Index(neighbour, "lladdr")+1])
 		w.ip(w.a, "route replace "+api+" via "+router+" dev api0 onlink")
-		w.service("squatter", nil, func(s *corev1.Service) { s.Spec.ExternalIPs = []string{api, router, "203.0.113.9"} })
+		w.service("squatter", nil, func(s *corev1.Service) {
+			s.Spec.ExternalIPs = []string{api, router, "203.0.113.9"}
+		})
 
 		// A run that had never dialled the address has left a route to it.
 		w.must(w.proxies[w.a].Stop())

@@ -17,9 +17,13 @@ import (
 func TestCompareWithKubeProxy(t *testing.T) {
 	t.Parallel()
 	for _, backend := range lab.IPTablesBackends {
-		variant(t, string(backend), upstreamBinary, backend, func(w *world) { w.playCompare("iptables-" + string(backend)) })
+		variant(t, string(backend), upstreamBinary, backend, func(w *world) {
+			w.playCompare("iptables-" + string(backend))
+		})
 	}
-	variant(t, "nftables", upstreamBinary, lab.NFT, func(w *world) { w.playCompare("nftables", "--proxy-mode=nftables") })
+	variant(t, "nftables", upstreamBinary, lab.NFT, func(w *world) {
+		w.playCompare("nftables", "--proxy-mode=nftables")
+	})
 }
 
 // playCompare runs kube-proxy with flags, and wants its rules found in where.
@@ -38,7 +42,9 @@ func (w *world) playCompare(where string, flags ...string) {
 	if agreed.Rules != where || agreed.Services != 6 || agreed.Frontends != 50 || agreed.Node != w.a.Name {
 		w.Errorf("got %+v, want 6 Services and 50 frontends in %s", agreed, where)
 	}
-	i := slices.IndexFunc(agreed.Affected, func(a compare.Affected) bool { return a.Area == "TCP to a Service without endpoints" })
+	i := slices.IndexFunc(agreed.Affected, func(a compare.Affected) bool {
+		return a.Area == "TCP to a Service without endpoints"
+	})
 	if i < 0 || !slices.Equal(agreed.Affected[i].Services, []string{w.namespace + "/empty"}) {
 		w.Errorf("the Services affected are %+v, want empty as the one without endpoints", agreed.Affected)
 	}
@@ -55,21 +61,25 @@ func (w *world) playCompare(where string, flags ...string) {
 
 	stale := decode[compare.Report](w, w.runSluice(1, "compare", "-o", "json", "--settle=1s"))
 	endpoint := func(pod *lab.Pod) string { return pod.IPs.Port(lab.IPv4, lab.TargetPort).String() }
-	old, current := fmt.Sprintf("{forwarded [%s %s]}", endpoint(w.a1), endpoint(w.b1)), fmt.Sprintf("{forwarded [%s %s]}", endpoint(w.a1), endpoint(w.b2))
+	old := fmt.Sprintf("{forwarded [%s %s]}", endpoint(w.a1), endpoint(w.b1))
+	current := fmt.Sprintf("{forwarded [%s %s]}", endpoint(w.a1), endpoint(w.b2))
 	unknown := map[bool]string{false: "not-a-service", true: "dropped"}[where == "nftables"]
 	for frontend, want := range map[string][]string{
-		frontendOf(clusterIP(web)):                     {"web: " + old + " " + current},
-		frontendOf(external):                           {"web: " + old + " " + current},
-		frontendOf(balancer):                           {"web: " + old + " " + current, "web: {dropped []} " + current},
-		frontendOf(clusterIP(doomed)):                  {fmt.Sprintf(": {forwarded [%s]} {not-a-service []}", endpoint(w.b1))},
-		frontendOf(clusterIP(added)):                   {fmt.Sprintf("added: {%s []} {forwarded [%s]}", unknown, endpoint(w.a2))},
+		frontendOf(clusterIP(web)): {"web: " + old + " " + current},
+		frontendOf(external):       {"web: " + old + " " + current},
+		frontendOf(balancer):       {"web: " + old + " " + current, "web: {dropped []} " + current},
+		frontendOf(clusterIP(doomed)): {fmt.Sprintf(": {forwarded [%s]} {not-a-service []}",
+			endpoint(w.b1))},
+		frontendOf(clusterIP(added)): {fmt.Sprintf("added: {%s []} {forwarded [%s]}", unknown,
+			endpoint(w.a2))},
 		frontendOf(clusterIP(empty)):                   nil,
 		fmt.Sprint(web.Spec.Ports[0].NodePort, "/TCP"): {"web: " + old + " " + current},
 	} {
 		var got []string
 		for _, d := range stale.Differences {
 			if d.Frontend == frontend && d.Family == "IPv4" {
-				got = append(got, fmt.Sprintf("%s: %v %v", strings.TrimPrefix(d.Service, w.namespace+"/"), d.KubeProxy, d.Sluice))
+				got = append(got,
+					fmt.Sprintf("%s: %v %v", strings.TrimPrefix(d.Service, w.namespace+"/"), d.KubeProxy, d.Sluice))
 			}
 		}
 		if diff := cmp.Diff(want, got); diff != "" {

@@ -34,7 +34,8 @@ oomScoreAdj: 0
 func (w *world) withConfig(replacements ...string) lab.ProxyOptions {
 	w.Helper()
 	path := filepath.Join(w.TempDir(), "config.conf")
-	w.save(path, strings.NewReplacer(replacements...).Replace(fmt.Sprintf(kindConfig, w.view.Kubeconfig, lab.ClusterCIDR)))
+	w.save(path,
+		strings.NewReplacer(replacements...).Replace(fmt.Sprintf(kindConfig, w.view.Kubeconfig, lab.ClusterCIDR)))
 	options := w.options("--config=" + path)
 	options.Kubeconfig = ""
 	return options

@@ -23,7 +23,8 @@ func TestPrimaryNeverMeansEveryAddress(t *testing.T) {
 			w.updateNode(func(n *corev1.Node) {
 				n.Status.Addresses = nil
 				for _, ip := range ips {
-					n.Status.Addresses = append(n.Status.Addresses, corev1.NodeAddress{Type: corev1.NodeInternalIP, Address: ip})
+					n.Status.Addresses = append(n.Status.Addresses,
+						corev1.NodeAddress{Type: corev1.NodeInternalIP, Address: ip})
 				}
 			})
 		}
@@ -78,9 +79,10 @@ func TestCleanupKeepsLoopbackGuarded(t *testing.T) {
 
 func TestALocalPolicyWhenProbesFail(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
-		web := w.service("web", ready(w.a1, w.a2, w.b1), asLoadBalancer, externalLocal, internalLocal, func(s *corev1.Service) {
-			s.Spec.Ports = s.Spec.Ports[:1]
-		})
+		web := w.service("web", ready(w.a1, w.a2, w.b1), asLoadBalancer, externalLocal, internalLocal,
+			func(s *corev1.Service) {
+				s.Spec.Ports = s.Spec.Ports[:1]
+			})
 		healthCheck := fmt.Sprint("http://", w.a.IPs.Port(lab.IPv4, web.Spec.HealthCheckNodePort))
 		w.start(w.probing()...)
 		w.awaitStatus(healthCheck, http.StatusOK)
@@ -121,7 +123,9 @@ func TestAFirewallOnTheMetricsPortIsNoProxy(t *testing.T) {
 			}
 
 			w.must(upstream.Stop())
-			w.awaitFullReport("a finished takeover", func(s report.Status) bool { return s.Synced && s.OtherProxy == nil })
+			w.awaitFullReport("a finished takeover", func(s report.Status) bool {
+				return s.Synced && s.OtherProxy == nil
+			})
 		})
 	}
 }

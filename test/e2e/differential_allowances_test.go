@@ -74,7 +74,8 @@ var allowances = []allowance{
 			case t.mode != plan.ModeIPVS || f.design == nil || f.design.empty():
 				return false
 			case f.kind == "ClusterIP":
-				return f.design.InternalLocal && f.upstream.only(refusedAnswer, slowRefusal) && f.sluice.only(lostAnswer)
+				return f.design.InternalLocal && f.upstream.only(refusedAnswer, slowRefusal) &&
+					f.sluice.only(lostAnswer)
 			}
 			inCluster := f.client.name != "outside" && f.sluice.served()
 			return f.design.ExternalLocal && (inCluster || !f.design.servesLocally() && f.sluice.only(lostAnswer))

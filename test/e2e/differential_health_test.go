@@ -83,8 +83,9 @@ func TestHealthChecksCompareAlikeWhicheverFamilyBindsFirst(t *testing.T) {
 			t.Parallel()
 			twins := newTwins(t, pairing{plan.ModeIPTables, lab.NFT}, nil)
 			twins.startBoth(bridgeOnlyInIPv4)
-			d := design{Type: corev1.ServiceTypeLoadBalancer, ExternalLocal: true, IngressMode: corev1.LoadBalancerIPModeVIP,
-				Ports: []string{"tcp"}, Endpoints: []endpointDesign{{Host: "a1", Slices: []int{0}}}}
+			d := design{Type: corev1.ServiceTypeLoadBalancer, ExternalLocal: true,
+				IngressMode: corev1.LoadBalancerIPModeVIP,
+				Ports:       []string{"tcp"}, Endpoints: []endpointDesign{{Host: "a1", Slices: []int{0}}}}
 			for _, d.Families = range [][]lab.Family{families[:1], families} {
 				twins.put(0, d, false)
 				twins.settle()

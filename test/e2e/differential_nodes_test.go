@@ -53,7 +53,8 @@ var aspects = [][fixedSeeds]variation{
 	{ // ARP
 		0: {name: "the externalIP is on the segment", before: onSegment()},
 		1: {name: "the externalIP is on the segment, with strictARP", flags: "--ipvs-strict-arp", before: onSegment()},
-		2: {name: "the externalIP is on the segment, with arp_ignore", before: onSegment("net/ipv4/conf/all/arp_ignore=1")},
+		2: {name: "the externalIP is on the segment, with arp_ignore",
+			before: onSegment("net/ipv4/conf/all/arp_ignore=1")},
 	},
 	{ // Reverse paths
 		0: {name: "loose rp_filter", before: sysctls("net/ipv4/conf/all/rp_filter=2")},
@@ -66,8 +67,10 @@ var aspects = [][fixedSeeds]variation{
 	{ // Telling pods apart
 		0: {name: "no clusterCIDR", flags: lab.NoClusterCIDR},
 		1: {name: "NodeCIDR", flags: "--detect-local-mode=NodeCIDR"},
-		2: {name: "BridgeInterface", flags: "--detect-local-mode=BridgeInterface --pod-bridge-interface=" + lab.PodBridge},
-		3: {name: "InterfaceNamePrefix", flags: "--detect-local-mode=InterfaceNamePrefix --pod-interface-name-prefix=cbr"},
+		2: {name: "BridgeInterface",
+			flags: "--detect-local-mode=BridgeInterface --pod-bridge-interface=" + lab.PodBridge},
+		3: {name: "InterfaceNamePrefix",
+			flags: "--detect-local-mode=InterfaceNamePrefix --pod-interface-name-prefix=cbr"},
 	},
 	{ // FORWARD
 		1: {name: "FORWARD policy DROP", before: neighbour("-P FORWARD DROP")},
@@ -146,7 +149,8 @@ func neighbour(commands ...string) func(*twins, *world) {
 	return func(_ *twins, w *world) {
 		for _, family := range lab.Families {
 			ranges := strings.NewReplacer(
-				"PODS", prefixIn(family, lab.ClusterCIDR).String(), "SERVICES", prefixIn(family, lab.ServiceCIDR).String())
+				"PODS", prefixIn(family, lab.ClusterCIDR).String(), "SERVICES",
+				prefixIn(family, lab.ServiceCIDR).String())
 			for _, command := range commands {
 				_, err := w.a.IPTables(w.backend, family, strings.Fields(ranges.Replace(command))...)
 				w.must(err)

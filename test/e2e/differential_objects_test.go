@@ -44,7 +44,8 @@ func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choic
 // mutations each draw one aspect of a design anew.
 var mutations = []func(*rand.Rand, *design){
 	func(r *rand.Rand, d *design) {
-		d.Type = pick(r, corev1.ServiceTypeClusterIP, corev1.ServiceTypeNodePort, corev1.ServiceTypeLoadBalancer, corev1.ServiceTypeLoadBalancer)
+		d.Type = pick(r, corev1.ServiceTypeClusterIP, corev1.ServiceTypeNodePort, corev1.ServiceTypeLoadBalancer,
+			corev1.ServiceTypeLoadBalancer)
 	},
 	func(r *rand.Rand, d *design) {
 		d.Ports = strings.Fields(pick(r, "tcp", "udp", "tcp udp", "tcp udp", "tcp second"))
@@ -54,10 +55,12 @@ var mutations = []func(*rand.Rand, *design){
 	func(r *rand.Rand, d *design) { d.Affinity = r.IntN(4) == 0 },
 	func(r *rand.Rand, d *design) { d.ExternalIPs = pick(r, "", "", "own", "own", "node", "balancer") },
 	func(r *rand.Rand, d *design) {
-		d.IngressMode = pick(r, corev1.LoadBalancerIPModeVIP, corev1.LoadBalancerIPModeVIP, corev1.LoadBalancerIPModeVIP, corev1.LoadBalancerIPModeProxy)
+		d.IngressMode = pick(r, corev1.LoadBalancerIPModeVIP, corev1.LoadBalancerIPModeVIP,
+			corev1.LoadBalancerIPModeVIP, corev1.LoadBalancerIPModeProxy)
 	},
 	func(r *rand.Rand, d *design) {
-		d.SourceRanges = strings.Fields(pick(r, "", "", "192.0.2.100/32 2001:db8::100/128", "192.0.2.0/24", "192.0.2.10/32 2001:db8::10/128",
+		d.SourceRanges = strings.Fields(pick(r, "", "", "192.0.2.100/32 2001:db8::100/128", "192.0.2.0/24",
+			"192.0.2.10/32 2001:db8::10/128",
 			"10.244.0.0/24 fd00:10:244::/48", "0.0.0.0/0 2001:db8:9::/48"))
 	},
 	drawEndpoints, drawEndpoints, dropEndpoint, changeState,
@@ -68,7 +71,10 @@ func drawEndpoints(r *rand.Rand, d *design) {
 	hints := pick(r, "", "", "zone", "node", "zone node")
 	d.Endpoints = nil
 	for _, i := range r.Perm(len(hosts))[:pick(r, 0, 1, 2, 2, 3, 3, 4, 5)] {
-		e := endpointDesign{Host: hosts[i], State: drawState(r), Nameless: r.IntN(10) == 0, Slices: pick(r, []int{0}, []int{0}, []int{1}, []int{0, 1})}
+		e := endpointDesign{
+			Host: hosts[i], State: drawState(r), Nameless: r.IntN(10) == 0,
+			Slices: pick(r, []int{0}, []int{0}, []int{1}, []int{0, 1}),
+		}
 		if strings.Contains(hints, "zone") && r.IntN(10) > 0 {
 			e.Zone = pick(r, ownZone, "west")
 		}
@@ -92,7 +98,8 @@ func changeState(r *rand.Rand, d *design) {
 }
 
 func randomDesign(r *rand.Rand) design {
-	d := design{Families: pick(r, lab.Families, lab.Families, []lab.Family{lab.IPv6, lab.IPv4}, []lab.Family{lab.IPv4}, []lab.Family{lab.IPv6})}
+	d := design{Families: pick(r, lab.Families, lab.Families, []lab.Family{lab.IPv6, lab.IPv4}, []lab.Family{lab.IPv4},
+		[]lab.Family{lab.IPv6})}
 	for _, mutate := range mutations[:len(mutations)-2] { // The last two only edit endpoints.
 		mutate(r, &d)
 	}
@@ -140,7 +147,9 @@ func (w *world) spec(d design, number int32) corev1.ServiceSpec {
 		spec.IPFamilyPolicy = new(corev1.IPFamilyPolicyRequireDualStack)
 	}
 	for _, name := range d.Ports {
-		port := corev1.ServicePort{Name: name, Protocol: lab.TCP, Port: 1000 + 2*number, TargetPort: intstr.FromInt32(lab.TargetPort)}
+		port := corev1.ServicePort{
+			Name: name, Protocol: lab.TCP, Port: 1000 + 2*number, TargetPort: intstr.FromInt32(lab.TargetPort),
+		}
 		switch name {
 		case "udp":
 			port.Protocol = lab.UDP
@@ -149,7 +158,9 @@ func (w *world) spec(d design, number int32) corev1.ServiceSpec {
 		}
 		spec.Ports = append(spec.Ports, port)
 	}
-	spec.ExternalIPs = map[string]lab.IPs{"own": externalIPs, "node": w.a.IPs, "balancer": balancerIPs}[d.ExternalIPs].Strings()
+	spec.ExternalIPs = map[string]lab.IPs{
+		"own": externalIPs, "node": w.a.IPs, "balancer": balancerIPs,
+	}[d.ExternalIPs].Strings()
 	if d.InternalLocal {
 		spec.InternalTrafficPolicy = new(corev1.ServiceInternalTrafficPolicyLocal)
 	}
@@ -169,7 +180,9 @@ func (w *world) spec(d design, number int32) corev1.ServiceSpec {
 // the addresses and ports that the API server has allocated.
 func (w *world) realize(d design, number int32, exists bool) *corev1.Service {
 	w.Helper()
-	service := &corev1.Service{ObjectMeta: metav1.ObjectMeta{Namespace: w.namespace, Name: fmt.Sprint("s", number)}, Spec: w.spec(d, number)}
+	service := &corev1.Service{
+		ObjectMeta: metav1.ObjectMeta{Namespace: w.namespace, Name: fmt.Sprint("s", number)}, Spec: w.spec(d, number),
+	}
 	var err error
 	if exists {
 		service, err = w.services().Update(w.Context(), service, metav1.UpdateOptions{})

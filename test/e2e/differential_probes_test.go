@@ -41,7 +41,9 @@ func (w *world) doors(d design, s *corev1.Service) []door {
 	for _, port := range s.Spec.Ports {
 		add := func(kind string, ips lab.IPs, number int32) {
 			for _, ip := range ips.Strings() {
-				doors = append(doors, door{kind, lab.Request{Protocol: port.Protocol, To: netip.AddrPortFrom(netip.MustParseAddr(ip), uint16(number))}})
+				doors = append(doors, door{kind, lab.Request{
+					Protocol: port.Protocol, To: netip.AddrPortFrom(netip.MustParseAddr(ip), uint16(number)),
+				}})
 			}
 		}
 		add("ClusterIP", lab.ParseIPs(s.Spec.ClusterIPs...), port.Port)
@@ -145,7 +147,8 @@ func (f finding) String() string {
 
 // alike allows for chance: under affinity each proxy keeps to a choice of its own.
 func (f finding) alike() bool {
-	if f.plain != nil && len(f.upstream) == 1 && len(f.sluice) == 1 && f.upstream.within(f.possible) && f.sluice.within(f.possible) {
+	if f.plain != nil && len(f.upstream) == 1 && len(f.sluice) == 1 && f.upstream.within(f.possible) &&
+		f.sluice.within(f.possible) {
 		return true
 	}
 	return maps.Equal(f.upstream, f.sluice)
@@ -198,7 +201,8 @@ func (t *twins) compare(lists [][]probe) (differences []finding) {
 					f, explained = t.try(p, 0)
 				}
 				mu.Lock()
-				if t.probes++; f.upstream.served() {
+				t.probes++
+				if f.upstream.served() {
 					t.served++
 				}
 				if !explained {

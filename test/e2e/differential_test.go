@@ -19,7 +19,8 @@ import (
 var (
 	differentialSeed   = flag.Uint64("seed", 1, "seed of the differential test of objects")
 	differentialRounds = flag.Int("rounds", 4, "rounds of edits in the differential test of objects")
-	differentialNodes  = flag.String("nodes", fmt.Sprint("0-", fixedSeeds-1), "a seed, or a range, of the test of nodes")
+	differentialNodes  = flag.String("nodes", fmt.Sprint("0-", fixedSeeds-1),
+		"a seed, or a range, of the test of nodes")
 )
 
 func nodeSeeds(t *testing.T) (seeds []uint64) {
@@ -49,7 +50,9 @@ func randomFlags(r *rand.Rand) []string {
 //	go test ./test/e2e -run DifferentialObjects -args -seed=7 -rounds=20
 func TestDifferentialObjects(t *testing.T) {
 	t.Parallel()
-	pairings := []pairing{{plan.ModeIPTables, lab.NFT}, {plan.ModeIPTables, lab.Legacy}, {plan.ModeNFTables, lab.NFTables}}
+	pairings := []pairing{
+		{plan.ModeIPTables, lab.NFT}, {plan.ModeIPTables, lab.Legacy}, {plan.ModeNFTables, lab.NFTables},
+	}
 	for stream, p := range pairings {
 		t.Run(string(p.backend), func(t *testing.T) {
 			t.Parallel()
@@ -66,7 +69,8 @@ func TestDifferentialObjects(t *testing.T) {
 				if round%3 == 2 {
 					twins.startBoth(randomFlags(r)...)
 				}
-				if twins.expectAlike(); t.Failed() {
+				twins.expectAlike()
+				if t.Failed() {
 					t.Fatalf("that was round %d of -seed=%d, with the flags %q", round, *differentialSeed, twins.flags)
 				}
 			}
@@ -182,7 +186,9 @@ func TestTheDifferentialTestCanFail(t *testing.T) {
 			return nil
 		})
 	}
-	d := design{Type: corev1.ServiceTypeClusterIP, Families: lab.Families[:1], Ports: []string{"tcp"}, ExternalIPs: "own"}
+	d := design{
+		Type: corev1.ServiceTypeClusterIP, Families: lab.Families[:1], Ports: []string{"tcp"}, ExternalIPs: "own",
+	}
 	twins.put(0, d, true)
 	twins.startBoth()
 	twins.allowances = nil

@@ -94,7 +94,10 @@ func (w *world) detourThroughA() {
 		w.must(w.b.Netlink.RouteAdd(&netlink.Route{Table: detourTable, Dst: allOfItsFamily(ip), Gw: ip.AsSlice()}))
 		for _, from := range []string{lab.PodBridge, "lo"} {
 			rule := netlink.NewRule()
-			rule.Family, rule.Table, rule.IifName, rule.Dst = netlinkFamilies[family], detourTable, from, allOfItsFamily(ip)
+			rule.Family = netlinkFamilies[family]
+			rule.Table = detourTable
+			rule.IifName = from
+			rule.Dst = allOfItsFamily(ip)
 			if from == "lo" {
 				rule.Dst = netlink.NewIPNet(w.b1.IPs[family].AsSlice())
 			}

@@ -33,7 +33,9 @@ func TestEmptyServicesRefuseEveryOneOfThousandsOfConnects(t *testing.T) {
 		baseline := w.usage()
 
 		for _, from := range w.places() {
-			for frontend, count := range map[*target]int{new(nodePort(w.a, web)): 5000, new(clusterIP(web)): 500, &balancer: 500, &external: 500} {
+			for frontend, count := range map[*target]int{
+				new(nodePort(w.a, web)): 5000, new(clusterIP(web)): 500, &balancer: 500, &external: 500,
+			} {
 				if err := tally(burst(from, frontend.over(lab.TCP), count)).Only(lab.Refused); err != nil {
 					w.Errorf("%s to %v: %v", from.Name, frontend.ips, err)
 				}

@@ -14,7 +14,8 @@ import (
 func TestOnlyReadyEndpointsServe(t *testing.T) {
 	scenario(t, func(w *world) {
 		noConditions := func(e *discoveryv1.Endpoint) { e.Conditions = discoveryv1.EndpointConditions{} }
-		web := w.service("web", []member{w.a1.Endpoint, as(w.a2, notReady), as(w.b1, terminating), as(w.b2, noConditions)})
+		web := w.service("web",
+			[]member{w.a1.Endpoint, as(w.a2, notReady), as(w.b1, terminating), as(w.b2, noConditions)})
 		w.start()
 
 		w.expect(w.client, clusterIP(web), servedBy(w.a1, w.b2))
@@ -25,7 +26,8 @@ func TestOnlyReadyEndpointsServe(t *testing.T) {
 
 func TestTerminatingEndpointsAreTheLastResort(t *testing.T) {
 	scenario(t, func(w *world) {
-		web := w.service("web", []member{as(w.a1, terminating), as(w.a2, terminating, notReady), w.b1.Endpoint}, asNodePort, externalLocal)
+		web := w.service("web", []member{as(w.a1, terminating), as(w.a2, terminating, notReady), w.b1.Endpoint},
+			asNodePort, externalLocal)
 		w.start()
 		w.expect(w.client, clusterIP(web), servedBy(w.b1))
 		w.expect(w.outside, nodePort(w.a, web), servedBy(w.a1))
@@ -128,7 +130,8 @@ func TestNodeHints(t *testing.T) {
 	scenario(t, func(w *world) {
 		w.setZone("east")
 		here := w.service("here", []member{as(w.a1, hints("west", w.a.Name)), as(w.b1, hints("east", w.b.Name))})
-		elsewhere := w.service("elsewhere", []member{as(w.b1, hints("east", w.b.Name)), as(w.b2, hints("west", w.b.Name))})
+		elsewhere := w.service("elsewhere",
+			[]member{as(w.b1, hints("east", w.b.Name)), as(w.b2, hints("west", w.b.Name))})
 		w.start()
 
 		w.expect(w.client, clusterIP(here), servedBy(w.a1))

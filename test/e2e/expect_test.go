@@ -55,7 +55,8 @@ func (t target) requests() []lab.Request {
 	var requests []lab.Request
 	for family := range t.ips {
 		for _, protocol := range t.protocols {
-			requests = append(requests, lab.Request{Protocol: protocol, To: t.ips.Port(family, t.port), From: t.sources[family]})
+			requests = append(requests,
+				lab.Request{Protocol: protocol, To: t.ips.Port(family, t.port), From: t.sources[family]})
 		}
 	}
 	return requests

@@ -40,7 +40,8 @@ func askSluice[T any](proxy *lab.Proxy, args ...string) (T, error) {
 }
 
 func explain(proxy *lab.Proxy, request lab.Request, from netip.Addr) (explained, error) {
-	answer, err := askSluice[struct{ Frontends []explained }](proxy, "explain", request.String(), "--from", from.String())
+	answer, err := askSluice[struct{ Frontends []explained }](proxy, "explain", request.String(), "--from",
+		from.String())
 	if err != nil {
 		return explained{}, err
 	}
@@ -79,7 +80,8 @@ func (got explained) confirm(node *lab.Node, verdict string, results []lab.Resul
 			source = masqueradeAddress(node, result.Endpoint.Addr())
 		}
 		if result.Source != source {
-			return fmt.Errorf("explain says %+v, but a packet from %s was %s", got.Endpoints[i], result.Client.Addr(), result)
+			return fmt.Errorf("explain says %+v, but a packet from %s was %s", got.Endpoints[i], result.Client.Addr(),
+				result)
 		}
 	}
 	return nil

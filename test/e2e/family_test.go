@@ -59,7 +59,8 @@ func TestOneFamilyFailsAlone(t *testing.T) {
 		}
 		w.eventually(func() error {
 			status, body := w.health("/livez")
-			if status != http.StatusServiceUnavailable || body.Healthy || !body.Status[lab.IPv4].Healthy || body.Status[lab.IPv6].Healthy {
+			if status != http.StatusServiceUnavailable || body.Healthy || !body.Status[lab.IPv4].Healthy ||
+				body.Status[lab.IPv6].Healthy {
 				return fmt.Errorf("/livez answers %d %+v, want 503 because of IPv6 alone", status, body)
 			}
 			return nil
@@ -103,7 +104,8 @@ func TestOnlyTheNodesOwnFamilyMustBeAvailable(t *testing.T) {
 		w.expect(w.client, clusterIP(web).only(lab.IPv4), servedBy(w.a1))
 
 		w.updateNode(func(n *corev1.Node) {
-			n.Status.Addresses = []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: w.a.IPs[lab.IPv6].String()}}
+			n.Status.Addresses = []corev1.NodeAddress{{Type: corev1.NodeInternalIP,
+				Address: w.a.IPs[lab.IPv6].String()}}
 		})
 		w.awaitStatus(lab.HealthURL+"/readyz", http.StatusServiceUnavailable)
 		w.awaitLog(`(?m)^E.*own IP family.*disable_ipv6`)

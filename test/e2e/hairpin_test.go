@@ -34,7 +34,8 @@ func (w *world) expectHairpins(options lab.ProxyOptions) {
 	w.expect(w.a1.Namespace, clusterIP(local), masqueradedTo(w.a1))
 	w.expect(w.b1.Namespace, clusterIP(remote), masqueradedTo(w.b1))
 	for _, request := range clusterIP(local).over(lab.UDP).requests() {
-		if request.Timeout = loadPause * 20; policy && w.client.Ask(request).Outcome != lab.Lost {
+		request.Timeout = loadPause * 20
+		if policy && w.client.Ask(request).Outcome != lab.Lost {
 			w.Errorf("%s is no hairpin, but passed the policy", request)
 		}
 	}
@@ -68,7 +69,8 @@ func TestAnotherProgramsRedirectKeepsItsSource(t *testing.T) {
 		server, err := w.a.Serve(lab.TargetPort)
 		w.must(err)
 		w.Cleanup(server.Close)
-		w.iptables("-t", "nat", "-A", "OUTPUT", "-p", "tcp", "--dport", "7", "-j", "REDIRECT", "--to-ports", fmt.Sprint(lab.TargetPort))
+		w.iptables("-t", "nat", "-A", "OUTPUT", "-p", "tcp", "--dport", "7", "-j", "REDIRECT", "--to-ports",
+			fmt.Sprint(lab.TargetPort))
 		w.start()
 
 		for _, request := range at(lab.ParseIPs("127.0.0.1", "::1"), 7).over(lab.TCP).requests() {

@@ -212,7 +212,8 @@ func TestABusyNeighbourKeepsFirstPlaceAndCausesNoWrite(t *testing.T) {
 		w.start()
 		w.expect(w.client, clusterIP(web), servedBy(w.b1))
 		for name, rules := range w.tables("nat") {
-			if got := rules.Matching("^-A (PREROUTING|service-sluice/nat-prerouting jump)"); len(got) != 2 || got[0] != "-A PREROUTING -j NEIGHBOUR" {
+			got := rules.Matching("^-A (PREROUTING|service-sluice/nat-prerouting jump)")
+			if len(got) != 2 || got[0] != "-A PREROUTING -j NEIGHBOUR" {
 				w.Errorf("%s has:\n%s\nwant the neighbour's jump and then one of the proxy's", name, got)
 			}
 		}
@@ -224,7 +225,8 @@ func TestANativeRuleCausesNoRepairs(t *testing.T) {
 		web := w.service("web", ready(w.a1))
 		w.start(oftenCompare)
 		addNative := func(int) { // iptables cannot print it.
-			_, err := w.a.Run("nft", "add rule ip nat PREROUTING ip saddr { 192.0.2.1, 192.0.2.2 } ct state new meta mark set 5")
+			_, err := w.a.Run("nft",
+				"add rule ip nat PREROUTING ip saddr { 192.0.2.1, 192.0.2.2 } ct state new meta mark set 5")
 			w.must(err)
 		}
 		w.expectLeftInPeace(addNative)

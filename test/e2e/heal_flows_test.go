@@ -184,7 +184,9 @@ func TestOtherProgramsFlowsStay(t *testing.T) {
 		// Each differs from a frontend in one of port, address and protocol. Its
 		// rule goes again, so that it lives on its conntrack entry alone.
 		load := w.newLoad()
-		for _, to := range []target{at(clusterIP(web).ips, 81), external, at(externalIPs, nodePort(w.a, web).port), clusterIP(tcpOnly)} {
+		for _, to := range []target{
+			at(clusterIP(web).ips, 81), external, at(externalIPs, nodePort(w.a, web).port), clusterIP(tcpOnly),
+		} {
 			translate := func(action string) {
 				for family, ip := range to.ips {
 					w.command(family, "-t nat %s PREROUTING -d %s -p udp --dport %d -j DNAT --to-destination %s",

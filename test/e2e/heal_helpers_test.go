@@ -46,7 +46,8 @@ func (w *world) series(series string) float64 {
 	fields := strings.Fields(series)
 	var metrics lab.Metrics
 	w.eventually(func() error {
-		if metrics = w.metrics(); metrics[fields[0]] == nil {
+		metrics = w.metrics()
+		if metrics[fields[0]] == nil {
 			return fmt.Errorf("there is no metric %s", fields[0])
 		}
 		return nil

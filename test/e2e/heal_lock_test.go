@@ -59,7 +59,8 @@ func TestAfterALongHoldOneWriteBringsTheNewestState(t *testing.T) {
 		}
 		w.setEndpoints(web, w.b2.Endpoint)
 		w.awaitSeries("kubeproxy_sync_proxy_rules_endpoint_changes_total", 2+2*31)
-		w.awaitLog(fmt.Sprintf(`Waiting for the xtables lock.*pid %d \(\S*e2e\.test.*child of pid %d \(`, os.Getpid(), os.Getppid()))
+		w.awaitLog(fmt.Sprintf(`Waiting for the xtables lock.*pid %d \(\S*e2e\.test.*child of pid %d \(`, os.Getpid(),
+			os.Getppid()))
 		w.awaitSeriesAbove("sluice_backoff_seconds", 1)
 		w.awaitReport("this process as the lock's holder, and a pending change", func(s reported) bool {
 			return strings.Contains(s.Lock.Holder, fmt.Sprintf("pid %d ", os.Getpid())) && s.Families[0].Pending > 0
@@ -164,7 +165,8 @@ func TestAKillInTheMidstOfAWriteLeavesNoLockAndNoWriter(t *testing.T) {
 		web := w.service("web", ready(w.a1))
 		stall := fault{w, w.TempDir()}
 		pidFile := filepath.Join(stall.dir, "pid")
-		w.wrap(stall.dir, lab.IPv4, fmt.Sprintf(`if [ -e '%s/on' ]; then echo $$ >'%s'; exec sleep 300; fi`, stall.dir, pidFile))
+		w.wrap(stall.dir, lab.IPv4,
+			fmt.Sprintf(`if [ -e '%s/on' ]; then echo $$ >'%s'; exec sleep 300; fi`, stall.dir, pidFile))
 		proxy := w.startWrapped(stall.dir, neverCompare)
 		w.settle()
 

@@ -37,7 +37,9 @@ func TestServicesThatClaimOneAddressAndPort(t *testing.T) {
 		time.Sleep(time.Until(older.CreationTimestamp.Add(time.Second)))
 		w.service("newer", ready(w.b1), withExternalIPs)
 		owner := w.service("owner", nil)
-		w.update(older, func(s *corev1.Service) { s.Spec.ExternalIPs = append(s.Spec.ExternalIPs, owner.Spec.ClusterIPs...) })
+		w.update(older, func(s *corev1.Service) {
+			s.Spec.ExternalIPs = append(s.Spec.ExternalIPs, owner.Spec.ClusterIPs...)
+		})
 		w.start()
 
 		w.expect(w.client, clusterIP(owner), refused)
@@ -70,8 +72,11 @@ type unchecked struct {
 }
 
 // add makes a Service that b1 serves, and lets spoil change it and its slices.
-func (u *unchecked) add(w *world, namespace, name string, spoil func(*corev1.Service, []*discoveryv1.EndpointSlice)) target {
-	service, number := lab.Service(namespace, name, corev1.ServiceTypeLoadBalancer, lab.TCP, lab.UDP), 10+len(u.services)
+func (u *unchecked) add(
+	w *world, namespace, name string, spoil func(*corev1.Service, []*discoveryv1.EndpointSlice),
+) target {
+	service := lab.Service(namespace, name, corev1.ServiceTypeLoadBalancer, lab.TCP, lab.UDP)
+	number := 10 + len(u.services)
 	service.Spec.ClusterIPs = []string{fmt.Sprint("10.96.0.", number), fmt.Sprint("fd00:10:96::", number)}
 	to := clusterIP(service)
 	four, six := sliceOf(service, lab.IPv4, w.b1.Endpoint), sliceOf(service, lab.IPv6, w.b1.Endpoint)
@@ -85,10 +90,13 @@ func (u *unchecked) answer(out http.ResponseWriter, r *http.Request) bool {
 	var list metav1.ListInterface
 	switch path.Base(r.URL.Path) {
 	case "services":
-		list = &corev1.ServiceList{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "ServiceList"}, ListMeta: version, Items: u.services}
+		list = &corev1.ServiceList{
+			TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "ServiceList"}, ListMeta: version, Items: u.services,
+		}
 	case "endpointslices":
 		list = &discoveryv1.EndpointSliceList{
-			TypeMeta: metav1.TypeMeta{APIVersion: "discovery.k8s.io/v1", Kind: "EndpointSliceList"}, ListMeta: version, Items: u.slices,
+			TypeMeta: metav1.TypeMeta{APIVersion: "discovery.k8s.io/v1", Kind: "EndpointSliceList"}, ListMeta: version,
+			Items: u.slices,
 		}
 	default:
 		return false
@@ -115,12 +123,16 @@ func TestOddObjectsAreServedAndInjectNothing(t *testing.T) {
 			objects.add(w, "default", "spellings", func(s *corev1.Service, slices []*discoveryv1.EndpointSlice) {
 				s.Spec.ClusterIPs[0] = "::ffff:" + s.Spec.ClusterIPs[0]
 				s.Spec.ExternalIPs = []string{"203.000.113.002", "2001:0DB8:1:0::2"}
-				slices[0].Endpoints = []discoveryv1.Endpoint{{Addresses: []string{"::ffff:10.244.1.2"}}, {Addresses: []string{"010.244.001.002"}}, {}}
+				slices[0].Endpoints = []discoveryv1.Endpoint{
+					{Addresses: []string{"::ffff:10.244.1.2"}}, {Addresses: []string{"010.244.001.002"}}, {},
+				}
 			}),
 			objects.add(w, "default", "ports", func(s *corev1.Service, slices []*discoveryv1.EndpointSlice) {
-				s.Spec.Ports = append(s.Spec.Ports, s.Spec.Ports[0], corev1.ServicePort{}, corev1.ServicePort{Name: "huge", Port: 70000})
+				s.Spec.Ports = append(s.Spec.Ports, s.Spec.Ports[0], corev1.ServicePort{},
+					corev1.ServicePort{Name: "huge", Port: 70000})
 				for _, slice := range slices {
-					slice.Ports = append(slice.Ports, slice.Ports[0], discoveryv1.EndpointPort{}, discoveryv1.EndpointPort{Name: new("tcp")})
+					slice.Ports = append(slice.Ports, slice.Ports[0], discoveryv1.EndpointPort{},
+						discoveryv1.EndpointPort{Name: new("tcp")})
 				}
 			}),
 			objects.add(w, injection, injection, func(s *corev1.Service, slices []*discoveryv1.EndpointSlice) {
@@ -128,10 +140,13 @@ func TestOddObjectsAreServedAndInjectNothing(t *testing.T) {
 				s.Spec.Ports = append(s.Spec.Ports, corev1.ServicePort{Port: 81, Protocol: injection})
 				s.Spec.ExternalIPs = []string{"203.0.113.9 " + injection, "2001:db8:1::9%" + injection}
 				s.Spec.LoadBalancerSourceRanges = []string{"192.0.2.0/24", "192.0.2.0/24 " + injection}
-				s.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{{IP: "203.0.113.1"}, {IP: injection, Hostname: injection}}
+				s.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{
+					{IP: "203.0.113.1"}, {IP: injection, Hostname: injection},
+				}
 				for _, slice := range slices {
 					slice.Endpoints[0].NodeName = new(injection)
-					slice.Endpoints = append(slice.Endpoints, discoveryv1.Endpoint{Addresses: []string{"fd00::1%" + injection}})
+					slice.Endpoints = append(slice.Endpoints,
+						discoveryv1.Endpoint{Addresses: []string{"fd00::1%" + injection}})
 				}
 			}),
 		}

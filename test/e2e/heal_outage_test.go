@@ -40,11 +40,12 @@ func (w *world) frontAPI(answer func(http.ResponseWriter, *http.Request) bool) s
 
 	listener, err := net.Listen("tcp", lab.APIAddress.String()+":0")
 	w.must(err)
-	server := &http.Server{ReadHeaderTimeout: patience, Handler: http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) {
-		if !answer(out, r) {
-			forward.ServeHTTP(out, r)
-		}
-	})}
+	server := &http.Server{ReadHeaderTimeout: patience,
+		Handler: http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) {
+			if !answer(out, r) {
+				forward.ServeHTTP(out, r)
+			}
+		})}
 	go func() { _ = server.Serve(listener) }() // It ends with Close.
 	w.Cleanup(func() { _ = server.Close() })
 

@@ -87,7 +87,8 @@ func TestAnEndpointIsEjectedAndReturns(t *testing.T) {
 		w.expectSeries("sluice_ejections_total", 2)
 		w.expectLeftOut(w.client, web, w.b1, "ejected")
 		w.awaitReport("b1 as ejected from web in both families", func(s reported) bool {
-			return len(s.Ejected) == 2 && s.Ejected[0].Service == w.namespace+"/web" && s.Ejected[0].Endpoint == w.b1.IPs.Port(lab.IPv4, lab.TargetPort)
+			return len(s.Ejected) == 2 && s.Ejected[0].Service == w.namespace+"/web" &&
+				s.Ejected[0].Endpoint == w.b1.IPs.Port(lab.IPv4, lab.TargetPort)
 		})
 
 		w.failProbes("-A", w.a1) // With none left, the API's list is used.
@@ -160,8 +161,10 @@ func TestTheNumberProbedIsCapped(t *testing.T) {
 		w.awaitSeries("sluice_ejected_endpoints", 4)
 		w.settle()
 		for _, family := range lab.Families {
-			if got := tally(burst(w.client, web.only(family), 50)); len(got.Backends) != 1 || got.Only(lab.Served) != nil {
-				w.Errorf("%s: got %v from %v, want all served by the pod that is not probed", family, got.Outcomes, got.Backends)
+			got := tally(burst(w.client, web.only(family), 50))
+			if len(got.Backends) != 1 || got.Only(lab.Served) != nil {
+				w.Errorf("%s: got %v from %v, want all served by the pod that is not probed", family, got.Outcomes,
+					got.Backends)
 			}
 		}
 		w.expectSeries("sluice_probed_endpoints", 4)

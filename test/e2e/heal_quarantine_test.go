@@ -27,7 +27,8 @@ func TestARejectedServiceKeepsItsLastGoodRules(t *testing.T) {
 		w.expectSeries("sluice_quarantined_service", 2)
 		w.awaitSeriesAbove("sluice_restore_failures_total cause=rejected", 0)
 		w.awaitReport("bad in quarantine in both families", func(s reported) bool {
-			return len(s.Quarantined) == 2 && s.Quarantined[0].Service == w.namespace+"/bad" && s.Quarantined[0].Error != ""
+			return len(s.Quarantined) == 2 && s.Quarantined[0].Service == w.namespace+"/bad" &&
+				s.Quarantined[0].Error != ""
 		})
 		w.awaitNote("bad", "in quarantine, with its last good rules")
 

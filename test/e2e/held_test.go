@@ -29,7 +29,8 @@ func (w *world) checkHeld(port int32, want bool) error {
 		err := w.a.TryBind(network, port)
 		held := errors.Is(err, syscall.EADDRINUSE)
 		if held != want || err != nil && !held {
-			return fmt.Errorf("binding %s port %d: want held=%t, got %w", network, port, want, cmp.Or(err, errors.New("success")))
+			return fmt.Errorf("binding %s port %d: want held=%t, got %w", network, port, want,
+				cmp.Or(err, errors.New("success")))
 		}
 	}
 	return nil
@@ -71,7 +72,8 @@ func TestOutgoingConnectionsLeaveHeldPortsAlone(t *testing.T) {
 				return conn.Close()
 			})
 			if !errors.Is(err, syscall.EADDRNOTAVAIL) && !errors.Is(err, syscall.EAGAIN) {
-				w.Errorf("with only the NodePort to choose from, connecting to %s gave %v, want no port to be free", request, err)
+				w.Errorf("with only the NodePort to choose from, connecting to %s gave %v, want no port to be free",
+					request, err)
 			}
 		}
 	})
@@ -128,7 +130,9 @@ func TestUnderADescriptorLimitWhatFitsIsHeld(t *testing.T) {
 		many := w.service("many", ready(w.b2), asNodePort, func(s *corev1.Service) {
 			for i := range int32(300) {
 				for _, port := range s.Spec.Ports[:2] {
-					port.Name, port.Port, port.TargetPort = fmt.Sprint(port.Name, i), 1000+i, intstr.FromInt32(lab.TargetPort)
+					port.Name = fmt.Sprint(port.Name, i)
+					port.Port = 1000 + i
+					port.TargetPort = intstr.FromInt32(lab.TargetPort)
 					s.Spec.Ports = append(s.Spec.Ports, port)
 				}
 			}
@@ -161,7 +165,8 @@ func TestTheWholeDefaultRangeIsHeldCheaply(t *testing.T) {
 		all := lab.Service("default", "all", corev1.ServiceTypeNodePort)
 		all.Spec.ClusterIP, all.Spec.ClusterIPs = "10.96.0.50", []string{"10.96.0.50", "fd00:10:96::50"}
 		for port := int32(first); port <= last; port++ {
-			all.Spec.Ports = append(all.Spec.Ports, corev1.ServicePort{Name: fmt.Sprint("p", port), Port: port, NodePort: port})
+			all.Spec.Ports = append(all.Spec.Ports,
+				corev1.ServicePort{Name: fmt.Sprint("p", port), Port: port, NodePort: port})
 		}
 		path := filepath.Join(w.TempDir(), "all.yaml")
 		w.save(path, w.documents(w.a.Object(), all))

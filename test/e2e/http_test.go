@@ -26,7 +26,8 @@ func getJSON[T any](w *world, from *lab.Namespace, url string) (response lab.Res
 	w.Helper()
 	response, err := from.Get(url)
 	w.must(err)
-	if h := response.Header; h.Get("Content-Type") != "application/json" || h.Get("X-Content-Type-Options") != "nosniff" {
+	h := response.Header
+	if h.Get("Content-Type") != "application/json" || h.Get("X-Content-Type-Options") != "nosniff" {
 		w.Errorf("%s has the headers %v, want JSON and nosniff", url, h)
 	}
 	decoder := json.NewDecoder(strings.NewReader(response.Body))

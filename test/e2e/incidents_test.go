@@ -48,8 +48,9 @@ func (w *world) expectPhrases(out string, phrases ...string) {
 // silence makes a pod drop all that comes to it.
 func (w *world) silence(pod *lab.Pod) {
 	w.Helper()
-	_, err := pod.Output(w.a.Command("nft", "add table inet silence; add chain inet silence in { type filter hook input priority 0; }; "+
-		"add rule inet silence in meta l4proto { tcp, udp } drop"))
+	_, err := pod.Output(w.a.Command("nft",
+		"add table inet silence; add chain inet silence in { type filter hook input priority 0; }; "+
+			"add rule inet silence in meta l4proto { tcp, udp } drop"))
 	w.must(err)
 }
 
@@ -69,16 +70,20 @@ func TestExplainFindsTheFaultsThatRulesCannotShow(t *testing.T) {
 		w.putSlice(slice)
 		w.start(fmt.Sprintf("--probe-services=%s/dead,%[1]s/typo", w.namespace), "--probe-interval=200ms")
 
-		w.expectPhrases(w.runSluice(0, "explain", "-n", w.namespace, "good", "--probe", "--probe-timeout=1m"), "every endpoint answered", "UDP endpoints are not probed")
+		w.expectPhrases(w.runSluice(0, "explain", "-n", w.namespace, "good", "--probe", "--probe-timeout=1m"),
+			"every endpoint answered", "UDP endpoints are not probed")
 		w.runSluice(0, "explain", "-n", w.namespace, "svc/web:tcp")
 		w.runSluice(4, "explain", "-n", "elsewhere", "web")
-		probed := decode[report.Explanation](w, w.runSluice(1, "explain", w.namespace+"/web:tcp", "--probe", "-o", "json"))
+		probed := decode[report.Explanation](w,
+			w.runSluice(1, "explain", w.namespace+"/web:tcp", "--probe", "-o", "json"))
 		got, want := map[netip.AddrPort]report.ProbeResult{}, map[netip.AddrPort]report.ProbeResult{}
 		for i, family := range lab.Families {
 			for _, e := range probed.Frontends[i].Endpoints {
 				got[e.Address] = e.Probe.Result
 			}
-			for pod, result := range map[*lab.Pod]report.ProbeResult{w.a1: report.Answered, w.a2: report.Refused, w.b2: report.Silent} {
+			for pod, result := range map[*lab.Pod]report.ProbeResult{
+				w.a1: report.Answered, w.a2: report.Refused, w.b2: report.Silent,
+			} {
 				want[pod.IPs.Port(family, lab.TargetPort)] = result
 			}
 		}
@@ -87,9 +92,11 @@ func TestExplainFindsTheFaultsThatRulesCannotShow(t *testing.T) {
 		}
 
 		w.expectPhrases(w.runSluice(1, "explain", w.namespace+"/named:tcp"), `no pod has a TCP port named "htpp"`)
-		w.expectPhrases(w.runSluice(0, "doctor", "service-target-ports"), "warn", w.namespace+`/named: no pod has a TCP port named "htpp"`)
+		w.expectPhrases(w.runSluice(0, "doctor", "service-target-ports"), "warn",
+			w.namespace+`/named: no pod has a TCP port named "htpp"`)
 
-		w.awaitCommand(0, "all endpoints fail their probes, so all are used", "explain", w.namespace+"/"+dead.Name+":tcp")
+		w.awaitCommand(0, "all endpoints fail their probes, so all are used", "explain",
+			w.namespace+"/"+dead.Name+":tcp")
 		w.awaitLog(`No Service to probe.*` + w.namespace + "/typo")
 		w.awaitCommand(0, w.namespace+"/typo", "status")
 		if log := w.proxies[w.a].Log(); strings.Count(log, "No Service to probe") != 1 {

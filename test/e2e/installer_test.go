@@ -25,7 +25,8 @@ func TestCleanupTakesAnyProxyMode(t *testing.T) {
 			w.must(os.WriteFile(modeFile, []byte(modes.old+"\n"), 0o600))
 			if modes.inFile != "" {
 				config := filepath.Join(w.TempDir(), "config.yaml")
-				w.save(config, strings.Replace(fmt.Sprintf(kindConfig, "/absent", lab.ClusterCIDR), `mode: ""`, "mode: "+modes.inFile, 1))
+				w.save(config, strings.Replace(fmt.Sprintf(kindConfig, "/absent", lab.ClusterCIDR), `mode: ""`,
+					"mode: "+modes.inFile, 1))
 				script += " --config=" + config
 			}
 			_, err := w.a.Run("sh", "-e", "-c", script, w.binary, modeFile)

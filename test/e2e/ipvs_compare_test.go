@@ -26,11 +26,13 @@ func TestGuestCompareWithIPVS(t *testing.T) {
 	w.proxies[w.a].Signal(syscall.SIGSTOP)
 	defer w.proxies[w.a].Signal(syscall.SIGCONT)
 	w.setEndpoints(w.web, w.a1.Endpoint, w.b2.Endpoint)
-	w.expectPhrases(w.runSluice(1, "compare", "--settle=0"), "only here: "+w.b1.IPs.Port(lab.IPv4, lab.TargetPort).String())
+	w.expectPhrases(w.runSluice(1, "compare", "--settle=0"),
+		"only here: "+w.b1.IPs.Port(lab.IPv4, lab.TargetPort).String())
 
 	stale := decode[compare.Report](w.world, w.runSluice(1, "compare", "-o", "json", "--settle=0"))
 	for _, to := range []target{clusterIP(w.web), external, balancer} {
-		if !slices.ContainsFunc(stale.Differences, func(d compare.Difference) bool { return d.Frontend == frontendOf(to) }) {
+		if !slices.ContainsFunc(stale.Differences,
+			func(d compare.Difference) bool { return d.Frontend == frontendOf(to) }) {
 			t.Errorf("no difference at %s in %+v", frontendOf(to), stale.Differences)
 		}
 	}

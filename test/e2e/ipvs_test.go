@@ -44,7 +44,10 @@ func newIPVSWorld(t *testing.T, flags ...string) *ipvsWorld {
 	if err != nil {
 		t.Fatal(err)
 	}
-	w := &ipvsWorld{world: newWorld(t, binary, lab.NFT), flags: append(flags, "--proxy-mode=ipvs", "--ipvs-exclude-cidrs=198.51.100.0/24")}
+	w := &ipvsWorld{
+		world: newWorld(t, binary, lab.NFT),
+		flags: append(flags, "--proxy-mode=ipvs", "--ipvs-exclude-cidrs=198.51.100.0/24"),
+	}
 	_, err = w.a.Run("modprobe", "-a", "ip_vs", "ip_vs_rr", "ip_vs_sh", "dummy")
 	w.must(err)
 	w.must(w.a.Do(func() (err error) {
@@ -53,20 +56,24 @@ func newIPVSWorld(t *testing.T, flags ...string) *ipvsWorld {
 	}))
 	t.Cleanup(func() { w.table.(io.Closer).Close() })
 	w.addForeign(excluded)
-	w.web = w.exposed(ready(w.a1, w.b1), sourceRanges("192.0.2.0/24", "10.244.0.0/16", "2001:db8::/64", "fd00:10:244::/48"))
+	w.web = w.exposed(ready(w.a1, w.b1),
+		sourceRanges("192.0.2.0/24", "10.244.0.0/16", "2001:db8::/64", "fd00:10:244::/48"))
 	w.empty = w.service("empty", nil, asNodePort)
 	w.startUpstream()
 	w.connects = w.newLoad()
 	for _, from := range w.places() {
 		requests := w.requests(w.web)
-		w.inTurn(w.connects, "new from "+from.Name, len(requests), func(i int) lab.Result { return named(requests[i], from.Ask(requests[i])) })
+		w.inTurn(w.connects, "new from "+from.Name, len(requests), func(i int) lab.Result {
+			return named(requests[i], from.Ask(requests[i]))
+		})
 	}
 	return w
 }
 
 func (w *ipvsWorld) addForeign(at netip.AddrPort) {
 	w.must(w.table.CreateService(lvs.Service{
-		Address: at.Addr(), Port: at.Port(), Family: lvs.INET, Protocol: lvs.TCP, Scheduler: "rr", Netmask: netmask.MaskFrom(32, 32),
+		Address: at.Addr(), Port: at.Port(), Family: lvs.INET, Protocol: lvs.TCP, Scheduler: "rr",
+		Netmask: netmask.MaskFrom(32, 32),
 	}))
 }
 
@@ -161,19 +168,24 @@ func (w *ipvsWorld) converseAll(name string) (end func()) {
 
 func (w *ipvsWorld) awaitDrain() report.Drain {
 	w.Helper()
-	return *w.awaitFullReport("a drain with connections", func(s report.Status) bool { return s.Drain != nil && s.Drain.Connections > 0 }).Drain
+	return *w.awaitFullReport("a drain with connections",
+		func(s report.Status) bool { return s.Drain != nil && s.Drain.Connections > 0 }).Drain
 }
 
 // traces returns a line for each thing of the ipvs mode's that node a has.
 func (w *ipvsWorld) traces() lab.Rules {
 	w.Helper()
-	out, err := w.a.Run("sh", "-c", "ip address; ip route show table local; ip -6 route show table local; ipset list -n; iptables-nft-save; ip6tables-nft-save")
+	out, err := w.a.Run("sh", "-c",
+		"ip address; ip route show table local; ip -6 route show table local; ipset list -n; iptables-nft-save; "+
+			"ip6tables-nft-save")
 	w.must(err)
 	lines := strings.Split(out, "\n")
 	if w.isSluice(w.a) && !w.proxies[w.a].Exited() { // Sluice has its own routes for those addresses.
 		lines = slices.DeleteFunc(lines, func(line string) bool { return strings.Contains(line, "metric 2 ") })
 	}
-	return lab.Rules(lines).Matching(`kube-ipvs0|^KUBE-|KUBE-IPVS|KUBE-NODE-PORT|KUBE-LOAD|KUBE-SOURCE|firewall rules|^local (10\.(9[6-9]|1..)\.|fd00:10:96|203\.)`)
+	return lab.Rules(lines).
+		Matching(`kube-ipvs0|^KUBE-|KUBE-IPVS|KUBE-NODE-PORT|KUBE-LOAD|KUBE-SOURCE|firewall rules|` +
+			`^local (10\.(9[6-9]|1..)\.|fd00:10:96|203\.)`)
 }
 
 // expectOnlyForeign asserts that all of the ipvs mode is gone, and nothing else.
@@ -185,7 +197,8 @@ func (w *ipvsWorld) expectOnlyForeign(want ...netip.AddrPort) {
 	for _, s := range services {
 		got = append(got, netip.AddrPortFrom(s.Address, s.Port))
 	}
-	if slices.SortFunc(got, netip.AddrPort.Compare); !slices.Equal(got, want) {
+	slices.SortFunc(got, netip.AddrPort.Compare)
+	if !slices.Equal(got, want) {
 		w.Errorf("the virtual services are %v, want %v", got, want)
 	}
 	if left := w.traces(); len(left) > 0 {
@@ -231,7 +244,9 @@ func TestGuestIPVSDrainAndRollback(t *testing.T) {
 
 	w.startSluice()
 	first := w.awaitDrain()
-	w.awaitFullReport("the idle Service's two addresses gone", func(s report.Status) bool { return s.Drain.Addresses <= 4 })
+	w.awaitFullReport("the idle Service's two addresses gone", func(s report.Status) bool {
+		return s.Drain.Addresses <= 4
+	})
 	closed := lab.Request{To: clusterIP(w.web).ips.Port(lab.IPv4, w.web.Spec.Ports[0].NodePort), Timeout: guestAnswer}
 	if result := w.client.Ask(closed); result.Outcome != lab.Refused {
 		t.Errorf("a NodePort on an address of kube-ipvs0 was %s", result)
@@ -311,7 +326,8 @@ func TestGuestIPVSToNFTables(t *testing.T) {
 func (w *ipvsWorld) awaitFlow(flow *lab.Flow, pods ...*lab.Pod) {
 	w.Helper()
 	w.eventually(func() error {
-		if result := flow.Ask(); !slices.ContainsFunc(pods, func(pod *lab.Pod) bool { return pod.Name == result.Backend }) {
+		result := flow.Ask()
+		if !slices.ContainsFunc(pods, func(pod *lab.Pod) bool { return pod.Name == result.Backend }) {
 			return fmt.Errorf("the flow is %s", result)
 		}
 		return nil

@@ -13,7 +13,9 @@ import (
 
 func TestEachLabelHidesOneKindOfObject(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
-		web := w.bareService("web", func(s *corev1.Service) { s.Labels = map[string]string{corev1.IsHeadlessService: ""} })
+		web := w.bareService("web", func(s *corev1.Service) {
+			s.Labels = map[string]string{corev1.IsHeadlessService: ""}
+		})
 		for _, family := range lab.Families {
 			used, hidden := sliceOf(web, family, w.a1.Endpoint), sliceOf(web, family, w.b1.Endpoint)
 			used.Labels[model.LabelProxyName] = "other"
@@ -30,15 +32,20 @@ func TestCompareNamesTheServicesThatALabelHidesFromKubeProxy(t *testing.T) {
 	t.Parallel()
 	variant(t, "upstream", upstreamBinary, lab.Legacy, func(w *world) {
 		w.service("plain", ready(w.a1))
-		w.service("by-service", ready(w.a1), func(s *corev1.Service) { s.Labels = map[string]string{corev1.IsHeadlessService: ""} })
+		w.service("by-service", ready(w.a1), func(s *corev1.Service) {
+			s.Labels = map[string]string{corev1.IsHeadlessService: ""}
+		})
 		slice := sliceOf(w.bareService("by-slice"), lab.IPv4, w.a1.Endpoint)
 		slice.Labels[model.LabelProxyName] = "other"
 		w.putSlice(slice)
 		w.start()
 		w.settle()
 
-		got, want := decode[compare.Report](w, w.runSluice(1, "compare", "-o", "json", "--settle=0")), []string{w.namespace + "/by-service", w.namespace + "/by-slice"}
-		i := slices.IndexFunc(got.Affected, func(a compare.Affected) bool { return a.Area == "Labels that hide an object" })
+		got := decode[compare.Report](w, w.runSluice(1, "compare", "-o", "json", "--settle=0"))
+		want := []string{w.namespace + "/by-service", w.namespace + "/by-slice"}
+		i := slices.IndexFunc(got.Affected, func(a compare.Affected) bool {
+			return a.Area == "Labels that hide an object"
+		})
 		if i < 0 || !slices.Equal(got.Affected[i].Services, want) {
 			w.Errorf("the Services affected are %+v, want %v by their labels", got.Affected, want)
 		}

@@ -17,7 +17,8 @@ func burst(from *lab.Namespace, to target, count int) []lab.Result {
 	for client := range clients {
 		group.Go(func() {
 			for i := client; i < count; i += clients {
-				if results[i] = from.Ask(requests[i%len(requests)]); results[i].Outcome == lab.Lost {
+				results[i] = from.Ask(requests[i%len(requests)])
+				if results[i].Outcome == lab.Lost {
 					return // Waiting for thousands more would take hours.
 				}
 			}
@@ -77,7 +78,8 @@ func (l load) converse(from *lab.Namespace, to target) {
 		l.add(fmt.Sprintf("flow %d of %s to %v", i, from.Name, to.ips), func() lab.Result {
 			result := flow.Ask()
 			if result.Outcome == lab.Served && result.Backend != first.Backend {
-				result.Outcome, result.Err = lab.Failed, fmt.Errorf("moved from %s to %s", first.Backend, result.Backend)
+				result.Outcome = lab.Failed
+				result.Err = fmt.Errorf("moved from %s to %s", first.Backend, result.Backend)
 			}
 			return result
 		})

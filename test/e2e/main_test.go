@@ -55,7 +55,8 @@ func run(m *testing.M) error {
 	defer os.RemoveAll(dir)
 	sluiceBinary = sync.OnceValues(func() (string, error) { return lab.ProxyBinary(dir) })
 
-	if controlPlane, err = lab.StartControlPlane(context.Background(), lab.Thrifty); err != nil {
+	controlPlane, err = lab.StartControlPlane(context.Background(), lab.Thrifty)
+	if err != nil {
 		return err
 	}
 	defer controlPlane.Close()

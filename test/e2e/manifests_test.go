@@ -97,9 +97,12 @@ func TestManifestsFromKubectl(t *testing.T) {
 func TestASliceIsJudgedAgainWhenItsServiceChanges(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
 		web := lab.Service("default", "web", corev1.ServiceTypeClusterIP, lab.TCP, lab.UDP)
-		web.UID, web.Spec.ClusterIP, web.Spec.ClusterIPs = "second", "10.96.0.50", []string{"10.96.0.50", "fd00:10:96::50"}
+		web.UID, web.Spec.ClusterIP, web.Spec.ClusterIPs = "second", "10.96.0.50", []string{
+			"10.96.0.50", "fd00:10:96::50",
+		}
 		dir := w.TempDir()
-		w.save(filepath.Join(dir, "slices.yaml"), w.documents(w.a.Object(), sliceOf(web, lab.IPv4, w.b1.Endpoint), sliceOf(web, lab.IPv6, w.b1.Endpoint)))
+		w.save(filepath.Join(dir, "slices.yaml"),
+			w.documents(w.a.Object(), sliceOf(web, lab.IPv4, w.b1.Endpoint), sliceOf(web, lab.IPv6, w.b1.Endpoint)))
 		web.UID = "first"
 		first4, first6 := sliceOf(web, lab.IPv4, w.a1.Endpoint), sliceOf(web, lab.IPv6, w.a1.Endpoint)
 		first4.Name, first6.Name = "first-4", "first-6"
@@ -109,7 +112,8 @@ func TestASliceIsJudgedAgainWhenItsServiceChanges(t *testing.T) {
 		for _, step := range []struct {
 			uid  types.UID
 			want want
-		}{{"first", servedBy(w.a1)}, {"third", servedBy(w.a1, w.b1)}, {"second", servedBy(w.b1)}, {"", servedBy(w.a1, w.b1)}} {
+		}{{"first", servedBy(w.a1)}, {"third", servedBy(w.a1, w.b1)}, {"second", servedBy(w.b1)},
+			{"", servedBy(w.a1, w.b1)}} {
 			web.UID = step.uid
 			w.save(filepath.Join(dir, "service.yaml"), w.documents(web))
 			w.await(w.client, clusterIP(web), step.want)

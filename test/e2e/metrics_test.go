@@ -39,7 +39,9 @@ func (w *world) changeEndpoints(service *corev1.Service, members ...member) {
 	w.Helper()
 	for _, family := range lab.Families {
 		slice := sliceOf(service, family, members...)
-		slice.Annotations = map[string]string{corev1.EndpointsLastChangeTriggerTime: time.Now().Format(time.RFC3339Nano)}
+		slice.Annotations = map[string]string{
+			corev1.EndpointsLastChangeTriggerTime: time.Now().Format(time.RFC3339Nano),
+		}
 		w.putSlice(slice)
 	}
 }
@@ -58,7 +60,9 @@ func TestEveryUpstreamMetricIsThere(t *testing.T) {
 
 		theirs, err := upstream.Metrics()
 		w.must(err)
-		maps.DeleteFunc(theirs, func(name string, _ *dto.MetricFamily) bool { return !strings.HasPrefix(name, "kubeproxy_") })
+		maps.DeleteFunc(theirs, func(name string, _ *dto.MetricFamily) bool {
+			return !strings.HasPrefix(name, "kubeproxy_")
+		})
 		if len(theirs) < 12 {
 			w.Fatalf("upstream has only %v", slices.Sorted(maps.Keys(theirs)))
 		}

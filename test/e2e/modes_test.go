@@ -39,7 +39,9 @@ func TestTheModeChoosesAddressesAndSuggestsAPlane(t *testing.T) {
 			w.expect(w.outside, nodePort(w.a, web), masqueradedTo(w.b1))
 			w.expect(w.outside, nodePort(w.a, empty), refused)
 			w.expect(w.client, clusterIP(empty), refused)
-			for addr, want := range map[netip.Addr]bool{w.a.Gateway[lab.IPv4]: c.secondary, netip.MustParseAddr("127.0.0.1"): c.localhost} {
+			for addr, want := range map[netip.Addr]bool{
+				w.a.Gateway[lab.IPv4]: c.secondary, netip.MustParseAddr("127.0.0.1"): c.localhost,
+			} {
 				request := lab.Request{To: netip.AddrPortFrom(addr, uint16(web.Spec.Ports[0].NodePort))}
 				if result := w.a.Ask(request); (result.Outcome == lab.Served) != want {
 					w.Errorf("%s was %s; want served: %t", request, result, want)
@@ -57,7 +59,8 @@ func TestWithoutIPTablesAutoTakesNFTables(t *testing.T) {
 		options.Backend, options.PathFirst = "", w.TempDir()
 		for _, backend := range []lab.Backend{lab.NFT, lab.Legacy} {
 			for _, family := range lab.Families {
-				w.must(lab.WriteScript(filepath.Join(options.PathFirst, backend.Tool(family, "-restore")), "#!/bin/sh\necho no such module >&2; exit 3\n"))
+				w.must(lab.WriteScript(filepath.Join(options.PathFirst, backend.Tool(family, "-restore")),
+					"#!/bin/sh\necho no such module >&2; exit 3\n"))
 			}
 		}
 		if code, err := w.launch(w.a, options).Wait(patience); code != 1 {
@@ -88,8 +91,10 @@ func TestAWrongSchedulerFallsBack(t *testing.T) {
 			status, err := askSluice[report.Status](proxy, "status")
 			w.must(err)
 			f := answer.Frontends[0]
-			if f.Scheduler != scheduler || strings.Contains(fmt.Sprint(f.Notes), "the scheduler is") != fallback || (len(status.SchedulerFallbacks) == 1) != fallback {
-				w.Errorf("got %s, %q and %v; want %s, and a fall-back: %t", f.Scheduler, f.Notes, status.SchedulerFallbacks, scheduler, fallback)
+			if f.Scheduler != scheduler || strings.Contains(fmt.Sprint(f.Notes), "the scheduler is") != fallback ||
+				(len(status.SchedulerFallbacks) == 1) != fallback {
+				w.Errorf("got %s, %q and %v; want %s, and a fall-back: %t", f.Scheduler, f.Notes,
+					status.SchedulerFallbacks, scheduler, fallback)
 			}
 		}
 		expect("random", true)

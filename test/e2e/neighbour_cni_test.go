@@ -130,7 +130,8 @@ const cniConfig = `{"cniVersion": "1.0.0", "name": "pods", "type": %q, "prevResu
 "ipam": {"type": "static", "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}], "addresses": [
 	{"address": %q, "gateway": "10.244.200.1"}, {"address": %q, "gateway": "fd00:10:244:200::1"}]},
 "runtimeConfig": {"portMappings": [
-	{"hostPort": %d, "containerPort": %d, "protocol": "tcp"}, {"hostPort": %[5]d, "containerPort": %[6]d, "protocol": "udp"}]}}`
+	{"hostPort": %d, "containerPort": %d, "protocol": "tcp"},
+	{"hostPort": %[5]d, "containerPort": %[6]d, "protocol": "udp"}]}}`
 
 // call runs a plugin as a container runtime would.
 func (p *cniPod) call(command, plugin string) string {

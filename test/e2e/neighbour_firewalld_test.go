@@ -29,7 +29,8 @@ func TestBesideFirewalld(t *testing.T) {
 					w.Helper()
 					w.await(w.client, clusterIP(web), servedBy(w.a1, w.b1))
 					w.await(w.outside, nodePort(w.a, web), masqueradedTo(w.a1, w.b1))
-					if result := w.outside.Ask(lab.Request{To: w.a.IPs.Port(lab.IPv4, otherPort)}); result.Outcome == lab.Served {
+					result := w.outside.Ask(lab.Request{To: w.a.IPs.Port(lab.IPv4, otherPort)})
+					if result.Outcome == lab.Served {
 						w.Fatalf("a port of the node was %s, want the firewall to close it", result)
 					}
 				}
@@ -74,7 +75,8 @@ func (w *world) newFirewalld(itsBackend string) firewalld {
 	for _, dir := range []string{root, upper, work} {
 		w.must(os.Mkdir(dir, 0o755))
 	}
-	w.mount("overlay", root, "overlay", 0, fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s", bundle.Root(), upper, work))
+	w.mount("overlay", root, "overlay", 0,
+		fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s", bundle.Root(), upper, work))
 	for _, dir := range []string{"proc", "dev", "run"} {
 		w.must(os.MkdirAll(filepath.Join(root, dir), 0o755))
 	}

@@ -17,9 +17,11 @@ func TestServicesComeBeforeALaterNATTable(t *testing.T) {
 				for _, rule := range [][]string{
 					{"PREROUTING", "-j", "REDIRECT", "--to-ports=9"},
 					{"OUTPUT", "-d", clusterIP(web).ips[family].String(), "-j", "REDIRECT", "--to-ports=9"},
-					{"POSTROUTING", "-d", w.b1.IPs[family].String(), "-j", "SNAT", "--to-source", w.a.Gateway[family].String()},
+					{"POSTROUTING", "-d", w.b1.IPs[family].String(), "-j", "SNAT", "--to-source",
+						w.a.Gateway[family].String()},
 				} {
-					_, err := w.a.IPTables(w.backend, family, append([]string{"-t", "nat", "-p", protocol, "-A"}, rule...)...)
+					_, err := w.a.IPTables(w.backend, family,
+						append([]string{"-t", "nat", "-p", protocol, "-A"}, rule...)...)
 					w.must(err)
 				}
 			}
@@ -34,7 +36,9 @@ func TestLocalhostNodePortsInTheNFTablesMode(t *testing.T) {
 		const gate = "--feature-gates=KubeProxyNFTablesLocalhostNodePorts=true"
 		web := w.service("web", ready(w.a1, w.b1), asNodePort)
 		localhost := at(loopback, nodePort(w.a, web).port)
-		for _, half := range [][]string{{"--nodeport-addresses=primary,localhost"}, {gate, "--nodeport-addresses=all"}} {
+		for _, half := range [][]string{
+			{"--nodeport-addresses=primary,localhost"}, {gate, "--nodeport-addresses=all"},
+		} {
 			w.start(append(half, nftablesMode)...)
 			w.expect(w.a.Namespace, localhost, closedPort)
 		}

@@ -42,7 +42,8 @@ func TestTheNFTablesModeGuardsClusterIPs(t *testing.T) {
 		}
 		w.await(w.client, at(unused, 80).over(lab.UDP), unserved)
 		for _, request := range at(clusterIP(web).ips, 81).requests() {
-			if result := w.client.Ask(request); result.Outcome != lab.Refused && (w.isSluice(w.a) || !errors.Is(result.Err, lab.ErrSlowRefusal)) {
+			result := w.client.Ask(request)
+			if result.Outcome != lab.Refused && (w.isSluice(w.a) || !errors.Is(result.Err, lab.ErrSlowRefusal)) {
 				w.Errorf("%s was %s, want a ClusterIP's other ports refused", request, result)
 			}
 		}
@@ -72,10 +73,12 @@ func TestEveryChangeToTheNFTablesTableIsRepaired(t *testing.T) {
 			"add chain TABLE filter-forward { policy drop; }",
 			"add chain TABLE stray { type filter hook prerouting priority 0; policy drop; }",
 			"rename chain TABLE masquerading renamed",
-			"delete chain TABLE filter-output; add chain TABLE filter-output { type filter hook output priority -110; }",
+			"delete chain TABLE filter-output; " +
+				"add chain TABLE filter-output { type filter hook output priority -110; }",
 			"delete table TABLE; add table TABLE; add set TABLE cluster-ips { type inet_service; }",
 			"flush map TABLE service-ips",
-			fmt.Sprintf("delete element ip kube-proxy %s { %s }; add element ip kube-proxy %[1]s { %[2]s : 10.244.9.9 . 9 }", endpoints, key),
+			fmt.Sprintf("delete element ip kube-proxy %s { %s }; add element ip kube-proxy %[1]s { %[2]s : "+
+				"10.244.9.9 . 9 }", endpoints, key),
 		} {
 			repairs := w.series("sluice_repairs_total")
 			w.nft(damage)
@@ -151,20 +154,23 @@ func TestEveryNFTListsTheTableAndLoadsItsRendering(t *testing.T) {
 		w.expect(w.client, clusterIP(sticky), servedBy(w.b2))
 		for _, suite := range debian.Suites {
 			listing, err := w.a.Run(w.toolsOf(suite).Program("nft"), "list", "ruleset")
-			if w.must(err); !strings.Contains(listing, w.b2.IPs[lab.IPv6].String()) {
+			w.must(err)
+			if !strings.Contains(listing, w.b2.IPs[lab.IPv6].String()) {
 				w.Errorf("nft %s does not show the endpoints:\n%s", suite.NFT, listing)
 			}
 		}
 
 		// The same objects, rendered and loaded by nft in place of the daemon's table.
 		w.must(w.proxies[w.a].Stop())
-		dump, err := exec.Command(w.kubectl(), "--kubeconfig="+w.view.Kubeconfig, "get", "svc,endpointslices", "-A", "-o", "yaml").Output()
+		dump, err := exec.Command(w.kubectl(), "--kubeconfig="+w.view.Kubeconfig, "get", "svc,endpointslices", "-A",
+			"-o", "yaml").Output()
 		w.must(err)
 		path := filepath.Join(w.TempDir(), "dump.yaml")
 		w.save(path, string(dump))
 		w.nft("flush ruleset")
 		for _, family := range lab.Families {
-			rendered := w.runSluice(0, "render", "-f", path, "--dataplane=nftables", "--cluster-cidr="+lab.ClusterCIDR, "--ip-family="+string(family))
+			rendered := w.runSluice(0, "render", "-f", path, "--dataplane=nftables", "--cluster-cidr="+lab.ClusterCIDR,
+				"--ip-family="+string(family))
 			w.must(os.WriteFile(path+".nft", []byte(rendered), 0o600))
 			_, err := w.a.Run(w.toolsOf(debian.Trixie).Program("nft"), "-f", path+".nft")
 			w.must(err)
@@ -197,7 +203,8 @@ func TestNFTablesNeedsNoProgramAndLeavesIPTablesAlone(t *testing.T) {
 		options.Env = []string{"PATH=" + w.TempDir()}
 		w.startOn(w.a, options)
 		w.expect(w.client, clusterIP(web), servedBy(w.b1))
-		w.runSluice(0, "doctor", "other-proxy", "iptables", "kernel-matches", "backend", "leftover-rules", "xtables-lock")
+		w.runSluice(0, "doctor", "other-proxy", "iptables", "kernel-matches", "backend", "leftover-rules",
+			"xtables-lock")
 		if diff := cmp.Diff(before, save()); diff != "" {
 			w.Errorf("iptables has other rules (-before +after):\n%s", diff)
 		}

@@ -90,7 +90,8 @@ func TestInvalidPacketsAreDroppedUnlessConntrackIsLiberal(t *testing.T) {
 			rules int
 		}{{"--conntrack-tcp-be-liberal=false", 1}, {"--conntrack-tcp-be-liberal=true", 0}} {
 			w.start(run.flag)
-			if got := w.rules(lab.IPv4, "filter").Matching(`^-A KUBE-FORWARD .*INVALID.* -j DROP`); len(got) != run.rules {
+			got := w.rules(lab.IPv4, "filter").Matching(`^-A KUBE-FORWARD .*INVALID.* -j DROP`)
+			if len(got) != run.rules {
 				w.Errorf("with %s, want %d rules that drop invalid packets, got %q", run.flag, run.rules, got)
 			}
 		}

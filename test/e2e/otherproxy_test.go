@@ -27,7 +27,8 @@ func (w *world) awaitOtherProxy(evidence string, waiting bool) {
 	w.Helper()
 	w.awaitLog("Another proxy is at work.*" + evidence)
 	w.awaitFullReport("another proxy, known by "+evidence, func(s report.Status) bool {
-		return s.OtherProxy != nil && strings.Contains(s.OtherProxy.Evidence, evidence) && s.OtherProxy.Waiting == waiting
+		return s.OtherProxy != nil && strings.Contains(s.OtherProxy.Evidence, evidence) &&
+			s.OtherProxy.Waiting == waiting
 	})
 }
 
@@ -67,7 +68,9 @@ func TestSluiceWaitsForARunningProxy(t *testing.T) {
 			w.expectRulesIn(c.first.place)
 
 			w.must(earlier.Stop())
-			w.awaitFullReport("a finished takeover", func(s report.Status) bool { return s.Synced && s.OtherProxy == nil })
+			w.awaitFullReport("a finished takeover", func(s report.Status) bool {
+				return s.Synced && s.OtherProxy == nil
+			})
 			w.awaitStatus(lab.HealthURL+"/readyz", http.StatusOK)
 			w.expectRulesIn(string(lab.NFT))
 			load.expectOnly(lab.Served)
@@ -97,7 +100,9 @@ func TestABusyPortIsNoProxy(t *testing.T) {
 			}
 			w.service("web", ready(w.b1))
 			w.launch(w.a, w.options())
-			w.awaitFullReport("rules, and no other proxy", func(s report.Status) bool { return s.Synced && s.OtherProxy == nil })
+			w.awaitFullReport("rules, and no other proxy", func(s report.Status) bool {
+				return s.Synced && s.OtherProxy == nil
+			})
 		})
 	}
 }
@@ -116,7 +121,9 @@ func TestTheWaitCanBeOverridden(t *testing.T) {
 		w.expectRulesIn(string(lab.NFT), string(lab.Legacy)) // A running proxy keeps its own.
 
 		w.must(upstream.Stop())
-		w.awaitFullReport("nothing left of it", func(s report.Status) bool { return s.OtherProxy == nil && len(s.Leftovers) == 0 })
+		w.awaitFullReport("nothing left of it", func(s report.Status) bool {
+			return s.OtherProxy == nil && len(s.Leftovers) == 0
+		})
 		w.expectRulesIn(string(lab.NFT))
 	})
 }

@@ -37,7 +37,8 @@ func (w *world) ping(from *lab.Namespace, to netip.Addr) bool {
 		n, _, err := conn.ReadFrom(buffer)
 		w.must(err)
 		answer, err := icmp.ParseMessage(request.Protocol(), buffer[:n])
-		if w.must(err); answer.Type == reply || answer.Type == refusal {
+		w.must(err)
+		if answer.Type == reply || answer.Type == refusal {
 			return answer.Type == reply
 		}
 	}

@@ -45,7 +45,8 @@ func TestNoPassingErrorChangesThePlaneOrItsFeatures(t *testing.T) {
 			w.spoiled("", fmt.Sprintf(once, "kill -9 $$")),
 			w.spoiled("-restore", fmt.Sprintf(once, noMemory)),
 			// The probe of all features fails, and then the first of them alone.
-			w.spoiled("-restore", `if (mkdir "$0.1" || mkdir "$0.2") 2>/dev/null; then echo no such match >&2; exit 2; fi`),
+			w.spoiled("-restore",
+				`if (mkdir "$0.1" || mkdir "$0.2") 2>/dev/null; then echo no such match >&2; exit 2; fi`),
 		} {
 			w.startOn(w.a, options)
 			w.awaitFullReport("no change", func(s report.Status) bool {

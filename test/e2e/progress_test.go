@@ -25,10 +25,13 @@ func (w *world) progress(service *corev1.Service) (p report.Progress) {
 	return p
 }
 
-func (w *world) awaitProgress(service *corev1.Service, want string, test func(report.Progress) bool) (p report.Progress) {
+func (w *world) awaitProgress(
+	service *corev1.Service, want string, test func(report.Progress) bool,
+) (p report.Progress) {
 	w.Helper()
 	w.eventually(func() error {
-		if p = w.progress(service); !test(p) {
+		p = w.progress(service)
+		if !test(p) {
 			return fmt.Errorf("/progress says %+v, want %s", p, want)
 		}
 		return nil
@@ -50,7 +53,9 @@ func (w *world) newestSlice() (version uint64) {
 func (w *world) awaitCommittedSlices(service *corev1.Service) report.Progress {
 	w.Helper()
 	version := w.newestSlice()
-	return w.awaitProgress(service, fmt.Sprint("slices at ", version), func(p report.Progress) bool { return p.Committed.EndpointSlices >= version })
+	return w.awaitProgress(service, fmt.Sprint("slices at ", version), func(p report.Progress) bool {
+		return p.Committed.EndpointSlices >= version
+	})
 }
 
 func TestACommittedVersionIsInTheKernel(t *testing.T) {
@@ -68,7 +73,9 @@ func TestACommittedVersionIsInTheKernel(t *testing.T) {
 		labelled, err := w.services().Get(w.Context(), web.Name, metav1.GetOptions{})
 		w.must(err)
 		version := report.ParseVersion(labelled.ResourceVersion)
-		w.awaitProgress(web, "the label's version", func(p report.Progress) bool { return p.Committed.Services >= version })
+		w.awaitProgress(web, "the label's version", func(p report.Progress) bool {
+			return p.Committed.Services >= version
+		})
 		if got := w.series("sluice_committed_resource_version resource=services"); got < float64(version) {
 			w.Errorf("the metric is %v, want at least %d", got, version)
 		}
@@ -87,7 +94,9 @@ func TestOneFamilyHoldsTheCommittedVersionBack(t *testing.T) {
 		fault.on()
 		w.setEndpoints(web, w.b1.Endpoint)
 		w.await(w.client, clusterIP(web).only(lab.IPv4), servedBy(w.b1))
-		failing := w.awaitProgress(web, "failing writes", func(p report.Progress) bool { return slices.Contains(p.Troubles, report.TroubleWrites) })
+		failing := w.awaitProgress(web, "failing writes", func(p report.Progress) bool {
+			return slices.Contains(p.Troubles, report.TroubleWrites)
+		})
 		if newest := w.newestSlice(); failing.Committed.EndpointSlices >= newest || failing.PendingSeconds == 0 {
 			w.Errorf("/progress says %+v, though IPv6 lacks version %d", failing, newest)
 		}

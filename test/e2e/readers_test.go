@@ -33,9 +33,11 @@ func TestEveryIPTablesReadsWhatEveryOtherWrote(t *testing.T) {
 					for _, reader := range debian.Suites {
 						// Later releases store a port or a mark as a native comparison, in
 						// anybody's rules. 1.8.7 shows such a rule without that match.
-						got, lossy := w.listWith(reader, family), reader == debian.Bullseye && writer != reader && backend == lab.NFT
+						got, lossy := w.listWith(reader, family), reader == debian.Bullseye && writer != reader &&
+							backend == lab.NFT
 						if diff := cmp.Diff(want, got); len(got) != len(want) || diff != "" && !lossy {
-							w.Errorf("%s: iptables %s reads other rules (-written +read):\n%s", family, reader.IPTables, diff)
+							w.Errorf("%s: iptables %s reads other rules (-written +read):\n%s", family, reader.IPTables,
+								diff)
 						}
 					}
 				}
@@ -126,7 +128,9 @@ var nativeExpression = regexp.MustCompile(`(?m)^\s*\[ (\w+) `)
 // knows. "match" and "target" are the wrappers of iptables' own extensions.
 func (w *world) expectOnlyOldExpressions() {
 	w.Helper()
-	allowed := []string{"payload", "meta", "cmp", "bitwise", "counter", "immediate", "lookup", "limit", "match", "target"}
+	allowed := []string{
+		"payload", "meta", "cmp", "bitwise", "counter", "immediate", "lookup", "limit", "match", "target",
+	}
 	dump, err := w.a.Run(w.toolsOf(debian.Trixie).Program("nft"), "--debug=netlink", "list", "ruleset")
 	w.must(err)
 	found := nativeExpression.FindAllStringSubmatch(dump, -1)

@@ -109,7 +109,8 @@ func TestMasqueradeAllWithAnotherBit(t *testing.T) {
 func TestBalancerIPsOfModeProxyGetNoRules(t *testing.T) {
 	scenario(t, func(w *world) {
 		web := w.service("web", ready(w.b1), asLoadBalancer)
-		w.setIngress(web, append(ingress(balancerIPs, corev1.LoadBalancerIPModeProxy), corev1.LoadBalancerIngress{Hostname: "lb.example"})...)
+		w.setIngress(web, append(ingress(balancerIPs, corev1.LoadBalancerIPModeProxy),
+			corev1.LoadBalancerIngress{Hostname: "lb.example"})...)
 		w.start()
 		w.expect(w.client, balancer, unserved)
 
@@ -179,7 +180,8 @@ func TestPortsAreMatchedByName(t *testing.T) {
 
 		ips := clusterIP(web).only(lab.IPv4).ips
 		for port, want := range map[int32]int32{80: lab.TargetPort, 81: otherPort} {
-			if got := w.client.Ask(lab.Request{To: ips.Port(lab.IPv4, port)}); got.Endpoint != w.b1.IPs.Port(lab.IPv4, want) {
+			got := w.client.Ask(lab.Request{To: ips.Port(lab.IPv4, port)})
+			if got.Endpoint != w.b1.IPs.Port(lab.IPv4, want) {
 				w.Errorf("port %d was %s, want port %d of b1", port, got, want)
 			}
 		}
@@ -223,7 +225,9 @@ func TestManyFrontendsKeepTheirOwnEndpoints(t *testing.T) {
 		w.start()
 
 		for i, service := range services {
-			for _, frontend := range []target{clusterIP(service), nodePort(w.a, service), at(externalIPs, service.Spec.Ports[0].Port)} {
+			for _, frontend := range []target{
+				clusterIP(service), nodePort(w.a, service), at(externalIPs, service.Spec.Ports[0].Port),
+			} {
 				for _, request := range frontend.requests() {
 					if got := w.outside.Ask(request); got.Backend != pods[i%4].Name {
 						w.Fatalf("%s of %s was %s, want %s", request, service.Name, got, pods[i%4].Name)

@@ -28,7 +28,9 @@ func (w *world) replicas(n int) (members []member) {
 }
 
 // The ranges of many clients, behind the outside host.
-var clientRanges = map[lab.Family]netip.Prefix{lab.IPv4: netip.MustParsePrefix("100.64.0.0/14"), lab.IPv6: netip.MustParsePrefix("2001:db8:3::/64")}
+var clientRanges = map[lab.Family]netip.Prefix{
+	lab.IPv4: netip.MustParsePrefix("100.64.0.0/14"), lab.IPv6: netip.MustParsePrefix("2001:db8:3::/64"),
+}
 
 func (w *world) addClientRanges() {
 	w.Helper()
@@ -114,14 +116,16 @@ func TestSourceHashIsTheSameOnEveryNodeAndMovesFewClients(t *testing.T) {
 			}
 			// The nftables plane's table is coarser.
 			counts := slices.Sorted(maps.Values(shares))
-			if w.backend != lab.NFTables && (len(counts) != 10 || counts[0] < clients*7/100 || counts[9] > clients*13/100) {
+			if w.backend != lab.NFTables &&
+				(len(counts) != 10 || counts[0] < clients*7/100 || counts[9] > clients*13/100) {
 				w.Errorf("%s: ten endpoints got %v clients", family, counts)
 			}
 			client := clientRanges[family].Addr()
 			for _, reached := range before[:20] {
 				client = client.Next()
 				got, err := explain(w.proxies[w.a], via(w.a, lab.TCP), client)
-				if w.must(err); len(got.Endpoints) != 1 || got.Endpoints[0].Address.Addr() != reached {
+				w.must(err)
+				if len(got.Endpoints) != 1 || got.Endpoints[0].Address.Addr() != reached {
 					w.Errorf("explain names %+v, and the client reached %s", got.Endpoints, reached)
 				}
 			}
@@ -132,7 +136,8 @@ func TestSourceHashIsTheSameOnEveryNodeAndMovesFewClients(t *testing.T) {
 				own := shares[netip.MustParseAddr(members[gone](family).Addresses[0])]
 				n := moved(before, w.endpointsOfClients(clients, via(w.a, lab.TCP)))
 				if n < own || n-own >= clients/20 {
-					w.Errorf("%s: %d of %d clients moved when an endpoint left with %d, want under 5%% more", family, n, clients, own)
+					w.Errorf("%s: %d of %d clients moved when an endpoint left with %d, want under 5%% more", family, n,
+						clients, own)
 				}
 			}
 		}

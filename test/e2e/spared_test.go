@@ -33,7 +33,9 @@ func TestATargetPortOnTheHostIsNotHeld(t *testing.T) {
 			}
 			w.putSlice(slice)
 		}
-		w.awaitFullReport("the port as spared", func(s report.Status) bool { return len(s.Ports.Spared) == 2 && s.Ports.Held == 0 })
+		w.awaitFullReport("the port as spared", func(s report.Status) bool {
+			return len(s.Ports.Spared) == 2 && s.Ports.Held == 0
+		})
 		w.eventually(func() error { return w.checkHeld(port.port, false) })
 
 		w.start()
@@ -60,7 +62,8 @@ func TestATargetPortOnTheHostIsNotHeld(t *testing.T) {
 
 func TestAListedPortIsServedAndNeverHeld(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
-		listed, other := nodePort(w.a, w.service("listed", ready(w.b1), asNodePort)), nodePort(w.a, w.service("other", ready(w.b1), asNodePort))
+		listed := nodePort(w.a, w.service("listed", ready(w.b1), asNodePort))
+		other := nodePort(w.a, w.service("other", ready(w.b1), asNodePort))
 		w.start(fmt.Sprint("--nodeport-never-hold=80-90,", listed.port))
 		w.must(w.checkHeld(listed.port, false))
 		w.must(w.checkHeld(other.port, true))

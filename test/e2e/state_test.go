@@ -41,7 +41,8 @@ func (w *world) restingTables(names ...string) (tables map[string]lab.Rules) {
 		tables = w.tables(names...)
 		for _, rules := range tables {
 			for _, line := range rules.Matching(`^:(service-sluice/|@.*-\d+ )`) {
-				if name := strings.Fields(line)[0][1:]; len(rules.Matching(`^-A (\S+ .*`+name+`( |$)|`+name+` type )`)) == 0 {
+				name := strings.Fields(line)[0][1:]
+				if len(rules.Matching(`^-A (\S+ .*`+name+`( |$)|`+name+` type )`)) == 0 {
 					return fmt.Errorf("nothing uses %s", name)
 				}
 			}

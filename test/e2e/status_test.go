@@ -67,7 +67,8 @@ func TestStatusCountsWhatIsInTheKernel(t *testing.T) {
 
 		got, err := askSluice[reported](proxy, "status")
 		w.must(err)
-		if got.Node != w.a.Name || got.Backend != string(w.backend) || !got.Healthy || !got.Synced || len(got.Families) != 2 {
+		if got.Node != w.a.Name || got.Backend != string(w.backend) || !got.Healthy || !got.Synced ||
+			len(got.Families) != 2 {
 			w.Fatalf("status says %+v, want %s healthy on %s in two families", got, w.a.Name, w.backend)
 		}
 		if want := 2 * socketsPerPort; got.Ports.Held != want {
@@ -76,7 +77,9 @@ func TestStatusCountsWhatIsInTheKernel(t *testing.T) {
 		for _, family := range got.Families {
 			rules := 0
 			for _, table := range []string{"mangle", "nat", "filter"} {
-				rules += len(w.rules(family.Name, table).Matching("^-A (KUBE-|SLUICE-|[a-z@])")) - len(w.rules(family.Name, table).Matching(" type .* hook "))
+				rules += len(w.rules(family.Name, table).
+					Matching("^-A (KUBE-|SLUICE-|[a-z@])")) - len(w.rules(family.Name, table).
+					Matching(" type .* hook "))
 			}
 			// Each of web's two ports has two endpoints.
 			if family.Services != 2 || family.Endpoints != 4 || family.Rules != rules || family.Pending != 0 {
@@ -97,7 +100,8 @@ func TestExplainFindsAServiceByEachOfItsNames(t *testing.T) {
 			names = append(names, w.chainsWith(lab.IPv4, "-p tcp .*DNAT --to")[0])
 		}
 		for _, name := range names {
-			answer, err := askSluice[struct{ Frontends []explained }](proxy, "explain", name, "--from", result.Client.Addr().String())
+			answer, err := askSluice[struct{ Frontends []explained }](proxy, "explain", name, "--from",
+				result.Client.Addr().String())
 			w.must(err)
 			if len(answer.Frontends) == 0 {
 				w.Errorf("explain %s names no frontend", name)

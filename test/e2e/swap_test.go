@@ -34,7 +34,8 @@ func (w *world) optionsFor(s setup, backend lab.Backend) lab.ProxyOptions {
 	if !s.sluice {
 		options = w.upstreamOptions()
 	}
-	if options.Backend = lab.Backend(s.place); s.place == inNFTables {
+	options.Backend = lab.Backend(s.place)
+	if s.place == inNFTables {
 		options.Backend, options.Flags = backend, append(options.Flags, "--proxy-mode=nftables")
 	}
 	return options
@@ -50,7 +51,8 @@ func (w *world) placesWithRules() (places []string) {
 		chains := "^:(KUBE-(SERVICES|SVC|SEP|EXT|NODEPORTS|FORWARD|POSTROUTING)|SLUICE)"
 		if hasTable && backend == lab.NFT && w.isSluice(w.a) &&
 			!slices.Contains(w.proxies[w.a].Options.Flags, "--proxy-mode=nftables") {
-			chains = "^:(KUBE-(SERVICES|SVC|SEP|EXT|POSTROUTING)|SLUICE-0)" // The other modes have a part in the firewall.
+			// The other modes have a part in the firewall.
+			chains = "^:(KUBE-(SERVICES|SVC|SEP|EXT|POSTROUTING)|SLUICE-0)"
 		}
 		if slices.ContainsFunc(lab.Families, func(family lab.Family) bool {
 			saved, err := w.a.Run(backend.Tool(family, "-save"))
@@ -77,7 +79,8 @@ func (w *world) expectRulesIn(places ...string) {
 func (w *world) awaitFullReport(what string, test func(report.Status) bool) (status report.Status) {
 	w.Helper()
 	w.eventually(func() (err error) {
-		if status, err = askSluice[report.Status](w.proxies[w.a], "status"); err == nil && !test(status) {
+		status, err = askSluice[report.Status](w.proxies[w.a], "status")
+		if err == nil && !test(status) {
 			return fmt.Errorf("want %s, got %+v", what, status)
 		}
 		return err
@@ -152,11 +155,14 @@ func TestRetiringCanBeTurnedOff(t *testing.T) {
 			w.service("web", ready(w.b1))
 			w.startOn(w.a, w.optionsFor(setup{false, place}, lab.NFT))
 			proxy := w.start("--retire-leftovers=false")
-			w.awaitFullReport("the leftovers of both families", func(s report.Status) bool { return len(s.Leftovers) == 2 })
+			w.awaitFullReport("the leftovers of both families", func(s report.Status) bool {
+				return len(s.Leftovers) == 2
+			})
 			w.awaitLog("Found leftover Service rules.*" + place)
 			w.expectRulesIn(string(lab.NFT), place)
 			answer, err := askSluice[report.Explanation](proxy, "explain", w.namespace+"/web")
-			if w.must(err); !strings.Contains(fmt.Sprint(answer.Notes), place) {
+			w.must(err)
+			if !strings.Contains(fmt.Sprint(answer.Notes), place) {
 				w.Errorf("explain's notes are %q, want %s named", answer.Notes, place)
 			}
 

@@ -69,7 +69,8 @@ func (w *world) addTreesAndBuckets() {
 	w.service("wide-empty", nil, manyPorts)
 	large := sliceOf(w.bareService("large", func(s *corev1.Service) { s.Spec.Ports = s.Spec.Ports[:1] }), lab.IPv4)
 	for i := range 129 {
-		large.Endpoints = append(large.Endpoints, discoveryv1.Endpoint{Addresses: []string{fmt.Sprint("10.244.200.", i+1)}, NodeName: &w.b.Name})
+		large.Endpoints = append(large.Endpoints,
+			discoveryv1.Endpoint{Addresses: []string{fmt.Sprint("10.244.200.", i+1)}, NodeName: &w.b.Name})
 	}
 	w.putSlice(large)
 }
@@ -131,7 +132,8 @@ func (w *world) awaitUpstreamNAT(want map[string]lab.Rules) {
 	inOrder := cmp.Transformer("sorted", func(rules lab.Rules) []string {
 		sorted := slices.Clone(rules)
 		for _, chain := range []string{"-A KUBE-SERVICES ", "-A KUBE-NODEPORTS "} {
-			if first := slices.IndexFunc(sorted, func(line string) bool { return strings.HasPrefix(line, chain) }); first >= 0 {
+			first := slices.IndexFunc(sorted, func(line string) bool { return strings.HasPrefix(line, chain) })
+			if first >= 0 {
 				slices.Sort(sorted[first:][:len(rules.Matching("^"+chain))])
 			}
 		}
@@ -184,7 +186,8 @@ func (w *world) recordWrites() (dir string, writes func() string) {
 	record := filepath.Join(dir, "record")
 	w.must(os.WriteFile(record, nil, 0o600))
 	for _, family := range lab.Families {
-		w.wrap(dir, family, fmt.Sprintf(`case "$*" in *--test*|*--version*) ;; *) tee -a '%s' | "$real" "$@"; exit ;; esac`, record))
+		w.wrap(dir, family,
+			fmt.Sprintf(`case "$*" in *--test*|*--version*) ;; *) tee -a '%s' | "$real" "$@"; exit ;; esac`, record))
 	}
 	return dir, func() string {
 		data, err := os.ReadFile(record)

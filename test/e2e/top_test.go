@@ -30,7 +30,8 @@ func (w *world) awaitTaps(n int) {
 // startTop begins a sample, and returns the function that ends it.
 func (w *world) startTop(args ...string) (finish func() report.Top) {
 	w.Helper()
-	process, err := w.a.Start(w.a.Command(w.binary, append([]string{"top", "--interval=1h", "-o", "json"}, args...)...), w.a.Dir)
+	process, err := w.a.Start(w.a.Command(w.binary, append([]string{"top", "--interval=1h", "-o", "json"}, args...)...),
+		w.a.Dir)
 	w.must(err)
 	w.Cleanup(process.Kill)
 	return func() report.Top {
@@ -106,13 +107,17 @@ func TestTopCountsConnections(t *testing.T) {
 		}
 		var want []report.Traffic
 		for _, family := range lab.Families {
-			want = append(want, report.Traffic{Service: name("closed"), Endpoint: w.a2.IPs.Port(family, lab.TargetPort), New: 12, Refused: 12, Unanswered: 2})
+			want = append(want, report.Traffic{
+				Service: name("closed"), Endpoint: w.a2.IPs.Port(family, lab.TargetPort), New: 12, Refused: 12,
+				Unanswered: 2,
+			})
 		}
 		if diff := cmp.Diff(want, one().Endpoints, ignored); diff != "" {
 			w.Errorf("endpoints (-want +got):\n%s", diff)
 		}
 		w.awaitTaps(0)
-		w.expectPhrases(w.runSluice(0, "top", name("web"), "--interval=1ms"), "UNANSWERED", w.a1.IPs.Port(lab.IPv4, lab.TargetPort).String())
+		w.expectPhrases(w.runSluice(0, "top", name("web"), "--interval=1ms"), "UNANSWERED",
+			w.a1.IPs.Port(lab.IPv4, lab.TargetPort).String())
 		w.runSluice(4, "top", name("wbe"))
 		w.runSluice(0, "top", "web", "--interval=1ms", "--default-namespace="+w.namespace)
 		w.runSluice(4, "top", "web", "--interval=1ms", "--default-namespace=other")
@@ -143,7 +148,8 @@ func TestMetricsOfServicesAreBounded(t *testing.T) {
 		w.connectTimes(w.client, clusterIP(second).over(lab.TCP), 6, lab.Refused)
 		await("refusals_total", "other", 6)
 		metrics := w.metrics()
-		if got := metrics.Sum("sluice_service_connections_total") - before; got < 12 || got > 14 || metrics.Sum("sluice_service_connections_total", "service=other") != 0 {
+		got := metrics.Sum("sluice_service_connections_total") - before
+		if got < 12 || got > 14 || metrics.Sum("sluice_service_connections_total", "service=other") != 0 {
 			w.Errorf("%v connections were added, want web-1's 12, and perhaps its 2 open ones", got)
 		}
 

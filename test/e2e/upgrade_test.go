@@ -20,7 +20,8 @@ func portsFrom1000(protocols ...corev1.Protocol) edit {
 		for port := int32(1000); port < 1024; port++ {
 			for i, protocol := range protocols {
 				s.Spec.Ports = append(s.Spec.Ports, corev1.ServicePort{
-					Name: fmt.Sprint("p", port, "-", i), Protocol: protocol, Port: port, TargetPort: intstr.FromInt32(lab.TargetPort),
+					Name: fmt.Sprint("p", port, "-", i), Protocol: protocol, Port: port,
+					TargetPort: intstr.FromInt32(lab.TargetPort),
 				})
 			}
 		}

@@ -116,7 +116,8 @@ func newWorldIn(t *testing.T, newCluster clusterMaker, binary string, backend la
 	w.client = w.addPod(w.a, "client").Namespace
 
 	core := controlPlane.Client.CoreV1()
-	_, err = core.Namespaces().Create(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: w.namespace}}, metav1.CreateOptions{})
+	_, err = core.Namespaces().
+		Create(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: w.namespace}}, metav1.CreateOptions{})
 	w.must(err)
 	for _, node := range cluster.Nodes {
 		_, err := core.Nodes().Create(t.Context(), node.Object(), metav1.CreateOptions{})

@@ -80,7 +80,8 @@ func (s shape) objects() (*corev1.Service, []*discoveryv1.EndpointSlice) {
 	}
 	for i := range s.endpoints {
 		slice, node := slices[i%s.slices], []string{nodeName, "there"}[i%2]
-		slice.Endpoints = append(slice.Endpoints, discoveryv1.Endpoint{Addresses: []string{address(14, i)}, NodeName: &node})
+		slice.Endpoints = append(slice.Endpoints,
+			discoveryv1.Endpoint{Addresses: []string{address(14, i)}, NodeName: &node})
 	}
 	return service, slices
 }
@@ -160,7 +161,8 @@ func BenchmarkGrowth(b *testing.B) {
 				b.ReportMetric(growth, "growth")
 				b.ReportMetric(after.Seconds()*1000/float64(b.N), "large-cpu-ms")
 				if growth > limit {
-					b.Errorf("the CPU time grew %.1f times, to %v; want at most %d", growth, after/time.Duration(b.N), limit)
+					b.Errorf("the CPU time grew %.1f times, to %v; want at most %d", growth, after/time.Duration(b.N),
+						limit)
 				}
 			})
 		}

@@ -109,14 +109,16 @@ monitoring: {podMonitor: {enabled: true}}
 `)
 	pod := ds.Spec.Template.Spec
 	same(t, "name", ds.Namespace+"/"+ds.Name+" as "+pod.ServiceAccountName, "net/canary as canary")
-	same(t, "labels", ds.Spec.Template.Labels, map[string]string{"app.kubernetes.io/name": "sluice", "app.kubernetes.io/instance": "canary", "team": "net"})
+	same(t, "labels", ds.Spec.Template.Labels,
+		map[string]string{"app.kubernetes.io/name": "sluice", "app.kubernetes.io/instance": "canary", "team": "net"})
 	same(t, "node selector", pod.NodeSelector, map[string]string{"kubernetes.io/os": "linux", "node-proxy": "sluice"})
 	same(t, "surge", ds.Spec.UpdateStrategy.RollingUpdate.MaxSurge.IntValue(), 1)
 
 	sysctls, sluice := pod.InitContainers[0], pod.Containers[0]
 	args := []string{"--proxy-mode=ipvs", "--v=2", "--x=a: #b"}
 	env := []corev1.EnvVar{{Name: "SLUICE_DATAPLANE", Value: "nftables"}, {Name: "SLUICE_NODEPORT_HOLD", Value: "off"}}
-	same(t, "images", []string{sysctls.Image, sluice.Image}, []string{"registry.example:5000/sluice:1.10", "registry.example:5000/sluice:1.10"})
+	same(t, "images", []string{sysctls.Image, sluice.Image},
+		[]string{"registry.example:5000/sluice:1.10", "registry.example:5000/sluice:1.10"})
 	same(t, "init flags", sysctls.Args, append([]string{"--init-only"}, args...))
 	same(t, "init variables", sysctls.Env, env)
 	same(t, "flags", sluice.Args[3:], append([]string{"--metrics-bind-address=0.0.0.0:10249"}, args...))
@@ -133,7 +135,10 @@ monitoring: {podMonitor: {enabled: true}}
 func TestMonitoringHasTheShippedAlertsAndDashboard(t *testing.T) {
 	objects, err := render(t, chart, `
 apiServer: {host: api}
-monitoring: {podMonitor: {enabled: true, labels: {release: prometheus}}, alerts: {enabled: true}, dashboard: {enabled: true}}
+monitoring:
+  podMonitor: {enabled: true, labels: {release: prometheus}}
+  alerts: {enabled: true}
+  dashboard: {enabled: true}
 `)
 	must(t, err)
 	var rule struct{ Spec map[string]any }

@@ -18,8 +18,10 @@ const version = "v1.2.3-rc.1+build"
 // the packages that the other tests have compiled.
 func TestDist(t *testing.T) {
 	dist := filepath.Join(t.TempDir(), "dist")
-	build := exec.Command(root+"/hack/dist.sh", dist, version, "2026-01-02T03:04:05Z", "-ldflags=-s -w -X main.version="+version)
-	build.Env = append(os.Environ(), "ARCHES="+runtime.GOARCH, "PLUGIN_SYSTEMS=linux", "CHART_IMAGE=registry.example/sluice")
+	build := exec.Command(root+"/hack/dist.sh", dist, version, "2026-01-02T03:04:05Z",
+		"-ldflags=-s -w -X main.version="+version)
+	build.Env = append(os.Environ(), "ARCHES="+runtime.GOARCH, "PLUGIN_SYSTEMS=linux",
+		"CHART_IMAGE=registry.example/sluice")
 	_, err := try(build)
 	must(t, err)
 

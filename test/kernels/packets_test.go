@@ -32,7 +32,8 @@ func TestPackets(t *testing.T) {
 				{"routing", world.routing}, {"hairpin", world.hairpin}, {"policies", world.policies},
 				{"affinity", world.affinity}, {"empty", world.emptyService}, {"held", world.heldPorts},
 				{"flows", world.staleFlows}, {"probes", world.probes}, {"sctp", world.sctp},
-				{"many", world.manyNodePorts}, {"restart", world.restart}, {"drift", world.drift}, {"cleanup", world.cleanup},
+				{"many", world.manyNodePorts}, {"restart", world.restart}, {"drift", world.drift},
+				{"cleanup", world.cleanup},
 			} {
 				if !t.Run(step.name, func(t *testing.T) { step.play(world{t, w.cluster}, web) }) {
 					t.Fatalf("Sluice logged:\n%s", w.proxy.LogTail(40))
@@ -207,7 +208,8 @@ func (w world) restart(web service) {
 	w.awaitServed(w.outside, web.nodePort, w.masqueraded())
 	for _, family := range w.status().Families {
 		if write := family.LastWrite; family.Rules == 0 || write != nil && write.Rules > 0 {
-			w.Errorf("%s has %d rules after the write %+v, want those that were there", family.Name, family.Rules, write)
+			w.Errorf("%s has %d rules after the write %+v, want those that were there", family.Name, family.Rules,
+				write)
 		}
 	}
 	w.expectUntroubled()
@@ -216,7 +218,8 @@ func (w world) restart(web service) {
 func (w world) drift(web service) {
 	for _, family := range lab.Families {
 		if w.dataplane == "nftables" {
-			w.run("nft", "delete", "table", map[lab.Family]string{lab.IPv4: "ip", lab.IPv6: "ip6"}[family], "kube-proxy")
+			w.run("nft", "delete", "table", map[lab.Family]string{lab.IPv4: "ip", lab.IPv6: "ip6"}[family],
+				"kube-proxy")
 		} else {
 			w.run(w.backend.Tool(family, ""), "-w", "-t", "nat", "-F")
 		}

@@ -55,7 +55,8 @@ func setUp(t *testing.T) *cluster {
 		n.ip = n.host.ip
 	}
 
-	id := run(t, "docker", "run", "--detach", "--label", c.name, "--network", "kind", c.trafficImage, "/traffic", "serve")
+	id := run(t, "docker", "run", "--detach", "--label", c.name, "--network", "kind", c.trafficImage, "/traffic",
+		"serve")
 	c.outside = client{
 		name: "outside",
 		ip:   run(t, "docker", "inspect", "--format", "{{.NetworkSettings.Networks.kind.IPAddress}}", id),
@@ -101,7 +102,8 @@ func (c *cluster) logState(t *testing.T) {
 // rules returns the node's IPv4 rules.
 func (n *node) rules(t *testing.T) string {
 	t.Helper()
-	return run(t, "docker", "exec", n.name, "sh", "-c", "iptables-save && if nft list tables | grep -q 'ip kube-proxy'; then nft list table ip kube-proxy; fi")
+	return run(t, "docker", "exec", n.name, "sh", "-c",
+		"iptables-save && if nft list tables | grep -q 'ip kube-proxy'; then nft list table ip kube-proxy; fi")
 }
 
 // podOn returns the name of the node's pod that has a label.

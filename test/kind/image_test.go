@@ -32,9 +32,12 @@ func (c *cluster) checkInvocations(t *testing.T) {
 		command       []string
 		logsToFile    bool
 	}{
-		{"kubeadm", "nft", []string{"/usr/local/bin/kube-proxy", "--config=/var/lib/kube-proxy/config.conf", node}, false},
+		{"kubeadm", "nft", []string{"/usr/local/bin/kube-proxy", "--config=/var/lib/kube-proxy/config.conf", node},
+			false},
 		{"EKS", "legacy", []string{"kube-proxy", "--v=2", "--config=/var/lib/kube-proxy-config/config", node}, false},
-		{"kops", "nft", append([]string{"/go-runner", "--log-file=" + logPath, "--also-stdout", "/usr/local/bin/kube-proxy"}, flags...), true},
+		{"kops", "nft", append([]string{
+			"/go-runner", "--log-file=" + logPath, "--also-stdout", "/usr/local/bin/kube-proxy",
+		}, flags...), true},
 		{"GKE", "legacy", []string{"/bin/sh", "-c", "exec kube-proxy " + gkeFlags + " 1>>" + logPath + " 2>&1"}, true},
 	} {
 		t.Run(installer.name+" on "+installer.backend, func(t *testing.T) {
@@ -86,7 +89,8 @@ func (c *cluster) installerFiles(t *testing.T) string {
 	writeFile(t, dir, "kube-proxy/config.conf", config)
 	writeFile(t, dir, "kube-proxy-config/config", config)
 
-	kubeconfig := "--kubeconfig=" + writeFile(t, dir, "kube-proxy/kubeconfig.conf", run(t, "kind", "get", "kubeconfig", "--internal"))
+	kubeconfig := "--kubeconfig=" +
+		writeFile(t, dir, "kube-proxy/kubeconfig.conf", run(t, "kind", "get", "kubeconfig", "--internal"))
 	token := kubectl(t, "-n", "kube-system", "create", "token", "kube-proxy")
 	kubectl(t, kubeconfig, "config", "set-credentials", "kube-proxy", "--token", token)
 	kubectl(t, kubeconfig, "config", "set-context", "--current", "--user", "kube-proxy")

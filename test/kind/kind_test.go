@@ -115,7 +115,8 @@ func (c *cluster) cleanNodes(t *testing.T) {
 	run(t, "helm", "uninstall", "sluice", "-n", "kube-system", "--cascade=foreground", "--wait")
 	for _, n := range c.nodes() {
 		// The command that docs/install.md gives.
-		c.debugNode(t, n, "--profile=netadmin", "--env", "XTABLES_LOCKFILE=/host/run/xtables.lock", "--", "sluice", "--cleanup")
+		c.debugNode(t, n, "--profile=netadmin", "--env", "XTABLES_LOCKFILE=/host/run/xtables.lock", "--", "sluice",
+			"--cleanup")
 	}
 	c.awaitNoRule(t, serviceRule)
 	for _, n := range c.nodes() {
@@ -134,7 +135,8 @@ func (c *cluster) startStandalone(t *testing.T) {
 	c.awaitSluice(t, "ds/sluice", standalonePods)
 
 	logs := kubectl(t, "-n", "kube-system", "logs", "--all-containers", "--tail=-1", "-l", standalonePods)
-	if lack := regexp.MustCompile(`(?i).*(forbidden|not permitted|read-only file system).*`).FindString(logs); lack != "" {
+	lack := regexp.MustCompile(`(?i).*(forbidden|not permitted|read-only file system).*`).FindString(logs)
+	if lack != "" {
 		t.Errorf("the pod lacks a right: %s", lack)
 	}
 }

@@ -33,7 +33,8 @@ func (c *cluster) flows(schemes ...string) []flow {
 	var inside []string
 	for _, scheme := range schemes {
 		inside = append(inside, clusterIP(scheme, webIP))
-		outside.targets = append(outside.targets, c.controlPlane.port(scheme, webNodePort), c.worker.port(scheme, webNodePort))
+		outside.targets = append(outside.targets, c.controlPlane.port(scheme, webNodePort),
+			c.worker.port(scheme, webNodePort))
 	}
 	inside = append(inside, clusterIP("tcp", stickyIP), clusterIP("tcp", singleIP))
 	return []flow{outside, {c.controlPlane.pod, inside}, {c.worker.pod, inside}, {c.worker.host, inside}}
@@ -44,7 +45,8 @@ func (c *cluster) awaitServices(t *testing.T) {
 	t.Helper()
 	web := podsOf(t, "web")
 	for _, n := range c.nodes() {
-		n.pod.await(t, clusterIP("tcp", webIP), clusterIP("udp", webIP), clusterIP("tcp", stickyIP), clusterIP("tcp", singleIP))
+		n.pod.await(t, clusterIP("tcp", webIP), clusterIP("udp", webIP), clusterIP("tcp", stickyIP),
+			clusterIP("tcp", singleIP))
 		eventually(t, func() error { return n.pod.send(t, many, clusterIP("tcp", webIP)).servedBy(web...) })
 	}
 	c.outside.await(t, c.worker.port("tcp", localNodePort))

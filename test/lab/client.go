@@ -164,7 +164,8 @@ func (f *Flow) socket() (err error) {
 	if f.request.Protocol == UDP {
 		kind = unix.SOCK_DGRAM
 	}
-	if f.fd, err = unix.Socket(domain, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0); err != nil {
+	f.fd, err = unix.Socket(domain, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
 		return err
 	}
 	return errors.Join(
@@ -180,7 +181,8 @@ func (ns *Namespace) bind(f *Flow) (err error) {
 	}
 	for range sourcePorts {
 		port := firstSourcePort + ns.lastPort.Add(1)%sourcePorts
-		if err = unix.Bind(f.fd, Sockaddr(netip.AddrPortFrom(from, uint16(port)))); !errors.Is(err, unix.EADDRINUSE) {
+		err = unix.Bind(f.fd, Sockaddr(netip.AddrPortFrom(from, uint16(port))))
+		if !errors.Is(err, unix.EADDRINUSE) {
 			break
 		}
 	}
@@ -227,7 +229,8 @@ func (f *Flow) handshake(limit time.Duration) error {
 	if err := Await(f.fd, unix.POLLOUT, limit); err != nil {
 		// An ICMP error that arrives during the connect call itself is only noted:
 		// an application would still have to wait for the second SYN.
-		if errno, _ := unix.GetsockoptInt(f.fd, unix.SOL_SOCKET, unix.SO_ERROR); unix.Errno(errno) == unix.ECONNREFUSED {
+		errno, _ := unix.GetsockoptInt(f.fd, unix.SOL_SOCKET, unix.SO_ERROR)
+		if unix.Errno(errno) == unix.ECONNREFUSED {
 			return ErrSlowRefusal
 		}
 		return err

@@ -101,7 +101,8 @@ func (c *Cluster) build(nodeNames []string) error {
 	if err := c.lan.addBridge(); err != nil {
 		return err
 	}
-	if c.Outside, err = c.newHost("outside", 100, netns.New); err != nil {
+	c.Outside, err = c.newHost("outside", 100, netns.New)
+	if err != nil {
 		return err
 	}
 	for _, name := range nodeNames {

@@ -40,8 +40,10 @@ type ControlPlaneOptions struct {
 // Thrifty is for small clusters under many requests: it spends memory, and
 // leaves out what no proxy can notice, to save CPU.
 var Thrifty = ControlPlaneOptions{
-	Env:            []string{"GOGC=500", "GOMEMLIMIT=1500MiB"},
-	APIServerFlags: []string{"--disable-admission-plugins=ResourceQuota,LimitRanger,PodSecurity,ServiceAccount", "--profiling=false"},
+	Env: []string{"GOGC=500", "GOMEMLIMIT=1500MiB"},
+	APIServerFlags: []string{
+		"--disable-admission-plugins=ResourceQuota,LimitRanger,PodSecurity,ServiceAccount", "--profiling=false",
+	},
 }
 
 // ControlPlane is a real etcd and kube-apiserver with RBAC, at APIAddress. No
@@ -132,7 +134,8 @@ func (cp *ControlPlane) writeCredentials() error {
 		WarningHandler:  rest.NoWarnings{},
 		Proxy:           http.ProxyURL(nil),
 	}
-	if cp.Client, err = kubernetes.NewForConfig(cp.Config); err != nil {
+	cp.Client, err = kubernetes.NewForConfig(cp.Config)
+	if err != nil {
 		return err
 	}
 	cp.ProxyKubeconfig, cp.AdminKubeconfig = cp.path("proxy.kubeconfig"), cp.path("admin.kubeconfig")
@@ -149,7 +152,8 @@ func (cp *ControlPlane) writeCredentials() error {
 
 func (cp *ControlPlane) writeKubeconfig(path, server, token string) error {
 	return clientcmd.WriteToFile(clientcmdapi.Config{
-		Clusters:       map[string]*clientcmdapi.Cluster{"lab": {Server: server, CertificateAuthorityData: cp.Config.CAData}},
+		Clusters: map[string]*clientcmdapi.Cluster{"lab": {Server: server,
+			CertificateAuthorityData: cp.Config.CAData}},
 		AuthInfos:      map[string]*clientcmdapi.AuthInfo{"lab": {Token: token}},
 		Contexts:       map[string]*clientcmdapi.Context{"lab": {Cluster: "lab", AuthInfo: "lab"}},
 		CurrentContext: "lab",
@@ -177,7 +181,9 @@ func (cp *ControlPlane) startEtcd(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	return cp.Etcd.await(ctx, startLimit, func() error { return cp.ns.ExpectStatus(cp.EtcdURL+"/health", http.StatusOK) })
+	return cp.Etcd.await(ctx, startLimit, func() error {
+		return cp.ns.ExpectStatus(cp.EtcdURL+"/health", http.StatusOK)
+	})
 }
 
 // StartAPIServer starts the API server again after APIServer.Kill or Stop, on
@@ -205,7 +211,8 @@ func (cp *ControlPlane) StartAPIServer(ctx context.Context) (err error) {
 		// Only after /readyz does the server write the Service "kubernetes", which
 		// shows that cluster IPs can be allocated, and last its endpoint. From then
 		// on, every change to a Service or a slice is a client's.
-		slice, err := cp.Client.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault).Get(ctx, "kubernetes", metav1.GetOptions{})
+		slice, err := cp.Client.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault).
+			Get(ctx, "kubernetes", metav1.GetOptions{})
 		if err == nil && len(slice.Endpoints) == 0 {
 			return errors.New("it has not listed itself as an endpoint")
 		}

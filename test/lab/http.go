@@ -77,7 +77,8 @@ func (m Metrics) Sum(name string, labels ...string) float64 {
 			}
 		}
 		if matched == len(labels) {
-			sum += series.GetCounter().GetValue() + series.GetGauge().GetValue() + float64(series.GetHistogram().GetSampleCount())
+			sum += series.GetCounter().GetValue() + series.GetGauge().GetValue() +
+				float64(series.GetHistogram().GetSampleCount())
 		}
 	}
 	return sum

@@ -146,7 +146,8 @@ func answerNextCall(listener int, intercept func(*Transaction)) {
 		return
 	}
 	var err error
-	if t.memory, err = os.OpenFile(fmt.Sprintf("/proc/%d/mem", t.call.pid), os.O_RDWR, 0); err == nil {
+	t.memory, err = os.OpenFile(fmt.Sprintf("/proc/%d/mem", t.call.pid), os.O_RDWR, 0)
+	if err == nil {
 		defer t.memory.Close()
 		if t.read() == nil {
 			intercept(&t)

@@ -95,7 +95,8 @@ var chainCounters = regexp.MustCompile(` \[\d+:\d+\]$`)
 // Rules reads one table. On nftables, "nat" also has the proxy's own table.
 func (n *Node) Rules(backend Backend, family Family, table string) (rules Rules, err error) {
 	if backend == NFTables && table == "nat" {
-		if rules, err = n.proxyTable(family); err != nil {
+		rules, err = n.proxyTable(family)
+		if err != nil {
 			return nil, err
 		}
 	}

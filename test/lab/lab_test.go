@@ -39,13 +39,15 @@ func TestARetransmittedSYNIsALoss(t *testing.T) {
 	must(t, err)
 
 	for _, family := range Families {
-		_, err := node.IPTables(NFT, family, strings.Fields("-A FORWARD -p tcp --syn -m statistic --mode nth --every 100 --packet 0 -j DROP")...)
+		_, err := node.IPTables(NFT, family,
+			strings.Fields("-A FORWARD -p tcp --syn -m statistic --mode nth --every 100 --packet 0 -j DROP")...)
 		must(t, err)
 		request := Request{To: pod.IPs.Port(family, TargetPort), Timeout: time.Minute}
 		if got := outside.Ask(request); got.Outcome != Lost || !strings.Contains(got.Err.Error(), "retransmitted") {
 			t.Errorf("%s was %s, want it lost to a retransmission", request, got)
 		}
-		if got := outside.Ask(request); got.Backend != "pod" || got.Source != outside.IPs[family] || got.Endpoint != request.To {
+		got := outside.Ask(request)
+		if got.Backend != "pod" || got.Source != outside.IPs[family] || got.Endpoint != request.To {
 			t.Errorf("%s was %s, want the pod to see %s", request, got, outside.IPs[family])
 		}
 	}

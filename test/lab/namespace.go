@@ -39,7 +39,8 @@ type creator = func() (netns.NsHandle, error)
 func setUpNamespace(name string, create creator) (*Namespace, error) {
 	ns := &Namespace{Name: name}
 	err := onThread(func() (err error) {
-		if ns.handle, err = create(); err != nil {
+		ns.handle, err = create()
+		if err != nil {
 			return err
 		}
 		ns.Netlink, err = netlink.NewHandle(unix.NETLINK_ROUTE)

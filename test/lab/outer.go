@@ -33,11 +33,13 @@ func (cp *ControlPlane) attach(ctx context.Context, credentials string) error {
 		return err
 	}
 	cp.proxyToken = proxy.BearerToken
-	if cp.Config, err = clientcmd.BuildConfigFromFlags("", cp.AdminKubeconfig); err != nil {
+	cp.Config, err = clientcmd.BuildConfigFromFlags("", cp.AdminKubeconfig)
+	if err != nil {
 		return err
 	}
 	cp.Config.QPS, cp.Config.WarningHandler = -1, rest.NoWarnings{}
-	if cp.Client, err = kubernetes.NewForConfig(cp.Config); err != nil {
+	cp.Client, err = kubernetes.NewForConfig(cp.Config)
+	if err != nil {
 		return err
 	}
 	server, err := url.Parse(cp.Config.Host)

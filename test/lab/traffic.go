@@ -19,10 +19,12 @@ type Tally struct {
 
 // Add counts one result.
 func (t *Tally) Add(r Result) {
-	if t.Total++; t.Total == 1 {
+	t.Total++
+	if t.Total == 1 {
 		t.Outcomes, t.Backends, t.First = map[Outcome]int{}, map[string]int{}, map[Outcome]Result{}
 	}
-	if t.Outcomes[r.Outcome]++; t.Outcomes[r.Outcome] == 1 {
+	t.Outcomes[r.Outcome]++
+	if t.Outcomes[r.Outcome] == 1 {
 		t.First[r.Outcome] = r
 	}
 	if r.Outcome == Served {
@@ -37,7 +39,8 @@ func (t Tally) Only(allowed ...Outcome) error {
 	}
 	for outcome, first := range t.First {
 		if !slices.Contains(allowed, outcome) {
-			return fmt.Errorf("got %v, want only %v; the first from %s was %s", t.Outcomes, allowed, first.Client, first)
+			return fmt.Errorf("got %v, want only %v; the first from %s was %s", t.Outcomes, allowed, first.Client,
+				first)
 		}
 	}
 	return nil

@@ -92,7 +92,8 @@ func (v *View) Disconnect() {
 func (v *View) track(conn net.Conn, state http.ConnState) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	if v.conns[conn] = true; state == http.StateClosed {
+	v.conns[conn] = true
+	if state == http.StateClosed {
 		delete(v.conns, conn)
 	}
 }

@@ -33,13 +33,17 @@ func describeRun(cmd *cobra.Command, options bench.Options) (run results.Run, er
 			run.Args = append(run.Args, "--"+f.Name+"="+run.Settings[f.Name])
 		}
 	})
-	if run.Load, err = usage.MachineLoad(300 * time.Millisecond); err != nil {
+	run.Load, err = usage.MachineLoad(300 * time.Millisecond)
+	if err != nil {
 		return run, err
 	}
-	if run.Machine, err = describeMachine(); err != nil {
+	run.Machine, err = describeMachine()
+	if err != nil {
 		return run, err
 	}
-	programs := []bench.Proxy{{Name: "API server", Binary: "kube-apiserver"}, {Name: "iptables", Binary: "iptables-nft"}}
+	programs := []bench.Proxy{
+		{Name: "API server", Binary: "kube-apiserver"}, {Name: "iptables", Binary: "iptables-nft"},
+	}
 	for _, p := range append(programs, options.Proxies...) {
 		version, err := bench.Version(cmd.Context(), p.Binary)
 		if err != nil {
@@ -63,7 +67,8 @@ func describeMachine() (string, error) {
 	if cpus, err := fs.CPUInfo(); err == nil && len(cpus) > 0 && cpus[0].ModelName != "" {
 		model = cpus[0].ModelName
 	}
-	machine := fmt.Sprintf("%d cores of %s, Linux %s", runtime.NumCPU(), model, unix.ByteSliceToString(system.Release[:]))
+	machine := fmt.Sprintf("%d cores of %s, Linux %s", runtime.NumCPU(), model,
+		unix.ByteSliceToString(system.Release[:]))
 	if users, err := os.ReadFile("/proc/self/uid_map"); err == nil && !strings.Contains(string(users), "4294967295") {
 		machine += ", in a user namespace"
 	}

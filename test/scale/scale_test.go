@@ -23,8 +23,10 @@ func scale(t *testing.T, args ...string) (*results.Set, error) {
 	cmd.SetOut(t.Output())
 	cmd.SetErr(t.Output())
 	cmd.SetArgs(append([]string{
-		"--out=" + out, "--cache=" + t.TempDir(), "--starts=1", "--samples=1", "--connects=2000", "--conntrack-entries=1000",
-		"--churn=500ms", "--churn-rate=40", "--idle=100ms", "--hold=200ms", "--quiet=100ms", "--settle=0", "--stall-size=0.04",
+		"--out=" + out, "--cache=" + t.TempDir(), "--starts=1", "--samples=1", "--connects=2000",
+		"--conntrack-entries=1000",
+		"--churn=500ms", "--churn-rate=40", "--idle=100ms", "--hold=200ms", "--quiet=100ms", "--settle=0",
+		"--stall-size=0.04",
 	}, args...))
 	errRun := cmd.ExecuteContext(t.Context())
 	set, err := results.Load(out)
@@ -42,7 +44,8 @@ func TestSluiceOnASmallProfile(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	set, err := scale(t, "--sluice="+sluice, "--profiles="+profile, "--proxies=sluice-nft,sluice-legacy,sluice-nftables")
+	set, err := scale(t, "--sluice="+sluice, "--profiles="+profile,
+		"--proxies=sluice-nft,sluice-legacy,sluice-nftables")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -100,7 +103,8 @@ func TestProxiesThatDoNotWork(t *testing.T) {
 
 	set, err := scale(t, "--profiles=5x0", "--measure=start,change", "--give-up=3s",
 		"--proxies="+script("crashes", "echo out of luck; exit 1")+","+script("stalls", "sleep 600"))
-	if err == nil || !strings.Contains(err.Error(), "crashes: the proxy exited:\nout of luck") || strings.Contains(err.Error(), "stalls") {
+	if err == nil || !strings.Contains(err.Error(), "crashes: the proxy exited:\nout of luck") ||
+		strings.Contains(err.Error(), "stalls") {
 		t.Errorf("got the error %v, want one about the crash alone", err)
 	}
 	if len(set.Figures) != 1 || set.Figures[0].Proxy != "stalls" || set.Figures[0].String() != "gave up after 3.0 s" {

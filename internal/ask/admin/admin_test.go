@@ -44,7 +44,9 @@ func (n echoNode) ExplainContext(_ context.Context, q report.Query) (report.Expl
 	case "":
 		return report.Explanation{}, errors.New("no target")
 	}
-	return report.Explanation{Target: q.Target, Frontends: []report.Frontend{{From: report.Client{Address: q.From}}}}, nil
+	return report.Explanation{
+		Target: q.Target, Frontends: []report.Frontend{{From: report.Client{Address: q.From}}},
+	}, nil
 }
 
 func socketPath(t *testing.T) string { return filepath.Join(t.TempDir(), "run", "s") }
@@ -92,8 +94,11 @@ func TestQuestions(t *testing.T) {
 	if status, err := client.Status(ctx); err != nil || status.Node != "n1" {
 		t.Errorf("status: %+v, %v", status, err)
 	}
-	for _, q := range []report.Query{{Target: "[fd00::1]:80/tcp&from=x", From: netip.MustParseAddr("fd00::2")}, {Target: "a/b"}} {
-		if e, err := client.Explain(ctx, q); err != nil || e.Target != q.Target || e.Frontends[0].From.Address != q.From {
+	for _, q := range []report.Query{
+		{Target: "[fd00::1]:80/tcp&from=x", From: netip.MustParseAddr("fd00::2")}, {Target: "a/b"},
+	} {
+		e, err := client.Explain(ctx, q)
+		if err != nil || e.Target != q.Target || e.Frontends[0].From.Address != q.From {
 			t.Errorf("%+v arrived as %+v, %v", q, e, err)
 		}
 	}
@@ -111,11 +116,13 @@ func TestQuestions(t *testing.T) {
 
 func TestBadRequests(t *testing.T) {
 	for request, want := range map[string]int{
-		"POST /status": http.StatusMethodNotAllowed, "GET /flush": http.StatusNotFound, "GET /explain?target=a&from=b": http.StatusBadRequest,
+		"POST /status": http.StatusMethodNotAllowed, "GET /flush": http.StatusNotFound,
+		"GET /explain?target=a&from=b": http.StatusBadRequest,
 	} {
 		method, target, _ := strings.Cut(request, " ")
 		w := httptest.NewRecorder()
-		if handler(echoNode{}).ServeHTTP(w, httptest.NewRequest(method, target, nil)); w.Code != want {
+		handler(echoNode{}).ServeHTTP(w, httptest.NewRequest(method, target, nil))
+		if w.Code != want {
 			t.Errorf("%s: status %d, want %d", request, w.Code, want)
 		}
 	}
@@ -176,10 +183,11 @@ func run(t *testing.T, path string, node Node) (stop func()) {
 // awaitDaemon waits until the daemon with that source answers.
 func awaitDaemon(t *testing.T, path, location string) {
 	t.Helper()
-	err := wait.PollUntilContextTimeout(t.Context(), 10*time.Millisecond, time.Minute, true, func(ctx context.Context) (bool, error) {
-		status, err := Client{Socket: path}.Status(ctx)
-		return err == nil && status.Source.Location == location, nil
-	})
+	err := wait.PollUntilContextTimeout(t.Context(), 10*time.Millisecond, time.Minute, true,
+		func(ctx context.Context) (bool, error) {
+			status, err := Client{Socket: path}.Status(ctx)
+			return err == nil && status.Source.Location == location, nil
+		})
 	if err != nil {
 		t.Fatalf("the daemon %q does not answer: %v", location, err)
 	}
@@ -227,7 +235,8 @@ func TestExplainInAnOutage(t *testing.T) {
 	if e, err := ask(echoNode{source: source}, "a/b"); err != nil || !slices.Equal(e.Notes, want) {
 		t.Errorf("got the notes %q and %v, want %q", e.Notes, err, want)
 	}
-	if _, err := ask(echoNode{source: source, starting: true}, ""); !errors.Is(err, ErrNotReady) || !strings.HasSuffix(err.Error(), source.Error) {
+	_, err := ask(echoNode{source: source, starting: true}, "")
+	if !errors.Is(err, ErrNotReady) || !strings.HasSuffix(err.Error(), source.Error) {
 		t.Errorf("after a restart: %v", err)
 	}
 }

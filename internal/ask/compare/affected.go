@@ -80,17 +80,19 @@ var rows = map[Impact][]row{
 			"they follow the API, as in kube-proxy's other modes", func(s subject) bool {
 				return s.mode == modeIPVS && (s.Service.InternalLocal || s.Service.ExternalLocal)
 			}},
-		{"Modes", "without IPVS, a client that affinity or a hash keeps to one pod may move once", func(s subject) bool {
-			return s.mode == modeIPVS && (s.Service.AffinitySeconds > 0 || s.Scheduler == model.SourceHash)
-		}},
+		{"Modes", "without IPVS, a client that affinity or a hash keeps to one pod may move once",
+			func(s subject) bool {
+				return s.mode == modeIPVS && (s.Service.AffinitySeconds > 0 || s.Scheduler == model.SourceHash)
+			}},
 	},
 	Harmless: {
 		{"TCP to a Service without endpoints", "a reset in place of ICMP", func(s subject) bool {
 			return s.hasPort(func(p model.Port) bool { return empty(p) && p.Protocol == model.TCP })
 		}},
-		{"Dead endpoints of `default/kubernetes`", "endpoints are probed, and dead ones left out", func(s subject) bool {
-			return s.probed
-		}},
+		{"Dead endpoints of `default/kubernetes`", "endpoints are probed, and dead ones left out",
+			func(s subject) bool {
+				return s.probed
+			}},
 		{"NodePorts", "a socket holds each, so that no other program takes it", func(s subject) bool {
 			return s.hasPort(hasNodePort)
 		}},
@@ -141,7 +143,8 @@ func (c *cluster) affected(mode string, probed []string) (found []Affected, serv
 	for p := range maps.Values(c.plans) {
 		for name, r := range p.Services() {
 			all[name] = true
-			subjects = append(subjects, subject{r, c.store.Entry(name), p.Plan, mode, slices.Contains(probed, name.String())})
+			subjects = append(subjects,
+				subject{r, c.store.Entry(name), p.Plan, mode, slices.Contains(probed, name.String())})
 		}
 	}
 	for _, impact := range impacts {
@@ -152,8 +155,10 @@ func (c *cluster) affected(mode string, probed []string) (found []Affected, serv
 					names = append(names, s.Service.Name.String())
 				}
 			}
-			if slices.Sort(names); len(names) > 0 {
-				found = append(found, Affected{Area: row.area, Change: row.change, Impact: impact, Services: slices.Compact(names)})
+			slices.Sort(names)
+			if len(names) > 0 {
+				found = append(found,
+					Affected{Area: row.area, Change: row.change, Impact: impact, Services: slices.Compact(names)})
 			}
 		}
 	}

@@ -52,7 +52,8 @@ func (f *fixture) cluster(t *testing.T) *cluster {
 	update.SetNode(f.node)
 	c.store.Apply(update)
 	addresses := []netip.Addr{netip.MustParseAddr("169.254.20.10"), netip.MustParseAddr("192.0.2.1")}
-	c.plans = map[ipfamily.Family]*history{ipfamily.IPv4: {Plan: planner.Plan(c.store.Snapshot, ipfamily.IPv4, addresses)}}
+	c.plans = map[ipfamily.Family]*history{ipfamily.IPv4: {Plan: planner.Plan(c.store.Snapshot, ipfamily.IPv4,
+		addresses)}}
 	return c
 }
 
@@ -111,7 +112,8 @@ var rowCases = map[string]struct {
 	"NodePorts":                              {modeIPTables, (*fixture).nodePort},
 	"healthCheckNodePort addresses": {modeIPTables, func(f *fixture) {
 		f.balancer()
-		f.web.Spec.ExternalTrafficPolicy, f.web.Spec.HealthCheckNodePort = corev1.ServiceExternalTrafficPolicyLocal, 30000
+		f.web.Spec.ExternalTrafficPolicy = corev1.ServiceExternalTrafficPolicyLocal
+		f.web.Spec.HealthCheckNodePort = 30000
 	}},
 	"Stale UDP flows": {modeIPTables, func(f *fixture) { f.web.Spec.Ports[0].Protocol = corev1.ProtocolUDP }},
 }

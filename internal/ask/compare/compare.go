@@ -74,7 +74,8 @@ func Run(ctx context.Context, options Options) (Report, error) {
 		return Report{}, fmt.Errorf("%w: %w", ErrRefused, err)
 	}
 	if options.Credentials == nil {
-		if options.Credentials, err = proxy.Credentials(settings.Config.ClientConnection.Kubeconfig); err != nil {
+		options.Credentials, err = proxy.Credentials(settings.Config.ClientConnection.Kubeconfig)
+		if err != nil {
 			return Report{}, fmt.Errorf("use kube-proxy's credentials (--kubeconfig replaces them): %w", err)
 		}
 	}
@@ -86,14 +87,18 @@ func Run(ctx context.Context, options Options) (Report, error) {
 	ctx, stop := context.WithCancel(klog.NewContext(ctx, klog.New(nil)))
 	defer stop()
 	go source.Run(ctx)
-	if c.kernel, err = openKernel(ctx, settings.Config); err != nil {
+	c.kernel, err = openKernel(ctx, settings.Config)
+	if err != nil {
 		return Report{}, err
 	}
 	defer c.kernel.close()
 	if err := c.cluster.await(ctx, source, options.Timeout); err != nil {
 		return Report{}, err
 	}
-	r := Report{Node: planning.NodeName, Proxy: running.Describe(proxy.Proc), Mode: c.kernel.mode, Rules: c.kernel.where(), Warnings: settings.Warnings}
+	r := Report{
+		Node: planning.NodeName, Proxy: running.Describe(proxy.Proc), Mode: c.kernel.mode, Rules: c.kernel.where(),
+		Warnings: settings.Warnings,
+	}
 	if err := c.run(ctx, &r); err != nil {
 		return Report{}, err
 	}
@@ -131,15 +136,18 @@ func findKubeProxy() (running.Proxy, error) {
 		return proxies[i], nil
 	}
 	if len(proxies) > 0 {
-		return running.Proxy{}, fmt.Errorf("no kube-proxy runs here to compare with: %s is Sluice", running.Describe(proxies[0].Proc))
+		return running.Proxy{}, fmt.Errorf("no kube-proxy runs here to compare with: %s is Sluice",
+			running.Describe(proxies[0].Proc))
 	}
-	return running.Proxy{}, errors.New("no kube-proxy is visible: run this as root on its node, or through kubectl debug node --profile=sysadmin")
+	return running.Proxy{}, errors.New("no kube-proxy is visible: run this as root on its node, " +
+		"or through kubectl debug node --profile=sysadmin")
 }
 
 // run looks at every frontend, and then again at those that differ, until they
 // agree or have had time to.
 func (c *comparison) run(ctx context.Context, r *Report) (err error) {
-	if r.Frontends, err = c.pass(ctx); err != nil {
+	r.Frontends, err = c.pass(ctx)
+	if err != nil {
 		return err
 	}
 	first := c.differing()

@@ -46,8 +46,13 @@ func TestAnyStateOfTheRunAgrees(t *testing.T) {
 	f := plan.Frontend{Addr: netip.MustParseAddr("10.96.0.1"), Port: 80, Protocol: model.TCP}
 	newest := c.newest(ipfamily.IPv4)
 	port := newest.Verdict(plan.Connection{Frontend: f}).Endpoints[0].Port()
-	for endpoint, agrees := range map[string]bool{"10.0.0.1": true, "10.0.0.2": true, "10.0.0.3": true, "10.0.0.4": false} {
-		rules := &ipvsRules{node: &newest.Node, servers: map[plan.Frontend][]netip.AddrPort{f: {netip.AddrPortFrom(netip.MustParseAddr(endpoint), port)}}}
+	for endpoint, agrees := range map[string]bool{
+		"10.0.0.1": true, "10.0.0.2": true, "10.0.0.3": true, "10.0.0.4": false,
+	} {
+		rules := &ipvsRules{
+			node:    &newest.Node,
+			servers: map[plan.Frontend][]netip.AddrPort{f: {netip.AddrPortFrom(netip.MustParseAddr(endpoint), port)}},
+		}
 		differences, err := judge(rules, modeIPVS, c.plansOf(ipfamily.IPv4, f), f)
 		if err != nil || (len(differences) == 0) != agrees || !agrees && !differences[0].Changing {
 			t.Errorf("with %s in the kernel: got %+v, %v", endpoint, differences, err)

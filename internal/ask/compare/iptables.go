@@ -61,12 +61,16 @@ func summarize(rule string) (s summary) {
 }
 
 // readIPTables reads the rules that the wanted frontends can reach, or all if wanted is nil.
-func readIPTables(ctx context.Context, backend iptrestore.Backend, node *plan.Node, wanted []plan.Frontend) (kernelRules, error) {
+func readIPTables(
+	ctx context.Context, backend iptrestore.Backend, node *plan.Node, wanted []plan.Frontend,
+) (kernelRules, error) {
 	kernel, err := iptrestore.Open(ctx, backend, node.Family)
 	if err != nil {
 		return nil, err
 	}
-	r := &iptablesRules{node: node, chains: map[iptrestore.Chain][]string{}, lists: map[iptrestore.Chain]map[plan.Frontend][]int{}}
+	r := &iptablesRules{
+		node: node, chains: map[iptrestore.Chain][]string{}, lists: map[iptrestore.Chain]map[plan.Frontend][]int{},
+	}
 	for _, table := range []string{rules.NAT, rules.Filter} {
 		if err := r.readTable(ctx, kernel, table, wanted); err != nil {
 			return nil, err
@@ -75,15 +79,20 @@ func readIPTables(ctx context.Context, backend iptrestore.Backend, node *plan.No
 	return r, nil
 }
 
-func (r *iptablesRules) readTable(ctx context.Context, kernel *iptrestore.Kernel, table string, wanted []plan.Frontend) (err error) {
-	jumps := slices.DeleteFunc(rules.Jumps(rules.Options{}), func(j iptrestore.Jump) bool { return j.From.Table != table })
+func (r *iptablesRules) readTable(
+	ctx context.Context, kernel *iptrestore.Kernel, table string, wanted []plan.Frontend,
+) (err error) {
+	jumps := slices.DeleteFunc(rules.Jumps(rules.Options{}), func(j iptrestore.Jump) bool {
+		return j.From.Table != table
+	})
 	names, lists := []string{}, []string{rules.NodePorts}
 	for _, j := range jumps {
 		names, lists = append(names, j.From.Name), append(lists, summarize(j.Rule).target)
 	}
 	names = append(names, lists...)
 	if kernel.Backend() == iptrestore.Legacy { // It can only read a table whole.
-		if names, err = kernel.Chains(ctx, table); err != nil {
+		names, err = kernel.Chains(ctx, table)
+		if err != nil {
 			return err
 		}
 	}
@@ -94,7 +103,8 @@ func (r *iptablesRules) readTable(ctx context.Context, kernel *iptrestore.Kernel
 		// A built-in chain that holds a native nft rule cannot be read.
 		present, readable := r.chains[j.From]
 		target := summarize(j.Rule).target
-		if !readable || slices.ContainsFunc(present, func(rule string) bool { return summarize(rule).target == target }) {
+		if !readable ||
+			slices.ContainsFunc(present, func(rule string) bool { return summarize(rule).target == target }) {
 			r.jumps = append(r.jumps, j)
 		}
 	}
@@ -147,7 +157,8 @@ func (r *iptablesRules) index(chain iptrestore.Chain, wanted []plan.Frontend) (t
 	for i, rule := range r.chains[chain] {
 		s := summarize(rule)
 		r.lists[chain][s.frontend] = append(r.lists[chain][s.frontend], i)
-		if _, found := slices.BinarySearchFunc(wanted, s.frontend, plan.Frontend.Compare); found || wanted == nil || !s.frontend.Addr.IsValid() {
+		_, found := slices.BinarySearchFunc(wanted, s.frontend, plan.Frontend.Compare)
+		if found || wanted == nil || !s.frontend.Addr.IsValid() {
 			targets = append(targets, s.target)
 		}
 	}
@@ -171,7 +182,8 @@ func (r *iptablesRules) follow(conn plan.Connection) (Fate, error) {
 		if !isList {
 			return texts, exists
 		}
-		places := slices.Concat(list[plan.Frontend{}], list[plan.Frontend{Port: f.Port, Protocol: f.Protocol}], list[plan.Frontend{Addr: conn.To, Port: f.Port, Protocol: f.Protocol}])
+		places := slices.Concat(list[plan.Frontend{}], list[plan.Frontend{Port: f.Port, Protocol: f.Protocol}],
+			list[plan.Frontend{Addr: conn.To, Port: f.Port, Protocol: f.Protocol}])
 		slices.Sort(places)
 		picked := make([]string, len(places))
 		for i, place := range places {
@@ -184,7 +196,8 @@ func (r *iptablesRules) follow(conn plan.Connection) (Fate, error) {
 		Interface: conn.From.Interface, FromNode: conn.From.Node, ToNode: r.node.IsLocal(conn.To),
 	})
 	if len(result.Endpoints) == 0 {
-		return Fate{Verdict: cmp.Or(map[string]report.Verdict{"REJECT": report.Rejected, "DROP": report.Dropped}[result.Verdict], report.NotAService)}, err
+		verdicts := map[string]report.Verdict{"REJECT": report.Rejected, "DROP": report.Dropped}
+		return Fate{Verdict: cmp.Or(verdicts[result.Verdict], report.NotAService)}, err
 	}
 	endpoints := make([]netip.AddrPort, len(result.Endpoints))
 	for i, e := range result.Endpoints {

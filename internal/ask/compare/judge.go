@@ -17,7 +17,8 @@ var strangers = map[ipfamily.Family]netip.Addr{
 }
 
 var verdicts = map[plan.Action]report.Verdict{
-	plan.Ignore: report.NotAService, plan.Forward: report.Forwarded, plan.Reject: report.Rejected, plan.Drop: report.Dropped,
+	plan.Ignore: report.NotAService, plan.Forward: report.Forwarded, plan.Reject: report.Rejected,
+	plan.Drop: report.Dropped,
 }
 
 // trial is a connection, and what kube-proxy's rules do with it.
@@ -82,12 +83,14 @@ func judge(rules kernelRules, mode string, plans []*plan.Plan, f plan.Frontend) 
 	newest := plans[len(plans)-1]
 	list := trials(newest, f)
 	for i := range list {
-		if list[i].kernel, err = rules.follow(list[i].Connection); err != nil {
+		list[i].kernel, err = rules.follow(list[i].Connection)
+		if err != nil {
 			return nil, fmt.Errorf("follow kube-proxy's rules for %v: %w", f, err)
 		}
 	}
 	for _, p := range plans {
-		if differences = differ(p, mode, list); len(differences) == 0 {
+		differences = differ(p, mode, list)
+		if len(differences) == 0 {
 			return nil, nil
 		}
 	}
@@ -109,7 +112,9 @@ func differ(p *plan.Plan, mode string, list []trial) (differences []Difference) 
 		if planned.equal(t.kernel) || deliberate(p, mode, t, verdict) {
 			continue
 		}
-		i := slices.IndexFunc(differences, func(d Difference) bool { return d.KubeProxy.equal(t.kernel) && d.Sluice.equal(planned) })
+		i := slices.IndexFunc(differences, func(d Difference) bool {
+			return d.KubeProxy.equal(t.kernel) && d.Sluice.equal(planned)
+		})
 		if i < 0 {
 			i, differences = len(differences), append(differences, Difference{KubeProxy: t.kernel, Sluice: planned})
 		}

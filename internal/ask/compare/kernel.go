@@ -57,7 +57,8 @@ func openKernel(ctx context.Context, config *v1alpha1.KubeProxyConfiguration) (k
 	default:
 		k.mode = modeIPTables
 	}
-	if k.backend, err = running.Backend(ctx); err != nil {
+	k.backend, err = running.Backend(ctx)
+	if err != nil {
 		return nil, fmt.Errorf("find kube-proxy's rules: %w", err)
 	}
 	return k, nil
@@ -70,7 +71,9 @@ func (k *kernel) close() {
 }
 
 func (k *kernel) where() string {
-	return map[string]string{modeIPTables: "iptables-" + string(k.backend), modeNFTables: "nftables", modeIPVS: "IPVS"}[k.mode]
+	return map[string]string{
+		modeIPTables: "iptables-" + string(k.backend), modeNFTables: "nftables", modeIPVS: "IPVS",
+	}[k.mode]
 }
 
 // read returns the rules as they are now. They need serve only the wanted

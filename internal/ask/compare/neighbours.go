@@ -68,7 +68,8 @@ var (
 		target: regexp.MustCompile(`^(DNAT|REDIRECT|NETMAP|MARK|CONNMARK)\b`),
 		expression: func(name string, data nfnetlink.Attrs) bool {
 			return name == "nat" || name == "redir" ||
-				name == "meta" && data.Get(unix.NFTA_META_SREG) != nil || name == "ct" && data.Get(unix.NFTA_CT_SREG) != nil
+				name == "meta" && data.Get(unix.NFTA_META_SREG) != nil ||
+				name == "ct" && data.Get(unix.NFTA_CT_SREG) != nil
 		},
 	}
 )
@@ -106,7 +107,8 @@ func (n *neighbours) find(ctx context.Context, s search) (found []string, _ erro
 			}
 			for _, hook := range s.hooks {
 				if cause := table.first(s, t, hook); cause != "" {
-					found = append(found, fmt.Sprintf("%s, iptables-%s: -t %s %s", family, kernel.Backend(), s.table, cause))
+					found = append(found,
+						fmt.Sprintf("%s, iptables-%s: -t %s %s", family, kernel.Backend(), s.table, cause))
 				}
 			}
 			return err
@@ -131,7 +133,8 @@ func (n *neighbours) leftovers(ctx context.Context) (found []string, _ error) {
 				return nil
 			}
 			names, err := kernel.Chains(ctx, rules.NAT)
-			if slices.ContainsFunc(names, func(name string) bool { return strings.HasPrefix(name, rules.ClusterPrefix) }) {
+			isCluster := func(name string) bool { return strings.HasPrefix(name, rules.ClusterPrefix) }
+			if slices.ContainsFunc(names, isCluster) {
 				found = append(found, fmt.Sprintf("%s, iptables-%s: chains of Services", family, kernel.Backend()))
 			}
 			return err

@@ -64,7 +64,8 @@ func findNative(family ipfamily.Family, s search, read map[string][]string) (fou
 				return nil, fmt.Errorf("read the nftables table %q: %w", table.name, err)
 			}
 			if acts {
-				found = append(found, fmt.Sprintf("nftables: chain %q of table %q", chain.Name(unix.NFTA_CHAIN_NAME), table.name))
+				found = append(found,
+					fmt.Sprintf("nftables: chain %q of table %q", chain.Name(unix.NFTA_CHAIN_NAME), table.name))
 			}
 		}
 	}

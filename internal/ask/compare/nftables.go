@@ -63,7 +63,10 @@ func readNFTables(conn *nfnetlink.Conn, node *plan.Node) (*nftRules, error) {
 	r.forget()
 	err := r.dump(unix.NFT_MSG_GETCHAIN, func(a nfnetlink.Attrs) {
 		if hook := a.Get(unix.NFTA_CHAIN_HOOK); hook != nil && a.Name(unix.NFTA_CHAIN_TABLE) == nftTable {
-			bases = append(bases, baseChain{a.Name(unix.NFTA_CHAIN_NAME), hook.Uint32(unix.NFTA_HOOK_HOOKNUM), int32(hook.Uint32(unix.NFTA_HOOK_PRIORITY))})
+			bases = append(bases, baseChain{
+				a.Name(unix.NFTA_CHAIN_NAME), hook.Uint32(unix.NFTA_HOOK_HOOKNUM),
+				int32(hook.Uint32(unix.NFTA_HOOK_PRIORITY)),
+			})
 		}
 	})
 	slices.SortStableFunc(bases, func(a, b baseChain) int { return cmp.Compare(a.priority, b.priority) })
@@ -81,7 +84,9 @@ func (r *nftRules) forget() { r.chains, r.sets = map[string][]nftRule{}, map[str
 func (r *nftRules) dump(operation uint8, visit func(nfnetlink.Attrs), attributes ...[]byte) error {
 	const tableAttribute = 1 // in every kind of request
 	attributes = append(attributes, nfnetlink.String(tableAttribute, nftTable))
-	for reply, err := range r.conn.Stream(nfnetlink.Request(unix.NFNL_SUBSYS_NFTABLES, operation, nfnetlink.Protocol(r.node.Family), netlink.Dump, attributes...)) {
+	request := nfnetlink.Request(
+		unix.NFNL_SUBSYS_NFTABLES, operation, nfnetlink.Protocol(r.node.Family), netlink.Dump, attributes...)
+	for reply, err := range r.conn.Stream(request) {
 		if errors.Is(err, unix.ENOENT) {
 			return nil
 		} else if err != nil {
@@ -115,11 +120,15 @@ func (r *nftRules) set(name string) (*nftSet, error) {
 	err := r.dump(unix.NFT_MSG_GETSETELEM, func(a nfnetlink.Attrs) {
 		for _, e := range a.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 			end := e.Uint32(unix.NFTA_SET_ELEM_FLAGS)&unix.NFT_SET_ELEM_INTERVAL_END != 0
-			s.elements = append(s.elements, nftElement{e.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE), e.Get(unix.NFTA_SET_ELEM_DATA), end})
+			s.elements = append(s.elements, nftElement{
+				e.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE), e.Get(unix.NFTA_SET_ELEM_DATA), end,
+			})
 			s.intervals = s.intervals || end
 		}
 	}, nfnetlink.String(unix.NFTA_SET_ELEM_LIST_SET, name))
-	slices.SortFunc(s.elements, func(a, b nftElement) int { return cmp.Or(bytes.Compare(a.key, b.key), model.TrueFirst(a.end, b.end)) })
+	slices.SortFunc(s.elements, func(a, b nftElement) int {
+		return cmp.Or(bytes.Compare(a.key, b.key), model.TrueFirst(a.end, b.end))
+	})
 	return s, err
 }
 
@@ -148,7 +157,9 @@ func (r *nftRules) frontends(*plan.Plan) (found []plan.Frontend, _ error) {
 				return nil, fmt.Errorf("the map %s has keys of an unknown kind", name)
 			}
 			addr, _ := netip.AddrFromSlice(e.key[:at]) // None for a NodePort.
-			found = append(found, plan.Frontend{Addr: addr, Protocol: model.Protocol(e.key[at]), Port: binary.BigEndian.Uint16(e.key[at+4:])})
+			found = append(found, plan.Frontend{
+				Addr: addr, Protocol: model.Protocol(e.key[at]), Port: binary.BigEndian.Uint16(e.key[at+4:]),
+			})
 		}
 	}
 	return found, nil

@@ -133,7 +133,8 @@ func (m *machine) carryOut(s step, depth int) (goesOn, returns bool, err error) 
 func (m *machine) runRule(rule nftRule, draw uint32) (s step, err error) {
 	s.code = unix.NFT_CONTINUE
 	for _, expression := range rule.All() {
-		err = m.evaluate(bytes.TrimRight(expression.Get(unix.NFTA_EXPR_NAME), "\x00"), expression.Get(unix.NFTA_EXPR_DATA), draw, &s)
+		err = m.evaluate(bytes.TrimRight(expression.Get(unix.NFTA_EXPR_NAME), "\x00"),
+			expression.Get(unix.NFTA_EXPR_DATA), draw, &s)
 		if err != nil || s.code != unix.NFT_CONTINUE {
 			break
 		}
@@ -257,7 +258,8 @@ func (m *machine) loadAddressType(a nfnetlink.Attrs) error {
 
 func (m *machine) mask(a nfnetlink.Attrs) {
 	from, to := m.register(a.Uint32(unix.NFTA_BITWISE_SREG)), m.register(a.Uint32(unix.NFTA_BITWISE_DREG))
-	mask, xor := a.Get(unix.NFTA_BITWISE_MASK).Get(unix.NFTA_DATA_VALUE), a.Get(unix.NFTA_BITWISE_XOR).Get(unix.NFTA_DATA_VALUE)
+	mask := a.Get(unix.NFTA_BITWISE_MASK).Get(unix.NFTA_DATA_VALUE)
+	xor := a.Get(unix.NFTA_BITWISE_XOR).Get(unix.NFTA_DATA_VALUE)
 	for i := range min(len(mask), len(xor)) {
 		to[i] = from[i]&mask[i] ^ xor[i]
 	}

@@ -72,7 +72,8 @@ func (n node) affected(ctx context.Context) (found []Affected, _ error) {
 		if err != nil {
 			return nil, fmt.Errorf("check %q: %w", strings.ReplaceAll(row.area, "`", ""), err)
 		}
-		if slices.Sort(causes); len(causes) > 0 {
+		slices.Sort(causes)
+		if len(causes) > 0 {
 			found = append(found, Affected{
 				Area: row.area, Change: row.change, Impact: Major, Services: []string{}, Causes: slices.Compact(causes),
 			})

@@ -89,7 +89,8 @@ func TestNeighboursInIPTables(t *testing.T) {
 		{"a rule that translated traffic passes", modeIPVS, "filter",
 			"-A FORWARD -m conntrack --ctstate DNAT -j ACCEPT; -A FORWARD -i eth0 -j DROP", ""},
 		{"a network policy", modeIPVS, "filter",
-			":KUBE-POD-FW-1 -; -A FORWARD -d 10.244.1.2 -j KUBE-POD-FW-1; -A KUBE-POD-FW-1 -j DROP", "KUBE-POD-FW-1 -j DROP"},
+			":KUBE-POD-FW-1 -; -A FORWARD -d 10.244.1.2 -j KUBE-POD-FW-1; -A KUBE-POD-FW-1 -j DROP",
+			"KUBE-POD-FW-1 -j DROP"},
 		{"a network policy for another pod", modeIPVS, "filter",
 			":POD -; -A FORWARD -d 10.244.1.3 -j POD; -A POD -j DROP", ""},
 		{"NodePorts closed", modeIPVS, "filter", "-A INPUT -p tcp --dport 30000:32767 -j DROP", "30000:32767 -j DROP"},
@@ -100,14 +101,17 @@ func TestNeighboursInIPTables(t *testing.T) {
 			":KUBE-IPVS-FILTER -; -A INPUT -j KUBE-IPVS-FILTER; -A KUBE-IPVS-FILTER -j REJECT", ""},
 
 		{"NOTRACK", modeIPVS, "raw", "-A PREROUTING -d 10.96.0.0/12 -j NOTRACK", "-j NOTRACK"},
-		{"NOTRACK for replies", modeIPVS, "raw", "-A PREROUTING -p tcp --sport 8080 -j CT --notrack", "-j CT --notrack"},
-		{"NOTRACK on an address of its own", modeIPVS, "raw", "-A PREROUTING -d 169.254.20.10 -p tcp --dport 80 -j NOTRACK; " +
-			"-A OUTPUT -s 169.254.20.10 -p tcp --sport 80 -j NOTRACK", ""},
+		{"NOTRACK for replies", modeIPVS, "raw", "-A PREROUTING -p tcp --sport 8080 -j CT --notrack",
+			"-j CT --notrack"},
+		{"NOTRACK on an address of its own", modeIPVS, "raw",
+			"-A PREROUTING -d 169.254.20.10 -p tcp --dport 80 -j NOTRACK; " +
+				"-A OUTPUT -s 169.254.20.10 -p tcp --sport 80 -j NOTRACK", ""},
 
 		{"marks in nat", modeNFTables, "nat", "-A PREROUTING -j CONNMARK --set-mark 0x80", "0x80/0xffffffff"},
 		{"the same behind the same jump", modeIPTables, "nat", "-A PREROUTING -j CONNMARK --set-mark 0x80", ""},
 		{"Docker's resolver", modeNFTables, "nat",
-			":DOCKER -; -A OUTPUT -d 172.18.0.1 -j DOCKER; -A DOCKER -p tcp --dport 80 -j DNAT --to 127.0.0.11:4000", ""},
+			":DOCKER -; -A OUTPUT -d 172.18.0.1 -j DOCKER; -A DOCKER -p tcp --dport 80 -j DNAT --to 127.0.0.11:4000",
+			""},
 		{"the iptables mode's leftovers", modeNFTables, "nat", ":KUBE-SVC-NPX46M4PTMTKRN6Y -", "chains of Services"},
 		{"the iptables mode's rules", modeIPTables, "nat", ":KUBE-SVC-NPX46M4PTMTKRN6Y -", ""},
 	} {

@@ -108,7 +108,8 @@ func (r Report) count(impact Impact) (n int) {
 
 // Print writes the report for people. Unless all is set, it cuts long lists short.
 func (r Report) Print(p *text.Printer, all bool) {
-	p.Line(text.Plain("Node "), text.Bold("%s", r.Node), text.Plain(": %s in mode %s, with its rules in %s", r.Proxy, r.Mode, r.Rules))
+	p.Line(text.Plain("Node "), text.Bold("%s", r.Node),
+		text.Plain(": %s in mode %s, with its rules in %s", r.Proxy, r.Mode, r.Rules))
 	for _, warning := range r.Warnings {
 		p.Line(text.Warn("Warning: "), text.Plain("%s", warning))
 	}
@@ -164,7 +165,8 @@ func (d Difference) print(p *text.Printer, all bool) {
 	p.Line(text.Dim("  kube-proxy  "), d.KubeProxy.describe(d.Sluice, all))
 	p.Line(text.Dim("  Sluice      "), d.Sluice.describe(d.KubeProxy, all))
 	if d.Changing {
-		p.Line(text.Dim("  Note        "), text.Plain("the Service changed meanwhile, so kube-proxy may only lag: raise --settle"))
+		p.Line(text.Dim("  Note        "),
+			text.Plain("the Service changed meanwhile, so kube-proxy may only lag: raise --settle"))
 	}
 }
 

@@ -45,9 +45,12 @@ func newAPIClient(load func() (*rest.Config, error), timeout time.Duration) apiC
 }
 
 // eachItem visits every object of a list, a page at a time.
-func eachItem[T runtime.Object](ctx context.Context, request func() *rest.Request, selector string, visit func(T)) error {
+func eachItem[T runtime.Object](
+	ctx context.Context, request func() *rest.Request, selector string, visit func(T),
+) error {
 	pages := pager.New(func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-		return request().SpecificallyVersionedParams(&options, metav1.ParameterCodec, metav1.SchemeGroupVersion).Do(ctx).Get()
+		return request().SpecificallyVersionedParams(&options, metav1.ParameterCodec, metav1.SchemeGroupVersion).
+			Do(ctx).Get()
 	})
 	pages.PageBufferSize = 0
 	return pages.EachListItem(ctx, metav1.ListOptions{LabelSelector: selector}, func(object runtime.Object) error {
@@ -66,14 +69,17 @@ func (c apiClient) services(ctx context.Context) ([]service, error) {
 	}
 	var result []service
 	request := func() *rest.Request { return c.core.Get().Resource("services") }
-	if err := eachItem(ctx, request, "", func(s *corev1.Service) { result = append(result, newService(s)) }); err != nil {
+	err := eachItem(ctx, request, "", func(s *corev1.Service) { result = append(result, newService(s)) })
+	if err != nil {
 		return nil, fmt.Errorf("list Services: %w", err)
 	}
 	return result, nil
 }
 
 // eachSlice visits the slices of a namespace, or of all if that is empty.
-func (c apiClient) eachSlice(ctx context.Context, namespace, selector string, visit func(*discoveryv1.EndpointSlice)) error {
+func (c apiClient) eachSlice(
+	ctx context.Context, namespace, selector string, visit func(*discoveryv1.EndpointSlice),
+) error {
 	if c.err != nil {
 		return c.err
 	}
@@ -97,9 +103,10 @@ func (c apiClient) slices(ctx context.Context) ([]endpointSlice, error) {
 // apiServers returns the endpoints of the kubernetes Service, sorted.
 func (c apiClient) apiServers(ctx context.Context) ([]netip.AddrPort, error) {
 	var result []netip.AddrPort
-	err := c.eachSlice(ctx, metav1.NamespaceDefault, discoveryv1.LabelServiceName+"=kubernetes", func(s *discoveryv1.EndpointSlice) {
-		result = append(result, targets(s)...)
-	})
+	err := c.eachSlice(ctx, metav1.NamespaceDefault, discoveryv1.LabelServiceName+"=kubernetes",
+		func(s *discoveryv1.EndpointSlice) {
+			result = append(result, targets(s)...)
+		})
 	slices.SortFunc(result, netip.AddrPort.Compare)
 	return slices.Compact(result), err
 }
@@ -119,7 +126,8 @@ func (c apiClient) eachNode(ctx context.Context, selector string, visit func(*co
 	if c.err != nil {
 		return c.err
 	}
-	if err := eachItem(ctx, func() *rest.Request { return c.core.Get().Resource("nodes") }, selector, visit); err != nil {
+	err := eachItem(ctx, func() *rest.Request { return c.core.Get().Resource("nodes") }, selector, visit)
+	if err != nil {
 		return fmt.Errorf("list Nodes: %w", err)
 	}
 	return nil

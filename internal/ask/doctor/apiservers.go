@@ -21,9 +21,11 @@ const handshakeLimit = 4 * time.Second
 // controlPlaneLabels mark control-plane nodes, today and before Kubernetes 1.24.
 var controlPlaneLabels = []string{"node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"}
 
-const staleLeaseFix = "API servers publish one endpoint for each key below /registry/masterleases/ in etcd, and a key that lost its lease, " +
-	"as in a restore or a failed upgrade, never expires. List them with `etcdctl get --prefix --keys-only /registry/masterleases/`, " +
-	"and remove each stale one with `etcdctl del /registry/masterleases/ADDRESS`. Editing the EndpointSlice does not last."
+const staleLeaseFix = "API servers publish one endpoint for each key below /registry/masterleases/ in etcd, " +
+	"and a key that lost its lease, as in a restore or a failed upgrade, never expires. " +
+	"List them with `etcdctl get --prefix --keys-only /registry/masterleases/`, " +
+	"and remove each stale one with `etcdctl del /registry/masterleases/ADDRESS`. " +
+	"Editing the EndpointSlice does not last."
 
 func checkAPIServersAnswer(ctx context.Context, e *exam) (Outcome, error) {
 	endpoints, err := e.apiServers()
@@ -35,7 +37,8 @@ func checkAPIServersAnswer(ctx context.Context, e *exam) (Outcome, error) {
 			Result:      Fail,
 			Finding:     "The kubernetes Service has no endpoints.",
 			Consequence: "No pod can reach the API server by its cluster IP.",
-			Fix:         "Look for errors of the endpoint reconciler in the API servers' logs, and see that --endpoint-reconciler-type is not none.",
+			Fix: "Look for errors of the endpoint reconciler in the API servers' logs, " +
+				"and see that --endpoint-reconciler-type is not none.",
 		}, nil
 	}
 	details, err := unanswered(ctx, endpoints)
@@ -46,12 +49,15 @@ func checkAPIServersAnswer(ctx context.Context, e *exam) (Outcome, error) {
 		return pass("Every endpoint of the kubernetes Service answers (%d).", len(endpoints)), nil
 	}
 	return Outcome{
-		Result:  Fail,
-		Finding: fmt.Sprintf("This node cannot reach %d of the kubernetes Service's %s.", len(details), count(len(endpoints), "endpoint")),
+		Result: Fail,
+		Finding: fmt.Sprintf("This node cannot reach %d of the kubernetes Service's %s.", len(details),
+			count(len(endpoints), "endpoint")),
 		Details: details,
-		Consequence: "Pods' requests to the API server fail or time out at random. Sluice leaves such an endpoint out while its probes are on " +
+		Consequence: "Pods' requests to the API server fail or time out at random. " +
+			"Sluice leaves such an endpoint out while its probes are on " +
 			"and another answers; kube-proxy does not.",
-		Fix: "If an API server should be there, start it or open the path to it. Otherwise its master lease is stale. " + staleLeaseFix,
+		Fix: "If an API server should be there, start it or open the path to it. " +
+			"Otherwise its master lease is stale. " + staleLeaseFix,
 	}, nil
 }
 
@@ -96,20 +102,26 @@ func checkAPIServerCount(ctx context.Context, e *exam) (Outcome, error) {
 		}
 	}
 	if len(nodes) == 0 {
-		return pass("No Node is labelled as control plane, as in a hosted cluster, so there is no number to exceed."), nil
+		return pass("No Node is labelled as control plane, as in a hosted cluster, " +
+			"so there is no number to exceed."), nil
 	}
-	servers := slices.CompactFunc(slices.Clone(endpoints), func(a, b netip.AddrPort) bool { return a.Addr() == b.Addr() })
-	outcome := pass("The kubernetes Service has %s for %s.", count(len(servers), "endpoint"), count(len(nodes), "control-plane node"))
+	servers := slices.CompactFunc(slices.Clone(endpoints), func(a, b netip.AddrPort) bool {
+		return a.Addr() == b.Addr()
+	})
+	outcome := pass("The kubernetes Service has %s for %s.", count(len(servers), "endpoint"),
+		count(len(nodes), "control-plane node"))
 	if len(servers) <= len(nodes) {
 		return outcome, nil
 	}
 	for _, server := range servers {
 		if owner[server.Addr().String()] == "" {
-			outcome.Details = append(outcome.Details, fmt.Sprintf("%s is no control-plane node's address", server.Addr()))
+			outcome.Details = append(outcome.Details,
+				fmt.Sprintf("%s is no control-plane node's address", server.Addr()))
 		}
 	}
 	outcome.Result = Warn
-	outcome.Consequence = "Unless API servers also run outside the cluster, a share of the pods' requests goes to machines that are gone or have another job now."
+	outcome.Consequence = "Unless API servers also run outside the cluster, " +
+		"a share of the pods' requests goes to machines that are gone or have another job now."
 	outcome.Fix = "Remove the stale master leases. " + staleLeaseFix
 	return outcome, nil
 }

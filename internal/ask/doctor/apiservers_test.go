@@ -34,7 +34,8 @@ func etcd(t *testing.T, verb, key string, value []byte) {
 func awaitAPIServers(t *testing.T, want int) {
 	t.Helper()
 	must(t, lab.Eventually(t.Context(), 2*time.Minute, func() error {
-		slice, err := controlPlane.Client.DiscoveryV1().EndpointSlices("default").Get(t.Context(), "kubernetes", metav1.GetOptions{})
+		slice, err := controlPlane.Client.DiscoveryV1().EndpointSlices("default").
+			Get(t.Context(), "kubernetes", metav1.GetOptions{})
 		if err == nil && len(slice.Endpoints) != want {
 			return fmt.Errorf("the kubernetes Service has %d endpoints, want %d", len(slice.Endpoints), want)
 		}
@@ -53,9 +54,11 @@ func TestStaleMasterLeases(t *testing.T) {
 	expect(t, examine(t, "apiserver-reachable"), Pass)
 
 	const drop = " INPUT -d " + silent + " -j DROP"
-	change(t, "ip route add local 192.0.2.0/30 dev lo; iptables-nft -A"+drop, "ip route delete local 192.0.2.0/30 dev lo; iptables-nft -D"+drop)
+	change(t, "ip route add local 192.0.2.0/30 dev lo; iptables-nft -A"+drop,
+		"ip route delete local 192.0.2.0/30 dev lo; iptables-nft -D"+drop)
 	for _, address := range []string{refusing, silent} {
-		lease := fmt.Appendf(nil, `{"apiVersion":"v1","kind":"Endpoints","subsets":[{"addresses":[{"ip":%q}]}]}`, address)
+		lease := fmt.Appendf(nil, `{"apiVersion":"v1","kind":"Endpoints","subsets":[{"addresses":[{"ip":%q}]}]}`,
+			address)
 		etcd(t, "put", "/registry/masterleases/"+address, lease)
 	}
 	awaitAPIServers(t, 3)
@@ -64,7 +67,8 @@ func TestStaleMasterLeases(t *testing.T) {
 	expectDetails(t, outcome, refusing+":6443: connect: connection refused", silent+":6443: i/o timeout")
 	outcome = examine(t, "apiserver-count")
 	expect(t, outcome, Warn, "3 endpoints for 1 control-plane node", "etcdctl del /registry/masterleases/ADDRESS")
-	expectDetails(t, outcome, refusing+" is no control-plane node's address", silent+" is no control-plane node's address")
+	expectDetails(t, outcome, refusing+" is no control-plane node's address",
+		silent+" is no control-plane node's address")
 
 	for _, address := range []string{refusing, silent} {
 		etcd(t, "deleterange", "/registry/masterleases/"+address, nil)

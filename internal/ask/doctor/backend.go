@@ -56,10 +56,12 @@ func checkBackend(ctx context.Context, e *exam) (Outcome, error) {
 		return pass("The proxy's backend is %s, like the kubelet's.", inUse), nil
 	}
 	return Outcome{
-		Result:      Fail,
-		Finding:     fmt.Sprintf("The proxy's backend is %s, but the kubelet's is %s.", inUse, kubelets),
-		Consequence: "Packets pass through both, and neither sees the other's chains: the network plugin's and the firewall's rules can drop or mistranslate Service traffic.",
-		Fix: fmt.Sprintf("Start Sluice with --iptables-backend=%s, or with none, then run `sluice --cleanup --iptables-backend=%s` on this node.",
+		Result:  Fail,
+		Finding: fmt.Sprintf("The proxy's backend is %s, but the kubelet's is %s.", inUse, kubelets),
+		Consequence: "Packets pass through both, and neither sees the other's chains: " +
+			"the network plugin's and the firewall's rules can drop or mistranslate Service traffic.",
+		Fix: fmt.Sprintf("Start Sluice with --iptables-backend=%s, or with none, "+
+			"then run `sluice --cleanup --iptables-backend=%s` on this node.",
 			kubelets, inUse),
 	}, nil
 }
@@ -80,9 +82,10 @@ func checkLeftovers(ctx context.Context, e *exam) (Outcome, error) {
 		return pass("No Service rules are left outside the %s backend.", inUse), err
 	}
 	outcome := Outcome{
-		Result:      Fail,
-		Finding:     fmt.Sprintf("The proxy's backend is %s, but there are Service rules elsewhere.", inUse),
-		Consequence: "The kernel still obeys them, and nobody updates them: they send connections to endpoints that are long gone.",
+		Result:  Fail,
+		Finding: fmt.Sprintf("The proxy's backend is %s, but there are Service rules elsewhere.", inUse),
+		Consequence: "The kernel still obeys them, and nobody updates them: " +
+			"they send connections to endpoints that are long gone.",
 	}
 	var remedies []string
 	for _, leftover := range leftovers {

@@ -103,7 +103,9 @@ func (e *exam) run(ctx context.Context, names []string) (Report, error) {
 			return Report{}, fmt.Errorf("there is no check %q; the checks are %s", name, strings.Join(Names(), ", "))
 		}
 	}
-	chosen := slices.DeleteFunc(slices.Clone(checks), func(c check) bool { return len(names) > 0 && !slices.Contains(names, c.name) })
+	chosen := slices.DeleteFunc(slices.Clone(checks), func(c check) bool {
+		return len(names) > 0 && !slices.Contains(names, c.name)
+	})
 	report := Report{Node: e.nodeName, SettingsFrom: e.origin, Checks: make([]Outcome, len(chosen))}
 	var running sync.WaitGroup
 	for i, c := range chosen {
@@ -130,7 +132,8 @@ func couldNotCheck(err error) Outcome {
 	switch {
 	case apierrors.IsForbidden(err), apierrors.IsUnauthorized(err):
 		outcome.Finding = "No permission: " + outcome.Finding
-		outcome.Fix = "Use credentials that are bound to the ClusterRole system:node-proxier: run in the proxy's pod, or give --kubeconfig."
+		outcome.Fix = "Use credentials that are bound to the ClusterRole system:node-proxier: " +
+			"run in the proxy's pod, or give --kubeconfig."
 	case errors.Is(err, fs.ErrPermission):
 		outcome.Finding = "No permission: " + outcome.Finding
 		outcome.Fix = "Run as root on the node, or through `kubectl exec` in the proxy's pod."

@@ -18,7 +18,8 @@ import (
 
 // needAPI are the checks that cannot do without the API server.
 var needAPI = []string{
-	"node-name", "nodeport-ephemeral", "nodeport-conflicts", "nodeport-close-wait", "service-endpoints", "service-target-ports",
+	"node-name", "nodeport-ephemeral", "nodeport-conflicts", "nodeport-close-wait", "service-endpoints",
+	"service-target-ports",
 	"service-finalizers", "orphaned-slices", "apiserver-reachable", "apiserver-count",
 }
 
@@ -49,15 +50,19 @@ func TestAMissingPermissionIsNoPass(t *testing.T) {
 		}, time.Minute)
 	}
 	for _, name := range needAPI {
-		expect(t, examine(t, name, nobody), CouldNotCheck, "No permission: ", `User "nobody" cannot`, "system:node-proxier")
+		expect(t, examine(t, name, nobody), CouldNotCheck, "No permission: ", `User "nobody" cannot`,
+			"system:node-proxier")
 	}
 }
 
 func TestASilentAPIServerHoldsUpNoOtherCheck(t *testing.T) {
-	silent := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }))
+	silent := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		<-r.Context().Done()
+	}))
 	defer silent.Close()
 	kubeconfig := writeFile(t, filepath.Join(t.TempDir(), "kubeconfig"),
-		`{clusters: [{name: c, cluster: {server: "`+silent.URL+`"}}], contexts: [{name: c, context: {cluster: c}}], current-context: c}`)
+		`{clusters: [{name: c, cluster: {server: "`+silent.URL+`"}}], `+
+			`contexts: [{name: c, context: {cluster: c}}], current-context: c}`)
 	report, err := Run(t.Context(), Overrides{Kubeconfig: kubeconfig}, 200*time.Millisecond)
 	must(t, err)
 	if diff := cmp.Diff(needAPI, unchecked(report)); diff != "" {
@@ -81,7 +86,8 @@ func TestTheManualListsEveryCheck(t *testing.T) {
 func TestPrint(t *testing.T) {
 	report := Report{Node: "a", SettingsFrom: "sluice (pid 1)", Checks: []Outcome{
 		{Check: "one", Result: Pass, Finding: "All is 100% well."},
-		{Check: "second", Result: Warn, Finding: "Bad.", Details: []string{"name\x1b[2J\n"}, Consequence: "Worse.", Fix: "Mend it."},
+		{Check: "second", Result: Warn, Finding: "Bad.", Details: []string{"name\x1b[2J\n"}, Consequence: "Worse.",
+			Fix: "Mend it."},
 		{Check: "third", Result: CouldNotCheck, Finding: "No key.", Consequence: "Unknown.", Fix: "Get one."},
 		{Check: "fourth", Result: CouldNotCheck, Finding: "No key.", Consequence: "Unknown.", Fix: "Get one."},
 	}}

@@ -28,8 +28,10 @@ var oldVersions = []struct {
 	consequence string
 }{
 	{iptrestore.NFT, "1.8.3", Fail, "Its nft backend overlooks existing rules and edits the wrong ones."},
-	{iptrestore.Legacy, "1.6.2", Fail, "Its iptables-restore takes no lock, so writes can undo other programs' changes."},
-	{iptrestore.Legacy, lockFileVersion, Warn, "Sluice must leave the xtables lock to iptables, so changes take longer while other programs use it."},
+	{iptrestore.Legacy, "1.6.2", Fail,
+		"Its iptables-restore takes no lock, so writes can undo other programs' changes."},
+	{iptrestore.Legacy, lockFileVersion, Warn,
+		"Sluice must leave the xtables lock to iptables, so changes take longer while other programs use it."},
 }
 
 func olderThan(kernel *iptrestore.Kernel, v string) bool {
@@ -73,7 +75,8 @@ func checkMatches(ctx context.Context, e *exam) (Outcome, error) {
 	if e.nftables {
 		return checkNFTables(ctx, e)
 	}
-	const fix = "Load the kernel module (`modprobe xt_recent` for the match recent, and so on), or install the package that has it " +
+	const fix = "Load the kernel module (`modprobe xt_recent` for the match recent, and so on), " +
+		"or install the package that has it " +
 		"or iptables' extension for it. Then restart the proxy."
 	var details []string
 	for _, family := range e.familiesInUse() {
@@ -86,7 +89,10 @@ func checkMatches(ctx context.Context, e *exam) (Outcome, error) {
 		}
 		_, degraded, err := extensions.Probe(ctx, kernel)
 		if errors.Is(err, iptrestore.ErrUnsupported) {
-			return Outcome{Result: Fail, Finding: fmt.Sprintf("For %s, %v", family.name, err), Consequence: "Sluice cannot write this family's rules.", Fix: fix}, nil
+			return Outcome{
+				Result: Fail, Finding: fmt.Sprintf("For %s, %v", family.name, err),
+				Consequence: "Sluice cannot write this family's rules.", Fix: fix,
+			}, nil
 		}
 		if err != nil {
 			return Outcome{}, err
@@ -115,7 +121,8 @@ func (e *exam) safeToProbe(ctx context.Context, kernel *iptrestore.Kernel) error
 		return err
 	}
 	if len(chains) == 0 {
-		return fmt.Errorf("the legacy backend has no %s filter table yet, and asking about matches would create it", kernel.Family())
+		return fmt.Errorf("the legacy backend has no %s filter table yet, and asking about matches would create it",
+			kernel.Family())
 	}
 	if !olderThan(kernel, lockFileVersion) {
 		return nil

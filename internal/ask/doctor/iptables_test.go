@@ -29,7 +29,8 @@ func pretendVersion(t *testing.T, backend iptrestore.Backend, version string) {
 func TestVersion(t *testing.T) {
 	for _, backend := range host.Backends {
 		installed := strings.TrimPrefix(strings.Fields(shell(t, fmt.Sprintf("iptables-%s --version", backend)))[1], "v")
-		expect(t, examineWith(t, Overrides{Backend: backend}, "iptables"), Pass, fmt.Sprintf("iptables-%s is version %s.", backend, installed))
+		expect(t, examineWith(t, Overrides{Backend: backend}, "iptables"), Pass,
+			fmt.Sprintf("iptables-%s is version %s.", backend, installed))
 	}
 	for _, c := range []struct {
 		backend iptrestore.Backend
@@ -52,7 +53,8 @@ func TestMissingPrograms(t *testing.T) {
 			t.Cleanup(func() { must(t, unix.Unmount(program, 0)) })
 		}
 	}
-	expect(t, examineWith(t, Overrides{Backend: iptrestore.NFT}, "iptables"), Fail, "programs are missing", "iptables-nft")
+	expect(t, examineWith(t, Overrides{Backend: iptrestore.NFT}, "iptables"), Fail, "programs are missing",
+		"iptables-nft")
 	expect(t, examineWith(t, Overrides{Backend: iptrestore.NFT}, "kernel-matches"), CouldNotCheck, "iptables-nft")
 }
 
@@ -99,7 +101,8 @@ func TestBackend(t *testing.T) {
 
 	t.Run("told to use the other", func(t *testing.T) {
 		start(t, standIn(t, "sluice", "--iptables-backend=nft"))
-		expect(t, examine(t, "backend"), Fail, "is nft, but the kubelet's is legacy", "--cleanup --iptables-backend=nft")
+		expect(t, examine(t, "backend"), Fail, "is nft, but the kubelet's is legacy",
+			"--cleanup --iptables-backend=nft")
 	})
 	t.Run("writes to the other", func(t *testing.T) {
 		addChain(t, "iptables-nft", "filter", "KUBE-SERVICES")

@@ -43,18 +43,21 @@ func checkLock(ctx context.Context, e *exam) (Outcome, error) {
 		Result:      Fail,
 		Finding:     fmt.Sprintf("%s stayed locked for %v, by %s.", e.lockPath, lockWatch, holder),
 		Consequence: "No rule can change on the legacy backend until it is free, so Services keep their old endpoints.",
-		Fix:         "End or repair the holder; on the node, `lslocks` names it. Do not delete the file: programs would then lock different files and overwrite each other's rules.",
+		Fix: "End or repair the holder; on the node, `lslocks` names it. Do not delete the file: " +
+			"programs would then lock different files and overwrite each other's rules.",
 	}
 	if backend, err := e.backend(); err == nil && backend == iptrestore.NFT {
 		outcome.Result = Warn
-		outcome.Consequence = "The nft backend takes no lock, so the proxy goes on, but every iptables-legacy command on the node waits."
+		outcome.Consequence = "The nft backend takes no lock, so the proxy goes on, " +
+			"but every iptables-legacy command on the node waits."
 	}
 	return outcome, nil
 }
 
 // lookAtLock neither waits for the lock nor creates its file.
 func lookAtLock(path string) (holder iptrestore.Holder, held bool, err error) {
-	if holder, held = iptrestore.LockHolder(path); held {
+	holder, held = iptrestore.LockHolder(path)
+	if held {
 		return holder, true, nil
 	}
 	// A holder in another PID namespace shows only when the lock is tried.
@@ -66,7 +69,8 @@ func lookAtLock(path string) (holder iptrestore.Holder, held bool, err error) {
 		return holder, false, err
 	}
 	defer file.Close()
-	if err = unix.Flock(int(file.Fd()), unix.LOCK_SH|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
+	err = unix.Flock(int(file.Fd()), unix.LOCK_SH|unix.LOCK_NB)
+	if errors.Is(err, unix.EWOULDBLOCK) {
 		return holder, true, nil
 	}
 	// Closing would not do: a child that another check forks just now shares the lock.

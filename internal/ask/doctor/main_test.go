@@ -31,7 +31,8 @@ func TestMain(m *testing.M) {
 	}
 	lab.Enter()
 	var err error
-	if controlPlane, err = lab.StartControlPlane(context.Background(), lab.ControlPlaneOptions{}); err != nil {
+	controlPlane, err = lab.StartControlPlane(context.Background(), lab.ControlPlaneOptions{})
+	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}

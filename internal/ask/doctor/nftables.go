@@ -30,7 +30,9 @@ func checkNFTables(ctx context.Context, e *exam) (Outcome, error) {
 			return Outcome{}, err
 		}
 		if err != nil {
-			return Outcome{Result: Fail, Finding: err.Error(), Consequence: "Sluice cannot write this family's rules.", Fix: fix}, nil //nolint:nilerr // The error is the finding.
+			return Outcome{ //nolint:nilerr // The error is the finding.
+				Result: Fail, Finding: err.Error(), Consequence: "Sluice cannot write this family's rules.", Fix: fix,
+			}, nil
 		}
 		for _, d := range plane.Features().Degraded {
 			details = append(details, fmt.Sprintf("%s (%s): %s", d.Feature, d.Family, d.Consequence))

@@ -11,7 +11,8 @@ import (
 	netutils "k8s.io/utils/net"
 )
 
-const wrongNodeConsequence = "The proxy does not know which endpoints are on this node: Services with a Local traffic policy drop their traffic here, " +
+const wrongNodeConsequence = "The proxy does not know which endpoints are on this node: " +
+	"Services with a Local traffic policy drop their traffic here, " +
 	"and their load balancers take the node for empty."
 
 func checkNodeName(ctx context.Context, e *exam) (Outcome, error) {
@@ -34,7 +35,8 @@ func checkNodeName(ctx context.Context, e *exam) (Outcome, error) {
 		Result:      Fail,
 		Finding:     fmt.Sprintf("There is no Node named %q.", e.nodeName),
 		Consequence: wrongNodeConsequence,
-		Fix:         "Start the proxy with --hostname-override set to this node's name in `kubectl get nodes`; in a DaemonSet, take it from spec.nodeName.",
+		Fix: "Start the proxy with --hostname-override set to this node's name in `kubectl get nodes`; " +
+			"in a DaemonSet, take it from spec.nodeName.",
 	}
 	if !missing {
 		outcome.Finding = fmt.Sprintf("Node %s has none of this machine's addresses.", e.nodeName)
@@ -42,7 +44,8 @@ func checkNodeName(ctx context.Context, e *exam) (Outcome, error) {
 	// The fault stands without the suggestion, so a failed list is no error.
 	if actual, _ := e.api.findNode(ctx, func(n *corev1.Node) bool { return hasAddress(n, local) }); actual != "" {
 		outcome.Finding += fmt.Sprintf(" This machine is Node %s.", actual)
-		outcome.Fix = fmt.Sprintf("Start the proxy with --hostname-override=%s; in a DaemonSet, take it from spec.nodeName.", actual)
+		outcome.Fix = fmt.Sprintf("Start the proxy with --hostname-override=%s; "+
+			"in a DaemonSet, take it from spec.nodeName.", actual)
 	} else if !missing {
 		outcome.Result = Warn // A node behind NAT, or one whose kubelet has yet to report.
 		outcome.Consequence = "The name may be another machine's. " + wrongNodeConsequence

@@ -18,7 +18,8 @@ import (
 // closeWaitPile is more half-closed connections than a working server has at once.
 const closeWaitPile = 10
 
-var errOwnerUnseen = errors.New("the listener is outside this PID namespace, and may be the proxy, which is not visible either")
+var errOwnerUnseen = errors.New("the listener is outside this PID namespace, and may be the proxy, " +
+	"which is not visible either")
 
 // nodePorts maps each NodePort and health-check port to its Service.
 func (e *exam) nodePorts() (map[port]string, error) {
@@ -71,11 +72,14 @@ func checkEphemeralRange(_ context.Context, e *exam) (Outcome, error) {
 		return pass("No NodePort can be handed out as an ephemeral port (%d-%d).", span[0], span[1]), nil
 	}
 	return Outcome{
-		Result:      Warn,
-		Finding:     fmt.Sprintf("The ephemeral range %d-%d includes %s.", span[0], span[1], count(len(details), "unreserved NodePort")),
-		Details:     details,
-		Consequence: "While no proxy holds such a port, the kernel may give it to a program on the node, whose incoming traffic then goes to the Service.",
-		Fix: fmt.Sprintf("Reserve the API server's whole --service-node-port-range, or at least run `sysctl -w net.ipv4.ip_local_reserved_ports=%s`.",
+		Result: Warn,
+		Finding: fmt.Sprintf("The ephemeral range %d-%d includes %s.", span[0], span[1],
+			count(len(details), "unreserved NodePort")),
+		Details: details,
+		Consequence: "While no proxy holds such a port, the kernel may give it to a program on the node, " +
+			"whose incoming traffic then goes to the Service.",
+		Fix: fmt.Sprintf("Reserve the API server's whole --service-node-port-range, "+
+			"or at least run `sysctl -w net.ipv4.ip_local_reserved_ports=%s`.",
 			strings.TrimPrefix(reserved.String()+","+portSpan(exposed), ",")),
 	}, nil
 }
@@ -140,7 +144,8 @@ func checkPortConflicts(_ context.Context, e *exam) (Outcome, error) {
 		case known:
 			who = running.Describe(owner)
 		case ownersErr != nil:
-			return Outcome{}, fmt.Errorf("tell whether the proxy or another process listens on %s: %w", l.port, ownersErr)
+			return Outcome{}, fmt.Errorf("tell whether the proxy or another process listens on %s: %w", l.port,
+				ownersErr)
 		case e.mode == "":
 			unseen = fmt.Errorf("tell who listens on %s: %w", l.port, errOwnerUnseen)
 			continue
@@ -158,8 +163,10 @@ func checkPortConflicts(_ context.Context, e *exam) (Outcome, error) {
 		Result:  Fail,
 		Finding: fmt.Sprintf("Other processes have %s on NodePorts.", count(len(details), "socket")),
 		Details: details,
-		Consequence: "That process's clients reach the Service instead. On a health-check port it is the other way round: the process answers the load balancer. " +
-			"Sluice leaves the socket to a process that had it first, also while that restarts, and never holds a port in SLUICE_NODEPORT_NEVER_HOLD.",
+		Consequence: "That process's clients reach the Service instead. " +
+			"On a health-check port it is the other way round: the process answers the load balancer. " +
+			"Sluice leaves the socket to a process that had it first, also while that restarts, " +
+			"and never holds a port in SLUICE_NODEPORT_NEVER_HOLD.",
 		Fix: "Move the process or the Service to another port. On the node, `ss -tulpn` names every listener.",
 	}, nil
 }
@@ -172,7 +179,8 @@ func noConflict(nodePorts map[port]string, ownTargets map[port]bool) Outcome {
 	for _, p := range sortedPorts(ownTargets) {
 		list = append(list, fmt.Sprintf("%s of %s", p, nodePorts[p]))
 	}
-	return pass("No other process listens on a NodePort (%d in use). Sluice leaves to a pod on the host's network those that are target ports too: %s.",
+	return pass("No other process listens on a NodePort (%d in use). "+
+		"Sluice leaves to a pod on the host's network those that are target ports too: %s.",
 		len(nodePorts), strings.Join(abridge(list), ", "))
 }
 
@@ -195,10 +203,12 @@ func checkCloseWait(_ context.Context, e *exam) (Outcome, error) {
 		return pass("No NodePort has a pile of CLOSE_WAIT sockets."), nil
 	}
 	return Outcome{
-		Result:      Fail,
-		Finding:     fmt.Sprintf("CLOSE_WAIT sockets have piled up on %s.", count(len(details), "NodePort")),
-		Details:     details,
-		Consequence: "Connections bypassed the rules and ended at a listener that never answers. TCP health checks pass there while clients hang.",
-		Fix:         "Restart the listener (`ss -tlpn` names it; kube-proxy before 1.24 is one), and see with `sluice explain PORT` that the port has rules.",
+		Result:  Fail,
+		Finding: fmt.Sprintf("CLOSE_WAIT sockets have piled up on %s.", count(len(details), "NodePort")),
+		Details: details,
+		Consequence: "Connections bypassed the rules and ended at a listener that never answers. " +
+			"TCP health checks pass there while clients hang.",
+		Fix: "Restart the listener (`ss -tlpn` names it; kube-proxy before 1.24 is one), " +
+			"and see with `sluice explain PORT` that the port has rules.",
 	}, nil
 }

@@ -19,7 +19,8 @@ import (
 func createNodePorts(t *testing.T) {
 	service := lab.Service("default", "web", corev1.ServiceTypeLoadBalancer, lab.TCP, lab.UDP)
 	service.Spec.Ports[0].NodePort, service.Spec.Ports[1].NodePort = 30080, 30053
-	service.Spec.ExternalTrafficPolicy, service.Spec.HealthCheckNodePort = corev1.ServiceExternalTrafficPolicyLocal, 30999
+	service.Spec.ExternalTrafficPolicy = corev1.ServiceExternalTrafficPolicyLocal
+	service.Spec.HealthCheckNodePort = 30999
 	createService(t, service)
 }
 
@@ -118,7 +119,8 @@ func TestCloseWait(t *testing.T) {
 
 	hangUp("[::1]:30080", 22)
 	must(t, lab.Eventually(t.Context(), time.Minute, func() error {
-		if outcome := examine(t, "nodeport-close-wait"); outcome.Result != Fail || outcome.Details[0] != "30080/TCP of default/web: 25 sockets" {
+		outcome := examine(t, "nodeport-close-wait")
+		if outcome.Result != Fail || outcome.Details[0] != "30080/TCP of default/web: 25 sockets" {
 			return fmt.Errorf("got %+v", outcome)
 		}
 		return nil

@@ -32,10 +32,11 @@ type service struct {
 func newService(s *corev1.Service) service {
 	_, foreign := s.Labels["service.kubernetes.io/service-proxy-name"]
 	result := service{
-		name:       s.Namespace + "/" + s.Name,
-		uid:        s.UID,
-		kind:       s.Spec.Type,
-		exposed:    !foreign && (s.Spec.Type == corev1.ServiceTypeNodePort || s.Spec.Type == corev1.ServiceTypeLoadBalancer),
+		name: s.Namespace + "/" + s.Name,
+		uid:  s.UID,
+		kind: s.Spec.Type,
+		exposed: !foreign &&
+			(s.Spec.Type == corev1.ServiceTypeNodePort || s.Spec.Type == corev1.ServiceTypeLoadBalancer),
 		finalizers: s.Finalizers,
 	}
 	if s.DeletionTimestamp != nil {

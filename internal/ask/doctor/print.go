@@ -19,7 +19,8 @@ func (r Report) Print(p *text.Printer) {
 	}
 	advised := map[string]bool{}
 	for _, o := range r.Checks {
-		p.Line(resultStyles[o.Result]("%-*s  ", resultWidth, o.Result), text.Bold("%-*s  ", nameWidth, o.Check), text.Plain("%s", o.Finding))
+		p.Line(resultStyles[o.Result]("%-*s  ", resultWidth, o.Result), text.Bold("%-*s  ", nameWidth, o.Check),
+			text.Plain("%s", o.Finding))
 		// One cause, such as missing credentials, stops many checks: advise once.
 		if o.Result == Pass || o.Result == CouldNotCheck && advised[o.Fix] {
 			continue

@@ -56,7 +56,8 @@ func checkEmptyServices(_ context.Context, e *exam) (Outcome, error) {
 		Finding:     fmt.Sprintf("No endpoint serves %s.", count(len(details), "NodePort or LoadBalancer Service")),
 		Details:     details,
 		Consequence: "Connections to them are refused, and their load balancers mark every node as down.",
-		Fix:         "Compare the selector in `kubectl -n NAMESPACE describe service NAME` with the pods' labels and readiness, or delete the Service if it is unused.",
+		Fix: "Compare the selector in `kubectl -n NAMESPACE describe service NAME` with the pods' labels and " +
+			"readiness, or delete the Service if it is unused.",
 	}, nil
 }
 
@@ -77,7 +78,8 @@ func checkTargetPorts(_ context.Context, e *exam) (Outcome, error) {
 				}
 			}
 			if selected && !found {
-				details = append(details, fmt.Sprintf("%s: no pod has a %s port named %q", s.name, p.Protocol, p.TargetPort.StrVal))
+				details = append(details,
+					fmt.Sprintf("%s: no pod has a %s port named %q", s.name, p.Protocol, p.TargetPort.StrVal))
 			}
 		}
 	}
@@ -89,7 +91,8 @@ func checkTargetPorts(_ context.Context, e *exam) (Outcome, error) {
 		Finding:     fmt.Sprintf("No pod has the targetPort of %s.", count(len(details), "Service port")),
 		Details:     details,
 		Consequence: "Connections to them are refused, though the pods are ready.",
-		Fix:         "Give a container's port that name, or change the Service's targetPort to a name or number that the pods have.",
+		Fix: "Give a container's port that name, " +
+			"or change the Service's targetPort to a name or number that the pods have.",
 	}, nil
 }
 
@@ -101,18 +104,21 @@ func checkFinalizers(_ context.Context, e *exam) (Outcome, error) {
 	var details []string
 	for _, s := range services {
 		if age := e.now().Sub(s.deleted); !s.deleted.IsZero() && age >= finalizerPatience {
-			details = append(details, fmt.Sprintf("%s: deleted %s ago, waits for %s", s.name, age.Round(time.Minute), strings.Join(s.finalizers, ", ")))
+			details = append(details, fmt.Sprintf("%s: deleted %s ago, waits for %s", s.name, age.Round(time.Minute),
+				strings.Join(s.finalizers, ", ")))
 		}
 	}
 	if len(details) == 0 {
 		return pass("No Service has waited %.0f minutes for a finalizer.", finalizerPatience.Minutes()), nil
 	}
 	return Outcome{
-		Result:      Warn,
-		Finding:     fmt.Sprintf("A finalizer holds up the deletion of %s.", count(len(details), "Service")),
-		Details:     details,
-		Consequence: "Such a Service keeps its name, addresses, NodePorts and rules on every node, and its namespace cannot be deleted.",
-		Fix: "Repair the controller that owns the finalizer. If it is gone for good, remove the load balancer by hand, then run " +
+		Result:  Warn,
+		Finding: fmt.Sprintf("A finalizer holds up the deletion of %s.", count(len(details), "Service")),
+		Details: details,
+		Consequence: "Such a Service keeps its name, addresses, NodePorts and rules on every node, " +
+			"and its namespace cannot be deleted.",
+		Fix: "Repair the controller that owns the finalizer. " +
+			"If it is gone for good, remove the load balancer by hand, then run " +
 			"`kubectl -n NAMESPACE patch service NAME --type=merge -p '{\"metadata\":{\"finalizers\":null}}'`.",
 	}, nil
 }
@@ -146,8 +152,11 @@ func checkOrphanedSlices(_ context.Context, e *exam) (Outcome, error) {
 		Result:  Warn,
 		Finding: fmt.Sprintf("Deleted Services left %s behind.", count(len(details), "EndpointSlice")),
 		Details: details,
-		Consequence: "A new Service of the same name can inherit the old addresses, which other pods may have by now. " +
-			"Sluice leaves out an earlier Service's slices once the new one has a slice of its own; kube-proxy never does.",
-		Fix: "Run `kubectl -n NAMESPACE delete endpointslice NAME`. If more appear, look at kube-controller-manager's garbage collector.",
+		Consequence: "A new Service of the same name can inherit the old addresses, " +
+			"which other pods may have by now. " +
+			"Sluice leaves out an earlier Service's slices once the new one has a slice of its own; " +
+			"kube-proxy never does.",
+		Fix: "Run `kubectl -n NAMESPACE delete endpointslice NAME`. " +
+			"If more appear, look at kube-controller-manager's garbage collector.",
 	}, nil
 }

@@ -27,7 +27,8 @@ func create[T metav1.Object](t *testing.T, client resource[T], object T) T {
 	created, err := client.Create(t.Context(), object, metav1.CreateOptions{})
 	must(t, err)
 	t.Cleanup(func() {
-		if err := client.Delete(context.Background(), object.GetName(), metav1.DeleteOptions{}); !apierrors.IsNotFound(err) {
+		err := client.Delete(context.Background(), object.GetName(), metav1.DeleteOptions{})
+		if !apierrors.IsNotFound(err) {
 			must(t, err)
 		}
 	})
@@ -70,7 +71,8 @@ func TestEmptyServices(t *testing.T) {
 	expect(t, examine(t, "service-endpoints"), Pass)
 
 	service("empty", corev1.ServiceTypeLoadBalancer)
-	createSlice(t, sliceOf(service("starting", corev1.ServiceTypeNodePort), discoveryv1.EndpointConditions{Ready: new(false)}))
+	createSlice(t,
+		sliceOf(service("starting", corev1.ServiceTypeNodePort), discoveryv1.EndpointConditions{Ready: new(false)}))
 	deleteService(t, "ready")
 	service("ready", corev1.ServiceTypeNodePort) // The slice is its predecessor's.
 	outcome := examine(t, "service-endpoints")
@@ -121,7 +123,8 @@ func TestOrphanedSlices(t *testing.T) {
 func TestLongListsAreReadWholeAndShownInPart(t *testing.T) {
 	const moreThanAPage = 510
 	for i := range moreThanAPage {
-		createSlice(t, sliceOf(lab.Service("default", fmt.Sprint("gone-", i), corev1.ServiceTypeClusterIP, lab.TCP), ready))
+		createSlice(t,
+			sliceOf(lab.Service("default", fmt.Sprint("gone-", i), corev1.ServiceTypeClusterIP, lab.TCP), ready))
 	}
 	outcome := examine(t, "orphaned-slices")
 	expect(t, outcome, Warn, "510 EndpointSlices")
@@ -130,7 +133,8 @@ func TestLongListsAreReadWholeAndShownInPart(t *testing.T) {
 	}
 	var printed strings.Builder
 	Report{Checks: []Outcome{outcome}}.Print(text.NewPrinter(&printed))
-	if got := printed.String(); strings.Count(got, "there is no Service") != maxDetails || !strings.Contains(got, "and 490 more") {
+	got := printed.String()
+	if strings.Count(got, "there is no Service") != maxDetails || !strings.Contains(got, "and 490 more") {
 		t.Errorf("want %d details and a count of the rest in:\n%s", maxDetails, got)
 	}
 }

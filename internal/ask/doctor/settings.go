@@ -85,7 +85,8 @@ func discoverSettings(ctx context.Context, overrides Overrides) settings {
 		s.nodeName, s.nodeNameErr = os.Hostname()
 	}
 	s.nodeName = strings.ToLower(strings.TrimSpace(s.nodeName))
-	if s.chosenBackend = cmp.Or(overrides.Backend, s.chosenBackend); s.chosenBackend == autoBackend {
+	s.chosenBackend = cmp.Or(overrides.Backend, s.chosenBackend)
+	if s.chosenBackend == autoBackend {
 		s.chosenBackend = ""
 	}
 	return s

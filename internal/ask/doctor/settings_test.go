@@ -24,7 +24,10 @@ import (
 func standIn(t *testing.T, args ...string) *exec.Cmd {
 	self, err := os.Executable()
 	must(t, err)
-	return &exec.Cmd{Path: self, Args: args, Env: []string{standInEnv + "=1", "PATH=" + os.Getenv("PATH")}, SysProcAttr: &syscall.SysProcAttr{Pdeathsig: unix.SIGKILL}}
+	return &exec.Cmd{
+		Path: self, Args: args, Env: []string{standInEnv + "=1", "PATH=" + os.Getenv("PATH")},
+		SysProcAttr: &syscall.SysProcAttr{Pdeathsig: unix.SIGKILL},
+	}
 }
 
 // contained returns a stand-in kube-proxy with mounts of its own, in which the
@@ -33,7 +36,8 @@ func contained(t *testing.T, dir string, args ...string) *exec.Cmd {
 	cmd := standIn(t)
 	proxy := filepath.Join(t.TempDir(), "kube-proxy")
 	must(t, os.Symlink(cmd.Path, proxy))
-	cmd.Path, cmd.Args = "/bin/sh", append([]string{"sh", "-ec", `mount --bind "$0" /run; exec "$@"`, dir, proxy}, args...)
+	cmd.Path = "/bin/sh"
+	cmd.Args = append([]string{"sh", "-ec", `mount --bind "$0" /run; exec "$@"`, dir, proxy}, args...)
 	cmd.SysProcAttr.Cloneflags = unix.CLONE_NEWNS
 	return cmd
 }
@@ -92,7 +96,8 @@ func TestSettingsOfUpstreamKubeProxy(t *testing.T) {
 	binary, err := lab.FindBinary("kube-proxy")
 	must(t, err)
 	// With no API server to talk to it waits for its Node, and writes no rule.
-	proxy := exec.Command(binary, "--kubeconfig", controlPlane.ProxyKubeconfig, "--hostname-override=Worker", "--master=https://127.0.0.1:1",
+	proxy := exec.Command(binary, "--kubeconfig", controlPlane.ProxyKubeconfig, "--hostname-override=Worker",
+		"--master=https://127.0.0.1:1",
 		"--conntrack-max-per-core=0", "--oom-score-adj=0", "-v", "2")
 	proxy.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: unix.SIGKILL}
 	must(t, proxy.Start())
@@ -112,11 +117,13 @@ func TestSettingsOfUpstreamKubeProxy(t *testing.T) {
 func TestSettingsOfAProxyInAContainer(t *testing.T) {
 	forgetCredentials(t)
 	createNode(t, "from-file", here)
-	proxy := contained(t, podFiles(t, tokenUser), "--config=/run/config.conf", "--kubeconfig=/ignored", "--flag-of-a-later-release=1")
+	proxy := contained(t, podFiles(t, tokenUser), "--config=/run/config.conf", "--kubeconfig=/ignored",
+		"--flag-of-a-later-release=1")
 	start(t, proxy)
 	expect(t, examineWith(t, Overrides{}, "node-name"), Pass, "Node from-file")
 	s := discoverSettings(t.Context(), Overrides{})
-	if want := []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16"), netip.MustParsePrefix("fd00:10:244::/56")}; !slices.Equal(s.clusterCIDRs, want) {
+	want := []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16"), netip.MustParsePrefix("fd00:10:244::/56")}
+	if !slices.Equal(s.clusterCIDRs, want) {
 		t.Errorf("got the cluster CIDRs %v, want %v", s.clusterCIDRs, want)
 	}
 	if want := fmt.Sprintf("/proc/%d/root/run/xtables.lock", proxy.Process.Pid); s.lockPath != want {
@@ -130,10 +137,13 @@ func TestSettingsOfAProxyWithAServiceAccount(t *testing.T) {
 	server, err := url.Parse(controlPlane.Config.Host)
 	must(t, err)
 	proxy := contained(t, podFiles(t, tokenUser), "--hostname-override", "from-flag")
-	proxy.Env = append(proxy.Env, "KUBERNETES_SERVICE_HOST="+server.Hostname(), "KUBERNETES_SERVICE_PORT="+server.Port(), "SLUICE_IPTABLES_BACKEND=legacy")
+	proxy.Env = append(proxy.Env, "KUBERNETES_SERVICE_HOST="+server.Hostname(),
+		"KUBERNETES_SERVICE_PORT="+server.Port(), "SLUICE_IPTABLES_BACKEND=legacy")
 	start(t, proxy)
 	expect(t, examineWith(t, Overrides{}, "node-name"), Pass, "Node from-flag")
-	for override, want := range map[iptrestore.Backend]iptrestore.Backend{"": iptrestore.Legacy, iptrestore.NFT: iptrestore.NFT, "auto": ""} {
+	for override, want := range map[iptrestore.Backend]iptrestore.Backend{
+		"": iptrestore.Legacy, iptrestore.NFT: iptrestore.NFT, "auto": "",
+	} {
 		if got := discoverSettings(t.Context(), Overrides{Backend: override}).chosenBackend; got != want {
 			t.Errorf("with the override %q the backend is %q, want %q", override, got, want)
 		}

@@ -123,10 +123,12 @@ func checkBridge(_ context.Context, e *exam) (Outcome, error) {
 		return pass("Bridged traffic passes through iptables."), nil
 	}
 	outcome := Outcome{
-		Result:      Warn, // The bridge may be another runtime's, such as docker0.
-		Finding:     fmt.Sprintf("Bridged traffic bypasses iptables: %s is off or absent.", strings.Join(off, ", ")),
-		Consequence: "A pod's connection to a Service hangs when the chosen endpoint is on the same bridge, because the reply is not translated back.",
-		Fix:         fmt.Sprintf("Run `modprobe br_netfilter && %s`, and keep both in /etc/modules-load.d and /etc/sysctl.d.", switchOn(off)),
+		Result:  Warn, // The bridge may be another runtime's, such as docker0.
+		Finding: fmt.Sprintf("Bridged traffic bypasses iptables: %s is off or absent.", strings.Join(off, ", ")),
+		Consequence: "A pod's connection to a Service hangs when the chosen endpoint is on the same bridge, " +
+			"because the reply is not translated back.",
+		Fix: fmt.Sprintf("Run `modprobe br_netfilter && %s`, "+
+			"and keep both in /etc/modules-load.d and /etc/sysctl.d.", switchOn(off)),
 	}
 	for _, bridge := range bridges {
 		detail := "bridge " + bridge.Attrs().Name
@@ -192,7 +194,8 @@ func checkConntrack(_ context.Context, e *exam) (Outcome, error) {
 		outcome.Result = Fail
 	}
 	outcome.Consequence = "Once it is full the kernel drops new connections, to Services and to everything else."
-	outcome.Fix = fmt.Sprintf("Run `sysctl -w net.netfilter.nf_conntrack_max=%d`, and raise conntrack.min in the proxy's configuration to keep it. "+
+	outcome.Fix = fmt.Sprintf("Run `sysctl -w net.netfilter.nf_conntrack_max=%d`, "+
+		"and raise conntrack.min in the proxy's configuration to keep it. "+
 		"`conntrack -L` shows whose flows fill the table.", 2*limit)
 	return outcome, nil
 }

@@ -82,12 +82,14 @@ func TestConntrackFill(t *testing.T) {
 	dir := t.TempDir()
 	expect(t, examine(t, "conntrack-fill", fakeProc(t, dir)), Pass, "not loaded")
 	limit := writeFile(t, filepath.Join(dir, "sys/net/netfilter/nf_conntrack_max"), "")
-	must(t, os.Symlink("/proc/sys/net/netfilter/nf_conntrack_count", filepath.Join(filepath.Dir(limit), "nf_conntrack_count")))
+	must(t, os.Symlink("/proc/sys/net/netfilter/nf_conntrack_count",
+		filepath.Join(filepath.Dir(limit), "nf_conntrack_count")))
 	expect(t, examine(t, "conntrack-fill", fakeProc(t, dir)), CouldNotCheck, "nf_conntrack_max is empty")
 	for size, want := range map[int]Result{0: Pass, 4000: Pass, 2600: Warn, 2100: Fail} {
 		writeFile(t, limit, fmt.Sprintln(size))
 		outcome := examine(t, "conntrack-fill", fakeProc(t, dir))
-		if expect(t, outcome, want); want != Pass {
+		expect(t, outcome, want)
+		if want != Pass {
 			expect(t, outcome, want, fmt.Sprintf("of %d)", size), fmt.Sprint("nf_conntrack_max=", 2*size))
 		}
 	}

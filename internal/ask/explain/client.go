@@ -34,7 +34,10 @@ func (n Node) connection(m match, claim plan.Claim, from netip.Addr, out *report
 	case conn.To.IsLoopback():
 		out.From.Kind, conn.From.Node = report.FromNode, true
 	case claim.Kind == plan.ClusterIP:
-		out.From.Kind, conn.From = report.FromPod, plan.Client{Addr: node.Pods.Prefix.Addr(), Interface: strings.TrimSuffix(node.Pods.Interface, "+")}
+		out.From.Kind = report.FromPod
+		conn.From = plan.Client{
+			Addr: node.Pods.Prefix.Addr(), Interface: strings.TrimSuffix(node.Pods.Interface, "+"),
+		}
 	}
 	return conn
 }
@@ -57,7 +60,9 @@ func (n Node) classify(node *plan.Node, source netip.Addr) (report.ClientKind, p
 // allowedClient returns an address in the ranges, an outside one if it finds any.
 func (n Node) allowedClient(node *plan.Node, ranges []netip.Prefix) netip.Addr {
 	for _, r := range ranges {
-		for _, addr := range []netip.Addr{r.Addr(), r.Addr().Next(), model.LastAddr(node.Pods.Prefix).Next(), model.LastAddr(r)} {
+		for _, addr := range []netip.Addr{
+			r.Addr(), r.Addr().Next(), model.LastAddr(node.Pods.Prefix).Next(), model.LastAddr(r),
+		} {
 			if !r.Contains(addr) {
 				continue
 			}

@@ -21,7 +21,8 @@ func reached(verdict plan.Verdict, path dataplane.Path, client netip.Addr) (endp
 			share = path.Shares[e]
 		}
 		if share > 0 {
-			endpoints = append(endpoints, report.Endpoint{Address: e, Share: share, Masquerade: verdict.Masquerade || e.Addr() == client})
+			endpoints = append(endpoints,
+				report.Endpoint{Address: e, Share: share, Masquerade: verdict.Masquerade || e.Addr() == client})
 		}
 	}
 	return endpoints
@@ -29,7 +30,9 @@ func reached(verdict plan.Verdict, path dataplane.Path, client netip.Addr) (endp
 
 // describeEndpoints adds what the slices say of the endpoints in out, and lists
 // those that the verdict leaves out.
-func (s *service) describeEndpoints(out *report.Frontend, v model.Viewpoint, port model.ServicePort, verdict plan.Verdict) {
+func (s *service) describeEndpoints(
+	out *report.Frontend, v model.Viewpoint, port model.ServicePort, verdict plan.Verdict,
+) {
 	descriptions := s.Describe(port, v)
 	listed := make(map[netip.AddrPort]model.Description, len(descriptions))
 	for _, d := range descriptions {
@@ -54,7 +57,9 @@ func (s *service) describeEndpoints(out *report.Frontend, v model.Viewpoint, por
 		case model.Contains(due, d.Target):
 			out.Notes = append(out.Notes, fmt.Sprintf("%v is usable, and not in the rules yet", d.Target))
 		default:
-			out.LeftOut = append(out.LeftOut, report.LeftOut{Address: d.Target, Reason: exclusion(d, s.isEjected(port, d.Target), verdict.LocalOnly, byNodeHints)})
+			out.LeftOut = append(out.LeftOut, report.LeftOut{
+				Address: d.Target, Reason: exclusion(d, s.isEjected(port, d.Target), verdict.LocalOnly, byNodeHints),
+			})
 		}
 	}
 	ejected := func(e netip.AddrPort) bool { return s.isEjected(port, e) }
@@ -79,9 +84,11 @@ func missingPort(without []*model.Slice, port model.ServicePort, othersHaveIt bo
 	case port.TargetName == "" || pods == 0:
 		return notes
 	case othersHaveIt:
-		return []string{fmt.Sprintf("pods that have no %s port named %q, the Service's targetPort, are left out: %d", protocol, port.TargetName, pods)}
+		return []string{fmt.Sprintf("pods that have no %s port named %q, the Service's targetPort, are left out: %d",
+			protocol, port.TargetName, pods)}
 	}
-	return []string{fmt.Sprintf("no pod has a %s port named %q, which is the Service's targetPort", protocol, port.TargetName)}
+	return []string{fmt.Sprintf("no pod has a %s port named %q, which is the Service's targetPort", protocol,
+		port.TargetName)}
 }
 
 func portMismatch(s *model.Slice, want model.ServicePort) string {

@@ -59,7 +59,8 @@ func (n Node) service(f *Family, name model.Name) *service {
 		s.notes = f.Notes(name)
 	}
 	for _, slice := range s.InheritedSlices(f.Plan.Node.Family) {
-		s.notes = append(s.notes, fmt.Sprintf("slice %s is an earlier Service's, and counts until this one has a slice of its own", slice))
+		s.notes = append(s.notes,
+			fmt.Sprintf("slice %s is an earlier Service's, and counts until this one has a slice of its own", slice))
 	}
 	if r := s.Resolve(f.Plan.Node.Viewpoint, s.ejected); r != nil {
 		for i := range r.Ports {
@@ -92,7 +93,8 @@ func (n Node) Explain(ctx context.Context, q report.Query) (report.Explanation, 
 		if same := slices.DeleteFunc(slices.Clone(found), otherFamily); len(same) > 0 {
 			found = same
 		} else {
-			answer.Notes = append(answer.Notes, fmt.Sprintf("%v is of the other IP family, so a source is assumed", from))
+			answer.Notes = append(answer.Notes,
+				fmt.Sprintf("%v is of the other IP family, so a source is assumed", from))
 			from = netip.Addr{}
 		}
 	}
@@ -107,7 +109,8 @@ func (n Node) Explain(ctx context.Context, q report.Query) (report.Explanation, 
 }
 
 var verdicts = map[plan.Action]report.Verdict{
-	plan.Ignore: report.NotAService, plan.Forward: report.Forwarded, plan.Reject: report.Rejected, plan.Drop: report.Dropped,
+	plan.Ignore: report.NotAService, plan.Forward: report.Forwarded, plan.Reject: report.Rejected,
+	plan.Drop: report.Dropped,
 }
 
 func (n Node) follow(m match, from netip.Addr) (report.Frontend, error) {
@@ -116,7 +119,8 @@ func (n Node) follow(m match, from netip.Addr) (report.Frontend, error) {
 	name := claim.Service.Name
 	s := n.service(f, name)
 	out := report.Frontend{
-		Service: name.String(), PortName: claim.Port.Name, Kind: report.FrontendKind(claim.Kind.String()), Family: string(f.Plan.Node.Family),
+		Service: name.String(), PortName: claim.Port.Name, Kind: report.FrontendKind(claim.Kind.String()),
+		Family:  string(f.Plan.Node.Family),
 		Address: m.address, Port: m.frontend.Port, Protocol: strings.ToUpper(m.frontend.Protocol.String()),
 		Notes: slices.Clone(s.notes),
 	}
@@ -124,7 +128,8 @@ func (n Node) follow(m match, from netip.Addr) (report.Frontend, error) {
 		out.Notes = append(out.Notes, fmt.Sprintf("%v also claims this address and port, and loses to %v", loser, name))
 	}
 	if claim.Kind == plan.LoadBalancer && claim.Closed() {
-		out.Notes = append(out.Notes, fmt.Sprintf("closed to all: none of the Service's loadBalancerSourceRanges is %s", out.Family))
+		out.Notes = append(out.Notes,
+			fmt.Sprintf("closed to all: none of the Service's loadBalancerSourceRanges is %s", out.Family))
 	}
 	conn := n.connection(m, claim, from, &out)
 	verdict := f.Plan.Verdict(conn)

@@ -24,14 +24,18 @@ func nodeWith(services []*corev1.Service, endpointSlices ...*discoveryv1.Endpoin
 	store := model.NewStore()
 	store.Apply(modeltest.List(services, endpointSlices...))
 	p := plan.New(plan.Node{
-		Policy:    plan.Policy{Family: ipfamily.IPv4, Pods: plan.Detector{Prefix: netip.MustParsePrefix("10.0.0.0/16")}},
+		Policy: plan.Policy{
+			Family: ipfamily.IPv4, Pods: plan.Detector{Prefix: netip.MustParsePrefix("10.0.0.0/16")},
+		},
 		Viewpoint: model.Viewpoint{Family: ipfamily.IPv4, NodeName: "here"},
 		NodePorts: plan.NodePortAddresses{All: true}, Addresses: []netip.Addr{netip.MustParseAddr("192.0.2.1")},
 	})
 	for name := range store.Names() {
 		p.Set(name, store.Entry(name).Resolve(p.Node.Viewpoint, nil))
 	}
-	return explain.Node{Objects: store.Snapshot, Families: []explain.Family{{Plan: p, Rules: iptables.New(iptrestore.NFT).Preview(p)}}}
+	return explain.Node{
+		Objects: store.Snapshot, Families: []explain.Family{{Plan: p, Rules: iptables.New(iptrestore.NFT).Preview(p)}},
+	}
 }
 
 func web(edits ...func(*corev1.Service)) []*corev1.Service {
@@ -59,12 +63,14 @@ func TestTheAssumedClientIsWhatItIsCalled(t *testing.T) {
 		{"192.0.2.1/32", "192.0.2.1", report.FromNode, report.Forwarded},
 	} {
 		n := nodeWith(web(func(s *corev1.Service) {
-			s.Spec.Type, s.Spec.ExternalTrafficPolicy = corev1.ServiceTypeLoadBalancer, corev1.ServiceExternalTrafficPolicyLocal
+			s.Spec.Type = corev1.ServiceTypeLoadBalancer
+			s.Spec.ExternalTrafficPolicy = corev1.ServiceExternalTrafficPolicyLocal
 			s.Spec.LoadBalancerSourceRanges = strings.Fields(c.ranges)
 			s.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{{IP: "198.51.100.1"}}
 		}), modeltest.Slice("web", "10.0.2.2 on=there"))
 		got := ask(t, n, "198.51.100.1:80").Frontends[0]
-		if want := (report.Client{Address: netip.MustParseAddr(c.address), Kind: c.kind, Assumed: true}); got.From != want || got.Verdict != c.verdict {
+		want := (report.Client{Address: netip.MustParseAddr(c.address), Kind: c.kind, Assumed: true})
+		if got.From != want || got.Verdict != c.verdict {
 			t.Errorf("%s: %s from %+v, want %s from %+v", c.ranges, got.Verdict, got.From, c.verdict, want)
 		}
 	}
@@ -77,7 +83,8 @@ func TestASliceWithoutThePortIsNamed(t *testing.T) {
 	}
 	slice.Ports[0].Name = new("http")
 	want := []string{`the endpoints of slice web are left out: it has no port ""/TCP (it has "http"/TCP)`}
-	if got := ask(t, nodeWith(web(), slice), "ns/web").Frontends[0]; got.Verdict != report.Rejected || !slices.Equal(got.Notes, want) {
+	got := ask(t, nodeWith(web(), slice), "ns/web").Frontends[0]
+	if got.Verdict != report.Rejected || !slices.Equal(got.Notes, want) {
 		t.Errorf("%s with the notes %q, want rejected with %q", got.Verdict, got.Notes, want)
 	}
 }
@@ -96,7 +103,8 @@ func TestSuggestions(t *testing.T) {
 	}), modeltest.Service("web2", "None"))
 	n := nodeWith(services, modeltest.Slice("web", "10.0.1.2"))
 	path := ask(t, n, "ns/web:80").Frontends[0].Rules
-	chain := path[slices.IndexFunc(path, func(r report.Rule) bool { return strings.HasPrefix(r.Chain, "KUBE-SVC-") })].Chain
+	chain := path[slices.IndexFunc(path,
+		func(r report.Rule) bool { return strings.HasPrefix(r.Chain, "KUBE-SVC-") })].Chain
 	for target, want := range map[string]string{
 		"ns/web:htp":                   "ns/web:80 ns/web:http",
 		"ns/web3":                      "ns/web",

@@ -45,7 +45,9 @@ func Probe(ctx context.Context, e *report.Explanation, timeout time.Duration) (a
 		})
 	}
 	_ = dials.Wait() // None returns an error.
-	return !slices.ContainsFunc(slices.Collect(maps.Values(uses)), func(u []*report.Endpoint) bool { return u[0].Probe.Result != report.Answered })
+	return !slices.ContainsFunc(slices.Collect(maps.Values(uses)), func(u []*report.Endpoint) bool {
+		return u[0].Probe.Result != report.Answered
+	})
 }
 
 func dial(ctx context.Context, endpoint netip.AddrPort, timeout time.Duration) report.Probe {

@@ -108,7 +108,9 @@ func (n Node) similarServices(target string) (names []string) {
 			near = append(near, scored{candidate.String(), distance})
 		}
 	}
-	slices.SortFunc(near, func(a, b scored) int { return cmp.Or(cmp.Compare(a.distance, b.distance), cmp.Compare(a.name, b.name)) })
+	slices.SortFunc(near, func(a, b scored) int {
+		return cmp.Or(cmp.Compare(a.distance, b.distance), cmp.Compare(a.name, b.name))
+	})
 	for _, s := range near[:min(len(near), maxSuggestions)] {
 		names = append(names, s.name)
 	}

@@ -80,7 +80,10 @@ func (n Node) findPort(address, number, protocol string, miss *report.Frontend) 
 	if !ok && address != "" {
 		return nil, fmt.Errorf("%s is not an IP address", address)
 	}
-	miss.Address, miss.Port, miss.Protocol, miss.Reason = addr, uint16(port), strings.ToUpper(protocol), "no Service has this address and port"
+	miss.Address = addr
+	miss.Port = uint16(port)
+	miss.Protocol = strings.ToUpper(protocol)
+	miss.Reason = "no Service has this address and port"
 	if !ok {
 		miss.Reason = "no Service has this NodePort"
 	}
@@ -115,7 +118,8 @@ func (f *Family) lookUp(frontend plan.Frontend, miss *report.Frontend) []match {
 	}
 	m.frontend.HealthCheck = true
 	if claim, ok := f.Plan.Winner(m.frontend); ok {
-		miss.Reason = fmt.Sprintf("this is the healthCheckNodePort of %v, which the proxy answers itself", claim.Service.Name)
+		miss.Reason = fmt.Sprintf("this is the healthCheckNodePort of %v, which the proxy answers itself",
+			claim.Service.Name)
 	}
 	return nil
 }
@@ -133,7 +137,8 @@ func (n Node) findService(name model.Name, port string, miss *report.Frontend) [
 	miss.Reason = "no Service of this name is proxied (headless and ExternalName Services are not)"
 	entry := n.Objects.Entry(name)
 	if entry.Unproxied {
-		miss.Service, miss.Reason = name.String(), "the Service is headless, an ExternalName or another proxy's, and so gets no rules"
+		miss.Service = name.String()
+		miss.Reason = "the Service is headless, an ExternalName or another proxy's, and so gets no rules"
 		return nil
 	}
 	exists := entry.Service != nil
@@ -171,9 +176,12 @@ func (n Node) findChain(name string, miss *report.Frontend) (found []match) {
 		switch chain, exists := f.Rules.Chain(name); {
 		case !exists:
 		case chain.Service.Name != "":
-			found = append(found, f.frontendsOf(chain.Service, func(p *model.Port) bool { return p.Name == chain.Port.Name && p.Protocol == chain.Port.Protocol })...)
+			found = append(found, f.frontendsOf(chain.Service,
+				func(p *model.Port) bool { return p.Name == chain.Port.Name && p.Protocol == chain.Port.Protocol })...)
 		case miss.Family == "":
-			miss.Family, miss.Reason, miss.Rules = string(f.Plan.Node.Family), "all Services share this chain", chain.Rules
+			miss.Family = string(f.Plan.Node.Family)
+			miss.Reason = "all Services share this chain"
+			miss.Rules = chain.Rules
 		}
 	}
 	return found

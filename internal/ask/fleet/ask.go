@@ -70,7 +70,9 @@ func (c *Client) identify(ctx context.Context, pod Pod, service types.UID) (answ
 			return answer{}, err
 		}
 		if code != http.StatusNotFound {
-			return answer{proxy: route.proxy, Progress: report.Progress{Healthy: code == http.StatusOK, Synced: true}}, nil
+			return answer{
+				proxy: route.proxy, Progress: report.Progress{Healthy: code == http.StatusOK, Synced: true},
+			}, nil
 		}
 	}
 	return answer{}, fmt.Errorf("port %d is no proxy's health port", pod.port)
@@ -78,8 +80,11 @@ func (c *Client) identify(ctx context.Context, pod Pod, service types.UID) (answ
 
 // get returns the node's answer, whatever its code. What the API server says in
 // the node's place, such as that the pod is gone, is an error.
-func (c *Client) get(ctx context.Context, pod Pod, path string, parameters url.Values) (code int, body []byte, err error) {
-	target := c.pod(http.MethodGet, pod.Namespace, fmt.Sprint(pod.Name, ":", pod.port)).SubResource("proxy").Suffix(path).URL()
+func (c *Client) get(
+	ctx context.Context, pod Pod, path string, parameters url.Values,
+) (code int, body []byte, err error) {
+	target := c.pod(http.MethodGet, pod.Namespace, fmt.Sprint(pod.Name, ":", pod.port)).SubResource("proxy").
+		Suffix(path).URL()
 	target.RawQuery = parameters.Encode()
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, target.String(), nil)
 	if err != nil {
@@ -91,11 +96,13 @@ func (c *Client) get(ctx context.Context, pod Pod, path string, parameters url.V
 		return 0, nil, err
 	}
 	defer response.Body.Close()
-	if body, err = io.ReadAll(io.LimitReader(response.Body, maxAnswer)); err != nil {
+	body, err = io.ReadAll(io.LimitReader(response.Body, maxAnswer))
+	if err != nil {
 		return 0, nil, err
 	}
 	var status metav1.Status
-	switch code = response.StatusCode; {
+	code = response.StatusCode
+	switch {
 	case code != http.StatusOK && json.Unmarshal(body, &status) == nil && status.Kind == "Status":
 		return 0, nil, &apierrors.StatusError{ErrStatus: status}
 	case code != http.StatusOK && code != http.StatusNotFound && code != http.StatusServiceUnavailable:

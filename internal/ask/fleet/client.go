@@ -75,18 +75,23 @@ func New(config *rest.Config, options Options) (*Client, error) {
 	if err := builder.AddToScheme(scheme); err != nil {
 		return nil, err
 	}
-	c := &Client{options: options, timeout: cmp.Or(config.Timeout, apiTimeout), slots: semaphore.NewWeighted(int64(options.Parallel))}
+	c := &Client{
+		options: options, timeout: cmp.Or(config.Timeout, apiTimeout),
+		slots: semaphore.NewWeighted(int64(options.Parallel)),
+	}
 
 	config = rest.CopyConfig(config)
 	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
 	config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
 	config.Timeout, config.QPS = 0, -1 // Contexts and slots do the bounding.
 	var err error
-	if c.http, err = rest.HTTPClientFor(config); err != nil {
+	c.http, err = rest.HTTPClientFor(config)
+	if err != nil {
 		return nil, err
 	}
 	config.APIPath, config.GroupVersion = "/api", &corev1.SchemeGroupVersion
-	if c.core, err = rest.RESTClientForConfigAndClient(config, c.http); err != nil {
+	c.core, err = rest.RESTClientForConfigAndClient(config, c.http)
+	if err != nil {
 		return nil, err
 	}
 	config.APIPath, config.GroupVersion = "/apis", &discoveryv1.SchemeGroupVersion
@@ -114,7 +119,8 @@ type listOf[L any] interface {
 func list[L any, P listOf[L]](ctx context.Context, c *Client, q query, visit func(P)) (version string, err error) {
 	q.options.Limit = pageSize
 	for {
-		request := q.client.Get().NamespaceIfScoped(q.namespace, q.namespace != "").Resource(q.resource).Timeout(c.timeout).
+		request := q.client.Get().NamespaceIfScoped(q.namespace, q.namespace != "").Resource(q.resource).
+			Timeout(c.timeout).
 			SpecificallyVersionedParams(&q.options, metav1.ParameterCodec, metav1.SchemeGroupVersion)
 		if q.accept != "" {
 			request.SetHeader("Accept", q.accept)

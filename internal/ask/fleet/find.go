@@ -60,12 +60,16 @@ func (p Pod) String() string { return p.Namespace + "/" + p.Name }
 
 // rank is lowest for the pod that most likely serves the node.
 func (p Pod) rank() int {
-	return slices.Index([]bool{p.fault == "" && p.ready && !p.leaving, p.fault == "" && !p.leaving, p.fault == "", true}, true)
+	return slices.Index([]bool{
+		p.fault == "" && p.ready && !p.leaving, p.fault == "" && !p.leaving, p.fault == "", true,
+	}, true)
 }
 
 // find returns the selected nodes by name, or with a name only that one.
 func (c *Client) find(ctx context.Context, name string) ([]*node, error) {
-	nodes := query{client: c.core, resource: "nodes", options: metav1.ListOptions{LabelSelector: c.options.NodeSelector}}
+	nodes := query{
+		client: c.core, resource: "nodes", options: metav1.ListOptions{LabelSelector: c.options.NodeSelector},
+	}
 	pods := query{client: c.core, resource: "pods", namespace: c.options.ProxyNamespace}
 	if name != "" {
 		nodes.options.FieldSelector = fields.OneTermEqualSelector(metav1.ObjectNameField, name).String()
@@ -130,7 +134,9 @@ func (n *node) add(pod Pod) {
 }
 
 func (c *Client) newPod(p *corev1.Pod) Pod {
-	named := slices.IndexFunc(p.Spec.Containers, func(c corev1.Container) bool { return c.Name == "sluice" || c.Name == "kube-proxy" })
+	named := slices.IndexFunc(p.Spec.Containers, func(c corev1.Container) bool {
+		return c.Name == "sluice" || c.Name == "kube-proxy"
+	})
 	container := &p.Spec.Containers[max(named, 0)] // The API server wants at least one.
 	pod := Pod{
 		Namespace: p.Namespace, Name: p.Name, Container: container.Name, tag: imageTag(container.Image),
@@ -206,7 +212,9 @@ func (n *node) fault() string {
 }
 
 // Locate returns the node and the addresses of any pod, the primary one first.
-func (c *Client) Locate(ctx context.Context, namespace, name string) (nodeName string, addresses []netip.Addr, err error) {
+func (c *Client) Locate(
+	ctx context.Context, namespace, name string,
+) (nodeName string, addresses []netip.Addr, err error) {
 	var pod corev1.Pod
 	switch err := c.pod(http.MethodGet, namespace, name).Timeout(c.timeout).Do(ctx).Into(&pod); {
 	case apierrors.IsNotFound(err):

@@ -57,7 +57,8 @@ type goal struct {
 
 // set makes the present state the wanted one.
 func (g *goal) set(ctx context.Context) (err error) {
-	if g.want, g.listed, err = g.read(ctx, metav1.ListOptions{}); err != nil {
+	g.want, g.listed, err = g.read(ctx, metav1.ListOptions{})
+	if err != nil {
 		return err
 	}
 	if g.listed == 0 {
@@ -125,7 +126,8 @@ func (c *Client) newTarget(ctx context.Context, name types.NamespacedName) (*tar
 	t.services = &goal{read: func(ctx context.Context, options metav1.ListOptions) (state, uint64, error) {
 		present, found := options.ResourceVersion == "", state{}
 		options.FieldSelector = fields.OneTermEqualSelector(metav1.ObjectNameField, name.Name).String()
-		version, err := list(ctx, c, query{client: c.core, resource: "services", namespace: name.Namespace, options: options},
+		version, err := list(ctx, c,
+			query{client: c.core, resource: "services", namespace: name.Namespace, options: options},
 			func(page *corev1.ServiceList) {
 				for i := range page.Items {
 					service := &page.Items[i]
@@ -146,7 +148,8 @@ func (c *Client) newTarget(ctx context.Context, name types.NamespacedName) (*tar
 	t.slices = &goal{read: func(ctx context.Context, options metav1.ListOptions) (state, uint64, error) {
 		present, found := options.ResourceVersion == "", state{}
 		options.LabelSelector = watched.SliceLabels + "," + discoveryv1.LabelServiceName + "=" + name.Name
-		version, err := list(ctx, c, query{client: c.discovery, resource: "endpointslices", namespace: name.Namespace, options: options},
+		version, err := list(ctx, c,
+			query{client: c.discovery, resource: "endpointslices", namespace: name.Namespace, options: options},
 			func(page *discoveryv1.EndpointSliceList) {
 				for i := range page.Items {
 					slice := &page.Items[i]

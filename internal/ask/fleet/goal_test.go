@@ -41,10 +41,12 @@ func TestGoal(t *testing.T) {
 		past
 		reached map[uint64]bool
 	}{
-		"with history":                 {past{}, map[uint64]bool{0: false, 19: false, 20: true, 39: true, 40: false, 49: false, 50: true, 1000: true}},
-		"history gone, cache as quiet": {past{compacted: 900, cache: 50}, map[uint64]bool{20: false, 45: false, 50: true, 900: true}},
-		"history gone, cache ahead":    {past{compacted: 900, cache: 1001}, map[uint64]bool{50: false, 900: true}},
-		"history gone, cache stale":    {past{compacted: 900, cache: 45}, map[uint64]bool{45: false, 1000: true}},
+		"with history": {past{},
+			map[uint64]bool{0: false, 19: false, 20: true, 39: true, 40: false, 49: false, 50: true, 1000: true}},
+		"history gone, cache as quiet": {past{compacted: 900, cache: 50},
+			map[uint64]bool{20: false, 45: false, 50: true, 900: true}},
+		"history gone, cache ahead": {past{compacted: 900, cache: 1001}, map[uint64]bool{50: false, 900: true}},
+		"history gone, cache stale": {past{compacted: 900, cache: 45}, map[uint64]bool{45: false, 1000: true}},
 	} {
 		g := &goal{read: c.read}
 		if err := g.set(t.Context()); err != nil {

@@ -98,7 +98,9 @@ func (c *Client) describe(ctx context.Context, n *node, cluster *census) (report
 
 	row.Proxy, row.Version, row.Dataplane = a.proxy, cmp.Or(a.Version, row.Version), a.Dataplane
 	if a.Committed != (report.Versions{}) {
-		row.Behind = &report.Behind{Objects: cluster.after(a.Committed), Seconds: a.PendingSeconds, Committed: a.Committed}
+		row.Behind = &report.Behind{
+			Objects: cluster.after(a.Committed), Seconds: a.PendingSeconds, Committed: a.Committed,
+		}
 	}
 	faults := a.faults()
 	if cluster.unheard(a) {

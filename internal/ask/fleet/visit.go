@@ -21,7 +21,9 @@ const (
 )
 
 // hopeless are the reasons for a waiting container that time does not cure.
-var hopeless = []string{"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CreateContainerError"}
+var hopeless = []string{
+	"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CreateContainerError",
+}
 
 // Visit runs work while an idle pod of Sluice's image is on a node, for a node
 // whose own proxy has no sluice binary. The pod has the rights that
@@ -36,12 +38,15 @@ func (c *Client) Visit(ctx context.Context, nodeName, image string, work func(Po
 		namespace = n.pods[0].Namespace // It admits privileged pods.
 	}
 	pod := &corev1.Pod{}
-	if err := c.core.Post().Namespace(namespace).Resource("pods").Timeout(c.timeout).Body(visitor(nodeName, image)).Do(ctx).Into(pod); err != nil {
+	err = c.core.Post().Namespace(namespace).Resource("pods").Timeout(c.timeout).Body(visitor(nodeName, image)).
+		Do(ctx).Into(pod)
+	if err != nil {
 		return fmt.Errorf("%w for a pod on node %s: %w", ErrCluster, nodeName, err)
 	}
 	visiting := c.newPod(pod)
 	defer func() {
-		failure := c.pod(http.MethodDelete, namespace, visiting.Name).Timeout(c.timeout).Do(context.WithoutCancel(ctx)).Error()
+		failure := c.pod(http.MethodDelete, namespace, visiting.Name).Timeout(c.timeout).
+			Do(context.WithoutCancel(ctx)).Error()
 		if failure != nil {
 			// An answer's exit status must not hide a privileged pod that stays.
 			err = fmt.Errorf("%w to delete pod %s: %w", ErrCluster, visiting, failure)
@@ -61,8 +66,10 @@ func (c *Client) awaitRunning(ctx context.Context, visiting Pod) error {
 		if err := c.pod(http.MethodGet, visiting.Namespace, visiting.Name).Do(ctx).Into(pod); err != nil {
 			return fmt.Errorf("%s: %w", visiting.fault, err)
 		}
-		switch visiting = c.newPod(pod); {
-		case pod.Status.Phase == corev1.PodFailed, pod.Status.Phase == corev1.PodSucceeded, slices.Contains(hopeless, visiting.fault):
+		visiting = c.newPod(pod)
+		switch {
+		case pod.Status.Phase == corev1.PodFailed, pod.Status.Phase == corev1.PodSucceeded,
+			slices.Contains(hopeless, visiting.fault):
 			return errors.New(visiting.fault)
 		case visiting.fault == "":
 			return nil
@@ -72,7 +79,9 @@ func (c *Client) awaitRunning(ctx context.Context, visiting Pod) error {
 
 func visitor(nodeName, image string) *corev1.Pod {
 	return &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{GenerateName: "sluice-visit-", Labels: map[string]string{"app.kubernetes.io/name": "sluice-visit"}},
+		ObjectMeta: metav1.ObjectMeta{
+			GenerateName: "sluice-visit-", Labels: map[string]string{"app.kubernetes.io/name": "sluice-visit"},
+		},
 		Spec: corev1.PodSpec{
 			NodeName: nodeName, HostNetwork: true, HostPID: true, RestartPolicy: corev1.RestartPolicyNever,
 			Tolerations:                   []corev1.Toleration{{Operator: corev1.TolerationOpExists}},
@@ -86,7 +95,9 @@ func visitor(nodeName, image string) *corev1.Pod {
 				SecurityContext: &corev1.SecurityContext{Privileged: ptr.To(true)},
 				VolumeMounts:    []corev1.VolumeMount{{Name: "host", MountPath: "/host"}},
 			}},
-			Volumes: []corev1.Volume{{Name: "host", VolumeSource: corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: "/"}}}},
+			Volumes: []corev1.Volume{{
+				Name: "host", VolumeSource: corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: "/"}},
+			}},
 		},
 	}
 }

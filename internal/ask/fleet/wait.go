@@ -27,7 +27,9 @@ const (
 )
 
 // retryPace is how often one node is asked again.
-var retryPace = wait.Backoff{Duration: 50 * time.Millisecond, Factor: 1.5, Jitter: 0.2, Cap: 2 * time.Second, Steps: math.MaxInt32}
+var retryPace = wait.Backoff{
+	Duration: 50 * time.Millisecond, Factor: 1.5, Jitter: 0.2, Cap: 2 * time.Second, Steps: math.MaxInt32,
+}
 
 // WaitOptions say what to wait for.
 type WaitOptions struct {
@@ -69,7 +71,9 @@ func (c *Client) Wait(ctx context.Context, options WaitOptions) (report.Rollout,
 	start := time.Now()
 	bounded, cancel := context.WithTimeout(ctx, options.Timeout)
 	defer cancel()
-	w := &waiter{Client: c, WaitOptions: options, retries: flowcontrol.NewTokenBucketRateLimiter(retryRate, retryRate/10)}
+	w := &waiter{
+		Client: c, WaitOptions: options, retries: flowcontrol.NewTokenBucketRateLimiter(retryRate, retryRate/10),
+	}
 	if err := w.aim(bounded); err != nil {
 		return report.Rollout{}, err
 	}
@@ -84,7 +88,8 @@ func (c *Client) Wait(ctx context.Context, options WaitOptions) (report.Rollout,
 	c.progress(0, len(nodes))
 	for i, n := range nodes {
 		group.Go(func() (err error) {
-			if verdicts[i], err = w.follow(running, n); verdicts[i].standing != lagging {
+			verdicts[i], err = w.follow(running, n)
+			if verdicts[i].standing != lagging {
 				c.progress(int(done.Add(1)), len(nodes))
 			}
 			return err
@@ -132,9 +137,11 @@ func (w *waiter) aim(ctx context.Context) (err error) {
 		case w.Deleted:
 			return nil
 		case w.target.service == nil:
-			return fmt.Errorf("%w: there is no Service %s; to wait for its rules to go, use --for=delete", ErrNotAService, w.Service)
+			return fmt.Errorf("%w: there is no Service %s; to wait for its rules to go, use --for=delete",
+				ErrNotAService, w.Service)
 		case whyNoRules(w.target.service) != "":
-			return fmt.Errorf("%w: Service %s %s, and gets no rules", ErrNotAService, w.Service, whyNoRules(w.target.service))
+			return fmt.Errorf("%w: Service %s %s, and gets no rules", ErrNotAService, w.Service,
+				whyNoRules(w.target.service))
 		default:
 			return nil
 		}
@@ -159,7 +166,8 @@ func (w *waiter) follow(ctx context.Context, n *node) (verdict, error) {
 			return last, nil //nolint:nilerr // A node that lags to the end is a result.
 		}
 		if !answered && time.Since(found) > refindPeriod {
-			if n = w.refind(ctx, n); n == nil {
+			n = w.refind(ctx, n)
+			if n == nil {
 				return verdict{skipped, "it has left the cluster or the selection"}, nil
 			}
 			found = time.Now()

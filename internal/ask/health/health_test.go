@@ -17,7 +17,9 @@ import (
 var earlier, later = time.Unix(1000, 5).UTC(), time.Unix(2000, 0).UTC()
 
 func state(healthy, eligible, ready bool) report.Health {
-	return report.Health{Families: []report.FamilyHealth{{Family: "IPv4", LastUpdated: earlier, Healthy: true}, {Family: "IPv6", LastUpdated: later, Healthy: healthy}}, NodeEligible: eligible, Ready: ready}
+	return report.Health{Families: []report.FamilyHealth{
+		{Family: "IPv4", LastUpdated: earlier, Healthy: true}, {Family: "IPv6", LastUpdated: later, Healthy: healthy},
+	}, NodeEligible: eligible, Ready: ready}
 }
 
 func request(h http.Handler, path string) *httptest.ResponseRecorder {
@@ -43,7 +45,8 @@ func TestCodesAndCounters(t *testing.T) {
 		current = c.state
 		for i, path := range []string{"/healthz", "/livez", "/readyz"} {
 			w := request(h, path)
-			if w.Code != c.want[i] || w.Header().Get("Content-Type") != "application/json" || w.Header().Get("X-Content-Type-Options") != "nosniff" {
+			if w.Code != c.want[i] || w.Header().Get("Content-Type") != "application/json" ||
+				w.Header().Get("X-Content-Type-Options") != "nosniff" {
 				t.Errorf("%s: %s = %d %v, want %d", name, path, w.Code, w.Header(), c.want[i])
 			}
 		}
@@ -58,22 +61,30 @@ kubeproxy_proxy_healthz_total{code="503"} 3
 kubeproxy_proxy_livez_total{code="200"} 4
 kubeproxy_proxy_livez_total{code="503"} 1
 `
-	if err := testutil.GatherAndCompare(registry, strings.NewReader(want), "kubeproxy_proxy_healthz_total", "kubeproxy_proxy_livez_total"); err != nil {
+	err := testutil.GatherAndCompare(registry, strings.NewReader(want), "kubeproxy_proxy_healthz_total",
+		"kubeproxy_proxy_livez_total")
+	if err != nil {
 		t.Error(err)
 	}
 }
 
 func TestBodies(t *testing.T) {
-	const families = `"status":{"IPv4":{"lastUpdated":"1970-01-01T00:16:40.000000005Z","healthy":true},"IPv6":{"lastUpdated":"1970-01-01T00:33:20Z","healthy":`
+	const families = `"status":{"IPv4":{"lastUpdated":"1970-01-01T00:16:40.000000005Z","healthy":true},` +
+		`"IPv6":{"lastUpdated":"1970-01-01T00:33:20Z","healthy":`
 	for _, c := range []struct {
 		path  string
 		state report.Health
 		want  string
 	}{
-		{"/healthz", state(true, true, true), `{"lastUpdated":NOW,"currentTime":NOW,"nodeEligible":true,"healthy":true,` + families + `true}}}`},
-		{"/healthz", state(true, false, true), `{"lastUpdated":"1970-01-01T00:33:20Z","currentTime":NOW,"nodeEligible":false,"healthy":true,` + families + `true}}}`},
-		{"/livez", state(false, true, true), `{"lastUpdated":"1970-01-01T00:33:20Z","currentTime":NOW,"healthy":false,` + families + `false}}}`},
-		{"/readyz", state(true, false, true), `{"lastUpdated":NOW,"currentTime":NOW,"ready":true,"healthy":true,` + families + `true}}}`},
+		{"/healthz", state(true, true, true),
+			`{"lastUpdated":NOW,"currentTime":NOW,"nodeEligible":true,"healthy":true,` + families + `true}}}`},
+		{"/healthz", state(true, false, true),
+			`{"lastUpdated":"1970-01-01T00:33:20Z","currentTime":NOW,"nodeEligible":false,"healthy":true,` + families +
+				`true}}}`},
+		{"/livez", state(false, true, true),
+			`{"lastUpdated":"1970-01-01T00:33:20Z","currentTime":NOW,"healthy":false,` + families + `false}}}`},
+		{"/readyz", state(true, false, true),
+			`{"lastUpdated":NOW,"currentTime":NOW,"ready":true,"healthy":true,` + families + `true}}}`},
 	} {
 		body := request(NewHandler(func() report.Health { return c.state }, metrics.NewKubeRegistry()), c.path).Body
 		var parsed struct{ CurrentTime json.RawMessage }

@@ -37,7 +37,9 @@ func (m *Metrics) ForFamily(family ipfamily.Family, nftables bool) *Writes {
 	for _, counter := range append(failures, m.ConntrackDeleted, m.Checks, m.Repairs) {
 		counter.WithLabelValues(label)
 	}
-	for _, histogram := range []*metrics.HistogramVec{m.ConntrackDuration, m.ProgrammingDuration, m.PartialSyncDuration, m.LockWait, m.LockHold} {
+	for _, histogram := range []*metrics.HistogramVec{
+		m.ConntrackDuration, m.ProgrammingDuration, m.PartialSyncDuration, m.LockWait, m.LockHold,
+	} {
 		histogram.WithLabelValues(label)
 	}
 	m.Backoff.WithLabelValues(label)
@@ -88,7 +90,8 @@ func (w *Writes) failed(r reconciler.Result) {
 	case w.nftables:
 		w.SyncFailures.WithLabelValues(w.family).Inc()
 	default:
-		if w.RestoreFailures.WithLabelValues(w.family).Inc(); !r.Full {
+		w.RestoreFailures.WithLabelValues(w.family).Inc()
+		if !r.Full {
 			w.PartialRestoreFailures.WithLabelValues(w.family).Inc()
 		}
 	}
@@ -115,7 +118,8 @@ func (w *Writes) Commit(r reconciler.Result, took time.Duration, triggers []int6
 		w.ProgrammingDuration.WithLabelValues(w.family).Observe(max(0, time.Since(time.Unix(0, trigger)).Seconds()))
 	}
 	for _, old := range w.quarantined {
-		if !slices.ContainsFunc(r.Commit.Quarantined, func(q report.Quarantine) bool { return q.Service == old.Service }) {
+		same := func(q report.Quarantine) bool { return q.Service == old.Service }
+		if !slices.ContainsFunc(r.Commit.Quarantined, same) {
 			w.Quarantined.DeleteLabelValues(w.family, old.Service)
 		}
 	}

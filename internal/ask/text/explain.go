@@ -87,7 +87,8 @@ func (s sheet) outcome(target string, f report.Frontend) {
 		s.line("Scheduler", Plain("%s: %s", f.Scheduler, how))
 	}
 	if f.AffinitySeconds > 0 {
-		s.line("Affinity", Plain("a client keeps its endpoint until it has been idle for %s", lapse(time.Duration(f.AffinitySeconds)*time.Second)))
+		s.line("Affinity", Plain("a client keeps its endpoint until it has been idle for %s",
+			lapse(time.Duration(f.AffinitySeconds)*time.Second)))
 	}
 }
 
@@ -98,7 +99,9 @@ var schedulers = map[string]string{
 }
 
 func client(c report.Client) []Span {
-	kind := map[report.ClientKind]string{report.FromPod: "a pod", report.FromNode: "this node", report.FromOutside: "outside"}[c.Kind]
+	kind := map[report.ClientKind]string{
+		report.FromPod: "a pod", report.FromNode: "this node", report.FromOutside: "outside",
+	}[c.Kind]
 	switch {
 	case !c.Address.IsValid():
 		return []Span{Plain("%s", kind), Dim(" (assumed)")}
@@ -130,7 +133,10 @@ func (s sheet) endpoints(f report.Frontend) {
 		if e.Terminating {
 			facts = append(facts, "terminating")
 		}
-		return []Span{Plain("%s", e.Address), Plain("%6s", percent(e.Share)), probeResult(e.Probe), Plain("%s", strings.Join(facts, ", "))}
+		return []Span{
+			Plain("%s", e.Address), Plain("%6s", percent(e.Share)), probeResult(e.Probe),
+			Plain("%s", strings.Join(facts, ", ")),
+		}
 	}))
 	s.rows("Left out", mapRows(f.LeftOut, func(e report.LeftOut) []Span {
 		return []Span{Plain("%s", e.Address), Warn("%s", e.Reason)}
@@ -211,8 +217,10 @@ func (s sheet) footer(e report.Explanation, withRules bool) {
 	for _, note := range e.Notes {
 		lines = append(lines, Plain("Note: %s", note))
 	}
-	if i := slices.IndexFunc(e.Frontends, func(f report.Frontend) bool { return len(f.Rules) > 0 }); i >= 0 && !withRules {
-		lines = append(lines, Dim("For the rules on the path, add --all, or name one frontend, such as %s", strconv.Quote(destination(e.Frontends[i]))))
+	i := slices.IndexFunc(e.Frontends, func(f report.Frontend) bool { return len(f.Rules) > 0 })
+	if i >= 0 && !withRules {
+		lines = append(lines, Dim("For the rules on the path, add --all, or name one frontend, such as %s",
+			strconv.Quote(destination(e.Frontends[i]))))
 	}
 	if len(lines) > 0 {
 		s.Line()

@@ -76,7 +76,8 @@ func (s statusSheet) headline() {
 func needsAttention(s report.Status) bool {
 	failing := slices.ContainsFunc(s.Families, func(f report.Family) bool { return f.Backoff != nil })
 	return failing || s.NodeMissing || s.Source.Error != "" ||
-		len(s.Ports.Busy)+len(s.Ejected)+len(s.Unprobeable)+len(s.Quarantined)+len(s.Conflicts)+len(s.Closed)+len(s.Degraded)+len(s.Leftovers)+len(s.SchedulerFallbacks) > 0
+		len(s.Ports.Busy)+len(s.Ejected)+len(s.Unprobeable)+len(s.Quarantined)+len(s.Conflicts)+
+			len(s.Closed)+len(s.Degraded)+len(s.Leftovers)+len(s.SchedulerFallbacks) > 0
 }
 
 // dataplane shows the mode and the scheduler only where they are not the obvious ones.
@@ -96,7 +97,8 @@ func (s statusSheet) dataplane() {
 		s.line("Other proxy", Bad("%s", other), s.ago(", first seen ", other.Since))
 	}
 	if d := s.Drain; d != nil {
-		s.line("IPVS", Plain("draining for %s, at most %s more: %s on %s, %s on kube-ipvs0", s.since(d.Since), lapse(max(0, d.Until.Sub(s.Time))),
+		s.line("IPVS", Plain("draining for %s, at most %s more: %s on %s, %s on kube-ipvs0", s.since(d.Since),
+			lapse(max(0, d.Until.Sub(s.Time))),
 			count(d.Connections, "connection"), count(d.VirtualServices, "virtual service"), count(d.Addresses, "IP")))
 	}
 }
@@ -124,10 +126,12 @@ func (s statusSheet) family(f report.Family) {
 		s.line(f.Name, Plain("not served: %s", f.Unavailable))
 		return
 	}
-	s.line(f.Name, Plain("%s, %s, %s", count(f.Services, "Service"), count(f.Endpoints, "endpoint"), count(f.Rules, "rule")))
+	s.line(f.Name,
+		Plain("%s, %s, %s", count(f.Services, "Service"), count(f.Endpoints, "endpoint"), count(f.Rules, "rule")))
 	written := Plain("nothing written yet")
 	if w := f.LastWrite; w != nil {
-		written = Plain("last write %s ago (%s in %s)", s.since(w.Time), count(w.Rules, "rule"), lapse(time.Duration(w.Seconds*float64(time.Second))))
+		written = Plain("last write %s ago (%s in %s)", s.since(w.Time), count(w.Rules, "rule"),
+			lapse(time.Duration(w.Seconds*float64(time.Second))))
 	}
 	pending := Plain("nothing pending")
 	if f.Pending > 0 && !f.PendingSince.IsZero() {
@@ -137,12 +141,14 @@ func (s statusSheet) family(f report.Family) {
 	}
 	s.line("", written, Plain(", "), pending)
 	if b := f.Backoff; b != nil {
-		s.line("", Bad("%s, next try in %s", count(b.Failures, "failed write"), lapse(b.RetryAt.Sub(s.Time))), Plain(": %s", b.Error))
+		s.line("", Bad("%s, next try in %s", count(b.Failures, "failed write"), lapse(b.RetryAt.Sub(s.Time))),
+			Plain(": %s", b.Error))
 	}
 }
 
 func (s statusSheet) ports() {
-	s.line("NodePorts", Plain("%s held (%s), %s busy, %s hit", number(s.Ports.Held), s.Ports.Mode, number(len(s.Ports.Busy)), number(len(s.Ports.Hit))))
+	s.line("NodePorts", Plain("%s held (%s), %s busy, %s hit", number(s.Ports.Held), s.Ports.Mode,
+		number(len(s.Ports.Busy)), number(len(s.Ports.Hit))))
 	s.rows("  busy", mapRows(s.Ports.Busy, func(p report.BusyPort) []Span {
 		return []Span{Warn("%d/%s", p.Port, p.Protocol), Plain("%s", p.Error)}
 	}))
@@ -173,7 +179,9 @@ func (s statusSheet) faults() {
 		return []Span{Warn("%s", c.Frontend), Plain("goes to %s, not to %s", c.Winner, strings.Join(c.Losers, ", "))}
 	}))
 	s.rows("Closed", mapRows(s.Closed, func(o report.Closed) []Span {
-		return []Span{Warn("%s", o.Service), Plain("its load balancer has no %s source range, and admits nobody there", o.Family)}
+		return []Span{
+			Warn("%s", o.Service), Plain("its load balancer has no %s source range, and admits nobody there", o.Family),
+		}
 	}))
 	s.rows("Degraded", mapRows(s.Degraded, func(d report.Degradation) []Span {
 		return []Span{Warn("no %s", d.Feature), Plain("%s", d.Family), Plain("%s", d.Consequence)}

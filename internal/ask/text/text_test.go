@@ -97,7 +97,8 @@ func TestColour(t *testing.T) {
 		var got strings.Builder
 		p := NewPrinter(c.to)
 		p.w = &got
-		if p.Line(Bad("no\a"), Plain("!")); got.String() != c.want {
+		p.Line(Bad("no\a"), Plain("!"))
+		if got.String() != c.want {
 			t.Errorf("%s, NO_COLOR=%s, TERM=%s: got %q, want %q", c.to.Name(), c.noColor, c.term, got.String(), c.want)
 		}
 	}

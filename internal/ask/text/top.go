@@ -19,7 +19,9 @@ func (p *Printer) Top(top report.Top, limit int) {
 	if limit > 0 && len(traffic) > limit {
 		traffic, hidden = traffic[:limit], len(traffic)-limit
 	}
-	rows := [][]Span{{Dim("%s", title), Dim("%9s", "NEW/S"), Dim("%9s", "OPEN"), Dim("%10s", "UNANSWERED"), Dim("%9s", "REFUSED")}}
+	rows := [][]Span{{
+		Dim("%s", title), Dim("%9s", "NEW/S"), Dim("%9s", "OPEN"), Dim("%10s", "UNANSWERED"), Dim("%9s", "REFUSED"),
+	}}
 	for _, line := range align(append(rows, mapRows(traffic, trafficRow)...)) {
 		p.Line(line...)
 	}
@@ -49,5 +51,7 @@ func trafficRow(t report.Traffic) []Span {
 		}
 		return Plain("%*s", width, "0")
 	}
-	return []Span{name, Plain("%9s", rate), Plain("%9s", number(t.Open)), trouble(10, t.Unanswered), trouble(9, t.Refused)}
+	return []Span{
+		name, Plain("%9s", rate), Plain("%9s", number(t.Open)), trouble(10, t.Unanswered), trouble(9, t.Refused),
+	}
 }

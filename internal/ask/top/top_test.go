@@ -18,13 +18,17 @@ var (
 
 func newTally() *tally {
 	list := []report.Owner{
-		{Service: "a/web", Address: front.Addr(), Port: 80, Protocol: "TCP"}, {Service: "a/web", Address: front.Addr(), Port: 80, Protocol: "UDP"},
+		{Service: "a/web", Address: front.Addr(), Port: 80, Protocol: "TCP"},
+		{Service: "a/web", Address: front.Addr(), Port: 80, Protocol: "UDP"},
 	}
 	return &tally{owners: newOwners(list, nil), counts: counts{}, byEndpoint: true}
 }
 
 func entry(protocol uint8, clientPort uint16) conntrack.Entry {
-	return conntrack.Entry{Protocol: protocol, Client: netip.AddrPortFrom(netip.MustParseAddr("10.244.0.9"), clientPort), Destination: front, Backend: backend}
+	return conntrack.Entry{
+		Protocol: protocol, Client: netip.AddrPortFrom(netip.MustParseAddr("10.244.0.9"), clientPort),
+		Destination: front, Backend: backend,
+	}
 }
 
 // The two sockets are read in any order. In a script, n and e are the start and
@@ -36,7 +40,8 @@ func TestARefusalCountsOnce(t *testing.T) {
 		script            string
 		service, endpoint uint64
 	}{
-		{unix.IPPROTO_TCP, "ne1", 1, 1}, {unix.IPPROTO_TCP, "1ne", 1, 1}, {unix.IPPROTO_TCP, "n1e1", 1, 1}, {unix.IPPROTO_TCP, "ne", 1, 1},
+		{unix.IPPROTO_TCP, "ne1", 1, 1}, {unix.IPPROTO_TCP, "1ne", 1, 1}, {unix.IPPROTO_TCP, "n1e1", 1, 1},
+		{unix.IPPROTO_TCP, "ne", 1, 1},
 		{unix.IPPROTO_TCP, "1122", 2, 0}, {unix.IPPROTO_TCP, "12nene", 2, 2}, {unix.IPPROTO_TCP, "n e", 0, 0},
 		{unix.IPPROTO_UDP, "n00", 1, 1}, {unix.IPPROTO_UDP, "00n", 1, 1}, {unix.IPPROTO_UDP, "ne", 0, 0},
 	} {
@@ -51,7 +56,8 @@ func TestARefusalCountsOnce(t *testing.T) {
 				tally.refusal(connectionOf(e), uint32(step-'0'), now)
 			}
 		}
-		service, endpoint := tally.counts.at(subject{service: "a/web"}).Refused, tally.counts.at(subject{"a/web", backend}).Refused
+		service, endpoint := tally.counts.at(subject{service: "a/web"}).
+			Refused, tally.counts.at(subject{"a/web", backend}).Refused
 		if service != c.service || endpoint != c.endpoint {
 			t.Errorf("%+v: the Service has %d refusals and the endpoint %d", c, service, endpoint)
 		}
@@ -77,7 +83,8 @@ func TestAFloodTakesBoundedMemory(t *testing.T) {
 		e.Client = netip.AddrPortFrom(netip.AddrFrom4([4]byte{10, 0, 0, byte(i >> 16)}), uint16(i))
 		tally.event(conntrack.Event{Entry: e}, now)
 	}
-	if kept, counted := len(tally.young)+len(tally.old), tally.counts.at(subject{service: "a/web"}).New; kept > 2*generationSize || counted != 4*generationSize {
+	kept, counted := len(tally.young)+len(tally.old), tally.counts.at(subject{service: "a/web"}).New
+	if kept > 2*generationSize || counted != 4*generationSize {
 		t.Errorf("%d connections are kept, and %d counted", kept, counted)
 	}
 }

@@ -35,7 +35,8 @@ func TestOutputAndStatus(t *testing.T) {
 		{"--log-file=log", "", "", "out\nerr\n"},
 		{"--log-file=log --also-stdout --flush-interval=1ms", "out\nerr\n", "", "out\nerr\n"},
 		{"-log-file log -redirect-stderr=false", "", "err\n", "out\n"},
-		{"--log-file=/dev/full --also-stdout", "out\nerr\n", "go-runner: write /dev/full: no space left on device\n", ""},
+		{"--log-file=/dev/full --also-stdout", "out\nerr\n", "go-runner: write /dev/full: no space left on device\n",
+			""},
 	} {
 		cmd := runner(t, append(strings.Fields(c.flags), "sh", "-c", "echo out; echo err >&2; exit 3")...)
 		path := filepath.Join(cmd.Dir, "log")
@@ -46,23 +47,28 @@ func TestOutputAndStatus(t *testing.T) {
 		cmd.Stdout, cmd.Stderr = &stdout, &stderr
 		runErr := cmd.Run()
 		file, _ := os.ReadFile(path)
-		if cmd.ProcessState.ExitCode() != 3 || stdout.String() != c.stdout || stderr.String() != c.stderr || string(file) != "old\n"+c.file {
+		if cmd.ProcessState.ExitCode() != 3 || stdout.String() != c.stdout || stderr.String() != c.stderr ||
+			string(file) != "old\n"+c.file {
 			t.Errorf("%q: %v, stdout %q, stderr %q, file %q", c.flags, runErr, &stdout, &stderr, file)
 		}
 	}
 }
 
 func TestFailuresNameTheCause(t *testing.T) {
-	for args, want := range map[string]string{"": "no command", "absent": `"absent": executable file not found`, "--log-file=no/log true": "no/log"} {
+	for args, want := range map[string]string{
+		"": "no command", "absent": `"absent": executable file not found`, "--log-file=no/log true": "no/log",
+	} {
 		cmd := runner(t, strings.Fields(args)...)
-		if output, _ := cmd.CombinedOutput(); cmd.ProcessState.ExitCode() != 1 || !strings.Contains(string(output), want) {
+		output, _ := cmd.CombinedOutput()
+		if cmd.ProcessState.ExitCode() != 1 || !strings.Contains(string(output), want) {
 			t.Errorf("%q: %v, %q, want %q", args, cmd.ProcessState, output, want)
 		}
 	}
 }
 
 func TestSignalsReachTheCommand(t *testing.T) {
-	cmd := runner(t, "--log-file=log", "--also-stdout", "sh", "-c", `trap "exit 7" TERM; echo ready; for i in $(seq 300); do sleep 0.1; done`)
+	cmd := runner(t, "--log-file=log", "--also-stdout", "sh", "-c",
+		`trap "exit 7" TERM; echo ready; for i in $(seq 300); do sleep 0.1; done`)
 	stdout, err := cmd.StdoutPipe()
 	if err := errors.Join(err, cmd.Start()); err != nil {
 		t.Fatal(err)
@@ -90,7 +96,8 @@ func TestRotation(t *testing.T) {
 	_, _ = log.Write([]byte("new"))
 	log.close()
 	names, _ := filepath.Glob("*")
-	if want := []string{"p-20260102-113000.log", "p-20260102-120000.log", "p-notes.log", "p.log"}; !slices.Equal(names, want) {
+	want := []string{"p-20260102-113000.log", "p-20260102-120000.log", "p-notes.log", "p.log"}
+	if !slices.Equal(names, want) {
 		t.Errorf("files = %v, want %v", names, want)
 	}
 	if current, _ := os.ReadFile("p.log"); string(current) != "new" {

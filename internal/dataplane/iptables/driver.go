@@ -74,7 +74,8 @@ func (d *Driver) Open(ctx context.Context, policy plan.Policy) (dataplane.Plane,
 	if err != nil {
 		return nil, err
 	}
-	if o.Accounting, err = extensions.StartAccounting(ctx, kernel); err != nil {
+	o.Accounting, err = extensions.StartAccounting(ctx, kernel)
+	if err != nil {
 		return nil, err
 	}
 	o.Lacks.Mangle, o.ClientSets, p.features.Accounting = !hasMangle, !o.Lacks.IPSet, o.Accounting
@@ -88,7 +89,8 @@ func (d *Driver) Open(ctx context.Context, policy plan.Policy) (dataplane.Plane,
 	logger := klog.FromContext(ctx)
 	logger.Info("Using iptables", "backend", d.backend, "version", kernel.Version())
 	for _, lack := range p.features.Degraded {
-		logger.Error(nil, "The kernel lacks an iptables extension", "extension", lack.Feature, "consequence", lack.Consequence)
+		logger.Error(nil, "The kernel lacks an iptables extension", "extension", lack.Feature,
+			"consequence", lack.Consequence)
 	}
 	return p, nil
 }

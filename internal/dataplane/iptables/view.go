@@ -28,7 +28,8 @@ func (v view) Render(w io.Writer) error {
 func (v view) follow(conn plan.Connection) (trace.Result, error) {
 	return trace.Follow(v.rules.Chain, rules.Jumps(v.rules.Options()), trace.Packet{
 		Source: conn.From.Addr, Destination: conn.To, Protocol: conn.Frontend.Protocol, Port: conn.Frontend.Port,
-		Interface: conn.From.Interface, FromNode: conn.From.Node, ToNode: !conn.Frontend.Addr.IsValid() || v.node.IsLocal(conn.To),
+		Interface: conn.From.Interface, FromNode: conn.From.Node,
+		ToNode:    !conn.Frontend.Addr.IsValid() || v.node.IsLocal(conn.To),
 		OneClient: conn.From.Addr.IsValid(),
 	})
 }
@@ -40,12 +41,15 @@ var stops = map[string]plan.Action{"REJECT": plan.Reject, "DROP": plan.Drop}
 func (v view) Path(conn plan.Connection) (dataplane.Path, error) {
 	result, err := v.follow(conn)
 	// Shares are uneven after a withdrawal, and without the statistic match.
-	path := dataplane.Path{Shares: map[netip.AddrPort]float64{}, NoAffinity: v.rules.Options().Lacks.Recent, Stop: stops[result.Verdict]}
+	path := dataplane.Path{
+		Shares: map[netip.AddrPort]float64{}, NoAffinity: v.rules.Options().Lacks.Recent, Stop: stops[result.Verdict],
+	}
 	for _, e := range result.Endpoints {
 		path.Shares[e.Address] += e.Share
 	}
 	for _, step := range result.Path {
-		path.Rules = append(path.Rules, report.Rule{Table: step.Chain.Table, Chain: step.Chain.Name, Index: step.Index, Text: step.Rule})
+		path.Rules = append(path.Rules,
+			report.Rule{Table: step.Chain.Table, Chain: step.Chain.Name, Index: step.Index, Text: step.Rule})
 	}
 	return path, err
 }

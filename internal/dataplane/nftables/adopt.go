@@ -103,7 +103,8 @@ func parseKubeProxyName(name string) (port portName, endpoint netip.AddrPort, ok
 	}
 	words := strings.SplitN(name, "-", 3)
 	portText, endpointText, _ := strings.Cut(words[len(words)-1], "__")
-	if words = strings.Split(portText, "/"); len(words) != 4 {
+	words = strings.Split(portText, "/")
+	if len(words) != 4 {
 		return port, endpoint, false
 	}
 	addrText, numberText, _ := strings.Cut(endpointText, "/")

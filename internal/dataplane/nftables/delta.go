@@ -165,7 +165,8 @@ func (s *setDelta) want(e ruleset.Element) {
 		s.add = append(s.add, e)
 		return
 	}
-	if delete(s.unwanted, e.Key); value != e.Value {
+	delete(s.unwanted, e.Key)
+	if value != e.Value {
 		s.replace, s.replaced = append(s.replace, e), append(s.replaced, ruleset.Element{Key: e.Key, Value: value})
 	}
 }
@@ -296,7 +297,8 @@ func (d *delta) failed(m *mirror) {
 	for set := range d.sets {
 		sets[set.Name] = true
 	}
-	if m.markStale(d.chains, sets); d.anew || d.clash {
+	m.markStale(d.chains, sets)
+	if d.anew || d.clash {
 		m.distrust()
 	}
 }

@@ -230,7 +230,8 @@ func (c changes) String() string {
 			objects = append(objects, fmt.Sprint(len(sorted), " ", kind, "s"))
 		}
 	}
-	if slices.Sort(objects); len(objects) == 0 {
+	slices.Sort(objects)
+	if len(objects) == 0 {
 		return table + " was changed"
 	}
 	return table + " was changed in " + strings.Join(objects, " and ")

@@ -35,7 +35,8 @@ func (n *node) compareAll(between func()) (found []string, total time.Duration) 
 	for {
 		cost, err := n.drift().compareNext(100 * time.Microsecond)
 		n.must(err)
-		if total += cost; !n.drift().comparing() {
+		total += cost
+		if !n.drift().comparing() {
 			return n.check(), total
 		}
 		between()

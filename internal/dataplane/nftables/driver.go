@@ -91,7 +91,8 @@ func (d *Driver) acquire() (session, error) {
 func (d *Driver) release() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.planes--; d.planes == 0 {
+	d.planes--
+	if d.planes == 0 {
 		_ = d.session.Close() // Nothing is left to do about it.
 	}
 }

@@ -50,7 +50,8 @@ func TestAServiceCostsTheSumOfItsParts(t *testing.T) {
 		}
 		result := n.write(wide(addresses, ranges, affinity, span(0, endpoints-1)...))
 		if written := result.Written[layout.Table]; result.Transactions != 1 || written > ports*each {
-			t.Errorf("affinity %d: a removal took %d changes in %d transactions", affinity, written, result.Transactions)
+			t.Errorf("affinity %d: a removal took %d changes in %d transactions", affinity, written,
+				result.Transactions)
 		}
 		n.write(wide(addresses, ranges, affinity, 7))
 		for _, number := range []int{0, 100, 100 + addresses - 1} {
@@ -176,7 +177,8 @@ func TestNoFirstPacketSlipsThroughWhileAServiceChangesItsForm(t *testing.T) {
 	flood.Wait()
 	for name, wantNone := range map[string]bool{"served": false, "slipped": true} {
 		counter, err := n.Run("nft", "list counter ip count "+name)
-		if n.must(err); strings.Contains(counter, "packets 0 ") != wantNone {
+		n.must(err)
+		if strings.Contains(counter, "packets 0 ") != wantNone {
 			t.Error(counter)
 		}
 	}

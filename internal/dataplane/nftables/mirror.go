@@ -67,7 +67,9 @@ func (s *mirroredSet) remove(e ruleset.Element) {
 var unread = ruleset.Digest{Rules: -1}
 
 func newMirror(l *layout.Layout, reader *kernel.Reader) *mirror {
-	m := &mirror{layout: l, reader: reader, chains: map[string]mirroredChain{}, sets: map[string]mirroredSet{}, relist: true}
+	m := &mirror{
+		layout: l, reader: reader, chains: map[string]mirroredChain{}, sets: map[string]mirroredSet{}, relist: true,
+	}
 	m.staleChains, m.staleSets = map[string]bool{}, map[string]bool{}
 	m.forgetReads()
 	return m
@@ -181,7 +183,8 @@ func (m *mirror) readChain(name string) (err error) {
 	if !exists {
 		return nil
 	}
-	if chain.digest = unread; layout.MayHave(name) {
+	chain.digest = unread
+	if layout.MayHave(name) {
 		chain.digest, err = m.reader.Digest(name)
 	}
 	m.chains[name] = chain

@@ -56,7 +56,8 @@ func TestNothingListensToEvents(t *testing.T) {
 	if got := listeners(); got != 0 {
 		t.Errorf("%d netfilter sockets listen", got)
 	}
-	if n.dialNetfilter(1 << (unix.NFNLGRP_NFTABLES - 1)); listeners() != 1 {
+	n.dialNetfilter(1 << (unix.NFNLGRP_NFTABLES - 1))
+	if listeners() != 1 {
 		t.Error("a listener does not show")
 	}
 }

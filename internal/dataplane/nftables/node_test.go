@@ -35,7 +35,8 @@ type faulty struct {
 }
 
 func (f *faulty) spoil(b *kernel.Batch) {
-	if open := reflect.ValueOf(b).Elem().FieldByName("open").Bytes(); f.poison.IsValid() && bytes.Contains(open, f.poison.AsSlice()) {
+	open := reflect.ValueOf(b).Elem().FieldByName("open").Bytes()
+	if f.poison.IsValid() && bytes.Contains(open, f.poison.AsSlice()) {
 		b.DeleteChain("missing")
 	}
 }
@@ -167,7 +168,8 @@ func service(number int, pods ...int) *model.Resolved {
 	port.Serving = port.Cluster
 	return &model.Resolved{
 		Service: &model.Service{
-			Name: model.Name{Namespace: "ns", Name: fmt.Sprint("s", number)}, Ports: []model.ServicePort{port.ServicePort},
+			Name:  model.Name{Namespace: "ns", Name: fmt.Sprint("s", number)},
+			Ports: []model.ServicePort{port.ServicePort},
 		},
 		ClusterIP: address(12, 1+number), Ports: []model.Port{port},
 	}
@@ -204,7 +206,8 @@ func (n *node) expect(number int, pods ...int) {
 	for _, p := range pods {
 		want = append(want, pod(p))
 	}
-	if got := slices.SortedFunc(maps.Keys(n.spread(number, 30*len(want))), netip.Addr.Compare); !slices.Equal(got, want) {
+	got := slices.SortedFunc(maps.Keys(n.spread(number, 30*len(want))), netip.Addr.Compare)
+	if !slices.Equal(got, want) {
 		n.Errorf("Service %d leads to %v, want %v", number, got, want)
 	}
 }

@@ -59,7 +59,8 @@ func (p *plane) delta(change dataplane.Change) *delta {
 		}
 	}
 	d := newDelta(p.mirror, p.table, p.mirror.misshapen)
-	if d.compare(p.written, change.Plan, affected); d.clash {
+	d.compare(p.written, change.Plan, affected)
+	if d.clash {
 		d = newDelta(p.mirror, p.table, true)
 		d.compare(p.written, change.Plan, affected)
 	}

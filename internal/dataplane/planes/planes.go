@@ -62,7 +62,8 @@ func Choose(ctx context.Context, c Choice, open func(dataplane.Driver) error) er
 		if err == nil {
 			if failure != nil {
 				klog.FromContext(ctx).Error(failure,
-					"The node cannot carry the first choice of data plane, so Sluice uses the other instead", "dataplane", name)
+					"The node cannot carry the first choice of data plane, so Sluice uses the other instead",
+					"dataplane", name)
 			}
 			return nil
 		}
@@ -94,7 +95,8 @@ func retry(ctx context.Context, attempt func() error) error {
 
 func detect(ctx context.Context, name string, backend iptrestore.Backend) (_ dataplane.Driver, err error) {
 	if name == IPTables && backend == "" {
-		if backend, _, err = host.DetectBackend(ctx); err != nil {
+		backend, _, err = host.DetectBackend(ctx)
+		if err != nil {
 			return nil, err
 		}
 	}

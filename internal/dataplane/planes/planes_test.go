@@ -101,7 +101,8 @@ func TestOnlyALackChangesTheBackend(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			if path, _ := exec.LookPath(c.hint); c.hint != "" { // Running it tells if there is none.
 				hint := func(verb string) {
-					if out, err := exec.Command(path, "-t", "mangle", verb, "KUBE-IPTABLES-HINT").CombinedOutput(); err != nil {
+					out, err := exec.Command(path, "-t", "mangle", verb, "KUBE-IPTABLES-HINT").CombinedOutput()
+					if err != nil {
 						t.Fatalf("%s: %v: %s", c.hint, err, out)
 					}
 				}

@@ -26,7 +26,10 @@ type chainSet struct {
 }
 
 func filterJump(from, comment, to string) iptrestore.Jump {
-	return iptrestore.Jump{From: iptrestore.Chain{Table: rules.Filter, Name: from}, Rule: `-m comment --comment "` + comment + `" -j ` + to}
+	return iptrestore.Jump{
+		From: iptrestore.Chain{Table: rules.Filter, Name: from},
+		Rule: `-m comment --comment "` + comment + `" -j ` + to,
+	}
 }
 
 // ipvsFirewallJumps differ from the iptables mode's: they are not only for new connections.
@@ -78,7 +81,9 @@ func (c chainSet) remove(ctx context.Context, kernel *iptrestore.Kernel) error {
 }
 
 // inBackend calls visit, unless the node lacks the backend, which then has no rules.
-func inBackend(ctx context.Context, backend iptrestore.Backend, family ipfamily.Family, visit func(*iptrestore.Kernel) error) error {
+func inBackend(
+	ctx context.Context, backend iptrestore.Backend, family ipfamily.Family, visit func(*iptrestore.Kernel) error,
+) error {
 	kernel, err := iptrestore.Open(ctx, backend, family)
 	if err == nil {
 		err = visit(kernel)
@@ -101,7 +106,10 @@ func inEachBackend(ctx context.Context, family ipfamily.Family, visit func(*iptr
 func hasServiceChains(ctx context.Context, kernel *iptrestore.Kernel) (bool, error) {
 	for _, table := range []string{rules.NAT, rules.Filter} {
 		names, err := kernel.Chains(ctx, table)
-		if err != nil || slices.ContainsFunc(names, func(name string) bool { return name == rules.Services || strings.HasPrefix(name, rules.ClusterPrefix) }) {
+		isServices := func(name string) bool {
+			return name == rules.Services || strings.HasPrefix(name, rules.ClusterPrefix)
+		}
+		if err != nil || slices.ContainsFunc(names, isServices) {
 			return err == nil, err
 		}
 	}
@@ -111,7 +119,9 @@ func hasServiceChains(ctx context.Context, kernel *iptrestore.Kernel) (bool, err
 // withoutFirewall leaves out the chains of a rules.Firewall.
 func (c chainSet) withoutFirewall() chainSet {
 	for table, kept := range rules.FirewallOwned() {
-		c.owned[table] = slices.DeleteFunc(c.owned[table], func(name string) bool { return slices.Contains(kept, name) })
+		c.owned[table] = slices.DeleteFunc(c.owned[table], func(name string) bool {
+			return slices.Contains(kept, name)
+		})
 	}
 	return c
 }
@@ -123,13 +133,16 @@ func retireChains(ctx context.Context, kernel *iptrestore.Kernel, set chainSet) 
 	if err != nil {
 		return err
 	}
-	foreign, err := kernel.Rules(ctx, rules.NAT, slices.DeleteFunc(names, func(name string) bool { return set.has(rules.NAT, name) })...)
+	foreign, err := kernel.Rules(ctx, rules.NAT,
+		slices.DeleteFunc(names, func(name string) bool { return set.has(rules.NAT, name) })...)
 	if err != nil {
 		return err
 	}
 	for _, chain := range foreign {
 		if slices.ContainsFunc(chain, func(rule string) bool { return strings.HasSuffix(rule, " "+markMasq) }) {
-			set.owned[rules.NAT] = slices.DeleteFunc(set.owned[rules.NAT], func(name string) bool { return name == markMasq })
+			set.owned[rules.NAT] = slices.DeleteFunc(set.owned[rules.NAT], func(name string) bool {
+				return name == markMasq
+			})
 		}
 	}
 	return set.remove(ctx, kernel)
@@ -142,8 +155,11 @@ func exemptOpenConnections(ctx context.Context, kernel *iptrestore.Kernel) error
 	if names, err := kernel.Chains(ctx, rules.Filter); err != nil || !slices.Contains(names, proxyFirewall) {
 		return err
 	}
-	onlyNew := slices.DeleteFunc(rules.Jumps(rules.Options{}), func(j iptrestore.Jump) bool { return !strings.HasSuffix(j.Rule, " "+proxyFirewall) })
-	writer, err := iptrestore.NewWriter(kernel, iptrestore.Config{Owned: map[string][]string{rules.Filter: nil}, Jumps: onlyNew})
+	onlyNew := slices.DeleteFunc(rules.Jumps(rules.Options{}), func(j iptrestore.Jump) bool {
+		return !strings.HasSuffix(j.Rule, " "+proxyFirewall)
+	})
+	writer, err := iptrestore.NewWriter(kernel,
+		iptrestore.Config{Owned: map[string][]string{rules.Filter: nil}, Jumps: onlyNew})
 	if err != nil {
 		return err
 	}

@@ -35,7 +35,10 @@ type leftover struct {
 	retire func(ctx context.Context, firewall iptrestore.Backend) error
 }
 
-var ipvsLeftover = report.Leftover{Where: "IPVS (" + host.IPVSLink + ")", Remedy: "run sluice --cleanup on this node and restart the proxy, or reboot it"}
+var ipvsLeftover = report.Leftover{
+	Where:  "IPVS (" + host.IPVSLink + ")",
+	Remedy: "run sluice --cleanup on this node and restart the proxy, or reboot it",
+}
 
 // Leftovers returns the Service rules that are not in use. The kernel still obeys
 // them, and they grow stale. It takes no lock and creates no table.
@@ -51,7 +54,8 @@ func Leftovers(ctx context.Context, inUse InUse) ([]report.Leftover, error) {
 	}
 	if !inUse.IPVS {
 		found, err := ipvs.Find()
-		if failures = append(failures, err); found {
+		failures = append(failures, err)
+		if found {
 			all = append(all, ipvsLeftover)
 		}
 	}
@@ -68,8 +72,9 @@ func findLeftovers(ctx context.Context, inUse string, family ipfamily.Family) (f
 			if has {
 				found = append(found, leftover{
 					report.Leftover{
-						Where:  fmt.Sprintf("iptables-%s (%s)", backend, family),
-						Remedy: fmt.Sprintf("run sluice --cleanup --iptables-backend=%s on this node, or reboot it", backend),
+						Where: fmt.Sprintf("iptables-%s (%s)", backend, family),
+						Remedy: fmt.Sprintf("run sluice --cleanup --iptables-backend=%s on this node, or reboot it",
+							backend),
 					},
 					func(ctx context.Context, firewall iptrestore.Backend) error {
 						chains := serviceChains()
@@ -91,7 +96,10 @@ func findLeftovers(ctx context.Context, inUse string, family ipfamily.Family) (f
 	if has && inUse != nftablesBackend {
 		table := host.NftablesTable(family)
 		found = append(found, leftover{
-			report.Leftover{Where: "nftables table " + table, Remedy: "run nft delete table " + table + " on this node, or reboot it"},
+			report.Leftover{
+				Where:  "nftables table " + table,
+				Remedy: "run nft delete table " + table + " on this node, or reboot it",
+			},
 			func(context.Context, iptrestore.Backend) error { return deleteNftablesTable(family) },
 		})
 	}

@@ -74,7 +74,8 @@ func (t *Takeover) survey(ctx context.Context) (complete bool) {
 		case retiring:
 			logger.Info("Found leftover Service rules, to be retired once Sluice's own are in", "where", l.Where)
 		default:
-			logger.Error(nil, "Found leftover Service rules, which still steer traffic and are not kept up to date", "where", l.Where, "remedy", l.Remedy)
+			logger.Error(nil, "Found leftover Service rules, which still steer traffic and are not kept up to date",
+				"where", l.Where, "remedy", l.Remedy)
 		}
 	}
 	return err == nil
@@ -114,7 +115,9 @@ func (t *Takeover) retire(ctx context.Context, family ipfamily.Family) error {
 		}
 		klog.FromContext(ctx).Info("Retired leftover Service rules", "where", l.Where)
 		t.mu.Lock()
-		t.leftovers = slices.DeleteFunc(slices.Clone(t.leftovers), func(other report.Leftover) bool { return other == l.Leftover })
+		t.leftovers = slices.DeleteFunc(slices.Clone(t.leftovers), func(other report.Leftover) bool {
+			return other == l.Leftover
+		})
 		t.mu.Unlock()
 	}
 	if len(found) > 0 {
@@ -153,11 +156,14 @@ func (t *Takeover) drainStep(ctx context.Context) (more bool, err error) {
 	}
 	logger := klog.FromContext(ctx)
 	if left != nil && before == nil {
-		logger.Info("Draining IPVS, which keeps only its open connections", "virtualServices", left.VirtualServices, "connections", left.Connections, "until", left.Until)
+		logger.Info("Draining IPVS, which keeps only its open connections", "virtualServices", left.VirtualServices,
+			"connections", left.Connections, "until", left.Until)
 	}
 	if left != nil && left.VirtualServices+left.Addresses == 0 {
 		for _, family := range ipfamily.All() {
-			err = errors.Join(err, inEachBackend(ctx, family, func(kernel *iptrestore.Kernel) error { return ipvsChains().remove(ctx, kernel) }))
+			err = errors.Join(err, inEachBackend(ctx, family, func(kernel *iptrestore.Kernel) error {
+				return ipvsChains().remove(ctx, kernel)
+			}))
 		}
 		if err != nil {
 			return true, err

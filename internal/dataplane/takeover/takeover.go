@@ -113,8 +113,11 @@ func (t *Takeover) look(ctx context.Context, waiting bool) bool {
 	}
 	t.mu.Lock()
 	known := t.other
-	if t.other = nil; found != nil {
-		t.other = &report.OtherProxy{Name: found.Name, Mode: found.Mode, Evidence: found.Evidence, Since: time.Now(), Waiting: waiting}
+	t.other = nil
+	if found != nil {
+		t.other = &report.OtherProxy{
+			Name: found.Name, Mode: found.Mode, Evidence: found.Evidence, Since: time.Now(), Waiting: waiting,
+		}
 		if known != nil {
 			t.other.Since = known.Since
 		}
@@ -127,9 +130,13 @@ func (t *Takeover) look(ctx context.Context, waiting bool) bool {
 	t.mu.Unlock()
 	switch logger := klog.FromContext(ctx); {
 	case found != nil && known == nil && waiting:
-		logger.Error(nil, "Another proxy is at work on this node, so Sluice writes nothing until it has left. SLUICE_WAIT_FOR_OTHER_PROXY=false overrides this", "proxy", found.String())
+		logger.Error(nil,
+			"Another proxy is at work on this node, so Sluice writes nothing until it has left. "+
+				"SLUICE_WAIT_FOR_OTHER_PROXY=false overrides this", "proxy", found.String())
 	case found != nil && known == nil:
-		logger.Error(nil, "Another proxy is at work on this node, and the two may undo each other's rules. Stop one of them", "proxy", found.String())
+		logger.Error(nil,
+			"Another proxy is at work on this node, and the two may undo each other's rules. Stop one of them",
+			"proxy", found.String())
 	case found == nil && known != nil:
 		logger.Info("The other proxy has left", "proxy", known.Name)
 		wakeup.Send(t.surveyAgain)
@@ -215,7 +222,8 @@ func (t *Takeover) Notes() (notes []string) {
 	}
 	for _, l := range t.leftovers {
 		if l != ipvsLeftover { // IPVS sees only what no rule has translated.
-			notes = append(notes, "leftover Service rules in "+l.Where+" may come first, and send the connection elsewhere")
+			notes = append(notes,
+				"leftover Service rules in "+l.Where+" may come first, and send the connection elsewhere")
 		}
 	}
 	return notes

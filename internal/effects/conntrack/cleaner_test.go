@@ -45,7 +45,9 @@ func newRig(t testing.TB, ipv6 bool) *rig {
 	must(t, err)
 	must(t, kernel.Flush())
 	r := &rig{t: t, kernel: kernel, ipv6: ipv6}
-	r.a, r.b, r.c = netip.AddrPortFrom(r.addr(1), 8080), netip.AddrPortFrom(r.addr(2), 8080), netip.AddrPortFrom(r.addr(3), 8080)
+	r.a = netip.AddrPortFrom(r.addr(1), 8080)
+	r.b = netip.AddrPortFrom(r.addr(2), 8080)
+	r.c = netip.AddrPortFrom(r.addr(3), 8080)
 	r.vip, r.node = r.addr(10), r.addr(11)
 	r.dns, r.web = Frontend{udp, r.vip, 53}, Frontend{tcp, r.vip, 80}
 	family := ipfamily.IPv4
@@ -322,7 +324,8 @@ func (r *rig) replace(f ct.Flow) error {
 	for range 100 {
 		must(r.t, r.kernel.Delete(f))
 		r.flow(r.web, r.a)
-		if must(r.t, r.kernel.Create(f)); id() != old {
+		must(r.t, r.kernel.Create(f))
+		if id() != old {
 			return nil
 		}
 	}
@@ -392,7 +395,8 @@ func TestStoppingLeavesNoWorkBehind(t *testing.T) {
 	stopping.state.commit() // With no wake-up, as while passes rest.
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
-	if stopping.Run(ctx); r.entries()[flow.TupleOrig] {
+	stopping.Run(ctx)
+	if r.entries()[flow.TupleOrig] {
 		t.Error("the flow of a removed frontend stays")
 	}
 }

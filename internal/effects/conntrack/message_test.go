@@ -34,7 +34,8 @@ func FuzzEntry(f *testing.F) {
 			return
 		}
 		// The library does not tell a missing attribute from a zero.
-		whole := want.protocol != 0 && want.replied && want.dst.IsValid() && want.backend.IsValid() && want.dst.Port() != 0 && want.backend.Port() != 0
+		whole := want.protocol != 0 && want.replied && want.dst.IsValid() && want.backend.IsValid() &&
+			want.dst.Port() != 0 && want.backend.Port() != 0
 		if (ok || whole) && got != want {
 			t.Errorf("got %+v, %t, but the library reads %+v", got, ok, want)
 		}
@@ -63,7 +64,9 @@ func ambiguous(data []byte, depth int) bool {
 	seen := map[uint16]bool{}
 	for err == nil && decoder.Next() {
 		kind := decoder.Type()
-		if seen[kind] || kind > math.MaxUint8 || depth < 2 && (kind == 1 || kind == 2) && ambiguous(decoder.Bytes(), depth+1) { // The tuples, and their two parts.
+		// The tuples, and their two parts.
+		if seen[kind] || kind > math.MaxUint8 ||
+			depth < 2 && (kind == 1 || kind == 2) && ambiguous(decoder.Bytes(), depth+1) {
 			return true
 		}
 		seen[kind] = true

@@ -42,8 +42,10 @@ func List(ctx context.Context, visit func(Entry)) error {
 		return fmt.Errorf("open a conntrack socket: %w", err)
 	}
 	defer conn.Close()
-	for m, err := range conn.Stream(nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, nl.IPCTNL_MSG_CT_GET, unix.AF_UNSPEC, netlink.Dump)) {
-		if err = errors.Join(err, ctx.Err()); err != nil {
+	dump := nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, nl.IPCTNL_MSG_CT_GET, unix.AF_UNSPEC, netlink.Dump)
+	for m, err := range conn.Stream(dump) {
+		err = errors.Join(err, ctx.Err())
+		if err != nil {
 			return fmt.Errorf("list conntrack entries: %w", err)
 		}
 		if e, ok := attrs(nfnetlink.Attributes(m)).entry(); ok {
@@ -82,7 +84,8 @@ func Subscribe() (*Events, error) {
 		return nil, fmt.Errorf("open a conntrack socket: %w", err)
 	}
 	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, bufferSize) != nil {
-		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, bufferSize) // A user namespace gets what rmem_max allows.
+		// A user namespace gets what rmem_max allows.
+		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, bufferSize)
 	}
 	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: groups}); err != nil {
 		return nil, errors.Join(fmt.Errorf("subscribe to conntrack events: %w", err), unix.Close(fd))
@@ -108,7 +111,8 @@ func (e *Events) Read() (Event, error) {
 		}
 		m := messages[0]
 		ended := uint8(m.Header.Type) == nl.IPCTNL_MSG_CT_DELETE
-		if entry, ok := attrs(nfnetlink.Attributes(netlink.Message{Data: m.Data})).entry(); ok && (!ended || m.Header.Pid == 0) {
+		entry, ok := attrs(nfnetlink.Attributes(netlink.Message{Data: m.Data})).entry()
+		if ok && (!ended || m.Header.Pid == 0) {
 			return Event{entry, ended}, nil
 		}
 	}

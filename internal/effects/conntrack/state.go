@@ -63,7 +63,9 @@ type state struct {
 }
 
 func newState() *state {
-	return &state{serving: map[Frontend][]netip.AddrPort{}, changes: map[Frontend]*change{}, deferred: map[route]uint64{}}
+	return &state{
+		serving: map[Frontend][]netip.AddrPort{}, changes: map[Frontend]*change{}, deferred: map[route]uint64{},
+	}
 }
 
 func (s *state) set(f Frontend, serving []netip.AddrPort) {
@@ -94,7 +96,8 @@ func (s *state) remove(f Frontend, last []netip.AddrPort) {
 	s.withdraw(f, last...)
 	s.withdraw(f, s.serving[f]...)
 	delete(s.serving, f)
-	if s.deleted++; s.deleted.Due(len(s.serving)) {
+	s.deleted++
+	if s.deleted.Due(len(s.serving)) {
 		s.serving = shrink.Map(s.serving)
 	}
 }
@@ -164,7 +167,8 @@ func (s *state) end(write uint64) (skipped bool) {
 		if awaited > write {
 			continue
 		}
-		if delete(s.deferred, r); !model.Contains(s.serving[r.frontend], r.backend) {
+		delete(s.deferred, r)
+		if !model.Contains(s.serving[r.frontend], r.backend) {
 			s.withdraw(r.frontend, r.backend)
 			skipped = true
 		}

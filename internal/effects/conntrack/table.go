@@ -28,7 +28,8 @@ func (t *table) open() (err error) {
 	if t.requests != nil {
 		return nil
 	}
-	if t.dumps, err = nfnetlink.Dial(); err != nil {
+	t.dumps, err = nfnetlink.Dial()
+	if err != nil {
 		return err
 	}
 	t.requests, err = nfnetlink.Dial()
@@ -99,10 +100,12 @@ func (t *table) deleteIf(e attrs, stale func(flow) bool, open func() (connection
 	}
 	if f.protocol == unix.IPPROTO_TCP {
 		// The handshake may have finished since the dump.
-		if e, err = t.get(id); err != nil {
+		e, err = t.get(id)
+		if err != nil {
 			return false, unlessGone("read", err)
 		}
-		if f, ok = e.flow(); !ok || !stale(f) {
+		f, ok = e.flow()
+		if !ok || !stale(f) {
 			return false, nil
 		}
 	}

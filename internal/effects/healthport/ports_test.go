@@ -61,7 +61,8 @@ func TestPortAnswers(t *testing.T) {
 	p := newPorts(t, PortsConfig{Network: "tcp4", ProxyHealthy: func() bool { return !stuck.Load() }}, "0.0.0.0")
 	p.Set(web, 31000, 2)
 	header := expect(t, "127.0.0.1:31000", 200,
-		"{\n\t\"service\": {\n\t\t\"namespace\": \"shop\",\n\t\t\"name\": \"web\"\n\t},\n\t\"localEndpoints\": 2,\n\t\"serviceProxyHealthy\": true\n}")
+		"{\n\t\"service\": {\n\t\t\"namespace\": \"shop\",\n\t\t\"name\": \"web\"\n\t},\n\t\"localEndpoints\": "+
+			"2,\n\t\"serviceProxyHealthy\": true\n}")
 	if got := header.Get("X-Load-Balancing-Endpoint-Weight"); got != "2" {
 		t.Errorf("weight = %q, want 2", got)
 	}

@@ -106,7 +106,9 @@ func (p *Prober) Stats() Stats {
 		for _, endpoint := range p.services[service] {
 			if e, out := health[endpoint]; out {
 				stats.Ejected = append(stats.Ejected,
-					report.Ejection{Service: service.Name.String(), Endpoint: endpoint, Since: e.Since, Error: e.Reason})
+					report.Ejection{
+						Service: service.Name.String(), Endpoint: endpoint, Since: e.Since, Error: e.Reason,
+					})
 			}
 		}
 	}

@@ -100,8 +100,10 @@ func TestNewDeadEndpointGoesWithinNineSeconds(t *testing.T) {
 			time.Sleep(9 * time.Second)
 			synctest.Wait()
 			_, changes := n.seen()
-			if stats := p.Stats(); len(stats.Ejected) != 199 || stats.Ejections != 199 || len(changes) != 199 || p.ejected(list[0]) {
-				t.Errorf("%v: %d ejected, %d counted, %d announced", fault, len(stats.Ejected), stats.Ejections, len(changes))
+			stats := p.Stats()
+			if len(stats.Ejected) != 199 || stats.Ejections != 199 || len(changes) != 199 || p.ejected(list[0]) {
+				t.Errorf("%v: %d ejected, %d counted, %d announced", fault, len(stats.Ejected), stats.Ejections,
+					len(changes))
 			}
 		})
 	}

@@ -52,7 +52,8 @@ func Control(ctx context.Context, network, address string, conn syscall.RawConn)
 	}
 	var bindErr error
 	err = conn.Control(func(fd uintptr) { source, bindErr = bind(int(fd), source.Addr()) })
-	if err = errors.Join(err, bindErr); err != nil {
+	err = errors.Join(err, bindErr)
+	if err != nil {
 		return fmt.Errorf("choose a source port: %w", err)
 	}
 
@@ -153,7 +154,9 @@ func tuple(e *netlink.AttributeEncoder, kind uint16, protocol uint8, from, to ne
 	})
 }
 
-func request(op uint8, flags netlink.HeaderFlags, to netip.AddrPort, e *netlink.AttributeEncoder) (netlink.Message, error) {
+func request(
+	op uint8, flags netlink.HeaderFlags, to netip.AddrPort, e *netlink.AttributeEncoder,
+) (netlink.Message, error) {
 	attributes, err := e.Encode()
 	family := nfnetlink.Protocol(ipfamily.Of(to.Addr()))
 	return nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, op, family, flags, attributes), err

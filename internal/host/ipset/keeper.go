@@ -84,7 +84,8 @@ func (k *Keeper) Update(changes map[string]Spec, doubt bool) error {
 			delete(k.missing, name)
 			k.dropped[name] = true
 		default:
-			if k.wanted[name] = spec; !known {
+			k.wanted[name] = spec
+			if !known {
 				k.missing[name] = true
 			} else {
 				k.tendAt = time.Time{}
@@ -138,7 +139,8 @@ func (k *Keeper) record(name string, s shape) {
 		return
 	}
 	k.buckets += s.buckets - k.have[name].buckets
-	if k.have[name] = s; s == (shape{}) {
+	k.have[name] = s
+	if s == (shape{}) {
 		delete(k.have, name)
 	}
 }

@@ -32,7 +32,8 @@ func TestManySetsStartSmallAndGrowWithTheirMembers(t *testing.T) {
 	must(t, err)
 	total, small := 0, ""
 	for name, h := range headers {
-		if total += h.buckets; h.buckets == smallBuckets {
+		total += h.buckets
+		if h.buckets == smallBuckets {
 			small = name
 		}
 	}

@@ -33,7 +33,8 @@ const (
 // Request returns a message for one of ipset's commands.
 func Request(command uint8, flags netlink.HeaderFlags, attributes ...[]byte) netlink.Message {
 	version := attribute(nl.IPSET_ATTR_PROTOCOL, []byte{nl.IPSET_PROTOCOL})
-	return nfnetlink.Request(unix.NFNL_SUBSYS_IPSET, command, unix.AF_INET, flags, version, slices.Concat(attributes...))
+	return nfnetlink.Request(unix.NFNL_SUBSYS_IPSET, command, unix.AF_INET, flags, version,
+		slices.Concat(attributes...))
 }
 
 // Named returns the attribute that names a set.
@@ -80,7 +81,8 @@ type conn struct{ socket *nfnetlink.Conn }
 
 func (c *conn) execute(request netlink.Message) (replies []netlink.Message, err error) {
 	if c.socket == nil {
-		if c.socket, err = nfnetlink.Dial(); err != nil {
+		c.socket, err = nfnetlink.Dial()
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -117,7 +119,8 @@ func (c *conn) list(prefix string) (map[string]header, error) {
 	}
 	headers := make(map[string]header, len(names))
 	for _, name := range names {
-		replies, err := c.execute(Request(nl.IPSET_CMD_LIST, netlink.Dump, Named(name), number(nl.IPSET_ATTR_FLAGS, headersOnly)))
+		replies, err := c.execute(Request(nl.IPSET_CMD_LIST, netlink.Dump, Named(name),
+			number(nl.IPSET_ATTR_FLAGS, headersOnly)))
 		if err != nil && !errors.Is(err, unix.ENOENT) {
 			return nil, fmt.Errorf("look at the ipset %s: %w", name, err)
 		}
@@ -180,7 +183,8 @@ func (c *conn) add(name string, members map[string]int, extra int) error {
 		}
 	}
 	for some := range slices.Chunk(entries, batch) {
-		if err := c.do(nl.IPSET_CMD_ADD, name, number(nl.IPSET_ATTR_LINENO, 0), nested(nl.IPSET_ATTR_ADT, some...)); err != nil {
+		err := c.do(nl.IPSET_CMD_ADD, name, number(nl.IPSET_ATTR_LINENO, 0), nested(nl.IPSET_ATTR_ADT, some...))
+		if err != nil {
 			return err
 		}
 	}
@@ -197,7 +201,7 @@ func Destroy(doomed func(name string) bool) error {
 		return err
 	}
 	left = slices.DeleteFunc(left, func(name string) bool { return !doomed(name) })
-	if wait.ExponentialBackoff(wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Steps: 6}, func() (bool, error) {
+	destroy := func() (bool, error) {
 		left = slices.DeleteFunc(left, func(name string) bool {
 			failure := c.do(nl.IPSET_CMD_DESTROY, name)
 			if failure != nil {
@@ -206,7 +210,8 @@ func Destroy(doomed func(name string) bool) error {
 			return failure == nil
 		})
 		return len(left) == 0, nil
-	}) != nil {
+	}
+	if wait.ExponentialBackoff(wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Steps: 6}, destroy) != nil {
 		return fmt.Errorf("cannot destroy %d ipsets, which other programs' rules may use: %w", len(left), err)
 	}
 	return nil

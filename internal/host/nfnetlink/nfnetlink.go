@@ -36,8 +36,10 @@ func Protocol(family ipfamily.Family) uint8 {
 // NFT_MSG_GETGEN of NFNL_SUBSYS_NFTABLES. The attributes are already encoded.
 func Request(subsystem, operation, protocol uint8, flags netlink.HeaderFlags, attributes ...[]byte) netlink.Message {
 	return netlink.Message{
-		Header: netlink.Header{Type: netlink.HeaderType(subsystem)<<8 | netlink.HeaderType(operation), Flags: netlink.Request | flags},
-		Data:   append([]byte{protocol, unix.NFNETLINK_V0, 0, 0}, slices.Concat(attributes...)...),
+		Header: netlink.Header{
+			Type: netlink.HeaderType(subsystem)<<8 | netlink.HeaderType(operation), Flags: netlink.Request | flags,
+		},
+		Data: append([]byte{protocol, unix.NFNETLINK_V0, 0, 0}, slices.Concat(attributes...)...),
 	}
 }
 
@@ -122,7 +124,8 @@ func (c *Conn) Get(request netlink.Message, buffer []byte) (reply netlink.Messag
 	var readErr error
 	// The kernel has answered by the time that send returns.
 	err = raw.Control(func(fd uintptr) { n, readErr = unix.Read(int(fd), buffer) })
-	if err = errors.Join(err, readErr); err != nil {
+	err = errors.Join(err, readErr)
+	if err != nil {
 		return reply, err
 	}
 	if err := reply.UnmarshalBinary(buffer[:n]); err != nil {
@@ -145,7 +148,8 @@ func Execute(requests ...netlink.Message) ([]netlink.Message, error) {
 	defer conn.Close()
 	for range attempts {
 		replies, err := conn.Execute(slices.Clone(requests)...)
-		if err != nil || !slices.ContainsFunc(replies, func(m netlink.Message) bool { return m.Header.Flags&netlink.DumpInterrupted != 0 }) {
+		interrupted := func(m netlink.Message) bool { return m.Header.Flags&netlink.DumpInterrupted != 0 }
+		if err != nil || !slices.ContainsFunc(replies, interrupted) {
 			return replies, err
 		}
 	}
@@ -164,7 +168,8 @@ func Query(request netlink.Message, visit func(*netlink.AttributeDecoder)) error
 			return err
 		}
 		d.ByteOrder = binary.BigEndian
-		if visit(d); d.Err() != nil {
+		visit(d)
+		if d.Err() != nil {
 			return d.Err()
 		}
 	}

@@ -31,7 +31,8 @@ func (c *lock) take() *report.OtherProxy {
 	if err == nil {
 		return holder
 	}
-	if c.listener, err = net.ListenUnix(lockAddress.Net, lockAddress); err != nil {
+	c.listener, err = net.ListenUnix(lockAddress.Net, lockAddress)
+	if err != nil {
 		holder, _ = askHolder() // Another may have been quicker. If none answers, nothing speaks for waiting.
 		return holder
 	}

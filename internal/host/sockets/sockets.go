@@ -12,12 +12,13 @@ import (
 // Read returns the sockets of both families. After an error it returns those
 // that it could read.
 func Read(proc procfs.FS) (tcp, udp procfs.NetIPSocket, err error) {
-	tcp4, errTCP4 := proc.NetTCP()  //nolint:staticcheck // Its successor, sock_diag, needs a module that a node may lack.
+	tcp4, errTCP4 := proc.NetTCP()  //nolint:staticcheck // Its successor, sock_diag, is a module that nodes may lack.
 	tcp6, errTCP6 := proc.NetTCP6() //nolint:staticcheck // As above.
 	udp4, errUDP4 := proc.NetUDP()
 	udp6, errUDP6 := proc.NetUDP6()
 	// A kernel without IPv6 has no files for it.
-	if err = errors.Join(errTCP4, errUDP4, unlessAbsent(errTCP6), unlessAbsent(errUDP6)); err != nil {
+	err = errors.Join(errTCP4, errUDP4, unlessAbsent(errTCP6), unlessAbsent(errUDP6))
+	if err != nil {
 		err = fmt.Errorf("list sockets: %w", err)
 	}
 	return procfs.NetIPSocket(append(tcp4, tcp6...)), procfs.NetIPSocket(append(udp4, udp6...)), err

@@ -36,7 +36,8 @@ type Conntrack struct {
 // its statistics. That needs no modprobe in the container, and tracks nothing yet.
 func LoadConntrack() error {
 	const getStatsPerCPU = 4 // IPCTNL_MSG_CT_GET_STATS_CPU
-	if _, err := nfnetlink.Execute(nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, getStatsPerCPU, unix.AF_UNSPEC, netlink.Dump)); err != nil {
+	request := nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, getStatsPerCPU, unix.AF_UNSPEC, netlink.Dump)
+	if _, err := nfnetlink.Execute(request); err != nil {
 		return fmt.Errorf("load conntrack: %w", err)
 	}
 	return nil

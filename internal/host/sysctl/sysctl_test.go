@@ -23,7 +23,8 @@ func fakeRoot(t *testing.T, content files) Root {
 	root := t.TempDir()
 	for name, text := range content {
 		path := filepath.Join(root, name)
-		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(text), 0o644)); err != nil {
+		err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(text), 0o644))
+		if err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -65,14 +66,18 @@ func TestLimit(t *testing.T) {
 func TestOneFailureDoesNotStopTheRest(t *testing.T) {
 	established, closeWait := netfilter+"tcp_timeout_established", netfilter+"tcp_timeout_close_wait"
 	udp, stream, liberal := netfilter+"udp_timeout", netfilter+"udp_timeout_stream", netfilter+"tcp_be_liberal"
-	root := fakeRoot(t, files{hashsize: "1\n", established: "432000\n", closeWait: "3600\n", udp: "30\n", stream: "120\n", liberal: "0\n"})
+	root := fakeRoot(t, files{
+		hashsize: "1\n", established: "432000\n", closeWait: "3600\n", udp: "30\n", stream: "120\n", liberal: "0\n",
+	})
 	err := root.ApplyConntrack(Conntrack{
-		MaxPerCore: 1, Min: 40000, TCPEstablished: 24 * time.Hour, TCPCloseWait: time.Hour, UDP: time.Millisecond, TCPBeLiberal: true,
+		MaxPerCore: 1, Min: 40000, TCPEstablished: 24 * time.Hour, TCPCloseWait: time.Hour, UDP: time.Millisecond,
+		TCPBeLiberal: true,
 	})
 	if !errors.Is(err, fs.ErrNotExist) || !strings.Contains(err.Error(), "nf_conntrack_max") {
 		t.Errorf("error = %v, want one about nf_conntrack_max", err)
 	}
-	expectFiles(t, root, files{hashsize: "10000", established: "86400", closeWait: "3600\n", udp: "1", stream: "120\n", liberal: "1"})
+	expectFiles(t, root,
+		files{hashsize: "10000", established: "86400", closeWait: "3600\n", udp: "1", stream: "120\n", liberal: "1"})
 }
 
 func TestGetSetAndOOMScore(t *testing.T) {

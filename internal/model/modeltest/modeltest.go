@@ -34,7 +34,9 @@ func Service(name, clusterIP string, edits ...func(*corev1.Service)) *corev1.Ser
 // "node=HINT".
 func Slice(service string, endpoints ...string) *discoveryv1.EndpointSlice {
 	s := &discoveryv1.EndpointSlice{
-		ObjectMeta:  metav1.ObjectMeta{Namespace: Namespace, Name: service, Labels: map[string]string{discoveryv1.LabelServiceName: service}},
+		ObjectMeta: metav1.ObjectMeta{
+			Namespace: Namespace, Name: service, Labels: map[string]string{discoveryv1.LabelServiceName: service},
+		},
 		AddressType: discoveryv1.AddressTypeIPv4,
 		Ports:       []discoveryv1.EndpointPort{{Name: new(""), Port: new(int32(8080))}},
 	}
@@ -59,7 +61,9 @@ func endpoint(words []string) discoveryv1.Endpoint {
 		case "node":
 			e.Hints.ForNodes = append(e.Hints.ForNodes, discoveryv1.ForNode{Name: value})
 		case "unready", "draining", "stopped":
-			e.Conditions = discoveryv1.EndpointConditions{Ready: new(false), Serving: new(key == "draining"), Terminating: new(key != "unready")}
+			e.Conditions = discoveryv1.EndpointConditions{
+				Ready: new(false), Serving: new(key == "draining"), Terminating: new(key != "unready"),
+			}
 		default:
 			panic("unknown word " + word)
 		}
@@ -70,7 +74,8 @@ func endpoint(words []string) discoveryv1.Endpoint {
 // OwnedBy makes the Service with that UID the slice's controller.
 func OwnedBy(uid types.UID, s *discoveryv1.EndpointSlice) *discoveryv1.EndpointSlice {
 	s.OwnerReferences = []metav1.OwnerReference{{
-		APIVersion: "v1", Kind: "Service", Name: s.Labels[discoveryv1.LabelServiceName], UID: uid, Controller: new(true),
+		APIVersion: "v1", Kind: "Service", Name: s.Labels[discoveryv1.LabelServiceName], UID: uid,
+		Controller: new(true),
 	}}
 	return s
 }

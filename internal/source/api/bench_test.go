@@ -52,7 +52,8 @@ func BenchmarkDecode(b *testing.B) {
 		})
 		run("watch/sluice", func() { drain(newEventDecoder(body(), s.newObject, func(error) {})) })
 		run("watch/library", func() {
-			drain(restwatch.NewDecoder(streaming.NewDecoder(stream.NewFrameReader(body()), stream.Serializer), serializerFor(mediaType).Serializer))
+			drain(restwatch.NewDecoder(streaming.NewDecoder(stream.NewFrameReader(body()), stream.Serializer),
+				serializerFor(mediaType).Serializer))
 		})
 	}
 }
@@ -72,7 +73,9 @@ func BenchmarkFirstLists(b *testing.B) {
 		Preload: func(etcdURL string) error { return cluster.Load(b.Context(), etcdURL) },
 	}))
 	b.Cleanup(cp.Close)
-	for name, contentType := range map[string]string{"protobuf": runtime.ContentTypeProtobuf, "json": runtime.ContentTypeJSON} {
+	for name, contentType := range map[string]string{
+		"protobuf": runtime.ContentTypeProtobuf, "json": runtime.ContentTypeJSON,
+	} {
 		config := rest.CopyConfig(cp.Config)
 		config.ContentType = contentType
 		b.Run(name, func(b *testing.B) {

@@ -62,7 +62,8 @@ func (s *script) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		if n := len(s.requests); n < len(s.handlers) {
 			handler = s.handlers[n]
 		}
-		s.requests = append(s.requests, request{strings.TrimSpace(verb + " " + r.FormValue("resourceVersion")), r, time.Now()})
+		s.requests = append(s.requests,
+			request{strings.TrimSpace(verb + " " + r.FormValue("resourceVersion")), r, time.Now()})
 		s.mu.Unlock()
 	}
 	handler(w, r)
@@ -74,7 +75,8 @@ func (s *script) expect(t *testing.T, want ...string) (requests []request) {
 	eventually(t, func() error {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if requests = slices.Clone(s.requests); len(requests) < len(want) {
+		requests = slices.Clone(s.requests)
+		if len(requests) < len(want) {
 			return fmt.Errorf("only %d requests, want %q", len(requests), want)
 		}
 		return nil
@@ -88,7 +90,8 @@ func (s *script) expect(t *testing.T, want ...string) (requests []request) {
 }
 
 func serviceJSON(name, version string) string {
-	return fmt.Sprintf(`{"kind":"Service","apiVersion":"v1","metadata":{"namespace":"n","name":%q,"resourceVersion":%q},"spec":{"clusterIP":"10.0.0.1"}}`, name, version)
+	return fmt.Sprintf(`{"kind":"Service","apiVersion":"v1",`+
+		`"metadata":{"namespace":"n","name":%q,"resourceVersion":%q},"spec":{"clusterIP":"10.0.0.1"}}`, name, version)
 }
 
 func page(version, next string, names ...string) http.HandlerFunc {
@@ -96,7 +99,8 @@ func page(version, next string, names ...string) http.HandlerFunc {
 	for _, name := range names {
 		items = append(items, serviceJSON(name, version))
 	}
-	return send(fmt.Sprintf(`{"metadata":{"resourceVersion":%q,"continue":%q},"items":[%s]}`, version, next, strings.Join(items, ",")))
+	return send(fmt.Sprintf(`{"metadata":{"resourceVersion":%q,"continue":%q},"items":[%s]}`, version, next,
+		strings.Join(items, ",")))
 }
 
 func list(version string, names ...string) http.HandlerFunc { return page(version, "", names...) }
@@ -141,7 +145,8 @@ func TestExpiredWatchListsAgain(t *testing.T) {
 	if gap := requests[2].at.Sub(requests[1].at); gap < quickTiming.backoff.Duration {
 		t.Errorf("listed again after %v, without backoff", gap)
 	}
-	if first, later := requests[0].Header.Get("Accept-Encoding"), requests[2].Header.Get("Accept-Encoding"); first != "identity" || later != "gzip" {
+	first, later := requests[0].Header.Get("Accept-Encoding"), requests[2].Header.Get("Accept-Encoding")
+	if first != "identity" || later != "gzip" {
 		t.Errorf("the first list accepts %q and the second %q; only the second should be compressed", first, later)
 	}
 	for _, r := range requests {
@@ -173,7 +178,9 @@ func TestThrottling(t *testing.T) {
 		then(event("ADDED", serviceJSON("b", "6")), silent))
 	requests := s.expect(t, "list 0", "list 0", "watch 5", "watch 5", "watch 5")
 	f.await(t, "a b")
-	for i, least := range map[int]time.Duration{1: time.Second, 3: quickTiming.backoff.Duration, 4: 2 * quickTiming.backoff.Duration} {
+	for i, least := range map[int]time.Duration{
+		1: time.Second, 3: quickTiming.backoff.Duration, 4: 2 * quickTiming.backoff.Duration,
+	} {
 		if gap := requests[i].at.Sub(requests[i-1].at); gap < least {
 			t.Errorf("request %d came after %v, want at least %v", i, gap, least)
 		}
@@ -194,9 +201,11 @@ func TestSilenceMakesANewConnection(t *testing.T) {
 		first, second http.HandlerFunc
 		want          []string
 	}{
-		"watch resumes from its bookmark": {list("5", "a"), then(event("BOOKMARK", serviceJSON("", "8")), silent), []string{"list 0", "watch 5", "watch 8"}},
-		"list without an answer":          {neverAnswer, list("5", "a"), []string{"list 0", "list 0"}},
-		"list that stalls":                {then(send(`{"items":[`+serviceJSON("x", "1")), silent), list("5", "a"), []string{"list 0", "list 0"}},
+		"watch resumes from its bookmark": {list("5", "a"), then(event("BOOKMARK", serviceJSON("", "8")), silent),
+			[]string{"list 0", "watch 5", "watch 8"}},
+		"list without an answer": {neverAnswer, list("5", "a"), []string{"list 0", "list 0"}},
+		"list that stalls": {then(send(`{"items":[`+serviceJSON("x", "1")), silent), list("5", "a"),
+			[]string{"list 0", "list 0"}},
 	}
 	for name, c := range cases {
 		t.Run(name, func(t *testing.T) {
@@ -236,14 +245,17 @@ func TestSlowListOutlastsSilentWatches(t *testing.T) {
 			t.Error("a silent watch cut off a list that was still arriving")
 		}
 		check(t, list.Body.Close())
-		if time.Sleep(2 * time.Minute); w.cuts.Load() != 1 {
+		time.Sleep(2 * time.Minute)
+		if w.cuts.Load() != 1 {
 			t.Errorf("after the list, the silent watch was cut off %d times", w.cuts.Load())
 		}
 	})
 }
 
 func TestAGarbledEventMakesItListAgain(t *testing.T) {
-	for _, garbage := range []http.HandlerFunc{send("<html>Sign in</html>"), event("ADDED", `{"spec":7}`), send("\x00\x00\x00\x01\xff")} {
+	for _, garbage := range []http.HandlerFunc{
+		send("<html>Sign in</html>"), event("ADDED", `{"spec":7}`), send("\x00\x00\x00\x01\xff"),
+	} {
 		s, f := play(t, quickTiming, list("5", "a"), then(garbage, silent), list("9", "b"))
 		s.expect(t, "list 0", "watch 5", "list 5", "watch 9")
 		f.await(t, "b")
@@ -295,7 +307,8 @@ func TestAnOutageIsSeenAndLoggedOnce(t *testing.T) {
 			}
 			return nil
 		})
-		want := `^.*"Reading Services from the API server" server="` + config.Host + `.*\n.*; the rules stay as they are.*\n.*answers again.*\n$`
+		want := `^.*"Reading Services from the API server" server="` + config.Host +
+			`.*\n.*; the rules stay as they are.*\n.*answers again.*\n$`
 		if log := f.log(); !regexp.MustCompile(want).MatchString(log) {
 			t.Errorf("the log is\n%swant %s", log, want)
 		}
@@ -303,7 +316,8 @@ func TestAnOutageIsSeenAndLoggedOnce(t *testing.T) {
 }
 
 func TestOldServerRefusesTheFieldSelector(t *testing.T) {
-	s, f := play(t, quickTiming, refuse(apierrors.NewBadRequest("field label not supported: spec.clusterIP")), list("5", "a"))
+	s, f := play(t, quickTiming, refuse(apierrors.NewBadRequest("field label not supported: spec.clusterIP")),
+		list("5", "a"))
 	requests := s.expect(t, "list 0", "list 0", "watch 5")
 	f.await(t, "a")
 	for i, want := range []string{"spec.clusterIP!=None", "", ""} {

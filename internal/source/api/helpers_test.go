@@ -28,7 +28,9 @@ func TestMain(m *testing.M) {
 var quickTiming = timing{
 	silence: time.Minute,
 	rewatch: 10 * time.Millisecond,
-	backoff: wait.Backoff{Duration: 20 * time.Millisecond, Factor: 2, Jitter: 1, Cap: 500 * time.Millisecond, Steps: math.MaxInt32},
+	backoff: wait.Backoff{
+		Duration: 20 * time.Millisecond, Factor: 2, Jitter: 1, Cap: 500 * time.Millisecond, Steps: math.MaxInt32,
+	},
 }
 
 // follower is a running Source and the state that its updates add up to.

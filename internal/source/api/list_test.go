@@ -35,14 +35,16 @@ func serializerFor(mediaType string) runtime.SerializerInfo {
 }
 
 func encoderFor(mediaType string) runtime.Encoder {
-	return codecs.EncoderForVersion(serializerFor(mediaType).Serializer, schema.GroupVersions{corev1.SchemeGroupVersion, discoveryv1.SchemeGroupVersion})
+	return codecs.EncoderForVersion(serializerFor(mediaType).Serializer,
+		schema.GroupVersions{corev1.SchemeGroupVersion, discoveryv1.SchemeGroupVersion})
 }
 
 // encodeEvents returns a list's items as the body of a watch.
 func encodeEvents(mediaType string, list runtime.Object) []byte {
 	var body bytes.Buffer
 	stream := serializerFor(mediaType).StreamSerializer
-	encoder := restwatch.NewEncoder(streaming.NewEncoder(stream.NewFrameWriter(&body), stream.Serializer), encoderFor(mediaType))
+	encoder := restwatch.NewEncoder(streaming.NewEncoder(stream.NewFrameWriter(&body), stream.Serializer),
+		encoderFor(mediaType))
 	for _, item := range must(meta.ExtractList(list)) {
 		must(0, encoder.Encode(&watch.Event{Type: watch.Added, Object: item}))
 	}
@@ -70,12 +72,19 @@ func samples(count, endpoints int) []sample {
 func variedSamples() []sample {
 	all := samples(2, 3)
 	service := &all[0].list.(*corev1.ServiceList).Items[1]
-	service.Spec.Type, service.Spec.ExternalIPs, service.Spec.SessionAffinity = corev1.ServiceTypeLoadBalancer, []string{"192.0.2.1"}, corev1.ServiceAffinityClientIP
+	service.Spec.Type = corev1.ServiceTypeLoadBalancer
+	service.Spec.ExternalIPs = []string{"192.0.2.1"}
+	service.Spec.SessionAffinity = corev1.ServiceAffinityClientIP
 	service.Status.LoadBalancer.Ingress = []corev1.LoadBalancerIngress{{IP: "192.0.2.2"}}
 	endpoints := all[1].list.(*discoveryv1.EndpointSliceList).Items[0].Endpoints
 	endpoints[0].Conditions = discoveryv1.EndpointConditions{Ready: new(false), Terminating: new(true)}
-	endpoints[0].Hints = &discoveryv1.EndpointHints{ForZones: []discoveryv1.ForZone{{Name: "a"}}, ForNodes: []discoveryv1.ForNode{{Name: "n"}}}
-	endpoints[1] = discoveryv1.Endpoint{Addresses: []string{"10.1.0.1", "10.1.0.2"}, Hostname: new("h"), DeprecatedTopology: map[string]string{"a": "b"}}
+	endpoints[0].Hints = &discoveryv1.EndpointHints{
+		ForZones: []discoveryv1.ForZone{{Name: "a"}}, ForNodes: []discoveryv1.ForNode{{Name: "n"}},
+	}
+	endpoints[1] = discoveryv1.Endpoint{
+		Addresses: []string{"10.1.0.1", "10.1.0.2"}, Hostname: new("h"),
+		DeprecatedTopology: map[string]string{"a": "b"},
+	}
 	return all
 }
 
@@ -112,7 +121,9 @@ func (s sample) decodeWithLibrary(data []byte) (list runtime.Object, mediaType s
 }
 
 func decodeNames(data []byte) (names []string, version string, err error) {
-	meta, err := decodeList(iotest.OneByteReader(bytes.NewReader(data)), services().newObject, func(o object) { names = append(names, o.GetName()) })
+	meta, err := decodeList(iotest.OneByteReader(bytes.NewReader(data)), services().newObject, func(o object) {
+		names = append(names, o.GetName())
+	})
 	return names, meta.ResourceVersion, err
 }
 
@@ -124,8 +135,10 @@ func TestAListIsWholeOrAnError(t *testing.T) {
 		data := must(runtime.Encode(encoderFor(mediaType), list))
 		for size := range len(data) + 1 {
 			names, version, err := decodeNames(data[:size])
-			if whole := slices.Equal(names, []string{"a", "b"}) && version == "7"; err == nil && !whole || err != nil && size == len(data) {
-				t.Errorf("%s, %d of %d bytes: %q at version %q, error %v", mediaType, size, len(data), names, version, err)
+			whole := slices.Equal(names, []string{"a", "b"}) && version == "7"
+			if err == nil && !whole || err != nil && size == len(data) {
+				t.Errorf("%s, %d of %d bytes: %q at version %q, error %v", mediaType, size, len(data), names, version,
+					err)
 			}
 		}
 	}
@@ -133,7 +146,8 @@ func TestAListIsWholeOrAnError(t *testing.T) {
 
 func TestOtherAnswersAreNoEmptyList(t *testing.T) {
 	for _, body := range []string{"{}", "[]", "null", "<html>Sign in</html>", `{"kind":"Status","metadata":{}}`,
-		`{"metadata":{"resourceVersion":"1"},"items":7}`, `{"metadata":{"resourceVersion":"1"},"items":[],"items":[]}`, `{"metadata":{"resourceVersion":"1"}}{}`,
+		`{"metadata":{"resourceVersion":"1"},"items":7}`, `{"metadata":{"resourceVersion":"1"},"items":[],"items":[]}`,
+		`{"metadata":{"resourceVersion":"1"}}{}`,
 		"k8s\x00\x12\x00", "k8s\x00\x0a\xff\xff\xff\xff\x7f"} {
 		if _, _, err := decodeNames([]byte(body)); err == nil {
 			t.Errorf("%q passed for a list", body)
@@ -146,20 +160,22 @@ func TestListsAndEventsLoseNothingThatTheModelReads(t *testing.T) {
 	for _, s := range append(variedSamples(), samples(3, 70)...) {
 		want := s.contentOf(s.list)
 		for _, mediaType := range mediaTypes {
-			if got, err := s.decodeOurselves(must(runtime.Encode(encoderFor(mediaType), s.list))); err != nil || !reflect.DeepEqual(got, want) {
+			got, err := s.decodeOurselves(must(runtime.Encode(encoderFor(mediaType), s.list)))
+			if err != nil || !reflect.DeepEqual(got, want) {
 				t.Errorf("the list of %s in %s differs from what was encoded: %v", s.resource, mediaType, err)
 			}
 			// The objects are used only after the last is decoded, as nothing may be shared.
 			var objects []object
-			decoder := newEventDecoder(io.NopCloser(bytes.NewReader(encodeEvents(mediaType, s.list))), s.newObject, func(error) {})
+			decoder := newEventDecoder(io.NopCloser(bytes.NewReader(encodeEvents(mediaType, s.list))), s.newObject,
+				func(error) {})
 			for kind, o, err := decoder.Decode(); err == nil && kind == watch.Added; kind, o, err = decoder.Decode() {
 				objects = append(objects, o.(object))
 			}
-			var got model.Update
+			var update model.Update
 			for _, o := range objects {
-				s.set(&got, o)
+				s.set(&update, o)
 			}
-			if !reflect.DeepEqual(got, want.update) {
+			if !reflect.DeepEqual(update, want.update) {
 				t.Errorf("the events of %s in %s differ from what was encoded", s.resource, mediaType)
 			}
 		}
@@ -190,12 +206,15 @@ func FuzzDecodeList(f *testing.F) {
 			t.Errorf("got %+v, but the library reads %+v", got, want)
 		}
 		// Whatever the library writes must be read.
-		if data, err = runtime.Encode(encoderFor(mediaType), list); err != nil {
+		data, err = runtime.Encode(encoderFor(mediaType), list)
+		if err != nil {
 			return
 		}
-		if list, _ = s.decodeWithLibrary(data); list != nil {
+		list, _ = s.decodeWithLibrary(data)
+		if list != nil {
 			want := s.contentOf(list)
-			if got, err := s.decodeOurselves(data); (err == nil) != (want.version != "") || err == nil && !reflect.DeepEqual(got, want) {
+			got, err := s.decodeOurselves(data)
+			if (err == nil) != (want.version != "") || err == nil && !reflect.DeepEqual(got, want) {
 				t.Errorf("encoded again: got %+v and %v, but the library reads %+v", got, err, want)
 			}
 		}

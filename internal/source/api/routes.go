@@ -118,13 +118,15 @@ func (r *routes) dialPastRules(ctx context.Context, network, address string) (co
 	for _, control := range []controlFunc{r.pastRules, r.note} {
 		bounded, cancel := context.WithTimeout(ctx, detourTimeout)
 		ips, err = resolver(control).LookupHost(bounded, host)
-		if cancel(); err == nil {
+		cancel()
+		if err == nil {
 			break
 		}
 	}
 	dialer := net.Dialer{Timeout: detourTimeout, KeepAlive: keepAlive, ControlContext: r.pastRules}
 	for _, ip := range ips {
-		if conn, err = dialer.DialContext(ctx, network, net.JoinHostPort(ip, port)); err == nil {
+		conn, err = dialer.DialContext(ctx, network, net.JoinHostPort(ip, port))
+		if err == nil {
 			break
 		}
 	}

@@ -69,11 +69,13 @@ func TestRealServer(t *testing.T) {
 	ctx := t.Context()
 	cp := must(lab.StartControlPlane(ctx, lab.ControlPlaneOptions{}))
 	t.Cleanup(cp.Close)
-	services, slices, nodes := cp.Client.CoreV1().Services("default"), cp.Client.DiscoveryV1().EndpointSlices("default"), cp.Client.CoreV1().Nodes()
+	services, slices, nodes := cp.Client.CoreV1().Services("default"), cp.Client.DiscoveryV1().
+		EndpointSlices("default"), cp.Client.CoreV1().Nodes()
 	create := func(name, address string, edit func(*corev1.Service)) {
 		service := lab.Service("default", name, corev1.ServiceTypeClusterIP, corev1.ProtocolTCP)
 		edit(service)
-		slice := lab.Slice(must(services.Create(ctx, service, metav1.CreateOptions{})), "IPv4", discoveryv1.Endpoint{Addresses: []string{address}})
+		slice := lab.Slice(must(services.Create(ctx, service, metav1.CreateOptions{})), "IPv4",
+			discoveryv1.Endpoint{Addresses: []string{address}})
 		maps.Copy(slice.Labels, service.Labels)
 		if service.Spec.ClusterIP == corev1.ClusterIPNone {
 			slice.Labels[corev1.IsHeadlessService] = ""
@@ -114,7 +116,8 @@ func TestRealServer(t *testing.T) {
 	create("later", "10.1.0.5", plain)
 	step("a finalizer keeps a deleted Service", "held+10.1.0.4 later+10.1.0.5 web+10.1.0.1 zone=a")
 
-	must(services.Patch(ctx, "held", types.MergePatchType, []byte(`{"metadata":{"finalizers":null}}`), metav1.PatchOptions{}))
+	must(services.Patch(ctx, "held", types.MergePatchType, []byte(`{"metadata":{"finalizers":null}}`),
+		metav1.PatchOptions{}))
 	check(t, slices.Delete(ctx, "later-ipv4", metav1.DeleteOptions{}))
 	step("the last finalizer goes, and a slice", "later web+10.1.0.1 zone=a")
 

@@ -49,7 +49,9 @@ type timing struct {
 var defaultTiming = timing{
 	silence: 75 * time.Second,
 	rewatch: time.Second,
-	backoff: wait.Backoff{Duration: 500 * time.Millisecond, Factor: 2, Jitter: 1, Cap: 15 * time.Second, Steps: math.MaxInt32},
+	backoff: wait.Backoff{
+		Duration: 500 * time.Millisecond, Factor: 2, Jitter: 1, Cap: 15 * time.Second, Steps: math.MaxInt32,
+	},
 }
 
 // Source follows one API server.
@@ -170,7 +172,8 @@ func (s *Source) Run(ctx context.Context) {
 			}
 			for ; ctx.Err() == nil; sleep(ctx, delay()) {
 				// The feed has recorded the error.
-				if err := reflector.ListAndWatchWithContext(ctx); f.optional && (apierrors.IsNotFound(err) || apierrors.IsForbidden(err)) {
+				err := reflector.ListAndWatchWithContext(ctx)
+				if f.optional && (apierrors.IsNotFound(err) || apierrors.IsForbidden(err)) {
 					s.logger.V(1).Info("Doing without a kind of object", "resource", f.resource, "err", err)
 					if allNodes {
 						answered()

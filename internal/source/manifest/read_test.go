@@ -52,13 +52,15 @@ endpoints:
 )
 
 func nodeNamed(name string) string {
-	return fmt.Sprintf("---\napiVersion: v1\nkind: Node\nmetadata:\n  name: %s\n  labels: {topology.kubernetes.io/zone: zone-%[1]s}\n", name)
+	return fmt.Sprintf("---\napiVersion: v1\nkind: Node\nmetadata:\n  name: %s\n  labels: "+
+		"{topology.kubernetes.io/zone: zone-%[1]s}\n", name)
 }
 
 // state describes what an update leaves in an empty store.
 func state(u *model.Update) string {
 	store := model.NewStore()
-	if store.Apply(u); !store.Complete() {
+	store.Apply(u)
+	if !store.Complete() {
 		return "incomplete"
 	}
 	var words []string
@@ -125,49 +127,57 @@ func TestFormsOfTheSameContent(t *testing.T) {
 	kubectl := list(item("", service), item("", slice))
 	typed := "apiVersion: v1\nkind: ServiceList\nitems:\n" + item("", untyped(service))
 	for name, text := range map[string]string{
-		"documents":             both,
-		"slice first":           slice + "---\n" + service,
-		"empty documents":       "# head\n---\n---\n" + service + "--- # note\n\n# only a comment\n---\n" + slice + "---",
-		"ends of documents":     "---\n" + service + "... # end\n" + slice + "...\n",
-		"no last line feed":     strings.TrimSpace(both),
-		"indented":              "  " + strings.ReplaceAll(service, "\n", "\n  ") + "\n---\n" + slice,
-		"BOM and CRLF":          bom + strings.ReplaceAll(both, "\n", "\r\n"),
-		"CR":                    strings.ReplaceAll(both, "\n", "\r"),
-		"concatenated BOMs":     bom + service + bom + "---\n" + slice,
-		"Latin-1 comment":       "# caf\xe9\n" + both,
-		"PowerShell":            utf16(unicode.LittleEndian, kubectl),
-		"UTF-16BE JSON":         utf16(unicode.BigEndian, toJSON(kubectl)),
-		"List":                  kubectl,
-		"large List":            list(item("", service), "# note\n\n", padding(""), item("", slice)),
-		"large indented List":   list(item("  ", service), padding("  "), item("  ", slice)),
-		"large typed list":      typed + padding("") + "---\n" + slice,
-		"typed list":            typed + "---\n" + slice,
-		"empty lists":           list() + "---\n" + toJSON(list()) + "\n---\n{kind: List, items: []}\n---\n" + both,
-		"JSON List":             toJSON(kubectl),
-		"JSON typed list":       toJSON(typed) + toJSON(slice),
-		"JSON lines":            toJSON(service) + "\n" + toJSON(slice) + "\n",
-		"JSON array":            "[" + toJSON(service) + ",\n\t" + toJSON(slice) + "]",
-		"JSON documents":        toJSON(service) + "\n---\n" + toJSON(slice),
-		"flow style":            "{apiVersion: v1, kind: Service, metadata: {name: web}, spec: {clusterIP: 10.96.0.10, ports: [{port: 80},]}}\n---\n" + slice,
-		"YAML 1.1 boolean":      edit(both, "false", "no"),
-		"merge with override":   edit(both, "- port: 80\n", "- <<: {port: 1}\n    port: 80\n"),
-		"anchors":               edit(edit(both, "name: web\n", "name: &n web\n  labels: {app: *n}\n"), "- addresses: [10.244.0.6]", "- <<: {addresses: [10.244.0.6]}"),
+		"documents":   both,
+		"slice first": slice + "---\n" + service,
+		"empty documents": "# head\n---\n---\n" + service + "--- # note\n\n# only a comment\n---\n" + slice +
+			"---",
+		"ends of documents":   "---\n" + service + "... # end\n" + slice + "...\n",
+		"no last line feed":   strings.TrimSpace(both),
+		"indented":            "  " + strings.ReplaceAll(service, "\n", "\n  ") + "\n---\n" + slice,
+		"BOM and CRLF":        bom + strings.ReplaceAll(both, "\n", "\r\n"),
+		"CR":                  strings.ReplaceAll(both, "\n", "\r"),
+		"concatenated BOMs":   bom + service + bom + "---\n" + slice,
+		"Latin-1 comment":     "# caf\xe9\n" + both,
+		"PowerShell":          utf16(unicode.LittleEndian, kubectl),
+		"UTF-16BE JSON":       utf16(unicode.BigEndian, toJSON(kubectl)),
+		"List":                kubectl,
+		"large List":          list(item("", service), "# note\n\n", padding(""), item("", slice)),
+		"large indented List": list(item("  ", service), padding("  "), item("  ", slice)),
+		"large typed list":    typed + padding("") + "---\n" + slice,
+		"typed list":          typed + "---\n" + slice,
+		"empty lists":         list() + "---\n" + toJSON(list()) + "\n---\n{kind: List, items: []}\n---\n" + both,
+		"JSON List":           toJSON(kubectl),
+		"JSON typed list":     toJSON(typed) + toJSON(slice),
+		"JSON lines":          toJSON(service) + "\n" + toJSON(slice) + "\n",
+		"JSON array":          "[" + toJSON(service) + ",\n\t" + toJSON(slice) + "]",
+		"JSON documents":      toJSON(service) + "\n---\n" + toJSON(slice),
+		"flow style": "{apiVersion: v1, kind: Service, metadata: {name: web}, spec: {clusterIP: " +
+			"10.96.0.10, ports: [{port: 80},]}}\n---\n" + slice,
+		"YAML 1.1 boolean":    edit(both, "false", "no"),
+		"merge with override": edit(both, "- port: 80\n", "- <<: {port: 1}\n    port: 80\n"),
+		"anchors": edit(edit(both, "name: web\n", "name: &n web\n  labels: {app: *n}\n"),
+			"- addresses: [10.244.0.6]", "- <<: {addresses: [10.244.0.6]}"),
 		"large JSON List":       toJSON(list(item("", service), padding(""), item("", slice))),
 		"large JSON typed list": toJSON(slice) + toJSON(typed+padding("")),
 		"large JSON array":      "[" + toJSON(service) + "," + toJSON(list(padding(""))) + "," + toJSON(slice) + "]",
 		"only clusterIPs":       edit(both, "clusterIP: 10.96.0.10", "clusterIPs: [10.96.0.10]"),
 		"leading zeros":         edit(both, "10.96.0.10", "010.096.0.10"),
 		"an identical repeat":   both + "---\n" + service,
-		"other kinds":           both + "---\napiVersion: apps/v1\nkind: Deployment\n---\napiVersion: v1\nkind: Secret\n---\napiVersion: v1\nkind: Endpoints\n---\napiVersion: v1\nkind: Pod",
-		"another Service kind":  both + "---\napiVersion: serving.knative.dev/v1\nkind: Service\nmetadata: {name: web}\n",
+		"other kinds": both +
+			"---\napiVersion: apps/v1\nkind: Deployment\n---\napiVersion: v1\nkind: Secret\n---\napiVersion: " +
+			"v1\nkind: Endpoints\n---\napiVersion: v1\nkind: Pod",
+		"another Service kind": both +
+			"---\napiVersion: serving.knative.dev/v1\nkind: Service\nmetadata: {name: web}\n",
 	} {
 		t.Run(name, func(t *testing.T) {
 			result, err := read(text, "ours")
 			if err != nil {
 				t.Fatal(err)
 			}
-			if got := state(result.Update); got != bothState || len(result.Warnings) > 0 || result.Services != 1 || result.EndpointSlices != 1 {
-				t.Errorf("got %s, %d Services, %d slices, warnings %q", got, result.Services, result.EndpointSlices, result.Warnings)
+			got := state(result.Update)
+			if got != bothState || len(result.Warnings) > 0 || result.Services != 1 || result.EndpointSlices != 1 {
+				t.Errorf("got %s, %d Services, %d slices, warnings %q", got, result.Services, result.EndpointSlices,
+					result.Warnings)
 			}
 		})
 	}
@@ -178,48 +188,64 @@ func TestErrorsNameTheLineAndCause(t *testing.T) {
 		strings.ReplaceAll(toJSON(service), ",", ",\n") + "\n]\n}\n"
 	spec := func(lines string) string { return service + "  " + lines + "\n" }
 	for _, c := range []struct{ text, want string }{
-		{edit(both, "10.96.0.10", "10.96.0.300"), `:6: Service "default/web": spec.clusterIP: Invalid value: "10.96.0.300": must be an IP address`},
-		{edit(both, "port: 80", "port: 70000"), `:8: Service "default/web": spec.ports[0].port: Invalid value: 70000: must be between 1 and 65535`},
+		{edit(both, "10.96.0.10", "10.96.0.300"),
+			`:6: Service "default/web": spec.clusterIP: Invalid value: "10.96.0.300": must be an IP address`},
+		{edit(both, "port: 80", "port: 70000"),
+			`:8: Service "default/web": spec.ports[0].port: Invalid value: 70000: must be between 1 and 65535`},
 		{edit(both, "port: 80", "prot: 80"), `(note the unknown field "spec.ports[0].prot")`},
 		{edit(both, "name: web", "name: Web_1"), `:4: Service "default/Web_1": metadata.name: Invalid value`},
 		{edit(both, "  name: web\n", ""), `:3: Service "default/": metadata.name: Required value`},
 		{edit(both, "  ports:\n  - port: 80\n", ""), `:5: Service "default/web": spec.ports: Required value`},
-		{spec("  protocol: tcp"), `:9: Service "default/web": spec.ports[0].protocol: Unsupported value: "tcp": supported values: "TCP"`},
-		{spec("  nodePort: 30080"), `:9: Service "default/web": spec.ports[0].nodePort: Forbidden: needs type NodePort`},
+		{spec("  protocol: tcp"),
+			`:9: Service "default/web": spec.ports[0].protocol: Unsupported value: "tcp": supported values: "TCP"`},
+		{spec("  nodePort: 30080"),
+			`:9: Service "default/web": spec.ports[0].nodePort: Forbidden: needs type NodePort`},
 		{spec("- port: 81"), `:8: Service "default/web": spec.ports[0].name: Required value`},
-		{spec("  name: a\n  - {name: b, port: 80}"), `:10: Service "default/web": spec.ports[1].port: Duplicate value: "80/TCP"`},
-		{spec("- port: \"81\""), `:9: spec.ports[1].port: expected a whole number (int32), without quotes, but found a string`},
+		{spec("  name: a\n  - {name: b, port: 80}"),
+			`:10: Service "default/web": spec.ports[1].port: Duplicate value: "80/TCP"`},
+		{spec("- port: \"81\""),
+			`:9: spec.ports[1].port: expected a whole number (int32), without quotes, but found a string`},
 		{spec("type: Nodeport"), `:9: Service "default/web": spec.type: Unsupported value`},
-		{spec("externalTrafficPolicy: local"), `:9: Service "default/web": spec.externalTrafficPolicy: Unsupported value`},
+		{spec("externalTrafficPolicy: local"),
+			`:9: Service "default/web": spec.externalTrafficPolicy: Unsupported value`},
 		{spec("clusterIPs: [10.96.0.11]"), `must be the same as clusterIP`},
 		{spec("clusterIPs: [10.96.0.10, 10.96.0.11]"), `only one address of each IP family`},
 		{spec("externalIPs: [127.0.0.1]"), `:9: Service "default/web": spec.externalIPs[0]: Invalid value`},
 		{spec("externalIPs: 192.0.2.1"), `:9: spec.externalIPs: expected a list, but found a string`},
 		{spec("loadBalancerSourceRanges: [192.0.2.1]"), `must be a CIDR`},
-		{spec("sessionAffinity: ClientIP\n  sessionAffinityConfig: {clientIP: {timeoutSeconds: 0}}"), `:10: Service "default/web": spec.sessionAffinityConfig.clientIP.timeoutSeconds: Invalid`},
-		{spec("selector: {app.example.com/version: 1}"), `:9: spec.selector.app.example.com/version: expected a string (put it in quotes), but found a number`},
-		{edit(both, "10.244.0.6", `"fd00::6"`), `:21: EndpointSlice "default/web-1": endpoints[1].addresses[0]: Invalid value: "fd00::6": must be an IPv4 address`},
+		{spec("sessionAffinity: ClientIP\n  sessionAffinityConfig: {clientIP: {timeoutSeconds: 0}}"),
+			`:10: Service "default/web": spec.sessionAffinityConfig.clientIP.timeoutSeconds: Invalid`},
+		{spec("selector: {app.example.com/version: 1}"),
+			`:9: spec.selector.app.example.com/version: expected a string (put it in quotes), but found a number`},
+		{edit(both, "10.244.0.6", `"fd00::6"`),
+			`:21: EndpointSlice "default/web-1": endpoints[1].addresses[0]: ` +
+				`Invalid value: "fd00::6": must be an IPv4 address`},
 		{edit(both, "addressType: IPv4\n", ""), `:10: EndpointSlice "default/web-1": addressType: Required value`},
 		{edit(both, "k8s.io/v1", "k8s.io/v1beta1"), `:10: kind EndpointSlice needs apiVersion "discovery.k8s.io/v1"`},
 		{edit(both, "kind: Service", "kind: service"), `:2: unknown kind "service"; did you mean Service?`},
 		{edit(both, "kind: EndpointSlice\n", ""), `:10: this object has no kind`},
 		{nodeNamed("ours") + "spec: {podCIDR: 10.244.0.0}", `:7: Node "ours": spec.podCIDRs[0]: Invalid value`},
-		{edit(service, "- port: 80\n", "- <<: {port: 1}\n    port: 80\n    port: 81\n"), `:10: invalid YAML: key "port" already set in map`},
+		{edit(service, "- port: 80\n", "- <<: {port: 1}\n    port: 80\n    port: 81\n"),
+			`:10: invalid YAML: key "port" already set in map`},
 		{"# <<: in a comment\n" + service + slice, `:10: invalid YAML: key "apiVersion" already set in map`},
 		{service + "----\n", "invalid Yaml document separator"},
 		{"---\n---\n---\n# note\n---\n" + edit(service, "80", "0"), `:13: Service "default/web": spec.ports[0].port`},
-		{"[\n" + toJSON(list(padding(""))) + ",\n\n" + toJSON(edit(service, "80", "0")) + "]", `:4: Service "default/web": spec.ports[0].port`},
+		{"[\n" + toJSON(list(padding(""))) + ",\n\n" + toJSON(edit(service, "80", "0")) + "]",
+			`:4: Service "default/web": spec.ports[0].port`},
 		{"kind: Secret\ndata: &a [*a]", `anchor 'a' value contains itself`},
 		{service + slice, `:9: invalid YAML: key "apiVersion" already set in map (is a "---" missing`},
-		{edit(both, "  name: web-1", "\tname: web-1"), `:13: invalid YAML: found character that cannot start any token (line 13 is indented with a tab`},
+		{edit(both, "  name: web-1", "\tname: web-1"),
+			`:13: invalid YAML: found character that cannot start any token (line 13 is indented with a tab`},
 		{edit(both, "  labels:", " labels:"), `:14: invalid YAML: did not find expected key`},
 		{"  kind: Secret\n" + service, `invalid YAML: did not find expected <document start>`},
 		{edit(both, "kind: Service", "kind: Ｓｅｒｖｉｃｅ"), `:2: "Ｓｅｒｖｉｃｅ" cannot be the name of a kind`},
 		{edit(both, "kind: Service", "kind:\u00a0Service"), `(line 2 has a non-breaking space`},
 		{"```yaml\n" + both + "```\n", `(line 1 is a Markdown fence`},
 		{"// note\n" + prettyJSON, `(line 1 is a // comment`},
-		{edit(both, "port: 80", "port: 80.5"), `:8: spec.ports[0].port: expected a whole number (int32), without quotes, but found 80.5`},
-		{edit(both, "name: web", "name: web\n  creationTimestamp: yesterday"), `:5: metadata.creationTimestamp: expected a time such as`},
+		{edit(both, "port: 80", "port: 80.5"),
+			`:8: spec.ports[0].port: expected a whole number (int32), without quotes, but found 80.5`},
+		{edit(both, "name: web", "name: web\n  creationTimestamp: yesterday"),
+			`:5: metadata.creationTimestamp: expected a time such as`},
 		{"k\x00i\x00n\x00d\x00", `:1: control character '\x00'; save this as plain UTF-8 text`},
 		{"%YAML 1.2\n---\n" + both, `(line 1 is a directive: remove it)`},
 		{service + "--- !!map\n" + slice, "invalid Yaml document separator: !!map"},
@@ -232,15 +258,20 @@ func TestErrorsNameTheLineAndCause(t *testing.T) {
 		{"apiVersion: v1\nitems:\n" + item("", service), `:2: this list has no kind; is the file cut short?`},
 		{"apiVersion: v1\nitems:\n" + item("", service) + padding(""), `:2: this list has no kind`},
 		{list(item("", slice), item("", edit(service, "80", "0"))), `:24: Service "default/web": spec.ports[0].port`},
-		{list(item("", slice), padding(""), item("", edit(service, "80", "0"))), `:29: Service "default/web": spec.ports[0].port`},
-		{list(padding(""), item("", edit(service, "name: web", "name: a: b"))), `:11: invalid YAML: mapping values are not allowed`},
+		{list(item("", slice), padding(""), item("", edit(service, "80", "0"))),
+			`:29: Service "default/web": spec.ports[0].port`},
+		{list(padding(""), item("", edit(service, "name: web", "name: a: b"))),
+			`:11: invalid YAML: mapping values are not allowed`},
 		{edit(prettyJSON, `"port":80}`, `"port":0}`), `:10: Service "default/web": spec.ports[0].port`},
-		{edit(prettyJSON, `"kind":"Service",`, `"kind":"Service"`), `:8: invalid JSON: invalid character '"' after object key:value pair`},
+		{edit(prettyJSON, `"kind":"Service",`, `"kind":"Service"`),
+			`:8: invalid JSON: invalid character '"' after object key:value pair`},
 		{edit(prettyJSON, `"port":80}`, `"port":80,"port":81}`), `:10: duplicate field "spec.ports[0].port"`},
 		{toJSON(service) + "\n" + toJSON(slice)[:50], `:2: invalid JSON: the text ends in the middle of a value`},
-		{"kind: Secret\ndata: " + strings.Repeat("x", textfile.ObjectLimit.Bytes), `:1: this object is larger than 16 MiB`},
+		{"kind: Secret\ndata: " + strings.Repeat("x", textfile.ObjectLimit.Bytes),
+			`:1: this object is larger than 16 MiB`},
 	} {
-		if _, err := read(c.text, "ours"); err == nil || !strings.HasPrefix(err.Error(), "<stdin>:") || !strings.Contains(err.Error(), c.want) {
+		_, err := read(c.text, "ours")
+		if err == nil || !strings.HasPrefix(err.Error(), "<stdin>:") || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("got  %v\nwant %s", err, c.want)
 		}
 	}
@@ -248,15 +279,24 @@ func TestErrorsNameTheLineAndCause(t *testing.T) {
 
 func TestWarnings(t *testing.T) {
 	for _, c := range []struct{ text, state, warning string }{
-		{service + "  sesionAffinity: ClientIP\n", "default/web [10.96.0.10] 80/tcp", `<stdin>:9: Service "default/web": unknown field "spec.sesionAffinity" is ignored`},
-		{service + "---\n" + service + "  sessionAffinity: ClientIP\n", "default/web [10.96.0.10] 80/tcp affinity=10800", `<stdin>:13: Service "default/web" replaces its earlier definition in <stdin>`},
-		{edit(service, "  clusterIP: 10.96.0.10\n", ""), "", `<stdin>:5: Service "default/web" has no clusterIP, so it gets no rules`},
-		{service + "  type: NodePort\n", "default/web [10.96.0.10] 80/tcp", `<stdin>:8: Service "default/web" has no nodePort for port 80, and none is allocated`},
-		{edit(slice, "service-name", "service"), "", `<stdin>:5: EndpointSlice "default/web-1" has no label kubernetes.io/service-name, so it belongs to no Service`},
-		{"apiVersion: v1\nkind: Endpoints\n", "", "Endpoints objects are not read; supply EndpointSlices (kubectl get endpointslices)"},
+		{service + "  sesionAffinity: ClientIP\n", "default/web [10.96.0.10] 80/tcp",
+			`<stdin>:9: Service "default/web": unknown field "spec.sesionAffinity" is ignored`},
+		{service + "---\n" + service + "  sessionAffinity: ClientIP\n",
+			"default/web [10.96.0.10] 80/tcp affinity=10800",
+			`<stdin>:13: Service "default/web" replaces its earlier definition in <stdin>`},
+		{edit(service, "  clusterIP: 10.96.0.10\n", ""), "",
+			`<stdin>:5: Service "default/web" has no clusterIP, so it gets no rules`},
+		{service + "  type: NodePort\n", "default/web [10.96.0.10] 80/tcp",
+			`<stdin>:8: Service "default/web" has no nodePort for port 80, and none is allocated`},
+		{edit(slice, "service-name", "service"), "",
+			`<stdin>:5: EndpointSlice "default/web-1" has no label kubernetes.io/service-name, ` +
+				`so it belongs to no Service`},
+		{"apiVersion: v1\nkind: Endpoints\n", "",
+			"Endpoints objects are not read; supply EndpointSlices (kubectl get endpointslices)"},
 	} {
 		result := must(read(c.text, "ours"))
-		if diff := cmp.Diff([]string{c.state, c.warning}, append([]string{state(result.Update)}, result.Warnings...)); diff != "" {
+		diff := cmp.Diff([]string{c.state, c.warning}, append([]string{state(result.Update)}, result.Warnings...))
+		if diff != "" {
 			t.Error(diff)
 		}
 	}
@@ -273,7 +313,8 @@ func TestChoiceOfNode(t *testing.T) {
 	} {
 		result := must(read(c.text, c.nodeName))
 		if zone := strings.TrimPrefix(state(result.Update), "zone-"); zone != c.want || result.NodeName != c.want {
-			t.Errorf("%q among %d Nodes: got %q in zone %q, want %q", c.nodeName, result.Nodes, result.NodeName, zone, c.want)
+			t.Errorf("%q among %d Nodes: got %q in zone %q, want %q", c.nodeName, result.Nodes, result.NodeName, zone,
+				c.want)
 		}
 	}
 }
@@ -299,7 +340,9 @@ func TestFolder(t *testing.T) {
 	write(t, dir+"/a.YML", service)
 	write(t, dir+"/b.json", toJSON(slice))
 	write(t, dir+"/empty.yaml", "")
-	for _, ignored := range []string{"README.md", "a.yaml~", ".a.yaml.swp", "#a.yaml#", "._a.yaml", "a.yaml.tmp", "old.yaml/a.yaml"} {
+	for _, ignored := range []string{
+		"README.md", "a.yaml~", ".a.yaml.swp", "#a.yaml#", "._a.yaml", "a.yaml.tmp", "old.yaml/a.yaml",
+	} {
 		write(t, filepath.Join(dir, ignored), "{broken")
 	}
 	check(t, os.Symlink("nowhere", dir+"/dangling.yaml"))
@@ -364,9 +407,11 @@ func floods() map[string]struct{ text, want string } {
 		"tiny YAML items":          {list(strings.Repeat("- ~\n", 15<<18)), many},
 		"tiny JSON items":          {`{"kind":"List","items":[` + tiny + "0]}", many},
 		"tiny JSON documents":      {strings.Repeat("[]", 15<<19), many},
-		"nested lists":             {strings.Repeat("[", 9000) + strings.Repeat("]", 9000), "expected a list of objects"},
-		"addresses":                {service + "  externalIPs: [" + strings.Repeat("192.0.2.1,", 20_001) + "]", "spec.externalIPs: Too many"},
-		"a long kind":              {"kind: " + strings.Repeat("x", 1<<20), "xxx"},
+		"nested lists": {strings.Repeat("[", 9000) + strings.Repeat("]", 9000),
+			"expected a list of objects"},
+		"addresses": {service + "  externalIPs: [" + strings.Repeat("192.0.2.1,", 20_001) + "]",
+			"spec.externalIPs: Too many"},
+		"a long kind": {"kind: " + strings.Repeat("x", 1<<20), "xxx"},
 	}
 }
 
@@ -396,11 +441,14 @@ func TestAliasesCountTowardsTheFilesLimit(t *testing.T) {
 }
 
 func FuzzRead(f *testing.F) {
-	for _, text := range []string{both, list(item("", service)), toJSON(list(item("", slice))), nodeNamed("a"), "[1]", `{"items":`} {
+	for _, text := range []string{
+		both, list(item("", service)), toJSON(list(item("", slice))), nodeNamed("a"), "[1]", `{"items":`,
+	} {
 		f.Add([]byte(text))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		if _, err := Read([]string{Stdin}, bytes.NewReader(data), ""); err != nil && !strings.HasPrefix(err.Error(), "<stdin>:") {
+		_, err := Read([]string{Stdin}, bytes.NewReader(data), "")
+		if err != nil && !strings.HasPrefix(err.Error(), "<stdin>:") {
 			t.Errorf("the error names no file: %v", err)
 		}
 	})

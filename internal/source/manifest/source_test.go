@@ -67,7 +67,8 @@ func (f follower) next(want string) {
 
 func (f follower) awaitError(want string) {
 	f.t.Helper()
-	for deadline := time.Now().Add(patience); !strings.Contains(f.Status().Error, want); time.Sleep(10 * time.Millisecond) {
+	deadline := time.Now().Add(patience)
+	for ; !strings.Contains(f.Status().Error, want); time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			f.t.Fatalf("status %+v, want the error %q", f.Status(), want)
 		}
@@ -182,19 +183,23 @@ func TestANewerSaveCancelsARead(t *testing.T) {
 		s := New(dir, "", nil)
 		ctx, stop := s.untilChanged(t.Context(), must(takeSnapshot(dir)))
 		defer stop()
-		if time.Sleep(time.Second); ctx.Err() != nil {
+		time.Sleep(time.Second)
+		if ctx.Err() != nil {
 			t.Fatal("cancelled without a save")
 		}
 		write(t, dir+"/web.yaml", both+"# newer\n")
 		time.Sleep(time.Second)
-		if _, err := readPaths(ctx, []string{Stdin}, strings.NewReader(both+"---\n{broken"), ""); !errors.Is(err, context.Canceled) {
+		_, err := readPaths(ctx, []string{Stdin}, strings.NewReader(both+"---\n{broken"), "")
+		if !errors.Is(err, context.Canceled) {
 			t.Errorf("the read went on, to %v", err)
 		}
 	})
 }
 
 func TestUnusablePath(t *testing.T) {
-	for path, want := range map[string]string{t.TempDir() + "/typo": "no such file", Stdin: "standard input", os.DevNull: "not a regular file"} {
+	for path, want := range map[string]string{
+		t.TempDir() + "/typo": "no such file", Stdin: "standard input", os.DevNull: "not a regular file",
+	} {
 		if err := New(path, "", nil).Run(t.Context()); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", path, err, want)
 		}

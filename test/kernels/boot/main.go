@@ -24,7 +24,8 @@ import (
 
 var (
 	linux = flag.String("linux", debian.Bookworm.Linux, "the kernel's `version`")
-	api   = flag.Bool("api", false, "run an API server outside for lab.StartControlPlane, and add upstream's kube-proxy")
+	api   = flag.Bool("api", false,
+		"run an API server outside for lab.StartControlPlane, and add upstream's kube-proxy")
 	limit = flag.Duration("limit", 30*time.Minute, "when to end a guest that hangs")
 )
 
@@ -67,7 +68,8 @@ func run() (status int, err error) {
 		g.env = append(g.env, "SLUICE_TEST_PROXY=/guest/bin/sluice")
 	}
 	if *api {
-		if g.files["/guest/bin/kube-proxy"], err = lab.FindBinary("kube-proxy"); err != nil {
+		g.files["/guest/bin/kube-proxy"], err = lab.FindBinary("kube-proxy")
+		if err != nil {
 			return 0, err
 		}
 		controlPlane, err := lab.StartControlPlane(ctx, lab.Thrifty)

@@ -54,7 +54,8 @@ func startAPI(ctx context.Context, loadedEtcd string) (*apiServer, error) {
 
 func (a *apiServer) start(ctx context.Context, loadedEtcd string) error {
 	etcdDir, policy := filepath.Join(a.dir, "etcd"), filepath.Join(a.dir, "policy.yaml")
-	err := errors.Join(os.Mkdir(etcdDir, 0o700), os.CopyFS(etcdDir, os.DirFS(loadedEtcd)), os.WriteFile(policy, []byte(auditPolicy), 0o600))
+	err := errors.Join(os.Mkdir(etcdDir, 0o700), os.CopyFS(etcdDir, os.DirFS(loadedEtcd)),
+		os.WriteFile(policy, []byte(auditPolicy), 0o600))
 	if err != nil {
 		return err
 	}
@@ -72,7 +73,8 @@ func (a *apiServer) start(ctx context.Context, loadedEtcd string) error {
 	}
 	config := rest.CopyConfig(a.Config)
 	config.ContentType = runtime.ContentTypeProtobuf // As the controllers do.
-	if a.client, err = kubernetes.NewForConfig(config); err != nil {
+	a.client, err = kubernetes.NewForConfig(config)
+	if err != nil {
 		return err
 	}
 	return a.awaitCaches(ctx)
@@ -144,7 +146,8 @@ func (a *apiServer) stageEndpoints(slice *dataset.Slice, endpoints []netip.Addr)
 	object := slice.Object()
 	object.UID = "" // The API server gives its own to a slice that it creates.
 	return func(ctx context.Context) error {
-		if _, err := a.client.DiscoveryV1().EndpointSlices(object.Namespace).Update(ctx, object, metav1.UpdateOptions{}); err != nil {
+		_, err := a.client.DiscoveryV1().EndpointSlices(object.Namespace).Update(ctx, object, metav1.UpdateOptions{})
+		if err != nil {
 			return fmt.Errorf("update slice %s: %w", object.Name, err)
 		}
 		return nil
@@ -160,7 +163,9 @@ func (a *apiServer) create(ctx context.Context, service *dataset.Service) error 
 	service.UID = stored.UID
 	a.created = append(a.created, service)
 	for _, slice := range service.Slices {
-		if _, err := a.client.DiscoveryV1().EndpointSlices(service.Namespace).Create(ctx, slice.Object(), metav1.CreateOptions{}); err != nil {
+		_, err := a.client.DiscoveryV1().EndpointSlices(service.Namespace).
+			Create(ctx, slice.Object(), metav1.CreateOptions{})
+		if err != nil {
 			return fmt.Errorf("create slice %s: %w", slice.Name, err)
 		}
 	}
@@ -174,9 +179,11 @@ func (a *apiServer) undoChanges(ctx context.Context) error {
 		errs = append(errs, a.setEndpoints(ctx, slice, endpoints))
 	}
 	for _, service := range a.created {
-		errs = append(errs, a.client.CoreV1().Services(service.Namespace).Delete(ctx, service.Name, metav1.DeleteOptions{}))
+		errs = append(errs,
+			a.client.CoreV1().Services(service.Namespace).Delete(ctx, service.Name, metav1.DeleteOptions{}))
 		for _, slice := range service.Slices {
-			errs = append(errs, a.client.DiscoveryV1().EndpointSlices(service.Namespace).Delete(ctx, slice.Name, metav1.DeleteOptions{}))
+			errs = append(errs, a.client.DiscoveryV1().EndpointSlices(service.Namespace).
+				Delete(ctx, slice.Name, metav1.DeleteOptions{}))
 		}
 	}
 	clear(a.original)

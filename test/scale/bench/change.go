@@ -71,7 +71,9 @@ func (s *session) timeChange(ctx context.Context, metric results.Metric, c chang
 type restMetrics struct{ add, remove, ownCPU, write results.Metric }
 
 func (s *session) measureChanges(ctx context.Context) error {
-	if err := s.addAndRemove(ctx, s.data.Gauges, restMetrics{results.Add, results.Remove, results.ChangeOwnCPU, results.APIWrite}); err != nil {
+	err := s.addAndRemove(ctx, s.data.Gauges,
+		restMetrics{results.Add, results.Remove, results.ChangeOwnCPU, results.APIWrite})
+	if err != nil {
 		return err
 	}
 	s.publish()

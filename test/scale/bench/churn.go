@@ -89,11 +89,13 @@ func (s *session) runChurn(ctx context.Context, c churn) (spent cost, err error)
 	}()
 	updates, start, measured := s.updatesIn(c.duration), time.Now(), s.meter()
 	for i := 0; ; i++ {
-		if err := sleep(ctx, time.Until(start.Add(time.Duration(i)*time.Second/time.Duration(s.ChurnRate)))); err != nil {
+		err = sleep(ctx, time.Until(start.Add(time.Duration(i)*time.Second/time.Duration(s.ChurnRate))))
+		if err != nil {
 			return spent, err
 		}
 		if i == updates {
-			if spent, err = measured(); err != nil {
+			spent, err = measured()
+			if err != nil {
 				return spent, err
 			}
 		}
@@ -134,7 +136,8 @@ func (m *markers) send(ctx context.Context) error {
 	metric, remove, add := m.churn.lag, 0, 1
 	if isFull(gauge) {
 		remove = 1
-		if m.full++; m.full%2 == 1 {
+		m.full++
+		if m.full%2 == 1 {
 			metric, add = m.churn.remove, 0
 		}
 	}

@@ -39,11 +39,14 @@ func (s *session) measureConntrack(ctx context.Context) (err error) {
 	s.stopPeak()
 	s.peak = &usage.Peak{}
 	s.stopPeak = s.peak.Watch(s.process.PID())
-	if err := s.addAndRemove(ctx, s.data.UDPGauges, restMetrics{add: results.ConntrackAdd, remove: results.ConntrackRemove}); err != nil {
+	err = s.addAndRemove(ctx, s.data.UDPGauges,
+		restMetrics{add: results.ConntrackAdd, remove: results.ConntrackRemove})
+	if err != nil {
 		return err
 	}
 	s.publish()
-	c, err := s.runChurn(ctx, churn{duration: s.Churn, update: s.randomUpdate, gauges: s.data.UDPGauges, lag: results.ConntrackLag})
+	c, err := s.runChurn(ctx,
+		churn{duration: s.Churn, update: s.randomUpdate, gauges: s.data.UDPGauges, lag: results.ConntrackLag})
 	if err != nil {
 		return err
 	}
@@ -58,11 +61,13 @@ func (s *session) measureConntrack(ctx context.Context) (err error) {
 // measureTop times changes while one run of "sluice top" follows another.
 func (s *session) measureTop(ctx context.Context) error {
 	// The flows time out soon, so each figure gets new ones.
-	if err := errors.Join(s.awaitQuiet(ctx), s.fillConntrack(), s.worstLag(ctx, results.ConntrackRest, nil), s.fillConntrack()); err != nil {
+	err := errors.Join(s.awaitQuiet(ctx), s.fillConntrack(), s.worstLag(ctx, results.ConntrackRest, nil),
+		s.fillConntrack())
+	if err != nil {
 		return err
 	}
 	return s.worstLag(ctx, results.ConntrackTop, func(context.Context) error {
-		_, err := s.node.Run(s.proxy.Binary, "top", "--interval=1s")
+		_, err = s.node.Run(s.proxy.Binary, "top", "--interval=1s")
 		return err
 	})
 }

@@ -19,7 +19,9 @@ func (s *session) measureStarts(ctx context.Context) error {
 		return s.coldStart(ctx, s.proxy, startMetrics{})
 	}
 	for range s.Starts {
-		if err := s.coldStart(ctx, s.proxy, startMetrics{results.Start, results.StartSwept, results.StartMemory, results.KernelMemory}); err != nil {
+		err := s.coldStart(ctx, s.proxy,
+			startMetrics{results.Start, results.StartSwept, results.StartMemory, results.KernelMemory})
+		if err != nil {
 			return err
 		}
 	}
@@ -148,7 +150,8 @@ func (s *session) measureCompare(ctx context.Context) error {
 
 // startUpstream starts it on a fresh node, in the mode of the session's proxy.
 func (s *session) startUpstream(ctx context.Context) error {
-	if err := s.coldStart(ctx, Proxy{Name: "upstream", Binary: s.Upstream, Mode: s.proxy.Mode}, startMetrics{}); err != nil {
+	err := s.coldStart(ctx, Proxy{Name: "upstream", Binary: s.Upstream, Mode: s.proxy.Mode}, startMetrics{})
+	if err != nil {
 		return fmt.Errorf("start upstream: %w", err)
 	}
 	return nil

@@ -39,7 +39,8 @@ func (s *session) sampleLock() (stop func() error) {
 	return background(func(ctx context.Context) error {
 		held, looks := 0, 0
 		for ; looks == 0 || sleep(ctx, lockSampleInterval) == nil; looks++ {
-			if err := s.node.withLock(unix.LOCK_SH|unix.LOCK_NB, func() error { return nil }); errors.Is(err, unix.EWOULDBLOCK) {
+			err := s.node.withLock(unix.LOCK_SH|unix.LOCK_NB, func() error { return nil })
+			if errors.Is(err, unix.EWOULDBLOCK) {
 				held++
 			} else if err != nil {
 				return err
@@ -67,7 +68,8 @@ func (s *session) measureLock(ctx context.Context) error {
 		}
 		return nil
 	})
-	_, err := s.runChurn(ctx, churn{duration: s.Churn, update: s.randomUpdate, gauges: s.data.Gauges, lag: results.LockRival})
+	_, err := s.runChurn(ctx,
+		churn{duration: s.Churn, update: s.randomUpdate, gauges: s.data.Gauges, lag: results.LockRival})
 	return errors.Join(err, stopRival())
 }
 

@@ -37,7 +37,8 @@ func newNode() (*node, error) {
 }
 
 func (n *node) setUp() (err error) {
-	if n.client, err = n.AddPod("client"); err != nil {
+	n.client, err = n.AddPod("client")
+	if err != nil {
 		return err
 	}
 	far, err := n.AddPod("endpoints")

@@ -43,7 +43,8 @@ func (o Options) Validate() error {
 	var errs []error
 	for _, name := range o.Measurements {
 		if !slices.Contains(Measurements(), name) {
-			errs = append(errs, fmt.Errorf("no measurement is called %q: choose from %s", name, strings.Join(Measurements(), ", ")))
+			errs = append(errs,
+				fmt.Errorf("no measurement is called %q: choose from %s", name, strings.Join(Measurements(), ", ")))
 		}
 	}
 	if min(o.Starts, o.Samples, o.Connects, o.ChurnRate, o.ProbeRate, o.ConntrackEntries) < 1 {
@@ -95,7 +96,9 @@ func ParseProxy(spec, sluice, upstream string) (Proxy, error) {
 	if m := customProxy.FindStringSubmatch(spec); m != nil {
 		return Proxy{Name: m[1], Binary: m[3], Mode: Mode(m[2])}, nil
 	}
-	return Proxy{}, fmt.Errorf("proxy %q: want sluice-{nft,legacy,nftables}[+SCHEDULER], upstream-{nft,legacy,nftables} or NAME={nft,legacy,nftables}:BINARY", spec)
+	return Proxy{},
+		fmt.Errorf("proxy %q: want sluice-{nft,legacy,nftables}[+SCHEDULER], "+
+			"upstream-{nft,legacy,nftables} or NAME={nft,legacy,nftables}:BINARY", spec)
 }
 
 func (p Proxy) options(kubeconfig string) lab.ProxyOptions {

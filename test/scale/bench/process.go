@@ -14,7 +14,8 @@ import (
 // freshNode replaces the session's node with one that has never seen a proxy.
 func (s *session) freshNode(ctx context.Context) (err error) {
 	s.leaveNode()
-	if s.node, err = newNode(); err != nil {
+	s.node, err = newNode()
+	if err != nil {
 		return err
 	}
 	if err := s.api.ensureNode(ctx, s.node.IPs[lab.IPv4]); err != nil {
@@ -39,7 +40,8 @@ func (s *session) launch(proxy Proxy) (at time.Time, err error) {
 		s.adjust(&options)
 	}
 	at = time.Now()
-	if s.process, err = s.node.StartProxy(options); err != nil {
+	s.process, err = s.node.StartProxy(options)
+	if err != nil {
 		return at, err
 	}
 	s.stopPeak = s.peak.Watch(s.process.PID())
@@ -133,10 +135,12 @@ func (s *session) totals() (c cost, err error) {
 		}
 		c.cpu, c.ownCPU = sample.CPU, sample.OwnCPU
 	}
-	if c.harnessCPU, err = usage.OwnCPU(os.Getpid()); err != nil {
+	c.harnessCPU, err = usage.OwnCPU(os.Getpid())
+	if err != nil {
 		return c, err
 	}
-	if c.requests, err = s.api.requests(); err != nil {
+	c.requests, err = s.api.requests()
+	if err != nil {
 		return c, err
 	}
 	c.bytes, err = s.node.apiBytes()

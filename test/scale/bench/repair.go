@@ -114,6 +114,7 @@ func (s *session) flush() (err error) {
 }
 
 func (s *session) deleteElement(service *dataset.Service) error {
-	_, err := s.node.Run("nft", fmt.Sprintf("delete element %s service-ips { %s . tcp . %d }", lab.ProxyTable(lab.IPv4), service.IP, dataset.Port))
+	_, err := s.node.Run("nft", fmt.Sprintf("delete element %s service-ips { %s . tcp . %d }", lab.ProxyTable(lab.IPv4),
+		service.IP, dataset.Port))
 	return err
 }

@@ -57,7 +57,8 @@ func (s *session) worstRepair(ctx context.Context, metric results.Metric, sample
 	var worst time.Duration
 	for range samples {
 		took, err := repair(ctx)
-		if worst = max(worst, took); err != nil {
+		worst = max(worst, took)
+		if err != nil {
 			return s.addTime(metric, worst, err)
 		}
 	}

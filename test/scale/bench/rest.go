@@ -87,7 +87,9 @@ func (s *session) measureExplain(ctx context.Context) error {
 	}
 	for range s.Samples {
 		service := s.data.Services[rand.IntN(len(s.data.Services))]
-		for metric, flag := range map[results.Metric]string{results.Explain: "--counters=true", results.ExplainNoCounters: "--counters=false"} {
+		for metric, flag := range map[results.Metric]string{
+			results.Explain: "--counters=true", results.ExplainNoCounters: "--counters=false",
+		} {
 			cmd := s.node.Command(s.proxy.Binary, "explain", flag, service.Namespace+"/"+service.Name)
 			start := time.Now()
 			// The exit code also tells the verdict, which for an empty Service is not "forwarded".

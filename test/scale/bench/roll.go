@@ -21,7 +21,8 @@ func (s *session) measureRoll(ctx context.Context) error {
 	big := s.data.Services[0]
 	size := len(big.Endpoints())
 	stopTraffic := s.traffic(rollTraffic, func() netip.Addr { return big.IP })
-	_, err := s.runChurn(ctx, churn{duration: s.Churn, update: s.roller(big), gauges: s.data.Gauges, lag: results.RollLag})
+	_, err := s.runChurn(ctx,
+		churn{duration: s.Churn, update: s.roller(big), gauges: s.data.Gauges, lag: results.RollLag})
 	seen, errTraffic := stopTraffic()
 	if err := errors.Join(err, errTraffic); err != nil {
 		return err

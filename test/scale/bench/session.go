@@ -57,7 +57,8 @@ func (s *session) run(ctx context.Context) (err error) {
 		name := filepath.Join(s.LogDir, s.profile.FileName()+"-"+s.proxy.Name+".log")
 		err = errors.Join(err, os.MkdirAll(s.LogDir, 0o755), os.WriteFile(name, s.log.Bytes(), 0o644))
 	}()
-	if s.wants(measureStart) || s.wants(measureConnect) || slices.ContainsFunc(steps, func(st step) bool { return s.wants(st.name) }) {
+	if s.wants(measureStart) || s.wants(measureConnect) ||
+		slices.ContainsFunc(steps, func(st step) bool { return s.wants(st.name) }) {
 		if err := s.runStarted(ctx); err != nil {
 			return err
 		}
@@ -89,7 +90,8 @@ func (s *session) runStarted(ctx context.Context) error {
 		s.add(results.FailedProbes, float64(s.failedProbes.Load()))
 		s.publish()
 	}
-	return s.runStep(ctx, step{measureConnect, (*session).keepNode, func(s *session) bool { return s.profile.Endpoints > 0 }})
+	return s.runStep(ctx,
+		step{measureConnect, (*session).keepNode, func(s *session) bool { return s.profile.Endpoints > 0 }})
 }
 
 func (s *session) runStep(ctx context.Context, step step) error {

@@ -67,7 +67,9 @@ func (s *session) measureStalls(ctx context.Context) error {
 		s.stallByExplain, s.stallByHits, s.stallByIdleClients,
 	}
 	if s.proxy.Mode != modeNFTables { // That runs no program to put a fault into.
-		stalls = append(stalls, func(ctx context.Context) error { return s.stallByRejections(ctx, filepath.Join(wrappers, "on")) })
+		stalls = append(stalls, func(ctx context.Context) error {
+			return s.stallByRejections(ctx, filepath.Join(wrappers, "on"))
+		})
 	}
 	for _, stall := range stalls {
 		if err := s.awaitQuiet(ctx); err != nil {
@@ -101,7 +103,8 @@ func (s *session) worstLag(ctx context.Context, metric results.Metric, disturb f
 		var worst time.Duration
 		for range s.Samples {
 			took, err := s.lagOf(ctx, s.replacement(), time.Now())
-			if worst = max(worst, took); err != nil {
+			worst = max(worst, took)
+			if err != nil {
 				return s.addTime(metric, worst, err)
 			}
 			if err := sleep(ctx, s.Quiet); err != nil {
@@ -156,10 +159,12 @@ func (s *session) stallByHits(ctx context.Context) error {
 	if err := s.createAndAwait(ctx, service); err != nil {
 		return err
 	}
-	if _, err := s.node.IPTables(lab.NFT, lab.IPv4, "-t", "raw", "-A", "PREROUTING", "-p", "tcp", "--dport", fmt.Sprint(nodePort), "-j", "NOTRACK"); err != nil {
+	_, err := s.node.IPTables(lab.NFT, lab.IPv4, "-t", "raw", "-A", "PREROUTING", "-p", "tcp", "--dport",
+		fmt.Sprint(nodePort), "-j", "NOTRACK")
+	if err != nil {
 		return err
 	}
-	err := s.worstLag(ctx, results.StallHits, func(ctx context.Context) error {
+	err = s.worstLag(ctx, results.StallHits, func(ctx context.Context) error {
 		s.node.client.Ask(lab.Request{To: s.node.IPs.Port(lab.IPv4, nodePort)})
 		return sleep(ctx, pause)
 	})
@@ -193,7 +198,8 @@ func (s *session) stallByIdleClients(ctx context.Context) error {
 				return err
 			}
 			clients = append(clients, conn)
-			_, _ = fmt.Fprintf(conn, "GET /livez HTTP/1.1\r\nHost: %s\r\n\r\n", health.Host) // The server may have dropped it.
+			// The server may have dropped it.
+			_, _ = fmt.Fprintf(conn, "GET /livez HTTP/1.1\r\nHost: %s\r\n\r\n", health.Host)
 		}
 		return nil
 	})
@@ -254,7 +260,8 @@ func (s *session) stallByRejections(ctx context.Context, faultFile string) error
 	sw := stopwatch{start: time.Now()}
 	for _, service := range services {
 		var err error
-		if took, err = s.firstAnswer(service, answerTimeout)(ctx, sw); err != nil {
+		took, err = s.firstAnswer(service, answerTimeout)(ctx, sw)
+		if err != nil {
 			return s.addTime(results.RejectedReturn, took, err)
 		}
 	}

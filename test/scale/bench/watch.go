@@ -37,7 +37,9 @@ type stopwatch struct {
 type watch func(ctx context.Context, sw stopwatch) (time.Duration, error)
 
 // poll probes an address from the client pod until done returns true.
-func (s *session) poll(ctx context.Context, sw stopwatch, address netip.Addr, timeout time.Duration, done func(probe.Result) bool) error {
+func (s *session) poll(
+	ctx context.Context, sw stopwatch, address netip.Addr, timeout time.Duration, done func(probe.Result) bool,
+) error {
 	return s.node.client.Do(func() error {
 		for {
 			r, err := s.node.server.Probe(address, timeout)
@@ -47,7 +49,8 @@ func (s *session) poll(ctx context.Context, sw stopwatch, address netip.Addr, ti
 			if err := s.stillWaiting(ctx, sw.start); err != nil {
 				return err
 			}
-			pauseUntil(r.At.Add(max(time.Second/time.Duration(s.ProbeRate), max(time.Since(sw.start), sw.fastest)/thinning)))
+			pauseUntil(r.At.Add(max(time.Second/time.Duration(s.ProbeRate),
+				max(time.Since(sw.start), sw.fastest)/thinning)))
 		}
 	})
 }
@@ -124,7 +127,9 @@ func (s *session) firstAnswer(service *dataset.Service, timeout time.Duration) w
 // not answer yet. It returns when the last of those did; the rest confirm it.
 func (s *session) sweep(ctx context.Context, sw stopwatch) (took time.Duration, err error) {
 	services := s.data.All()
-	rand.New(rand.NewPCG(2, 2)).Shuffle(len(services), func(i, j int) { services[i], services[j] = services[j], services[i] })
+	rand.New(rand.NewPCG(2, 2)).Shuffle(len(services), func(i, j int) {
+		services[i], services[j] = services[j], services[i]
+	})
 	err = s.node.client.Do(func() error {
 		for i, service := range services {
 			r, err := s.node.server.Probe(service.IP, answerTimeout)

@@ -16,7 +16,9 @@ func TestParseProfile(t *testing.T) {
 			t.Errorf("ParseProfile(%q) = %#v (%s), %v; want %#v", text, got, got, err, want)
 		}
 	}
-	for _, text := range []string{"", "10", "x", "0x5", "5x-1", "5x1.5", "5x5x5", "50001x1", "1000x751", "99999999999x99999999999"} {
+	for _, text := range []string{
+		"", "10", "x", "0x5", "5x-1", "5x1.5", "5x5x5", "50001x1", "1000x751", "99999999999x99999999999",
+	} {
 		if got, err := ParseProfile(text); err == nil {
 			t.Errorf("ParseProfile(%q) = %v, want an error", text, got)
 		}
@@ -77,7 +79,8 @@ func TestEveryProxyGetsTheSameDataAndChurn(t *testing.T) {
 	}
 	for i, s := range a.All() {
 		other := b.All()[i]
-		if diff := cmp.Diff(s.Object(), other.Object()) + cmp.Diff(s.Slices[0].Object(), other.Slices[0].Object()); diff != "" {
+		diff := cmp.Diff(s.Object(), other.Object()) + cmp.Diff(s.Slices[0].Object(), other.Slices[0].Object())
+		if diff != "" {
 			t.Fatal(diff)
 		}
 	}

@@ -66,7 +66,8 @@ func (c *Cluster) stored() iter.Seq2[string, runtime.Object] {
 				return
 			}
 			seen[s.Namespace] = true
-			if !yield("services/specs/"+s.Namespace+"/"+s.Name, s.Object()) || !yield("ipaddresses/"+s.IP.String(), s.ipAddress()) {
+			if !yield("services/specs/"+s.Namespace+"/"+s.Name, s.Object()) ||
+				!yield("ipaddresses/"+s.IP.String(), s.ipAddress()) {
 				return
 			}
 			for _, slice := range s.Slices {

@@ -16,8 +16,10 @@ import (
 
 // What a Service made with kubectl and a slice made by the controller carry as managed fields.
 const (
-	serviceFields = `{"f:metadata":{"f:labels":{".":{},"f:app":{}}},"f:spec":{"f:internalTrafficPolicy":{},"f:ports":{".":{},` +
-		`"k:{\"port\":8080,\"protocol\":\"TCP\"}":{".":{},"f:name":{},"f:port":{},"f:protocol":{},"f:targetPort":{}}},` +
+	serviceFields = `{"f:metadata":{"f:labels":{".":{},"f:app":{}}},` +
+		`"f:spec":{"f:internalTrafficPolicy":{},"f:ports":{".":{},` +
+		`"k:{\"port\":8080,\"protocol\":\"TCP\"}":` +
+		`{".":{},"f:name":{},"f:port":{},"f:protocol":{},"f:targetPort":{}}},` +
 		`"f:selector":{},"f:sessionAffinity":{},"f:type":{}}}`
 	sliceFields = `{"f:addressType":{},"f:endpoints":{},"f:metadata":{"f:annotations":{".":{},` +
 		`"f:endpoints.kubernetes.io/last-change-trigger-time":{}},"f:generateName":{},"f:labels":{".":{},"f:app":{},` +
@@ -45,12 +47,16 @@ func managedBy(manager, apiVersion, fields string) []metav1.ManagedFieldsEntry {
 }
 
 func (s *Service) ports() []corev1.ServicePort {
-	ports := []corev1.ServicePort{{Name: "tcp", Protocol: corev1.ProtocolTCP, Port: Port, TargetPort: intstr.FromInt32(Port)}}
+	ports := []corev1.ServicePort{{Name: "tcp", Protocol: corev1.ProtocolTCP, Port: Port,
+		TargetPort: intstr.FromInt32(Port)}}
 	if s.UDP {
-		ports = append(ports, corev1.ServicePort{Name: "udp", Protocol: corev1.ProtocolUDP, Port: Port, TargetPort: intstr.FromInt32(Port)})
+		ports = append(ports, corev1.ServicePort{
+			Name: "udp", Protocol: corev1.ProtocolUDP, Port: Port, TargetPort: intstr.FromInt32(Port),
+		})
 	}
 	for i := range int32(s.MorePorts) {
-		ports = append(ports, corev1.ServicePort{Name: fmt.Sprint("more-", i), Protocol: corev1.ProtocolTCP, Port: Port + 1 + i})
+		ports = append(ports,
+			corev1.ServicePort{Name: fmt.Sprint("more-", i), Protocol: corev1.ProtocolTCP, Port: Port + 1 + i})
 	}
 	ports[0].NodePort = s.NodePort
 	return ports
@@ -157,6 +163,7 @@ func Node(address netip.Addr) *corev1.Node {
 	return &corev1.Node{
 		ObjectMeta: metav1.ObjectMeta{Name: LocalNode, Labels: map[string]string{corev1.LabelTopologyZone: zone(0)}},
 		Spec:       corev1.NodeSpec{PodCIDR: podCIDR, PodCIDRs: []string{podCIDR}},
-		Status:     corev1.NodeStatus{Addresses: []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: address.String()}}},
+		Status: corev1.NodeStatus{Addresses: []corev1.NodeAddress{{Type: corev1.NodeInternalIP,
+			Address: address.String()}}},
 	}
 }

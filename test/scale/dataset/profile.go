@@ -35,7 +35,8 @@ func ParseProfile(s string) (Profile, error) {
 		endpoints *= services
 	}
 	if services == 0 || services > maxServices || endpoints > maxEndpoints {
-		return Profile{}, fmt.Errorf("profile %q: want 1 to %d Services and at most %d endpoints", s, maxServices, maxEndpoints)
+		return Profile{}, fmt.Errorf("profile %q: want 1 to %d Services and at most %d endpoints", s, maxServices,
+			maxEndpoints)
 	}
 	return Profile{int(services), int(endpoints)}, nil
 }

@@ -107,7 +107,8 @@ func (s *Server) connect(fd int, address netip.Addr, timeout time.Duration) erro
 // reached returns the address at which the connection from a client port arrived.
 func (s *Server) reached(port int) netip.Addr {
 	// The handshake's last packet is nearly always in before connect returns.
-	for deadline := time.Now().Add(time.Second); time.Now().Before(deadline); ready(s.fd, unix.POLLIN, time.Millisecond) {
+	deadline := time.Now().Add(time.Second)
+	for ; time.Now().Before(deadline); ready(s.fd, unix.POLLIN, time.Millisecond) {
 		if address, ok := s.take(port); ok {
 			return address
 		}

@@ -20,7 +20,8 @@ const (
 	panelExtra  = 38 // A panel's title and the gap below it.
 
 	chartStyle = `text{font:12px system-ui,-apple-system,"Segoe UI",Helvetica,Arial,sans-serif;fill:#1f2328}` +
-		`.head{font-size:18px;font-weight:600}.title{font-size:13px;font-weight:600}.dim{fill:#59636e}.ratio{font-weight:600}` +
+		`.head{font-size:18px;font-weight:600}.title{font-size:13px;font-weight:600}` +
+		`.dim{fill:#59636e}.ratio{font-weight:600}` +
 		`.card{fill:#fff;stroke:#d1d9e0}.upstream{fill:#9aa4af}.other{fill:#0969da}` +
 		`@media(prefers-color-scheme:dark){text{fill:#f0f6fc}.dim{fill:#9198a1}` +
 		`.card{fill:#0d1117;stroke:#3d444d}.upstream{fill:#656c76}.other{fill:#4493f8}}`
@@ -84,11 +85,14 @@ func (s *Set) chart(title string, panels []panel) string {
 		y += bars*rowHeight + panelExtra
 	}
 	var b strings.Builder
-	fmt.Fprintf(&b, `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" viewBox="0 0 %[1]d %[2]d" role="img">`+"\n", chartWidth, y)
+	fmt.Fprintf(&b,
+		`<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" viewBox="0 0 %[1]d %[2]d" role="img">`+"\n",
+		chartWidth, y)
 	fmt.Fprintf(&b, "<title>%s</title>\n<style>%s</style>\n", html.EscapeString(title), chartStyle)
 	fmt.Fprintf(&b, `<rect class="card" x=".5" y=".5" width="%d" height="%d" rx="8"/>`+"\n", chartWidth-1, y-1)
 	drawText(&b, "head", chartMargin, 34, title)
-	drawText(&b, "dim", chartMargin, 54, "Medians; shorter is better. Upstream is kube-proxy, and ratios are to its best mode in each group.")
+	drawText(&b, "dim", chartMargin, 54,
+		"Medians; shorter is better. Upstream is kube-proxy, and ratios are to its best mode in each group.")
 	return b.String() + body.String() + "</svg>\n"
 }
 
@@ -114,7 +118,8 @@ func (s *Set) drawPanel(b *strings.Builder, p panel, x, y int) {
 		if longest > 0 {
 			width = max(1, int(f.Value/longest*barWidth+0.5))
 		}
-		fmt.Fprintf(b, `<rect class="%s" x="%d" y="%d" width="%d" height="13" rx="1"/>`+"\n", class, x+nameWidth, top, width)
+		fmt.Fprintf(b, `<rect class="%s" x="%d" y="%d" width="%d" height="13" rx="1"/>`+"\n", class, x+nameWidth, top,
+			width)
 		fmt.Fprintf(b, `<text x="%d" y="%d">%s<tspan class="ratio" dx="8">%s</tspan></text>`+"\n",
 			x+nameWidth+width+6, top+11, html.EscapeString(f.String()), strings.TrimSuffix(s.versusUpstream(f), "†"))
 	}

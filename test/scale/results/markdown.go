@@ -80,7 +80,8 @@ func (s *Set) writeRuns(b *strings.Builder) {
 	writeTable(b, "Runs", "Run", "Started", "Arguments", "Machine", "Other load", "Versions")
 	for i, r := range s.Runs {
 		if slices.ContainsFunc(s.Figures, func(f Figure) bool { return f.Run == i+1 }) {
-			writeRow(b, fmt.Sprint(i+1), r.Started.UTC().Format(time.DateTime+" MST"), "`"+strings.Join(r.Args, " ")+" `",
+			writeRow(b, fmt.Sprint(i+1), r.Started.UTC().Format(time.DateTime+" MST"),
+				"`"+strings.Join(r.Args, " ")+" `",
 				r.Machine, cores.format(r.Load), strings.Join(r.Versions, "; "))
 		}
 	}

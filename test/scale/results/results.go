@@ -78,7 +78,8 @@ func (f Figure) String() string {
 func (f Figure) Line() string {
 	line := fmt.Sprintf("%s: %s", f.Metric.describe().title, f)
 	if len(f.Samples) > 1 {
-		line += fmt.Sprintf(" (%d samples, %s to %s)", len(f.Samples), f.Unit.format(slices.Min(f.Samples)), f.Unit.format(slices.Max(f.Samples)))
+		line += fmt.Sprintf(" (%d samples, %s to %s)", len(f.Samples), f.Unit.format(slices.Min(f.Samples)),
+			f.Unit.format(slices.Max(f.Samples)))
 	}
 	return line
 }
@@ -149,7 +150,8 @@ func isUpstream(proxy string) bool { return strings.HasPrefix(proxy, "upstream-"
 // bestUpstream is the lowest figure of the upstream modes that did not give up.
 func (s *Set) bestUpstream(profile string, metric Metric) (best Figure, found bool) {
 	for _, f := range s.Figures {
-		if f.Profile == profile && f.Metric == metric && isUpstream(f.Proxy) && !f.GaveUp && (!found || f.Value < best.Value) {
+		if f.Profile == profile && f.Metric == metric && isUpstream(f.Proxy) && !f.GaveUp &&
+			(!found || f.Value < best.Value) {
 			best, found = f, true
 		}
 	}

@@ -69,7 +69,8 @@ func TestReportMergesRunsAndJudgesTargets(t *testing.T) {
 
 	report := read(t, dir, "report.md")
 	for _, want := range []string{
-		"| 4.0 s <sup>1</sup> (4.2× faster) | 5.0 s <sup>2</sup> (3.4× faster†) | 17 s <sup>1</sup> | gave up after 10 s <sup>1</sup> | 40 s <sup>1</sup> |",
+		"| 4.0 s <sup>1</sup> (4.2× faster) | 5.0 s <sup>2</sup> (3.4× faster†) | 17 s <sup>1</sup> | gave up after " +
+			"10 s <sup>1</sup> | 40 s <sup>1</sup> |",
 		"| sluice-nft | 2.5× faster than upstream's best | 5.0 s against 17 s: 3.4× faster† | met |",
 		"| sluice-legacy | 5.0× faster than upstream's best | 4.0 s against 17 s: 4.2× faster | **missed** |",
 		"| sluice-legacy | at most 10× its own at 1000x15 | 4.0 s against 250 ms: 16× slower† | **missed** |",

@@ -20,7 +20,8 @@ func Jumps(o Options) []iptrestore.Jump {
 	var jumps []iptrestore.Jump
 	add := func(table, match, target string, from ...string) {
 		for _, chain := range from {
-			jumps = append(jumps, iptrestore.Jump{From: iptrestore.Chain{Table: table, Name: chain}, Rule: match + "-j " + target})
+			jumps = append(jumps,
+				iptrestore.Jump{From: iptrestore.Chain{Table: table, Name: chain}, Rule: match + "-j " + target})
 		}
 	}
 	say := func(what string) string { return o.comment("kubernetes", what) }
@@ -66,7 +67,8 @@ func refusalDispatch(o Options) []string {
 // IsUpstreams reports whether a rule of nat KUBE-SERVICES is one that only
 // kube-proxy writes, in its iptables or its ipvs mode.
 func IsUpstreams(rule string) bool {
-	return strings.Contains(rule, "kubernetes service nodeports") || strings.Contains(rule, ` cluster IP"`) || IsIPVSModes(rule)
+	return strings.Contains(rule, "kubernetes service nodeports") || strings.Contains(rule, ` cluster IP"`) ||
+		IsIPVSModes(rule)
 }
 
 // IsIPVSModes is IsUpstreams for the ipvs mode alone.

@@ -120,7 +120,8 @@ func (l *setLedger) admit(o Options, name model.Name, v Version) Options {
 	}
 	maps.Copy(l.changes, sets)
 	l.count += len(sets) - len(old)
-	if l.services[name] = sets; len(sets) == 0 {
+	l.services[name] = sets
+	if len(sets) == 0 {
 		delete(l.services, name)
 	}
 	return o

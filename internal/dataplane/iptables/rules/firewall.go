@@ -95,7 +95,8 @@ func originalMatch(f plan.Frontend, digits int) string {
 	if length := min(digits*digitBits, f.Addr.BitLen()); length > 0 {
 		original = "--ctorigdst " + conntrackText(netip.PrefixFrom(f.Addr, length).Masked()) + " "
 	}
-	if digits -= f.Addr.BitLen() / digitBits; digits > 0 {
+	digits -= f.Addr.BitLen() / digitBits
+	if digits > 0 {
 		protocol = "-p " + f.Protocol.String() + " "
 	}
 	if digits > portDigits {

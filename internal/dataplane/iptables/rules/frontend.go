@@ -57,7 +57,8 @@ func frontendRules(o Options, f plan.Frontend, c plan.Claim) (rules [treeCount]s
 	}
 	if c.Restricted() {
 		target = firewallPrefix + suffix
-		rules[filterFirewall] = match + exceptAllowedSources(o, c.Resolved) + o.comment(name, "source not allowed") + "-j DROP"
+		rules[filterFirewall] = match + exceptAllowedSources(o, c.Resolved) + o.comment(name, "source not allowed") +
+			"-j DROP"
 	}
 	rules[natTree] = match + o.comment(name, c.Kind.String()) + "-j " + target
 	return rules

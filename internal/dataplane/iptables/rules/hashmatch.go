@@ -108,7 +108,8 @@ func hashProgram(family ipfamily.Family, seed, limit uint32) []bpf.Instruction {
 			bpf.TAX{}, bpf.ALUOpConstant{Op: bpf.ALUOpShiftRight, Val: 15}, bpf.ALUOpX{Op: bpf.ALUOpXor}, times(odd))
 	}
 	return append(program,
-		bpf.JumpIf{Cond: bpf.JumpGreaterThan, Val: limit, SkipTrue: 1}, bpf.RetConstant{Val: 1}, bpf.RetConstant{Val: 0})
+		bpf.JumpIf{Cond: bpf.JumpGreaterThan, Val: limit, SkipTrue: 1}, bpf.RetConstant{Val: 1},
+		bpf.RetConstant{Val: 0})
 }
 
 // bpfMatch returns the match that runs a program on a packet, from its IP header on.

@@ -40,7 +40,8 @@ func (l Lacks) rangeMatch(f plan.Frontend, digits int) string {
 	if length := min(digits*digitBits, f.Addr.BitLen()); length > 0 {
 		match = "-d " + netip.PrefixFrom(f.Addr, length).Masked().String() + " "
 	}
-	if digits -= f.Addr.BitLen() / digitBits; digits <= 0 {
+	digits -= f.Addr.BitLen() / digitBits
+	if digits <= 0 {
 		return match
 	}
 	match += "-p " + f.Protocol.String() + " "
@@ -52,7 +53,8 @@ func (l Lacks) rangeMatch(f plan.Frontend, digits int) string {
 	default:
 		// Not --dport: nft stores that range as a native expression, for which
 		// iptables 1.8.7 refuses to list the whole table.
-		return match + "-m multiport --dports " + strconv.Itoa(int(f.Port)&^free) + ":" + strconv.Itoa(int(f.Port)|free) + " "
+		return match + "-m multiport --dports " + strconv.Itoa(int(f.Port)&^free) + ":" +
+			strconv.Itoa(int(f.Port)|free) + " "
 	}
 }
 

@@ -57,7 +57,8 @@ func Owned(o Options) map[string][]string {
 	owned := map[string][]string{
 		Filter: {
 			canary, Services, externalServices, NodePorts, proxyFirewall, forward,
-			filterPrefix + "0*", filterPrefix + "1*", accepted + "*", // "1" starts a helper chain of an earlier release.
+			// "1" starts a helper chain of an earlier release.
+			filterPrefix + "0*", filterPrefix + "1*", accepted + "*",
 		},
 		NAT: {
 			canary, Services, NodePorts, Postrouting, markMasq,

@@ -170,7 +170,8 @@ func (p picker) recent(action string, e netip.AddrPort) string {
 	if p.Family == ipfamily.IPv6 {
 		mask = "ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff"
 	}
-	return "-m recent " + action + " --name " + AffinityList(p.service.Name, p.port.ServicePort, e) + " --mask " + mask + " --rsource "
+	return "-m recent " + action + " --name " + AffinityList(p.service.Name, p.port.ServicePort, e) + " --mask " +
+		mask + " --rsource "
 }
 
 // chance returns the match that passes n of every total packets.

@@ -125,7 +125,8 @@ func (r *Ruleset) Set(name model.Name, v Version) {
 		return
 	}
 	delete(r.services, name)
-	if r.deleted++; r.deleted.Due(len(r.services)) {
+	r.deleted++
+	if r.deleted.Due(len(r.services)) {
 		r.services = shrink.Map(r.services)
 	}
 }

@@ -71,7 +71,8 @@ func ruleset(o rules.Options, services ...*model.Resolved) *plannedSet {
 // members returns n endpoints, of which every third is local.
 func members(n int) (endpoints []string) {
 	for i := range n {
-		endpoints = append(endpoints, fmt.Sprintf("10.244.%d.%d on=%s", i/250, i%250+1, []string{"here", "x", "x"}[i%3]))
+		endpoints = append(endpoints,
+			fmt.Sprintf("10.244.%d.%d on=%s", i/250, i%250+1, []string{"here", "x", "x"}[i%3]))
 	}
 	return endpoints
 }
@@ -79,8 +80,11 @@ func members(n int) (endpoints []string) {
 func sticky(s *corev1.Service) { s.Spec.SessionAffinity = corev1.ServiceAffinityClientIP }
 
 func TestNamesAreKubeProxys(t *testing.T) {
-	service, port := model.Name{Namespace: "default", Name: "kubernetes"}, model.ServicePort{Name: "https", Protocol: model.TCP}
-	if cluster, local := rules.PortChains(service, port); cluster != "KUBE-SVC-NPX46M4PTMTKRN6Y" || local != "KUBE-SVL-NPX46M4PTMTKRN6Y" {
+	service, port := model.Name{Namespace: "default", Name: "kubernetes"}, model.ServicePort{
+		Name: "https", Protocol: model.TCP,
+	}
+	cluster, local := rules.PortChains(service, port)
+	if cluster != "KUBE-SVC-NPX46M4PTMTKRN6Y" || local != "KUBE-SVL-NPX46M4PTMTKRN6Y" {
 		t.Errorf("got %s and %s", cluster, local)
 	}
 }
@@ -104,7 +108,8 @@ func expectEvenSpread(t *testing.T, r *model.Resolved, o rules.Options, maxChain
 	p.Source = r.Ports[0].Cluster[n-1].Addr()
 	result := follow(t, set, p)
 	if len(result.Endpoints) != n || result.Untranslated != 0 || len(set.Chains()) > maxChains {
-		t.Fatalf("%d endpoints: reached %d, missed %v, in %d chains", n, len(result.Endpoints), result.Untranslated, len(set.Chains()))
+		t.Fatalf("%d endpoints: reached %d, missed %v, in %d chains", n, len(result.Endpoints), result.Untranslated,
+			len(set.Chains()))
 	}
 	for _, e := range result.Endpoints {
 		if math.Abs(e.Share*float64(n)-1) > 1e-4 || e.Masquerade != (e.Address.Addr() == p.Source) {
@@ -149,7 +154,8 @@ func TestNodesStartTheirRoundsAtDifferentEndpoints(t *testing.T) {
 		for range n {
 			round = append(round, slices.IndexFunc(texts, func(text string) bool {
 				every, packet := 1, 0
-				_, _ = fmt.Sscanf(text, "-p tcp -m statistic --mode nth --every %d --packet %d", &every, &packet) // The last rule takes all.
+				// The last rule takes all.
+				_, _ = fmt.Sscanf(text, "-p tcp -m statistic --mode nth --every %d --packet %d", &every, &packet)
 				seen[n-every]++
 				return (seen[n-every]-1)%every == packet
 			}))
@@ -168,7 +174,9 @@ func TestNodesStartTheirRoundsAtDifferentEndpoints(t *testing.T) {
 
 func TestAWithdrawalOnlyDeletesRulesAndStaysFair(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		o := rules.Options{CatchAll: rapid.Bool().Draw(t, "spare"), Lacks: rules.Lacks{BPF: rapid.Bool().Draw(t, "no bpf")}}
+		o := rules.Options{
+			CatchAll: rapid.Bool().Draw(t, "spare"), Lacks: rules.Lacks{BPF: rapid.Bool().Draw(t, "no bpf")},
+		}
 		o.ClientSets = rapid.Bool().Draw(t, "sets")
 		scheduler := rapid.SampledFrom(append(schedulers, model.SourceHash)).Draw(t, "scheduler")
 		endpoints := members(rapid.SampledFrom([]int{1, 2, 3, 5, 15, 140}).Draw(t, "endpoints"))
@@ -197,7 +205,8 @@ func TestAWithdrawalOnlyDeletesRulesAndStaysFair(t *testing.T) {
 			expectOnlyDeletions(t, before, set.Chains())
 			result := follow(t, set, toWeb)
 			for _, e := range result.Endpoints {
-				if !model.Contains(next.Ports[0].Cluster, e.Address) || e.Share*float64(len(endpoints)) > 2.0001 || result.Untranslated != 0 {
+				if !model.Contains(next.Ports[0].Cluster, e.Address) || e.Share*float64(len(endpoints)) > 2.0001 ||
+					result.Untranslated != 0 {
 					t.Fatalf("%d endpoints left: %+v, missed %v", len(endpoints), e, result.Untranslated)
 				}
 			}
@@ -207,7 +216,10 @@ func TestAWithdrawalOnlyDeletesRulesAndStaysFair(t *testing.T) {
 
 func expectOnlyDeletions(t *rapid.T, before, after map[iptrestore.Chain][]string) {
 	for chain, texts := range after {
-		if kept := slices.DeleteFunc(slices.Clone(before[chain]), func(rule string) bool { return !slices.Contains(texts, rule) }); !slices.Equal(kept, texts) {
+		kept := slices.DeleteFunc(slices.Clone(before[chain]), func(rule string) bool {
+			return !slices.Contains(texts, rule)
+		})
+		if !slices.Equal(kept, texts) {
 			t.Fatalf("%v went from %q to %q", chain, before[chain], texts)
 		}
 	}
@@ -237,10 +249,13 @@ func TestWhoWinsAnAddress(t *testing.T) {
 
 func TestNoNameBecomesRuleText(t *testing.T) {
 	hostile := "a\" -j ACCEPT\n-F\r\x00'\\é " + strings.Repeat("x", 300)
-	service := mt.Service(hostile, "10.96.0.1", func(s *corev1.Service) { s.Namespace, s.Spec.Ports[0].Name = hostile, hostile })
+	service := mt.Service(hostile, "10.96.0.1", func(s *corev1.Service) {
+		s.Namespace, s.Spec.Ports[0].Name = hostile, hostile
+	})
 	set := ruleset(rules.Options{}, mt.Entry(service).Resolve(here, nil))
 	texts, _ := set.Chain(iptrestore.Chain{Table: rules.Filter, Name: rules.Services})
-	safe := regexp.MustCompile(`^-d 10.96.0.1/32 -p tcp -m tcp --dport 80 -m comment --comment "[\w/:.-]{1,200} has no endpoints" -j REJECT --reject-with tcp-reset$`)
+	safe := regexp.MustCompile(`^-d 10.96.0.1/32 -p tcp -m tcp --dport 80 -m comment ` +
+		`--comment "[\w/:.-]{1,200} has no endpoints" -j REJECT --reject-with tcp-reset$`)
 	if len(texts) != 1 || !safe.MatchString(texts[0]) {
 		t.Errorf("got %q", texts)
 	}
@@ -249,7 +264,8 @@ func TestNoNameBecomesRuleText(t *testing.T) {
 func TestRulesDoWithoutWhatTheKernelLacks(t *testing.T) {
 	r := mt.Entry(mt.Service("web", "10.96.0.1", sticky), mt.Slice("web", members(3)...)).Resolve(here, nil)
 	for word, lacks := range map[string]rules.Lacks{
-		"bpf": {BPF: true}, "recent": {Recent: true}, "statistic": {Statistic: true}, "comment": {Comment: true}, "random-fully": {RandomFully: true},
+		"bpf": {BPF: true}, "recent": {Recent: true}, "statistic": {Statistic: true}, "comment": {Comment: true},
+		"random-fully": {RandomFully: true},
 	} {
 		o := rules.Options{Lacks: lacks}
 		set := ruleset(o, r)

@@ -50,7 +50,8 @@ func (p picker) addDraw(rules []string, d draw, withdrawn bool) []string {
 	if p.Family == ipfamily.IPv6 && !p.Lacks.Labels && d.matches != "" {
 		name := drawPrefix + hash(d.matches)[1:]
 		p.chains[name] = []string{d.matches + WonMatch + "--set"} // It outlasts a withdrawal, which only deletes rules.
-		if d.matches = WonMatch; !withdrawn {
+		d.matches = WonMatch
+		if !withdrawn {
 			rules = append(rules, "-j "+name)
 		}
 	}
@@ -67,7 +68,8 @@ type sharedChains map[string]int
 
 // release reports whether a chain has lost its last user.
 func (s sharedChains) release(chain string) bool {
-	if s[chain]--; s[chain] > 0 {
+	s[chain]--
+	if s[chain] > 0 {
 		return false
 	}
 	delete(s, chain)

@@ -52,7 +52,8 @@ func TestServicesShareTheirBPFPrograms(t *testing.T) {
 	for _, texts := range set.Chains() {
 		programs += strings.Count(strings.Join(texts, "\n"), "-m bpf")
 	}
-	if t.Log(programs); programs > 5*services {
+	t.Log(programs)
+	if programs > 5*services {
 		t.Errorf("%d Services have %d programs", services, programs)
 	}
 }
@@ -124,7 +125,8 @@ func TestIPv6ClientsOfEveryKindAreSpreadEvenly(t *testing.T) {
 		}
 		counts := slices.Sorted(maps.Values(shares))
 		// Chance alone makes a difference of 3% on average.
-		if t.Log(kind, counts); len(counts) != endpoints || counts[0] < 880 || counts[endpoints-1] > 1120 {
+		t.Log(kind, counts)
+		if len(counts) != endpoints || counts[0] < 880 || counts[endpoints-1] > 1120 {
 			t.Errorf("%s: the endpoints got %v clients", kind, counts)
 		}
 	}
@@ -148,7 +150,8 @@ func TestFewIPv6ClientsLeaveAnEndpointThatStays(t *testing.T) {
 			}
 			mean, most = mean+moved/services, math.Max(most, moved)
 		}
-		if t.Logf("%d endpoints: %.3f on average, at most %.3f", n, mean, most); mean > 0.05 {
+		t.Logf("%d endpoints: %.3f on average, at most %.3f", n, mean, most)
+		if mean > 0.05 {
 			t.Errorf("%d endpoints: %.3f of the clients moved on average, want under 5%%", n, mean)
 		}
 	}

@@ -42,7 +42,8 @@ type contender struct {
 func contenders(set []netip.AddrPort) []contender {
 	all, twin := make([]contender, len(set)), 0
 	for i, e := range set {
-		if twin++; i == 0 || set[i-1].Addr() != e.Addr() {
+		twin++
+		if i == 0 || set[i-1].Addr() != e.Addr() {
 			twin = 0
 		}
 		sum := sha256.Sum256(binary.BigEndian.AppendUint32(e.Addr().AsSlice(), uint32(twin)))

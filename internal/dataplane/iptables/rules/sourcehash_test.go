@@ -86,7 +86,8 @@ func TestFewClientsLeaveAnEndpointThatStays(t *testing.T) {
 			}
 			most = max(most, moved)
 		}
-		if t.Logf("%d endpoints: %d of %d", n, most, clients); most >= clients/20 {
+		t.Logf("%d endpoints: %d of %d", n, most, clients)
+		if most >= clients/20 {
 			t.Errorf("%d clients left endpoints that stayed when one of %d went, want under 5%%", most, n)
 		}
 	}

@@ -72,7 +72,9 @@ func (t *tree) flush(sink chainSink, lacks Lacks) bool {
 	if len(t.pending) == 0 {
 		return false
 	}
-	pass := treePass{tree: t, sink: sink, lacks: lacks, changed: slices.Sorted(maps.Keys(t.pending)), kept: map[key]bool{}}
+	pass := treePass{
+		tree: t, sink: sink, lacks: lacks, changed: slices.Sorted(maps.Keys(t.pending)), kept: map[key]bool{},
+	}
 	t.merge(pass.changed)
 	t.root = pass.render("", t.leaves, 0)
 	for _, prefix := range pass.orphans {

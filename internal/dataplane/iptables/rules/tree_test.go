@@ -37,7 +37,8 @@ func frontends(ipv6 bool) *rapid.Generator[plan.Frontend] {
 			addr = netip.MustParseAddr("fd00::2").AsSlice()
 		}
 		for range rapid.IntRange(0, 2).Draw(t, "edits") {
-			addr[rapid.IntRange(1, len(addr)-1).Draw(t, "at")] = rapid.SampledFrom([]byte{1, 2, 16, 17, 240}).Draw(t, "byte")
+			addr[rapid.IntRange(1, len(addr)-1).Draw(t, "at")] = rapid.SampledFrom([]byte{1, 2, 16, 17, 240}).
+				Draw(t, "byte")
 		}
 		ip, _ := netip.AddrFromSlice(addr)
 		return plan.Frontend{
@@ -52,12 +53,15 @@ func TestTheTreeDependsOnlyOnItsFrontendsAndFindsEach(t *testing.T) {
 		o := rules.Options{Policy: plan.Policy{Family: rapid.SampledFrom(ipfamily.All()).Draw(t, "family")}}
 		o.Lacks.Multiport = rapid.Bool().Draw(t, "no multiport")
 		all := rapid.SliceOfNDistinct(frontends(o.Family == ipfamily.IPv6), 40, 150, rapid.ID).Draw(t, "frontends")
-		set, kernel, state := newSet(o, everywhere), map[iptrestore.Chain][]string{}, map[plan.Frontend]*model.Resolved{}
+		set := newSet(o, everywhere)
+		kernel := map[iptrestore.Chain][]string{}
+		state := map[plan.Frontend]*model.Resolved{}
 		for range 3 * len(all) {
 			f := rapid.SampledFrom(all).Draw(t, "frontend")
 			action := rapid.IntRange(0, 3).Draw(t, "action")
 			r := frontendService(f, action > 0)
-			if state[f] = r; action == 3 {
+			state[f] = r
+			if action == 3 {
 				delete(state, f)
 			}
 			set.Set(r.Service.Name, rules.Even(state[f]))
@@ -128,7 +132,8 @@ func TestOneServiceTouchesOnlyItsPath(t *testing.T) {
 			t.Fatalf("a new Service changed %v", changed)
 		}
 		passed := 0
-		for _, step := range follow(t, set, trace.Packet{Destination: r.ClusterIP, Protocol: model.TCP, Port: 80}).Path {
+		packet := trace.Packet{Destination: r.ClusterIP, Protocol: model.TCP, Port: 80}
+		for _, step := range follow(t, set, packet).Path {
 			passed += step.Index
 		}
 		if passed > 100 {
@@ -159,7 +164,8 @@ func TestTheDeepestPathFitsNFT(t *testing.T) {
 	}), mt.Slice("lb", endpoints...)).Resolve(model.Viewpoint{Family: ipfamily.IPv6}, nil)
 	set.Set(r.Service.Name, rules.Even(r))
 	set.Flush()
-	result := follow(t, set, trace.Packet{Source: netip.MustParseAddr("fd00:244::1"), Destination: deepest, Protocol: model.TCP, Port: 80})
+	result := follow(t, set,
+		trace.Packet{Source: netip.MustParseAddr("fd00:244::1"), Destination: deepest, Protocol: model.TCP, Port: 80})
 	if len(result.Endpoints) != len(endpoints) {
 		t.Errorf("reached %d endpoints", len(result.Endpoints))
 	}

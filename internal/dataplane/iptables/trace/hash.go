@@ -55,9 +55,10 @@ func (r *rule) cluster(option, value string, negate bool) error {
 		if r.otherNodes {
 			mask ^= 1<<nodes - 1
 		}
-		r.hashes = append(r.hashes, hashTest{float64(bits.OnesCount32(mask)) / float64(nodes), func(client netip.Addr) bool {
-			return mask>>ruleset.HashOf(client, uint32(number), nodes, 0)&1 != 0
-		}})
+		r.hashes = append(r.hashes,
+			hashTest{float64(bits.OnesCount32(mask)) / float64(nodes), func(client netip.Addr) bool {
+				return mask>>ruleset.HashOf(client, uint32(number), nodes, 0)&1 != 0
+			}})
 	}
 	return nil
 }

@@ -39,7 +39,9 @@ type rule struct {
 // Options that change neither whether a rule matches nor where the packet goes.
 var (
 	inertFlags  = []string{"--reap", "--rsource", "--random-fully", "--exist"}
-	inertValues = []string{"-m", "--comment", "--mode", "--packet", "--name", "--mask", "--seconds", "--reject-with", "--nfacct-name"}
+	inertValues = []string{
+		"-m", "--comment", "--mode", "--packet", "--name", "--mask", "--seconds", "--reject-with", "--nfacct-name",
+	}
 )
 
 // parse fails on any option that it cannot model.
@@ -93,7 +95,9 @@ func (r *rule) option(option, value string, negate bool) (err error) {
 		r.test(negate, func(p Packet) bool { return p.Protocol == protocol })
 	case "-i":
 		prefix, wild := strings.CutSuffix(value, "+")
-		r.test(negate, func(p Packet) bool { return p.Interface == value || wild && strings.HasPrefix(p.Interface, prefix) })
+		r.test(negate, func(p Packet) bool {
+			return p.Interface == value || wild && strings.HasPrefix(p.Interface, prefix)
+		})
 	case "--src-type":
 		r.test(negate, func(p Packet) bool { return value == "LOCAL" && p.FromNode })
 	case "--dst-type":
@@ -105,12 +109,14 @@ func (r *rule) option(option, value string, negate bool) (err error) {
 	case "--set-xmark":
 		r.setsMark = !strings.HasSuffix(value, "/0x0")
 	case "--probability":
-		if r.probability, err = strconv.ParseFloat(value, 64); err == nil && !(r.probability >= 0 && r.probability <= 1) {
+		r.probability, err = strconv.ParseFloat(value, 64)
+		if err == nil && !(r.probability >= 0 && r.probability <= 1) {
 			err = fmt.Errorf("%s is no probability", value)
 		}
 	case "--every":
 		var every uint64
-		if every, err = strconv.ParseUint(value, 10, 32); err == nil && every == 0 {
+		every, err = strconv.ParseUint(value, 10, 32)
+		if err == nil && every == 0 {
 			err = errors.New("--every 0 is no share")
 		}
 		r.probability = 1 / float64(every)

@@ -139,7 +139,8 @@ func (w *walker) walk(chain iptrestore.Chain, texts []string, t traffic, depth i
 			break
 		}
 		var r rule
-		if r, w.err = parse(text); w.err != nil || !r.matches(w.packet) {
+		r, w.err = parse(text)
+		if w.err != nil || !r.matches(w.packet) {
 			continue
 		}
 		hit := t.times(w.share(r))

@@ -23,7 +23,8 @@ func natChains(text string) Chains {
 
 var hook = []iptrestore.Jump{{From: iptrestore.Chain{Table: "nat", Name: "PREROUTING"}, Rule: "-j KUBE-SERVICES"}}
 
-const chainPerEndpoint = `KUBE-SERVICES -d 10.96.0.1/32 -p udp -m comment --comment "a -j b" -m udp --dport 53 -j KUBE-SVC-A
+const chainPerEndpoint = `KUBE-SERVICES -d 10.96.0.1/32 -p udp -m comment --comment "a -j b" ` +
+	`-m udp --dport 53 -j KUBE-SVC-A
 KUBE-SERVICES -d 10.97.0.0/16 -j KUBE-SVC-0TREE
 KUBE-SERVICES -m addrtype --dst-type LOCAL -j KUBE-NODEPORTS
 KUBE-SVC-0TREE -d 10.97.0.1/32 -p tcp -m tcp --dport 80 -j KUBE-SEP-C
@@ -39,7 +40,8 @@ func TestAdoptedRulesOfEitherLayout(t *testing.T) {
 	for frontend, chain := range Frontends(chains) {
 		found[frontend.String()] = fmt.Sprint(Endpoints(chains, chain))
 	}
-	want := "map[10.96.0.1:53/UDP:[10.0.0.1:53 10.0.0.2:53] 10.97.0.1:80/TCP:[10.0.0.1:53] 30053/UDP:[10.0.0.1:53 10.0.0.2:53]]"
+	want := "map[10.96.0.1:53/UDP:[10.0.0.1:53 10.0.0.2:53] 10.97.0.1:80/TCP:[10.0.0.1:53] " +
+		"30053/UDP:[10.0.0.1:53 10.0.0.2:53]]"
 	if got := fmt.Sprint(found); got != want {
 		t.Errorf("got  %s\nwant %s", got, want)
 	}
@@ -47,10 +49,12 @@ func TestAdoptedRulesOfEitherLayout(t *testing.T) {
 
 func TestFollowRefusesWhatItCannotModel(t *testing.T) {
 	for rule, want := range map[string]string{
-		"-m multiport --sports 1,2 -j A": "cannot model --sports", "--every 0": "no share", "-j NOWHERE": "does not exist",
+		"-m multiport --sports 1,2 -j A": "cannot model --sports", "--every 0": "no share",
+		"-j NOWHERE":       "does not exist",
 		"-j KUBE-SERVICES": "over 15 chains", "-d": "has no value", "--probability 2": "no probability",
 	} {
-		if _, err := Follow(natChains("KUBE-SERVICES "+rule), hook, Packet{}); err == nil || !strings.Contains(err.Error(), want) {
+		_, err := Follow(natChains("KUBE-SERVICES "+rule), hook, Packet{})
+		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v", rule, err)
 		}
 	}

@@ -78,7 +78,8 @@ func (b *Batch) mayCut() {
 
 // Cut ends a transaction here.
 func (b *Batch) Cut() {
-	if b.endPiece(); len(b.pieces) > 0 {
+	b.endPiece()
+	if len(b.pieces) > 0 {
 		b.pieces[len(b.pieces)-1].last = true
 	}
 }
@@ -101,10 +102,11 @@ func (b *Batch) all() []piece {
 func (b *Batch) message(operation, flags uint16, attributes func(*encoder)) {
 	b.messages++
 	b.objects++
-	b.open.message(unix.NFNL_SUBSYS_NFTABLES<<8|operation, flags, b.messages, nfnetlink.Protocol(b.table.Family), 0, func() {
-		b.open.name(unix.NFTA_TABLE_NAME, b.table.Name)
-		attributes(&b.open)
-	})
+	b.open.message(unix.NFNL_SUBSYS_NFTABLES<<8|operation, flags, b.messages, nfnetlink.Protocol(b.table.Family), 0,
+		func() {
+			b.open.name(unix.NFTA_TABLE_NAME, b.table.Name)
+			attributes(&b.open)
+		})
 }
 
 // AddTable creates the table, or wakes one that is dormant.
@@ -118,7 +120,8 @@ func (b *Batch) DeleteTable() { b.message(unix.NFT_MSG_DELTABLE, 0, func(*encode
 // AddChain creates a chain, or resets the policy of a base chain.
 func (b *Batch) AddChain(name string, hook ruleset.Hook) {
 	b.message(unix.NFT_MSG_NEWCHAIN, create, func(e *encoder) {
-		if e.name(unix.NFTA_CHAIN_NAME, name); hook == (ruleset.Hook{}) {
+		e.name(unix.NFTA_CHAIN_NAME, name)
+		if hook == (ruleset.Hook{}) {
 			return
 		}
 		e.nested(unix.NFTA_CHAIN_HOOK, func() {
@@ -153,7 +156,8 @@ func (b *Batch) SetRules(chain string, rules []ruleset.Rule) {
 					e.nested(unix.NFTA_LIST_ELEM, func() { b.expression(x) })
 				}
 			})
-			e.bytes(unix.NFTA_RULE_USERDATA, string(userdata.Append(nil, tagType, binary.BigEndian.AppendUint64(nil, rule.Tag()))))
+			e.bytes(unix.NFTA_RULE_USERDATA,
+				string(userdata.Append(nil, tagType, binary.BigEndian.AppendUint64(nil, rule.Tag()))))
 		})
 	}
 	b.Changes += len(rules)
@@ -190,13 +194,15 @@ type Shape struct{ flags, keyType, keySize, dataType, dataSize, capacity uint32 
 // ShapeOf returns the Shape that AddSet gives a set.
 func ShapeOf(set *ruleset.Set) (s Shape) {
 	s.keyType, s.keySize = set.Key.Type()
-	if s.dataType, s.dataSize = set.Data.Type(); set.Verdicts {
+	s.dataType, s.dataSize = set.Data.Type()
+	if set.Verdicts {
 		s.dataType = unix.NFT_DATA_VERDICT
 	}
 	if set.IsMap() {
 		s.flags = unix.NFT_SET_MAP
 	}
-	if s.capacity = set.Capacity; s.capacity > 0 {
+	s.capacity = set.Capacity
+	if s.capacity > 0 {
 		s.flags |= unix.NFT_SET_TIMEOUT | unix.NFT_SET_EVAL
 	}
 	return s
@@ -260,7 +266,8 @@ func (b *Batch) inChunks(set *ruleset.Set, elements []ruleset.Element, operation
 	for chunk := range slices.Chunk(elements, elementsPerMessage) {
 		for _, operation := range operations {
 			b.elementList(operation, set, len(chunk), func(e *encoder, i int) {
-				if e.key(chunk[i].Key); operation == unix.NFT_MSG_NEWSETELEM {
+				e.key(chunk[i].Key)
+				if operation == unix.NFT_MSG_NEWSETELEM {
 					e.value(set, chunk[i].Value)
 				}
 			})

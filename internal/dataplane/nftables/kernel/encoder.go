@@ -135,7 +135,8 @@ func (m message) object() (kind, name string) {
 		return kindChain, a.Name(unix.NFTA_CHAIN_NAME)
 	case unix.NFT_MSG_NEWRULE, unix.NFT_MSG_DELRULE, destroyRule:
 		return kindChain, a.Name(unix.NFTA_RULE_CHAIN)
-	case unix.NFT_MSG_NEWSET, unix.NFT_MSG_DELSET, destroySet, unix.NFT_MSG_NEWSETELEM, unix.NFT_MSG_DELSETELEM, destroyElement:
+	case unix.NFT_MSG_NEWSET, unix.NFT_MSG_DELSET, destroySet, unix.NFT_MSG_NEWSETELEM, unix.NFT_MSG_DELSETELEM,
+		destroyElement:
 		return kindSet, a.Name(unix.NFTA_SET_NAME)
 	}
 	return "", ""

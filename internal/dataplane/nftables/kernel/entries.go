@@ -29,7 +29,8 @@ func (b *Batch) entryChunks(set *ruleset.Set, entries []Entry, operations ...uin
 	for chunk := range slices.Chunk(entries, elementsPerMessage) {
 		for _, operation := range operations {
 			b.elementList(operation, set, len(chunk), func(e *encoder, i int) {
-				if e.key(chunk[i].Key); operation == unix.NFT_MSG_NEWSETELEM {
+				e.key(chunk[i].Key)
+				if operation == unix.NFT_MSG_NEWSETELEM {
 					e.duration(unix.NFTA_SET_ELEM_TIMEOUT, ruleset.NominalTimeout(chunk[i].Left))
 					// Less than a tick of the kernel's clock would mean the whole time-out.
 					e.duration(unix.NFTA_SET_ELEM_EXPIRATION, max(chunk[i].Left, 10*time.Millisecond))

@@ -32,12 +32,15 @@ func (r *Reader) Close() error { return r.conn.Close() }
 
 func (r *Reader) request(operation uint8, flags netlink.HeaderFlags, attributes ...[]byte) netlink.Message {
 	attributes = append(attributes, nfnetlink.String(unix.NFTA_TABLE_NAME, r.table.Name))
-	return nfnetlink.Request(unix.NFNL_SUBSYS_NFTABLES, operation, nfnetlink.Protocol(r.table.Family), flags, attributes...)
+	return nfnetlink.Request(unix.NFNL_SUBSYS_NFTABLES, operation, nfnetlink.Protocol(r.table.Family), flags,
+		attributes...)
 }
 
 // dump visits the table's objects of one kind. It reports whether anyone
 // committed meanwhile, which can make a dump of chains or sets skip some.
-func (r *Reader) dump(operation uint8, visit func(nfnetlink.Attrs), attributes ...[]byte) (interrupted bool, err error) {
+func (r *Reader) dump(
+	operation uint8, visit func(nfnetlink.Attrs), attributes ...[]byte,
+) (interrupted bool, err error) {
 	for reply, err := range r.conn.Stream(r.request(operation, netlink.Dump, attributes...)) {
 		switch a := nfnetlink.Attrs(nfnetlink.Attributes(reply)); {
 		case errors.Is(err, unix.ENOENT):
@@ -103,7 +106,8 @@ func (r *Reader) List() (Listing, error) {
 	const attempts = 3
 	l := Listing{Chains: map[string]ListedChain{}, Sets: map[string]Shape{}}
 	var err error
-	if l.Exists, l.Active, err = r.State(); !l.Exists {
+	l.Exists, l.Active, err = r.State()
+	if !l.Exists {
 		return l, err
 	}
 	visitors := []struct {
@@ -119,7 +123,8 @@ func (r *Reader) List() (Listing, error) {
 	}
 	for _, v := range visitors {
 		for again, i := true, 0; again && i < attempts; i++ {
-			if again, err = r.dump(v.operation, v.visit); err != nil {
+			again, err = r.dump(v.operation, v.visit)
+			if err != nil {
 				return l, err
 			}
 		}
@@ -130,7 +135,10 @@ func (r *Reader) List() (Listing, error) {
 func listedChain(a nfnetlink.Attrs) ListedChain {
 	c := ListedChain{Used: a.Uint32(unix.NFTA_CHAIN_USE) > 0}
 	if hook := a.Get(unix.NFTA_CHAIN_HOOK); hook != nil {
-		c.Hook = ruleset.Hook{Type: a.Name(unix.NFTA_CHAIN_TYPE), Number: hook.Uint32(unix.NFTA_HOOK_HOOKNUM), Priority: int32(hook.Uint32(unix.NFTA_HOOK_PRIORITY))}
+		c.Hook = ruleset.Hook{
+			Type: a.Name(unix.NFTA_CHAIN_TYPE), Number: hook.Uint32(unix.NFTA_HOOK_HOOKNUM),
+			Priority: int32(hook.Uint32(unix.NFTA_HOOK_PRIORITY)),
+		}
 		c.Drops = a.Uint32(unix.NFTA_CHAIN_POLICY) != policyAccept
 	}
 	return c
@@ -138,8 +146,10 @@ func listedChain(a nfnetlink.Attrs) ListedChain {
 
 func listedShape(a nfnetlink.Attrs) Shape {
 	s := Shape{
-		flags: a.Uint32(unix.NFTA_SET_FLAGS), keyType: a.Uint32(unix.NFTA_SET_KEY_TYPE), keySize: a.Uint32(unix.NFTA_SET_KEY_LEN),
-		dataType: a.Uint32(unix.NFTA_SET_DATA_TYPE), capacity: a.Get(unix.NFTA_SET_DESC).Uint32(unix.NFTA_SET_DESC_SIZE),
+		flags: a.Uint32(unix.NFTA_SET_FLAGS), keyType: a.Uint32(unix.NFTA_SET_KEY_TYPE),
+		keySize:  a.Uint32(unix.NFTA_SET_KEY_LEN),
+		dataType: a.Uint32(unix.NFTA_SET_DATA_TYPE),
+		capacity: a.Get(unix.NFTA_SET_DESC).Uint32(unix.NFTA_SET_DESC_SIZE),
 	}
 	if s.dataType != unix.NFT_DATA_VERDICT {
 		s.dataSize = a.Uint32(unix.NFTA_SET_DATA_LEN)
@@ -151,7 +161,8 @@ func listedShape(a nfnetlink.Attrs) Shape {
 // The names of types do not count: nft numbers them its own way.
 func (s Shape) Holds(other Shape) bool {
 	const concatenated = 0x80 // NFT_SET_CONCAT, which some releases of nft add
-	return s.flags&^concatenated == other.flags && s.keySize == other.keySize && s.dataSize == other.dataSize && s.capacity == other.capacity
+	return s.flags&^concatenated == other.flags && s.keySize == other.keySize && s.dataSize == other.dataSize &&
+		s.capacity == other.capacity
 }
 
 // Digest reads a chain's rules.
@@ -173,7 +184,8 @@ func (r *Reader) Elements(set string, visit func(Entry)) error {
 	_, err := r.dump(unix.NFT_MSG_GETSETELEM, func(a nfnetlink.Attrs) {
 		for _, element := range a.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 			e := Entry{Left: time.Duration(uint64Of(element.Get(unix.NFTA_SET_ELEM_EXPIRATION))) * time.Millisecond}
-			e.Key, e.Value = string(element.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE)), valueOf(element.Get(unix.NFTA_SET_ELEM_DATA))
+			e.Key = string(element.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE))
+			e.Value = valueOf(element.Get(unix.NFTA_SET_ELEM_DATA))
 			// No Element has a counter beside its verdict, as those of earlier releases had: nft cannot load that.
 			if e.Value != "" && element.Get(unix.NFTA_SET_ELEM_EXPR) != nil {
 				e.Value += " with a statement"
@@ -229,5 +241,8 @@ func (r *Reader) Counters(set, key string) (*report.Counters, error) {
 	if err != nil || counter == nil {
 		return nil, err
 	}
-	return &report.Counters{Packets: uint64Of(counter.Get(unix.NFTA_COUNTER_PACKETS)), Bytes: uint64Of(counter.Get(unix.NFTA_COUNTER_BYTES))}, nil
+	return &report.Counters{
+		Packets: uint64Of(counter.Get(unix.NFTA_COUNTER_PACKETS)),
+		Bytes:   uint64Of(counter.Get(unix.NFTA_COUNTER_BYTES)),
+	}, nil
 }

@@ -46,7 +46,8 @@ func (l *Layout) base(n *plan.Node) Part {
 	if (n.LocalhostNodePorts || l.RouteLocalnet) && n.Family == ipfamily.IPv4 {
 		// route_localnet would let neighbours reach this node's loopback services (CVE-2020-8558).
 		input = append(input, ruleset.Join(ruleset.Within(l.ip.Destination, ruleset.Is, loopback(n.Family)),
-			ruleset.Within(l.ip.Source, ruleset.IsNot, loopback(n.Family)), ruleset.Unanswered, ruleset.Unchanged, ruleset.Drop))
+			ruleset.Within(l.ip.Source, ruleset.IsNot, loopback(n.Family)), ruleset.Unanswered, ruleset.Unchanged,
+			ruleset.Drop))
 	}
 	sets := []*Set{
 		l.addresses.dispatch, l.addresses.refusals, l.nodePorts.dispatch, l.nodePorts.refusals,
@@ -69,7 +70,8 @@ func (l *Layout) base(n *plan.Node) Part {
 				ruleset.Join(ruleset.Unmarked(masqueradeBit(n)), ruleset.Return),
 				// The mark goes, or an encapsulated packet would be masqueraded again.
 				ruleset.FlipMark(masqueradeBit(n)), ruleset.Masquerade),
-			hooked(ownPrefix+"nat-postrouting", "nat", unix.NF_INET_POST_ROUTING, sourceNAT, ruleset.Jump(masquerading)),
+			hooked(ownPrefix+"nat-postrouting", "nat", unix.NF_INET_POST_ROUTING, sourceNAT,
+				ruleset.Jump(masquerading)),
 			hooked(ownPrefix+"nat-prerouting", "nat", unix.NF_INET_PRE_ROUTING, destinationNAT, ruleset.Jump(services)),
 			hooked(ownPrefix+"nat-output", "nat", unix.NF_INET_LOCAL_OUT, destinationNAT, ruleset.Jump(services)),
 			hooked("filter-input", "filter", unix.NF_INET_LOCAL_IN, 0, input...),

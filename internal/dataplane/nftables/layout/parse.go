@@ -18,7 +18,9 @@ func ownerIn(chain string) (plan.Frontend, bool) {
 	}
 	addr, _ := netip.ParseAddr(strings.ReplaceAll(words[2], "_", ":")) // A NodePort has none.
 	port, err := strconv.ParseUint(words[4], 10, 16)
-	return plan.Frontend{Addr: addr, Port: uint16(port), Protocol: model.ParseProtocol(strings.ToUpper(words[3]))}, err == nil
+	return plan.Frontend{
+		Addr: addr, Port: uint16(port), Protocol: model.ParseProtocol(strings.ToUpper(words[3])),
+	}, err == nil
 }
 
 // FrontendOf returns the frontend that a key of one of its sets starts with.

@@ -115,7 +115,8 @@ func (s schedule) slots() iter.Seq2[uint32, int] {
 				if taken[slot] || round >= slotsPerEndpoint && has[i] {
 					continue
 				}
-				if taken[slot], has[i] = true, true; !yield(sparseStart+slot, i) {
+				taken[slot], has[i] = true, true
+				if !yield(sparseStart+slot, i) {
 					return
 				}
 			}

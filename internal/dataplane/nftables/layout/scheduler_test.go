@@ -31,7 +31,8 @@ func TestRemovingOneOfTenHashedEndpointsMovesFewClients(t *testing.T) {
 	for range 50 {
 		var endpoints []netip.AddrPort
 		for i := range 10 {
-			endpoints = append(endpoints, netip.AddrPortFrom(netip.AddrFrom4([4]byte{10, 244, byte(i), byte(random.Uint32())}), 80))
+			endpoints = append(endpoints,
+				netip.AddrPortFrom(netip.AddrFrom4([4]byte{10, 244, byte(i), byte(random.Uint32())}), 80))
 		}
 		before := landings(endpoints)
 		for gone := range endpoints {

@@ -28,7 +28,8 @@ const (
 // addr returns the address that a rule sees.
 func (l *Layout) addr(t token) netip.Addr {
 	var raw [16]byte
-	if binary.BigEndian.PutUint32(raw[12:], uint32(t)); l.ip.Word == "ip" {
+	binary.BigEndian.PutUint32(raw[12:], uint32(t))
+	if l.ip.Word == "ip" {
 		return netip.AddrFrom4([4]byte(raw[12:]))
 	}
 	return netip.AddrFrom16(raw)

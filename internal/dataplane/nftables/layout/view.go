@@ -37,7 +37,10 @@ func (v View) Path(conn plan.Connection) (path dataplane.Path, err error) {
 	}
 	lookUps := slices.Concat(base[services], base[serviceCheck], base[nodePortCheck])
 	at := slices.IndexFunc(lookUps, func(rule report.Rule) bool { return strings.HasSuffix(rule.Text, "@"+r.top.Name) })
-	path.Rules = []report.Rule{lookUps[at], {Table: Table, Chain: "@" + r.top.Name, Index: 1, Text: r.top.Format(ruleset.Element{Key: r.key, Value: r.verdict})}}
+	path.Rules = []report.Rule{lookUps[at], {
+		Table: Table, Chain: "@" + r.top.Name, Index: 1,
+		Text: r.top.Format(ruleset.Element{Key: r.key, Value: r.verdict}),
+	}}
 	if verdict.Reason == plan.SourceNotAllowed {
 		r.gates = r.gates[:2] // The port's gate, and the Service's ranges.
 	}

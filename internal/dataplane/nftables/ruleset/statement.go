@@ -39,7 +39,8 @@ var (
 		statement("reject with tcp reset", &expr.Reject{Type: unix.NFT_REJECT_TCP_RST}))
 
 	New        = conntrack("ct state new", expr.CtKeySTATE, expr.CtStateBitNEW, IsNot)
-	Unanswered = conntrack("ct state & (established | related) == 0", expr.CtKeySTATE, expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED, Is)
+	Unanswered = conntrack("ct state & (established | related) == 0", expr.CtKeySTATE,
+		expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED, Is)
 	Translated = conntrack("ct status dnat", expr.CtKeySTATUS, statusDNAT, IsNot)
 	Confirmed  = conntrack("ct status confirmed", expr.CtKeySTATUS, statusConfirmed, IsNot)
 	Unchanged  = conntrack("ct status & dnat == 0", expr.CtKeySTATUS, statusDNAT, Is)
@@ -84,7 +85,10 @@ func onInterface(word string, key expr.MetaKey, op Op, name string) Rule {
 func Within(addr Value, op Op, prefix netip.Prefix) Rule {
 	prefix = prefix.Masked()
 	mask := and(first, net.CIDRMask(prefix.Bits(), prefix.Addr().BitLen()))
-	return Rule{fmt.Sprint(addr.Text, " ", string(op), prefix.String()), append(addr.load(first), mask, op.compare(prefix.Addr().AsSlice()))}
+	return Rule{
+		fmt.Sprint(addr.Text, " ", string(op), prefix.String()),
+		append(addr.load(first), mask, op.compare(prefix.Addr().AsSlice())),
+	}
 }
 
 // In matches the members of a set.
@@ -141,6 +145,9 @@ func (ip IP) Reject() Rule {
 
 // DNAT sends the connection to the address and port that a map has for the key.
 func (ip IP) DNAT(key Tuple, set *Set) Rule {
-	nat := &expr.NAT{Type: expr.NATTypeDestNAT, Family: ip.protocol, RegAddrMin: first, RegProtoMin: first + ip.Destination.registers()}
+	nat := &expr.NAT{
+		Type: expr.NATTypeDestNAT, Family: ip.protocol, RegAddrMin: first,
+		RegProtoMin: first + ip.Destination.registers(),
+	}
 	return Rule{"dnat " + ip.Word + " to " + key.String() + " map @" + set.Name, append(lookUp(key, set, first), nat)}
 }

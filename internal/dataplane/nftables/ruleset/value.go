@@ -99,7 +99,10 @@ type IP struct {
 
 // For returns a family's IP.
 func For(family ipfamily.Family) IP {
-	ip := IP{Word: "ip", protocol: unix.NFPROTO_IPV4, destinationOffset: 16, checksum: expr.CsumTypeInet, checksumOffset: 10, portUnreachable: 3}
+	ip := IP{
+		Word: "ip", protocol: unix.NFPROTO_IPV4, destinationOffset: 16, checksum: expr.CsumTypeInet, checksumOffset: 10,
+		portUnreachable: 3,
+	}
 	kind, original := nftables.TypeIPAddr, expr.CtKey(unix.NFT_CT_DST_IP)
 	destination := exampleOf(kindPayload, headerIPv4, fieldIPv4Destination)
 	if family == ipfamily.IPv6 {
@@ -117,13 +120,17 @@ func For(family ipfamily.Family) IP {
 }
 
 func and(register uint32, mask []byte) *expr.Bitwise {
-	return &expr.Bitwise{SourceRegister: register, DestRegister: register, Len: uint32(len(mask)), Mask: mask, Xor: make([]byte, len(mask))}
+	return &expr.Bitwise{
+		SourceRegister: register, DestRegister: register, Len: uint32(len(mask)), Mask: mask,
+		Xor: make([]byte, len(mask)),
+	}
 }
 
 func numgen(word string, kind, modulus, offset uint32) Value {
-	return Value{fmt.Sprint("numgen ", word, " mod ", modulus, offsetText(offset)), number, func(register uint32) []expr.Any {
-		return []expr.Any{&expr.Numgen{Register: register, Type: kind, Modulus: modulus, Offset: offset}}
-	}, drawExample}
+	return Value{fmt.Sprint("numgen ", word, " mod ", modulus, offsetText(offset)), number,
+		func(register uint32) []expr.Any {
+			return []expr.Any{&expr.Numgen{Register: register, Type: kind, Modulus: modulus, Offset: offset}}
+		}, drawExample}
 }
 
 var drawExample = exampleOf(kindNumgen, unix.NFT_NG_RANDOM, 1, 0)
@@ -153,7 +160,8 @@ func Hash(of Value, seed, modulus, offset uint32) Value {
 	text := fmt.Sprintf("jhash %s mod %d seed %#x%s", of.Text, modulus, seed, offsetText(offset))
 	return Value{text, number, func(register uint32) []expr.Any {
 		return append(of.load(register), &expr.Hash{
-			SourceRegister: register, DestRegister: register, Length: of.kind.Bytes, Modulus: modulus, Seed: seed, Offset: offset,
+			SourceRegister: register, DestRegister: register, Length: of.kind.Bytes, Modulus: modulus, Seed: seed,
+			Offset: offset,
 		})
 	}, nil}
 }

@@ -88,7 +88,8 @@ func (s *step) family(family ipfamily.Family, p *plan.Plan, drain bool) error {
 		open := connections(v.Servers)
 		if owner.owns(v) && drain {
 			var err error
-			if open, err = s.service(v, owner); err != nil {
+			open, err = s.service(v, owner)
+			if err != nil {
 				return fmt.Errorf("drain the virtual service %s: %w", v.Frontend, err)
 			}
 		}
@@ -191,7 +192,8 @@ func RemoveRest() error {
 	failure := destroySets()
 	l, err := findLink()
 	if l != nil {
-		if err = unlessGone(netlink.LinkDel(l.Link)); err != nil {
+		err = unlessGone(netlink.LinkDel(l.Link))
+		if err != nil {
 			err = fmt.Errorf("delete %s: %w", host.IPVSLink, err)
 		}
 	}

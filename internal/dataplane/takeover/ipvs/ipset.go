@@ -54,11 +54,14 @@ func unlessNoSet(err error) error {
 func listedFrontends(family ipfamily.Family) (map[plan.Frontend]bool, error) {
 	listed := map[plan.Frontend]bool{}
 	for set, protocol := range frontendSets {
-		err := nfnetlink.Query(setRequest(nl.IPSET_CMD_LIST, netlink.Dump, setName(family, set)), func(reply *netlink.AttributeDecoder) {
-			inside(reply, nl.IPSET_ATTR_ADT, func(members *netlink.AttributeDecoder) {
-				inside(members, nl.IPSET_ATTR_DATA, func(member *netlink.AttributeDecoder) { listed[decodeMember(member, protocol)] = true })
+		err := nfnetlink.Query(setRequest(nl.IPSET_CMD_LIST, netlink.Dump, setName(family, set)),
+			func(reply *netlink.AttributeDecoder) {
+				inside(reply, nl.IPSET_ATTR_ADT, func(members *netlink.AttributeDecoder) {
+					inside(members, nl.IPSET_ATTR_DATA, func(member *netlink.AttributeDecoder) {
+						listed[decodeMember(member, protocol)] = true
+					})
+				})
 			})
-		})
 		if unlessNoSet(err) != nil {
 			return nil, fmt.Errorf("list the ipset %s: %w", setName(family, set), err)
 		}

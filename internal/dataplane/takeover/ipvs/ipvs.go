@@ -148,7 +148,8 @@ func newOwner(link *link, family ipfamily.Family, exclude []netip.Prefix, p *pla
 func (o owner) owns(s VirtualService) bool {
 	f := s.Frontend
 	switch {
-	case model.Covers(o.exclude, f.Addr), slices.ContainsFunc(s.Servers, func(r RealServer) bool { return r.id.FwdMethod != lvs.Masquerade }):
+	case model.Covers(o.exclude, f.Addr),
+		slices.ContainsFunc(s.Servers, func(r RealServer) bool { return r.id.FwdMethod != lvs.Masquerade }):
 		return false
 	case o.bound[f.Addr], o.listed[f]:
 		return true

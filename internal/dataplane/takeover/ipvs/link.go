@@ -162,7 +162,8 @@ func removeStrayRoutes() error {
 
 // unlessGone drops the errors by which the kernel says that a thing is not there.
 func unlessGone(err error) error {
-	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EADDRNOTAVAIL) || errors.Is(err, unix.ENODEV) {
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EADDRNOTAVAIL) ||
+		errors.Is(err, unix.ENODEV) {
 		return nil
 	}
 	return err

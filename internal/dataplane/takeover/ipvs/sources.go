@@ -45,8 +45,11 @@ func decodeSource(member nfnetlink.Attrs) (f plan.Frontend, source netip.Prefix)
 		}
 		return addr
 	}
-	if port, protocol := member.Get(nl.IPSET_ATTR_PORT), member.Get(nl.IPSET_ATTR_PROTO); len(port) == 2 && len(protocol) == 1 {
-		f = plan.Frontend{Addr: address(nl.IPSET_ATTR_IP), Port: binary.BigEndian.Uint16(port), Protocol: model.Protocol(protocol[0])}
+	port, protocol := member.Get(nl.IPSET_ATTR_PORT), member.Get(nl.IPSET_ATTR_PROTO)
+	if len(port) == 2 && len(protocol) == 1 {
+		f = plan.Frontend{
+			Addr: address(nl.IPSET_ATTR_IP), Port: binary.BigEndian.Uint16(port), Protocol: model.Protocol(protocol[0]),
+		}
 	}
 	from := address(nl.IPSET_ATTR_IP2)
 	if bits := member.Get(nl.IPSET_ATTR_CIDR2); len(bits) == 1 {
