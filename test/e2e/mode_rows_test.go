@@ -163,7 +163,11 @@ func withoutAClusterCIDR(w modeWorld) {
 	}
 	w.run(lab.NoClusterCIDR)
 	w.is(lab.Served, w.client, balancer, external, clusterIP(remote))
-	w.is(lab.Served, w.a.Namespace, clusterIP(near), balancer)
+	w.is(lab.Served, w.a.Namespace, clusterIP(near))
+	// kube-proxy loses these: they leave unmasqueraded, from the load balancer's own address.
+	if w.isSluice(w.a) {
+		w.is(lab.Served, w.a.Namespace, balancer)
+	}
 }
 
 func servicesPassTheForwardPolicy(w modeWorld) {
