@@ -74,11 +74,15 @@ func TestStatusCountsWhatIsInTheKernel(t *testing.T) {
 		if want := 2 * socketsPerPort; got.Ports.Held != want {
 			w.Errorf("status says that %d sockets hold ports, want %d for TCP and UDP", got.Ports.Held, want)
 		}
+		planesRules := "^-A (KUBE-|SLUICE-)"
+		if w.backend == lab.NFTables { // The mode's few rules in iptables are not counted.
+			planesRules = "^-A [a-z@]"
+		}
 		for _, family := range got.Families {
 			rules := 0
 			for _, table := range []string{"mangle", "nat", "filter"} {
 				rules += len(w.rules(family.Name, table).
-					Matching("^-A (KUBE-|SLUICE-|[a-z@])")) - len(w.rules(family.Name, table).
+					Matching(planesRules)) - len(w.rules(family.Name, table).
 					Matching(" type .* hook "))
 			}
 			// Each of web's two ports has two endpoints.
