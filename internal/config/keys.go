@@ -21,7 +21,7 @@ var fileKeys = map[string]string{
 	"iptables-masquerade-bit":           "iptables.masqueradeBit",
 	"iptables-min-sync-period":          "iptables.minSyncPeriod",
 	"iptables-sync-period":              "iptables.syncPeriod",
-	"ipvs-exclude-cidrs":                "ipvs.IPVSExcludeCIDRs",
+	"ipvs-exclude-cidrs":                "ipvs.excludeCIDRs",
 	"ipvs-min-sync-period":              "ipvs.minSyncPeriod",
 	"ipvs-scheduler":                    "ipvs.scheduler",
 	"ipvs-strict-arp":                   "ipvs.strictARP",

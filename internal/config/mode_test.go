@@ -55,7 +55,7 @@ func TestWrongValuesAreNamedInTheModesSection(t *testing.T) {
 		"mode: nftables\nnftables: {masqueradeBit: 32}": "nftables.masqueradeBit (",
 		"mode: nftables\nnftables: {minSyncPeriod: 1m}": "nftables.minSyncPeriod (",
 		"mode: ipvs\nipvs: {syncPeriod: -1s}":           "ipvs.syncPeriod (--ipvs-sync-period)",
-		"mode: ipvs\nipvs: {excludeCIDRs: [eth0]}":      "ipvs.IPVSExcludeCIDRs (",
+		"mode: ipvs\nipvs: {excludeCIDRs: [eth0]}":      "ipvs.excludeCIDRs (",
 		"mode: ipvs\nipvs: {udpTimeout: -1s}":           "ipvs.udpTimeout (",
 	} {
 		_, err := load(configFlag(t, header+text))
