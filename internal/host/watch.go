@@ -38,7 +38,7 @@ func WatchAddresses(ctx context.Context, family ipfamily.Family, changed func(ga
 		events, err := conn.Receive()
 		switch {
 		case ctx.Err() != nil:
-			return nil //nolint:nilerr // The error is that of the closed socket.
+			return nil // The error is that of the closed socket.
 		case errors.Is(err, unix.ENOBUFS): // Events were lost.
 			changed(true)
 		case err != nil:

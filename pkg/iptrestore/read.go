@@ -69,20 +69,20 @@ func (s snapshot) withNames(names []string) snapshot {
 func (k *Kernel) findJumps(ctx context.Context, jumps []Jump, s snapshot) (present map[Jump]bool, err error) {
 	present = map[Jump]bool{}
 	for _, j := range jumps {
-		if j.Last && !s.opaque[j.From.Name] {
+		switch {
+		case s.opaque[j.From.Name]:
+			if present[j], err = k.driver.findJump(ctx, j); err != nil {
+				return present, err
+			}
+		case j.Last:
 			_, present[j] = placeLast(j, s.chains[j.From.Name])
-		} else if !s.opaque[j.From.Name] {
+		default:
 			present[j] = slices.ContainsFunc(s.chains[j.From.Name], func(rule string) bool {
 				return sameJump(rule, j.Rule)
 			})
-		} else {
-			present[j], err = k.driver.findJump(ctx, j)
-			if err != nil {
-				break
-			}
 		}
 	}
-	return present, err
+	return present, nil
 }
 
 func (k *Kernel) readNamed(ctx context.Context, table string, names []string, counters bool) (snapshot, error) {

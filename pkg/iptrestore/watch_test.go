@@ -26,7 +26,7 @@ func (b *fixture) watch(full bool) string {
 		b.w.finishScan()
 	}
 	b.must(b.w.watch.err)
-	drift := append(found.Drift, b.w.takeDrift()...)
+	drift := slices.Concat(found.Drift, b.w.takeDrift())
 	b.summary = Summarize(drift, nil)
 	return fmt.Sprint(drift)
 }

@@ -53,7 +53,7 @@ func (f *family) startProbes(adopted dataplane.Adopted) {
 func (f *family) followProbes(c *cluster, changes []model.Change) {
 	p := f.proxier
 	concerned := func(change model.Change) bool { return p.settings.probed[change.Service] }
-	if f.adopted == nil && !(f.probing && slices.ContainsFunc(changes, concerned)) {
+	if f.adopted == nil && (!f.probing || !slices.ContainsFunc(changes, concerned)) {
 		return
 	}
 	viewpoint := p.settings.planner.Node(f.name, c.lastNode, nil).Viewpoint

@@ -9,9 +9,9 @@ import (
 )
 
 // lacking returns options under which iptables does not know a match.
-func (w *world) lacking(match string, flags ...string) lab.ProxyOptions {
+func (w *world) lacking(match string) lab.ProxyOptions {
 	w.Helper()
-	options := w.options(flags...)
+	options := w.options()
 	options.PathFirst = w.TempDir()
 	w.wrapBoth(options.PathFirst, fmt.Sprintf(`sed 's/-m %s /-m nosuchmatch /' | "$real" "$@"; exit`, match))
 	return options

@@ -21,7 +21,7 @@ func TestGuestKubeProxyDoesTheRowsOfTheIPVSMode(t *testing.T) {
 			_, err := w.a.Run("modprobe", "-a", "ip_vs", "ip_vs_rr", "ip_vs_sh", "dummy")
 			w.must(err)
 			row(modeWorld{world: w.world, wait: 10 * time.Second, run: func(flags ...string) {
-				w.flags = append(flags, ipvsMode)
+				w.flags = append([]string{ipvsMode}, flags...)
 				w.startUpstream()
 			}})
 		})

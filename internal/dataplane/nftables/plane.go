@@ -31,8 +31,6 @@ type plane struct {
 	drift    drift
 	garbage  garbage
 	features dataplane.Features
-	// affinityByHash says that the kernel forbids the rules for affinity.
-	affinityByHash bool
 
 	// written is the plan that was last applied, or nil.
 	written *plan.Plan

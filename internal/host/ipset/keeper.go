@@ -76,10 +76,10 @@ func (k *Keeper) Update(changes map[string]Spec, doubt bool) error {
 	defer k.mu.Unlock()
 	for name, spec := range changes {
 		old, known := k.wanted[name]
-		switch {
-		case spec == old:
+		switch spec {
+		case old:
 			continue
-		case spec == Spec{}:
+		case Spec{}:
 			delete(k.wanted, name)
 			delete(k.missing, name)
 			k.dropped[name] = true

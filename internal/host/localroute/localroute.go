@@ -4,6 +4,7 @@
 package localroute
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -11,7 +12,6 @@ import (
 	"time"
 
 	"github.com/mdlayher/netlink"
-	"github.com/mdlayher/netlink/nlenc"
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/pkg/ipfamily"
@@ -65,7 +65,7 @@ func (t *Table) header(bits int, scope byte) []byte {
 }
 
 func number(attribute uint16, value uint32) netlink.Attribute {
-	return netlink.Attribute{Type: attribute, Data: nlenc.Uint32Bytes(value)}
+	return netlink.Attribute{Type: attribute, Data: binary.NativeEndian.AppendUint32(nil, value)}
 }
 
 func (t *Table) change(
@@ -134,7 +134,7 @@ func (t *Table) List() (map[netip.Addr]netip.Addr, error) {
 			case unix.RTA_PREFSRC:
 				source, _ = netip.AddrFromSlice(a.Data)
 			case unix.RTA_PRIORITY:
-				kind = Kind(nlenc.Uint32(a.Data))
+				kind = Kind(binary.NativeEndian.Uint32(a.Data))
 			}
 		}
 		if kind == t.kind && addr.IsValid() {
