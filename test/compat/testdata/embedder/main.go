@@ -25,8 +25,7 @@ func main() {
 		ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: "web"},
 		Spec:       v1.ServiceSpec{ClusterIP: "10.96.0.10", Ports: []v1.ServicePort{{Port: 80}}},
 	})
-	answer, err := proxier.ExplainOffline(proxier.Config{NodeName: "node-1"}, &update,
-		proxier.Query{Target: "shop/web"})
+	answer, err := proxier.ExplainOffline(proxier.DefaultConfig("node-1"), &update, proxier.Query{Target: "shop/web"})
 	if err != nil {
 		log.Fatal(err)
 	}
