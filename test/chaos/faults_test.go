@@ -181,7 +181,7 @@ func (n *node) flush(ctx context.Context, random *rand.Rand, families []lab.Fami
 			return err
 		}
 	}
-	if err := lab.Eventually(ctx, patience, n.allRoutesServe); err != nil {
+	if err := n.awaitRoutes(ctx); err != nil {
 		return err
 	}
 	repaired()

@@ -1,6 +1,7 @@
 package chaos
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -69,15 +70,20 @@ func (w *world) routesTo(service *corev1.Service, n *node, family lab.Family) []
 	return routes
 }
 
-// allRoutesServe asks often enough to meet both endpoints on every route.
-func (n *node) allRoutesServe() error {
-	for _, r := range slices.Repeat(n.routes, 8) {
-		r.request.Timeout = glance
-		if result := r.from.Ask(r.request); result.Outcome != lab.Served {
-			return fmt.Errorf("%s is %s", r, result)
+// awaitRoutes waits for a round in which every route serves, often enough to meet
+// both endpoints. The timeout grows with the wait: on a busy machine, some answer
+// of each round takes longer than a glance.
+func (n *node) awaitRoutes(ctx context.Context) error {
+	began := time.Now()
+	return lab.Eventually(ctx, patience, func() error {
+		for _, r := range slices.Repeat(n.routes, 8) {
+			r.request.Timeout = max(glance, time.Since(began)/20)
+			if result := r.from.Ask(r.request); result.Outcome != lab.Served {
+				return fmt.Errorf("%s is %s", r, result)
+			}
 		}
-	}
-	return nil
+		return nil
+	})
 }
 
 // flush is the time from the loss of some families' nat rules to their repair.
@@ -123,7 +129,7 @@ type traffic map[route]*lab.Traffic
 func (w *world) startTraffic() traffic {
 	all := traffic{}
 	for _, n := range w.nodes {
-		w.must(lab.Eventually(w.t.Context(), patience, n.allRoutesServe))
+		w.must(n.awaitRoutes(w.t.Context()))
 		for _, r := range n.routes {
 			all[r] = lab.StartTraffic(*requestPause, func() lab.Result { return w.ask(n, r) })
 		}
