@@ -33,18 +33,7 @@ func TestTheNFTablesModeGuardsClusterIPs(t *testing.T) {
 	t.Parallel()
 	play := func(w *world) {
 		web := w.service("web", ready(w.b1))
-		w.eventually(func() error {
-			w.start(nftablesMode)
-			if w.isSluice(w.a) {
-				return nil
-			}
-			// kube-proxy leaves its guard out if the ServiceCIDRs arrive after its first write.
-			rules, err := w.a.Run("nft", "list ruleset")
-			if err == nil && strings.Count(rules, "Drop traffic to unallocated ClusterIPs") < len(lab.Families) {
-				return fmt.Errorf("kube-proxy has no guard:\n%s", rules)
-			}
-			return err
-		})
+		w.start(nftablesMode)
 		w.expect(w.client, clusterIP(web), servedBy(w.b1))
 		// The outside host would refuse what got through.
 		unused := lab.ParseIPs("10.96.0.3", "fd00:10:96::3")

@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"regexp"
+	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -175,9 +177,25 @@ func (w *world) start(flags ...string) *lab.Proxy {
 // startOn is start for any node and options.
 func (w *world) startOn(node *lab.Node, options lab.ProxyOptions) *lab.Proxy {
 	w.Helper()
-	proxy := w.launch(node, options)
-	w.must(proxy.WaitReady(w.Context(), patience))
-	return proxy
+	for restarts := 0; ; restarts++ {
+		proxy := w.launch(node, options)
+		w.must(proxy.WaitReady(w.Context(), patience))
+		if restarts == 3 || !w.missedServiceCIDRs(node, options) {
+			return proxy
+		}
+	}
+}
+
+// missedServiceCIDRs reports whether kube-proxy's nftables mode has no guard for unused
+// ClusterIPs. It leaves that out if the ServiceCIDRs arrive after its first write.
+func (w *world) missedServiceCIDRs(node *lab.Node, options lab.ProxyOptions) bool {
+	w.Helper()
+	if lab.IsSluice(options.Binary) || !slices.Contains(options.Flags, nftablesMode) {
+		return false
+	}
+	rules, err := node.Run("nft", "list ruleset")
+	w.must(err)
+	return strings.Count(rules, "Drop traffic to unallocated ClusterIPs") < strings.Count(rules, " kube-proxy {")
 }
 
 // launch is startOn without the wait. A failed scenario shows the proxy's log.
