@@ -3,8 +3,6 @@ package e2e
 import (
 	"fmt"
 	"net/http"
-	"net/netip"
-	"os/exec"
 	"syscall"
 	"testing"
 	"time"
@@ -49,21 +47,11 @@ func TestPrimaryNeverMeansEveryAddress(t *testing.T) {
 
 func TestCleanupKeepsLoopbackGuarded(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
-		server, err := w.a.Serve(lab.TargetPort)
-		w.must(err)
-		defer server.Close()
-		request := lab.Request{To: netip.MustParseAddrPort("127.0.0.2:8080"), From: w.outside.IPs[lab.IPv4]}
-		w.must(w.outside.Sysctl("net/ipv4/conf/all/route_localnet=1"))
-		_, err = w.outside.Output(exec.Command("ip", "route", "del", "local", "127.0.0.0/8", "table", "local"))
-		w.must(err)
-		w.must(w.a.Sysctl("net/ipv4/conf/all/route_localnet=1"))
-		if result := w.outside.Ask(request); result.Outcome != lab.Served {
-			w.Fatalf("without the guard the request was %s, so this scenario proves nothing", result)
-		}
+		request := w.exposeLoopback()
 
 		w.must(w.start().Stop())
 		for range 2 {
-			_, err = w.a.Run(w.binary, "--cleanup")
+			_, err := w.a.Run(w.binary, "--cleanup")
 			w.must(err)
 		}
 		w.expectRulesIn()

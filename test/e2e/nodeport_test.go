@@ -49,22 +49,29 @@ func TestLocalhostNodePorts(t *testing.T) {
 	})
 }
 
+// exposeLoopback returns a request from outside that reaches a server on node a's loopback.
+func (w *world) exposeLoopback() lab.Request {
+	w.Helper()
+	server, err := w.a.Serve(lab.TargetPort)
+	w.must(err)
+	w.Cleanup(func() { server.Close() })
+	request := lab.Request{To: netip.MustParseAddrPort("127.0.0.2:8080"), From: w.outside.IPs[lab.IPv4]}
+	w.must(w.outside.Sysctl("net/ipv4/conf/all/route_localnet=1"))
+	_, err = w.outside.Output(exec.Command("ip", "route", "del", "local", "127.0.0.0/8", "table", "local"))
+	w.must(err)
+
+	w.must(w.a.Sysctl("net/ipv4/conf/all/route_localnet=1"))
+	if result := w.outside.Ask(request); result.Outcome != lab.Served {
+		w.Fatalf("without the guard the request was %s, so this scenario proves nothing", result)
+	}
+	return request
+}
+
 // Localhost NodePorts need route_localnet, which alone would let neighbours reach
 // whatever listens on the node's loopback (CVE-2020-8558).
 func TestLocalhostGuard(t *testing.T) {
 	scenario(t, func(w *world) {
-		server, err := w.a.Serve(lab.TargetPort)
-		w.must(err)
-		defer server.Close()
-		request := lab.Request{To: netip.MustParseAddrPort("127.0.0.2:8080"), From: w.outside.IPs[lab.IPv4]}
-		w.must(w.outside.Sysctl("net/ipv4/conf/all/route_localnet=1"))
-		_, err = w.outside.Output(exec.Command("ip", "route", "del", "local", "127.0.0.0/8", "table", "local"))
-		w.must(err)
-
-		w.must(w.a.Sysctl("net/ipv4/conf/all/route_localnet=1"))
-		if result := w.outside.Ask(request); result.Outcome != lab.Served {
-			w.Fatalf("without the guard the request was %s, so this scenario proves nothing", result)
-		}
+		request := w.exposeLoopback()
 		w.start()
 		if result := w.outside.Ask(request); result.Outcome != lab.Lost {
 			w.Errorf("the node's loopback was %s, want the request dropped", result)
