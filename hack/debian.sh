@@ -73,7 +73,7 @@ kernel() {
 	(
 		cd "$all/usr/lib/modules/$release"
 		cp -r --parents modules.* kernel/{lib,crypto,drivers/virtio} kernel/drivers/net/{veth,dummy,virtio_net,net_failover}.ko* \
-			kernel/net/{802,bridge,core,ipv4,ipv6,llc,netfilter,sched,sctp} "$modules"
+			kernel/drivers/net/vxlan* kernel/net/{802,bridge,core,ipv4,ipv6,llc,netfilter,sched,sctp} "$modules"
 	)
 	find "$modules" -name '*.xz' -exec xz --decompress {} +
 	depmod --basedir "$2/root" "$release"
