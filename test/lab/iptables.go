@@ -42,9 +42,9 @@ func toolPrefix(family Family) string {
 	return "iptables"
 }
 
-// plainTools returns a folder in which "iptables" and its kin mean one backend,
+// PlainTools returns a folder in which "iptables" and its kin mean one backend,
 // as upstream's image arranges it.
-func (n *Node) plainTools(backend Backend) (string, error) {
+func (n *Node) PlainTools(backend Backend) (string, error) {
 	dir, err := os.MkdirTemp(n.Dir, "path")
 	if err != nil {
 		return "", err

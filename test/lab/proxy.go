@@ -58,7 +58,7 @@ func (n *Node) StartProxy(options ProxyOptions) (*Proxy, error) {
 	if err := checkConfigFile(options.Flags); err != nil {
 		return nil, err
 	}
-	tools, err := n.plainTools(cmp.Or(options.Backend, NFT))
+	tools, err := n.PlainTools(cmp.Or(options.Backend, NFT))
 	if err != nil {
 		return nil, err
 	}
