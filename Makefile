@@ -9,7 +9,7 @@ PREFIX ?= /usr/local
 IMAGE  ?= sluice:dev
 ARCH   ?= amd64
 
-.PHONY: build plugin manifests install test demo scale chaos lint image dist e2e-kind test-kernels clean help
+.PHONY: build plugin manifests install test demo scale chaos lint image dist e2e-kind test-kernels test-neighbours clean help
 
 build: ## Build the static binary bin/sluice
 	$(GO_BUILD) -o bin/sluice ./cmd/sluice
@@ -53,8 +53,11 @@ e2e-kind: build plugin ## Swap Sluice in and out of a real kind cluster (KEEP=1 
 test-kernels: build ## Steer packets on Linux 5.10, 6.1 and 6.12 under qemu (KERNELS, ARGS)
 	hack/test-kernels.sh $(ARGS)
 
+test-neighbours: build ## Run beside older Kubernetes, network plugins and firewalls (PARTS, ARGS)
+	hack/test-neighbours.sh $(ARGS)
+
 clean: ## Remove what the targets above built
 	rm -rf bin dist
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)

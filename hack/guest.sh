@@ -4,6 +4,7 @@
 # Usage: hack/guest.sh [--api] 5.10|6.1|6.12 GO-TEST-ARGUMENT...
 #   --api              the tests need lab.StartControlPlane or upstream's kube-proxy
 #   SLUICE_TEST_PROXY  a static binary to test, in place of a fresh build
+#   SLUICE_TEST_FILES  files and folders that the guest gets at the same paths, with colons between
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -55,8 +55,11 @@ func (t target) requests() []lab.Request {
 	var requests []lab.Request
 	for family := range t.ips {
 		for _, protocol := range t.protocols {
-			requests = append(requests,
-				lab.Request{Protocol: protocol, To: t.ips.Port(family, t.port), From: t.sources[family]})
+			request := lab.Request{Protocol: protocol, To: t.ips.Port(family, t.port), From: t.sources[family]}
+			if inGuest {
+				request.Timeout = guestAnswer
+			}
+			requests = append(requests, request)
 		}
 	}
 	return requests

@@ -20,12 +20,7 @@ import (
 	"github.com/sluice/sluice/test/lab"
 )
 
-// A guest is slow, so its load is light and its clients are patient.
-const (
-	guestPause    = 150 * time.Millisecond
-	guestAnswer   = 30 * time.Second
-	guestPatience = 5 * time.Minute
-)
+const guestPatience = 5 * time.Minute
 
 // An ipvsWorld starts with upstream in ipvs mode on node a, under load.
 type ipvsWorld struct {
@@ -107,10 +102,7 @@ func (w *ipvsWorld) requests(service *corev1.Service) (all []lab.Request) {
 		targets = append(targets, balancer)
 	}
 	for _, to := range targets {
-		for _, request := range to.requests() {
-			request.Timeout = guestAnswer
-			all = append(all, request)
-		}
+		all = append(all, to.requests()...)
 	}
 	return all
 }

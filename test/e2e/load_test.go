@@ -59,7 +59,11 @@ const loadPause = 10 * time.Millisecond
 func (w *world) newLoad() load { return load{w, map[string]*lab.Traffic{}} }
 
 func (l load) add(name string, ask func() lab.Result) {
-	l.streams[name] = lab.StartTraffic(loadPause, ask)
+	pause := loadPause
+	if inGuest {
+		pause = guestPause
+	}
+	l.streams[name] = lab.StartTraffic(pause, ask)
 	l.w.Cleanup(func() { l.streams[name].Stop() })
 }
 

@@ -92,7 +92,11 @@ func (g *guest) stage(root string) error {
 		return err
 	}
 	for inside, outside := range g.files {
-		if out, err := exec.Command("cp", "-RL", outside, filepath.Join(root, inside)).CombinedOutput(); err != nil {
+		target := filepath.Join(root, inside)
+		if err := os.MkdirAll(filepath.Dir(target), 0o755); err != nil {
+			return err
+		}
+		if out, err := exec.Command("cp", "-RL", outside, target).CombinedOutput(); err != nil {
 			return fmt.Errorf("copy %s: %w: %s", outside, err, out)
 		}
 	}

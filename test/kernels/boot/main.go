@@ -3,7 +3,8 @@
 // to "go test -exec".
 //
 // The guest lives in memory. It has its suite's iptables, nft, conntrack, ipset
-// and busybox, the folder testdata, and the proxy that SLUICE_TEST_PROXY names.
+// and busybox, the folder testdata, the proxy that SLUICE_TEST_PROXY names, and
+// what SLUICE_TEST_FILES lists, at the same paths as outside.
 // qemu runs in a network namespace with no link out.
 package main
 
@@ -59,13 +60,20 @@ func run() (status int, err error) {
 	defer os.RemoveAll(dir)
 
 	g := &guest{suite: suite, dir: dir, command: flag.Args(), files: map[string]string{}}
-	g.env = []string{"SLUICE_TEST_LINUX=" + suite.Linux}
+	cache, err := os.UserCacheDir()
+	if err != nil {
+		return 0, err
+	}
+	g.env = []string{"SLUICE_TEST_LINUX=" + suite.Linux, "XDG_CACHE_HOME=" + cache}
 	if _, err := os.Stat("testdata"); err == nil {
 		g.files["/guest/testdata"] = "testdata"
 	}
 	if proxy := os.Getenv("SLUICE_TEST_PROXY"); proxy != "" {
 		g.files["/guest/bin/sluice"] = proxy
 		g.env = append(g.env, "SLUICE_TEST_PROXY=/guest/bin/sluice")
+	}
+	for _, path := range filepath.SplitList(os.Getenv("SLUICE_TEST_FILES")) {
+		g.files[path] = path
 	}
 	if *api {
 		g.files["/guest/bin/kube-proxy"], err = lab.FindBinary("kube-proxy")
