@@ -4,6 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
+	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -24,22 +27,29 @@ func NftablesTable(family ipfamily.Family) string {
 
 // HasNftablesTable is also false where the kernel has no nf_tables.
 func HasNftablesTable(family ipfamily.Family) (bool, error) {
-	name := nfnetlink.String(unix.NFTA_TABLE_NAME, nftablesTable)
-	_, err := nfnetlink.Execute(nfnetlink.Request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETTABLE,
-		nfnetlink.Protocol(family), 0, name))
+	_, err := nfnetlink.Execute(nfnetlink.TableOf(family, nftablesTable).Request(unix.NFT_MSG_GETTABLE, 0))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) && !nfnetlink.Absent(err) {
 		return false, fmt.Errorf("look for the nftables table %s: %w", NftablesTable(family), err)
 	}
 	return err == nil, nil
 }
 
-// DeleteNftablesTable removes that table, if there is one.
-func DeleteNftablesTable(family ipfamily.Family) error {
-	if has, err := HasNftablesTable(family); !has {
-		return err
+// MayHaveServiceRules is false on a node where no proxy has run since it
+// booted. It takes the same short time however many rules there are, so on the
+// legacy backend any nat table counts. Ask before probing creates that table.
+func MayHaveServiceRules() bool {
+	for _, path := range []string{"/proc/net/ip_tables_names", "/proc/net/ip6_tables_names"} {
+		names, _ := os.ReadFile(path) // Without the module there is no file, and no table.
+		if slices.Contains(strings.Fields(string(names)), "nat") {
+			return true
+		}
 	}
-	if err := deleteTable(family, nftablesTable); err != nil {
-		return fmt.Errorf("delete the nftables table %s: %w", NftablesTable(family), err)
+	for _, family := range ipfamily.All() {
+		services := nfnetlink.String(unix.NFTA_CHAIN_NAME, "KUBE-SERVICES")
+		_, err := nfnetlink.Execute(nfnetlink.TableOf(family, "nat").Request(unix.NFT_MSG_GETCHAIN, 0, services))
+		if has, _ := HasNftablesTable(family); has || err == nil {
+			return true
+		}
 	}
-	return nil
+	return false
 }

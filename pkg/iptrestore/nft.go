@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/host/nfnetlink"
@@ -110,76 +109,37 @@ func (d *nftDriver) dueChecks(w *Writer) (checks []check, err error) {
 	return checks, nil
 }
 
-// query sends one request, and calls visit with each reply's attributes.
-func (d *nftDriver) query(
-	operation uint8, flags netlink.HeaderFlags, visit func(*netlink.AttributeDecoder), attrs ...[]byte,
-) error {
-	request := nfnetlink.Request(unix.NFNL_SUBSYS_NFTABLES, operation, nfnetlink.Protocol(d.family), flags, attrs...)
-	if err := nfnetlink.Query(request, visit); err != nil {
-		return fmt.Errorf("ask nf_tables: %w", err)
-	}
-	return nil
-}
-
 // generation returns a number that changes with every commit by anyone.
-func (d *nftDriver) generation() (generation uint32, err error) {
-	err = d.query(unix.NFT_MSG_GETGEN, 0, func(attrs *netlink.AttributeDecoder) {
-		each(attrs, func() { generation = attrs.Uint32() }, unix.NFTA_GEN_ID)
-	})
-	return generation, err
+func (d *nftDriver) generation() (uint32, error) {
+	var conn nfnetlink.Conn
+	defer conn.Close()
+	return conn.Generation()
 }
 
 func (d *nftDriver) chainNames(_ context.Context, table string) (names []string, err error) {
-	err = d.query(unix.NFT_MSG_GETCHAIN, netlink.Dump, func(attrs *netlink.AttributeDecoder) {
-		var inTable, name string
-		for attrs.Next() {
-			switch attrs.Type() {
-			case unix.NFTA_CHAIN_TABLE:
-				inTable = attrs.String()
-			case unix.NFTA_CHAIN_NAME:
-				name = attrs.String()
-			}
+	chains, err := nfnetlink.Execute(nfnetlink.TableOf(d.family, table).Request(unix.NFT_MSG_GETCHAIN, unix.NLM_F_DUMP))
+	if err != nil {
+		return nil, fmt.Errorf("ask nf_tables: %w", err)
+	}
+	for _, chain := range chains {
+		if chain.Name(unix.NFTA_CHAIN_TABLE) == table { // Kernels before 6.4 ignore the filter.
+			names = append(names, chain.Name(unix.NFTA_CHAIN_NAME))
 		}
-		if inTable == table { // Kernels before 6.4 ignore the filter.
-			names = append(names, name)
-		}
-	}, nfnetlink.String(unix.NFTA_CHAIN_TABLE, table))
-	return names, err
+	}
+	return names, nil
 }
 
 func (d *nftDriver) findJump(_ context.Context, j Jump) (found bool, err error) {
-	err = d.query(unix.NFT_MSG_GETRULE, netlink.Dump, func(rule *netlink.AttributeDecoder) {
-		nested(rule, func(expr *netlink.AttributeDecoder) {
-			if !expr.Next() || expr.Type() != unix.NFTA_EXPR_NAME || expr.String() != "immediate" {
-				return
-			}
-			nested(expr, func(verdict *netlink.AttributeDecoder) {
-				each(verdict, func() { found = found || verdict.String() == j.target().Name }, unix.NFTA_VERDICT_CHAIN)
-			}, unix.NFTA_EXPR_DATA, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT)
-		}, unix.NFTA_RULE_EXPRESSIONS, unix.NFTA_LIST_ELEM)
-	}, nfnetlink.String(unix.NFTA_RULE_TABLE, j.From.Table), nfnetlink.String(unix.NFTA_RULE_CHAIN, j.From.Name))
-	return found, err
-}
-
-// each calls visit with d on every attribute of one type.
-func each(d *netlink.AttributeDecoder, visit func(), attribute uint16) {
-	for d.Next() {
-		if d.Type() == attribute {
-			visit()
+	rules, err := nfnetlink.TableOf(d.family, j.From.Table).Rules(j.From.Name)
+	if err != nil {
+		return false, fmt.Errorf("ask nf_tables: %w", err)
+	}
+	for _, rule := range rules {
+		for _, e := range rule.All() {
+			verdict := e.Get(unix.NFTA_EXPR_DATA).Get(unix.NFTA_IMMEDIATE_DATA).Get(unix.NFTA_DATA_VERDICT)
+			found = found ||
+				e.Name(unix.NFTA_EXPR_NAME) == "immediate" && verdict.Name(unix.NFTA_VERDICT_CHAIN) == j.target().Name
 		}
 	}
-}
-
-// nested calls visit with the contents of each attribute at the end of path.
-func nested(d *netlink.AttributeDecoder, visit func(*netlink.AttributeDecoder), path ...uint16) {
-	if len(path) == 0 {
-		visit(d)
-		return
-	}
-	each(d, func() {
-		d.Nested(func(inner *netlink.AttributeDecoder) error {
-			nested(inner, visit, path[1:]...)
-			return nil
-		})
-	}, path[0])
+	return found, nil
 }

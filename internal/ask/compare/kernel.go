@@ -37,7 +37,7 @@ type kernel struct {
 	// backend is for the iptables and ipvs modes, exclude for ipvs, and the rest for nftables.
 	backend iptrestore.Backend
 	exclude []netip.Prefix
-	conn    *nfnetlink.Conn
+	conn    nfnetlink.Conn
 	tables  map[ipfamily.Family]*nftRules
 }
 
@@ -46,8 +46,7 @@ func openKernel(ctx context.Context, config *v1alpha1.KubeProxyConfiguration) (k
 	switch k.mode {
 	case modeNFTables:
 		k.tables = map[ipfamily.Family]*nftRules{}
-		k.conn, err = nfnetlink.Dial()
-		return k, err
+		return k, k.conn.Open()
 	case modeIPVS:
 		for _, text := range config.IPVS.ExcludeCIDRs {
 			if cidr, ok := model.ParsePrefix(text); ok {
@@ -64,11 +63,7 @@ func openKernel(ctx context.Context, config *v1alpha1.KubeProxyConfiguration) (k
 	return k, nil
 }
 
-func (k *kernel) close() {
-	if k.conn != nil {
-		_ = k.conn.Close()
-	}
-}
+func (k *kernel) close() { _ = k.conn.Close() }
 
 func (k *kernel) where() string {
 	return map[string]string{
@@ -87,7 +82,7 @@ func (k *kernel) read(ctx context.Context, node *plan.Node, wanted []plan.Fronte
 	case table != nil && len(table.hooks) > 0:
 		table.forget()
 	default:
-		k.tables[node.Family], err = readNFTables(k.conn, node)
+		k.tables[node.Family], err = readNFTables(&k.conn, node)
 	}
 	return k.tables[node.Family], errors.Join(err, ctx.Err())
 }

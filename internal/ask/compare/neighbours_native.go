@@ -2,11 +2,9 @@ package compare
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"slices"
 
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
@@ -29,28 +27,21 @@ const (
 	statusDNAT = 1 << 5
 )
 
-type nativeTable struct {
-	protocol uint8
-	name     string
-}
-
 // findNative leaves out the chains of the search's table that iptables has read.
 func findNative(family ipfamily.Family, s search, read map[string][]string) (found []string, _ error) {
-	replies, err := nfnetlink.Execute(
-		nfnetlink.Request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETCHAIN, unix.NFPROTO_UNSPEC, netlink.Dump))
-	if errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EINVAL) {
-		return nil, nil // The kernel has no nf_tables.
-	} else if err != nil {
-		return nil, fmt.Errorf("list the chains of nftables: %w", err)
+	all, err := nfnetlink.Chains()
+	if err != nil {
+		return nil, err
 	}
-	bases, regular := map[nativeTable][]nfnetlink.Attrs{}, map[nativeTable][]string{}
-	for _, reply := range replies {
-		chain := nfnetlink.Attrs(nfnetlink.Attributes(reply))
-		table, name := nativeTable{reply.Data[0], chain.Name(unix.NFTA_CHAIN_TABLE)}, chain.Name(unix.NFTA_CHAIN_NAME)
+	bases, regular := map[nfnetlink.Table][]nfnetlink.Attrs{}, map[nfnetlink.Table][]string{}
+	for _, reply := range all {
+		chain := reply.Attrs
+		table := nfnetlink.Table{Protocol: reply.Protocol, Name: chain.Name(unix.NFTA_CHAIN_TABLE)}
+		name := chain.Name(unix.NFTA_CHAIN_NAME)
 		_, known := read[name]
-		switch own := table.protocol == nfnetlink.Protocol(family); {
-		case !own && table.protocol != unix.NFPROTO_INET:
-		case own && (table.name == nftTable || proxysChain.MatchString(name) || table.name == s.table && known):
+		switch own := table.Protocol == nfnetlink.Protocol(family); {
+		case !own && table.Protocol != unix.NFPROTO_INET:
+		case own && (table.Name == nftTable || proxysChain.MatchString(name) || table.Name == s.table && known):
 		case chain.Get(unix.NFTA_CHAIN_HOOK) == nil:
 			regular[table] = append(regular[table], name)
 		case s.startsAt(chain):
@@ -59,13 +50,13 @@ func findNative(family ipfamily.Family, s search, read map[string][]string) (fou
 	}
 	for table, chains := range bases {
 		for _, chain := range chains {
-			acts, err := table.acts(s, chain, regular[table])
+			acts, err := s.acts(table, chain, regular[table])
 			if err != nil {
-				return nil, fmt.Errorf("read the nftables table %q: %w", table.name, err)
+				return nil, fmt.Errorf("read the nftables table %q: %w", table.Name, err)
 			}
 			if acts {
 				found = append(found,
-					fmt.Sprintf("nftables: chain %q of table %q", chain.Name(unix.NFTA_CHAIN_NAME), table.name))
+					fmt.Sprintf("nftables: chain %q of table %q", chain.Name(unix.NFTA_CHAIN_NAME), table.Name))
 			}
 		}
 	}
@@ -85,8 +76,8 @@ func (s search) startsAt(base nfnetlink.Attrs) bool {
 }
 
 // acts reports whether a base chain may do what the search looks for.
-func (t nativeTable) acts(s search, base nfnetlink.Attrs, regular []string) (bool, error) {
-	own, err := t.rules(base.Name(unix.NFTA_CHAIN_NAME))
+func (s search) acts(t nfnetlink.Table, base nfnetlink.Attrs, regular []string) (bool, error) {
+	own, err := t.Rules(base.Name(unix.NFTA_CHAIN_NAME))
 	if err != nil {
 		return false, err
 	}
@@ -101,20 +92,11 @@ func (t nativeTable) acts(s search, base nfnetlink.Attrs, regular []string) (boo
 		return false, nil
 	}
 	for _, name := range regular {
-		if below, err := t.rules(name); err != nil || slices.ContainsFunc(below, s.isIn) {
+		if below, err := t.Rules(name); err != nil || slices.ContainsFunc(below, s.isIn) {
 			return err == nil, err
 		}
 	}
 	return false, nil
-}
-
-func (t nativeTable) rules(chain string) (list []nftRule, _ error) {
-	replies, err := nfnetlink.Execute(nfnetlink.Request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETRULE, t.protocol,
-		netlink.Dump, nfnetlink.String(unix.NFTA_RULE_TABLE, t.name), nfnetlink.String(unix.NFTA_RULE_CHAIN, chain)))
-	for _, reply := range replies {
-		list = append(list, nfnetlink.Attrs(nfnetlink.Attributes(reply)).Get(unix.NFTA_RULE_EXPRESSIONS))
-	}
-	return list, err
 }
 
 func (s search) isIn(rule nftRule) bool {

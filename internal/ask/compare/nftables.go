@@ -4,13 +4,11 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
 
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/host/nfnetlink"
@@ -62,7 +60,7 @@ func readNFTables(conn *nfnetlink.Conn, node *plan.Node) (*nftRules, error) {
 	r := &nftRules{conn: conn, node: node, hooks: map[uint32][]string{}}
 	r.forget()
 	err := r.dump(unix.NFT_MSG_GETCHAIN, func(a nfnetlink.Attrs) {
-		if hook := a.Get(unix.NFTA_CHAIN_HOOK); hook != nil && a.Name(unix.NFTA_CHAIN_TABLE) == nftTable {
+		if hook := a.Get(unix.NFTA_CHAIN_HOOK); hook != nil {
 			bases = append(bases, baseChain{
 				a.Name(unix.NFTA_CHAIN_NAME), hook.Uint32(unix.NFTA_HOOK_HOOKNUM),
 				int32(hook.Uint32(unix.NFTA_HOOK_PRIORITY)),
@@ -82,17 +80,8 @@ func (r *nftRules) forget() { r.chains, r.sets = map[string][]nftRule{}, map[str
 // dump lists objects of the table. One that has just gone counts as empty, and
 // the difference that follows is checked again.
 func (r *nftRules) dump(operation uint8, visit func(nfnetlink.Attrs), attributes ...[]byte) error {
-	const tableAttribute = 1 // in every kind of request
-	attributes = append(attributes, nfnetlink.String(tableAttribute, nftTable))
-	request := nfnetlink.Request(
-		unix.NFNL_SUBSYS_NFTABLES, operation, nfnetlink.Protocol(r.node.Family), netlink.Dump, attributes...)
-	for reply, err := range r.conn.Stream(request) {
-		if errors.Is(err, unix.ENOENT) {
-			return nil
-		} else if err != nil {
-			return fmt.Errorf("read the nftables table %s: %w", nftTable, err)
-		}
-		visit(nfnetlink.Attributes(reply))
+	if _, err := r.conn.Dump(nfnetlink.TableOf(r.node.Family, nftTable), operation, visit, attributes...); err != nil {
+		return fmt.Errorf("read the nftables table %s: %w", nftTable, err)
 	}
 	return nil
 }

@@ -8,7 +8,6 @@ import (
 	"regexp"
 	"slices"
 
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
@@ -105,19 +104,12 @@ var proxysJump = regexp.MustCompile(`-j KUBE-(FORWARD|NODEPORTS|NODE-PORT)$`)
 // closedInNFTables covers the nft backend of iptables too.
 func closedInNFTables(family ipfamily.Family) (closed []closedChain, err error) {
 	const drop = 0 // NF_DROP
-	request := nfnetlink.Request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETCHAIN, unix.NFPROTO_UNSPEC, netlink.Dump)
-	replies, err := nfnetlink.Execute(request)
-	if errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EINVAL) {
-		return nil, nil // The kernel has no nf_tables.
-	} else if err != nil {
-		return nil, fmt.Errorf("list the chains of nftables: %w", err)
-	}
-	for _, reply := range replies {
-		chain := nfnetlink.Attrs(nfnetlink.Attributes(reply))
+	chains, err := nfnetlink.Chains()
+	for _, chain := range chains {
 		if chain.Get(unix.NFTA_CHAIN_POLICY) == nil || chain.Uint32(unix.NFTA_CHAIN_POLICY) != drop {
 			continue
 		}
-		protocol, hook := reply.Data[0], chain.Get(unix.NFTA_CHAIN_HOOK).Uint32(unix.NFTA_HOOK_HOOKNUM)
+		protocol, hook := chain.Protocol, chain.Get(unix.NFTA_CHAIN_HOOK).Uint32(unix.NFTA_HOOK_HOOKNUM)
 		if protocol != nfnetlink.Protocol(family) && protocol != unix.NFPROTO_INET ||
 			hook != unix.NF_INET_FORWARD && hook != unix.NF_INET_LOCAL_IN {
 			continue
@@ -131,7 +123,7 @@ func closedInNFTables(family ipfamily.Family) (closed []closedChain, err error) 
 		}
 		closed = append(closed, c)
 	}
-	return closed, nil
+	return closed, err
 }
 
 func closedInLegacy(ctx context.Context, family ipfamily.Family) (closed []closedChain, err error) {

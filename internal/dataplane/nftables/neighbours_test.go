@@ -90,7 +90,7 @@ func (n *node) holdPacket() (held func() bool) {
 		{Type: 2, Data: []byte{0, 0, 0, 0, 1}}, // NFQA_CFG_PARAMS: copy no payload
 	})
 	n.must(err)
-	request := nfnetlink.Request(unix.NFNL_SUBSYS_QUEUE, config, unix.AF_UNSPEC, netlink.Acknowledge, attributes)
+	request := nfnetlink.Request(unix.NFNL_SUBSYS_QUEUE, config, unix.AF_UNSPEC, unix.NLM_F_ACK, attributes)
 	binary.BigEndian.PutUint16(request.Data[2:], 7)
 	_, err = n.dialNetfilter(0).Execute(request)
 	n.must(err)
@@ -144,11 +144,11 @@ type starved struct {
 }
 
 func (s starved) Commit(*kernel.Batch) (int, error) {
-	return 1, &kernel.Rejection{Errno: s.errno, Object: "set service-ips"}
+	return 1, &nfnetlink.Rejection{Errno: s.errno, Object: "set service-ips"}
 }
 
 func (s starved) Try(*kernel.Batch) (bool, error) {
-	return true, &kernel.Rejection{Errno: s.errno, Object: "set service-ips"}
+	return true, &nfnetlink.Rejection{Errno: s.errno, Object: "set service-ips"}
 }
 
 func TestALackOfMemoryBlamesNoService(t *testing.T) {

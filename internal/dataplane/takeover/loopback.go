@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
+	"github.com/sluice/sluice/internal/dataplane/nftables/layout"
 	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/host/sysctl"
@@ -30,7 +31,12 @@ func deleteNftablesTable(family ipfamily.Family) error {
 			return fmt.Errorf("keep the guard of loopback in the nftables table ip %s: %w", loopbackTable.Name, err)
 		}
 	}
-	return host.DeleteNftablesTable(family)
+	batch := kernel.NewBatch(kernel.Table{Family: family, Name: layout.Table})
+	batch.DeleteTable()
+	if err := commit(batch); err != nil {
+		return fmt.Errorf("delete the nftables table %s: %w", host.NftablesTable(family), err)
+	}
+	return nil
 }
 
 func guardLoopback() error {
@@ -43,6 +49,10 @@ func guardLoopback() error {
 		ruleset.Within(ip.Destination, ruleset.Is, loopback), ruleset.Within(ip.Source, ruleset.IsNot, loopback),
 		ruleset.Unanswered, ruleset.Unchanged, ruleset.Drop,
 	)})
+	return commit(batch)
+}
+
+func commit(batch *kernel.Batch) error {
 	session, err := kernel.Dial(0)
 	if err != nil {
 		return err

@@ -17,6 +17,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/host/cputime"
+	"github.com/sluice/sluice/internal/host/nfnetlink"
 	"github.com/sluice/sluice/internal/wakeup"
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
@@ -47,14 +48,11 @@ type Cleaner struct {
 
 // New returns a Cleaner that does nothing until Run and Commit were called.
 func New(ctx context.Context, cfg Config) *Cleaner {
-	family := uint8(unix.AF_INET)
-	if cfg.Family == ipfamily.IPv6 {
-		family = unix.AF_INET6
-	}
+	log := klog.FromContext(ctx).WithValues("family", cfg.Family)
 	return &Cleaner{
 		onPass:   cfg.OnPass,
 		state:    newState(),
-		table:    table{family: family, log: klog.FromContext(ctx).WithValues("family", cfg.Family)},
+		table:    table{family: nfnetlink.Protocol(cfg.Family), log: log},
 		wake:     make(chan struct{}, 1),
 		skipRest: make(chan struct{}, 1),
 	}

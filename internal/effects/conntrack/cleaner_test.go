@@ -374,7 +374,7 @@ func TestFailedPassKeepsItsWork(t *testing.T) {
 	entry := r.flow(r.dns, r.b)
 	results := make(chan error, 100)
 	c := New(t.Context(), Config{OnPass: func(_ int, _ time.Duration, err error) { results <- err }})
-	must(t, c.table.open())
+	must(t, c.table.dumps.Open())
 	must(t, c.table.dumps.Close())
 	var running sync.WaitGroup
 	running.Go(func() { c.Run(t.Context()) })

@@ -1,11 +1,15 @@
 package conntrack
 
 import (
+	"context"
 	"encoding/binary"
+	"errors"
+	"fmt"
 	"net/netip"
+	"slices"
 
-	"github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/host/nfnetlink"
 )
@@ -39,79 +43,55 @@ type filter struct {
 	without  uint32 // Status bits that must not be set.
 }
 
-func (f filter) encode() ([]byte, error) {
-	flags := uint32(filterProtoNum)
-	e := netlink.NewAttributeEncoder()
-	e.ByteOrder = binary.BigEndian
-	e.Nested(nl.CTA_TUPLE_ORIG, func(e *netlink.AttributeEncoder) error {
-		e.Nested(nl.CTA_TUPLE_PROTO, func(e *netlink.AttributeEncoder) error {
-			e.Uint8(nl.CTA_PROTO_NUM, f.protocol)
-			if f.port != 0 {
-				flags |= filterProtoDstPort
-				e.Uint16(nl.CTA_PROTO_DST_PORT, f.port)
-			}
-			return nil
-		})
-		return nil
-	})
-	e.Nested(ctaFilter, func(e *netlink.AttributeEncoder) error {
-		e.Bytes(ctaFilterOrigFlags, binary.NativeEndian.AppendUint32(nil, flags))
-		return nil
-	})
-	if f.without != 0 {
-		e.Uint32(nl.CTA_STATUS, 0)
-		e.Uint32(ctaStatusMask, f.without)
+func (f filter) encode() []byte {
+	flags, tuple := uint32(filterProtoNum), nfnetlink.Attr(nl.CTA_PROTO_NUM, f.protocol)
+	if f.port != 0 {
+		flags, tuple = flags|filterProtoDstPort, append(tuple, nfnetlink.Uint16(nl.CTA_PROTO_DST_PORT, f.port)...)
 	}
-	return e.Encode()
+	fields := nfnetlink.Attr(ctaFilterOrigFlags, binary.NativeEndian.AppendUint32(nil, flags)...)
+	encoded := slices.Concat(nfnetlink.Nested(nl.CTA_TUPLE_ORIG, nfnetlink.Nested(nl.CTA_TUPLE_PROTO, tuple)),
+		nfnetlink.Nested(ctaFilter, fields))
+	if f.without == 0 {
+		return encoded
+	}
+	return slices.Concat(encoded, nfnetlink.Uint32(nl.CTA_STATUS, 0), nfnetlink.Uint32(ctaStatusMask, f.without))
 }
 
-// attrs is a list of netlink attributes. Reading it allocates nothing.
-type attrs []byte
-
-// get returns the payload of an attribute, or nil.
-func (a attrs) get(kind uint16) attrs { return attrs(nfnetlink.Attrs(a).Get(kind)) }
-
-// flow decodes an entry. It fails for protocols without ports.
-func (a attrs) flow() (flow, bool) {
-	orig, status := a.get(nl.CTA_TUPLE_ORIG), a.get(nl.CTA_STATUS)
-	protocol := orig.get(nl.CTA_TUPLE_PROTO).get(nl.CTA_PROTO_NUM)
-	dst := orig.addrPort(nl.CTA_IP_V4_DST, nl.CTA_IP_V6_DST, nl.CTA_PROTO_DST_PORT)
-	backend := a.get(nl.CTA_TUPLE_REPLY).addrPort(nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT)
+// flowOf decodes an entry. It fails for protocols without ports.
+func flowOf(entry nfnetlink.Attrs) (flow, bool) {
+	orig, status := entry.Get(nl.CTA_TUPLE_ORIG), entry.Get(nl.CTA_STATUS)
+	protocol := orig.Get(nl.CTA_TUPLE_PROTO).Get(nl.CTA_PROTO_NUM)
+	dst, backend := orig.Destination(), entry.Get(nl.CTA_TUPLE_REPLY).Source()
 	if len(protocol) != 1 || len(status) != 4 || !dst.IsValid() || !backend.IsValid() {
 		return flow{}, false
 	}
 	return flow{protocol[0], dst, backend, binary.BigEndian.Uint32(status)&statusSeenReply != 0}, true
 }
 
-// client decodes where an entry's first packet came from.
-func (a attrs) client() netip.AddrPort {
-	return a.get(nl.CTA_TUPLE_ORIG).addrPort(nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT)
-}
-
-// addrPort decodes one end of a tuple.
-func (a attrs) addrPort(v4Kind, v6Kind, portKind uint16) netip.AddrPort {
-	ips := a.get(nl.CTA_TUPLE_IP)
-	ip := ips.get(v4Kind)
-	if ip == nil {
-		ip = ips.get(v6Kind)
-	}
-	addr, ok := netip.AddrFromSlice(ip)
-	port := a.get(nl.CTA_TUPLE_PROTO).get(portKind)
-	if !ok || len(port) != 2 {
-		return netip.AddrPort{}
-	}
-	return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(port))
-}
-
 // identity returns the attributes that name this very entry. The id keeps a
 // delete from hitting a successor with the same addresses.
-func (a attrs) identity() ([]byte, error) {
-	e := netlink.NewAttributeEncoder()
-	e.Bytes(nl.CTA_TUPLE_ORIG|netlink.Nested, a.get(nl.CTA_TUPLE_ORIG))
+func identity(entry nfnetlink.Attrs) []byte {
+	id := nfnetlink.Nested(nl.CTA_TUPLE_ORIG, entry.Get(nl.CTA_TUPLE_ORIG))
 	for _, kind := range []uint16{nl.CTA_ZONE, nl.CTA_ID} {
-		if value := a.get(kind); value != nil {
-			e.Bytes(kind, value)
+		if value := entry.Get(kind); value != nil {
+			id = append(id, nfnetlink.Attr(kind, value...)...)
 		}
 	}
-	return e.Encode()
+	return id
+}
+
+// dump visits the entries of a family, or with AF_UNSPEC of both, and keeps none in memory.
+func dump(
+	ctx context.Context, conn *nfnetlink.Conn, family uint8, filter []byte, visit func(nfnetlink.Attrs) error,
+) error {
+	request := nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, nl.IPCTNL_MSG_CT_GET, family, unix.NLM_F_DUMP, filter)
+	for reply, err := range conn.Stream(request) {
+		if err != nil {
+			return fmt.Errorf("list conntrack entries: %w", err)
+		}
+		if err := errors.Join(visit(reply.Attrs), ctx.Err()); err != nil {
+			return err
+		}
+	}
+	return nil
 }

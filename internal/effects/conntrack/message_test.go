@@ -18,17 +18,16 @@ import (
 func FuzzEntry(f *testing.F) {
 	r := newRig(f, false)
 	r.flow(r.dns, r.a)
-	kernel := table{family: unix.AF_INET}
-	must(f, kernel.open())
-	must(f, kernel.dump(f.Context(), filter{protocol: udp}, func(e attrs) error {
+	var kernel nfnetlink.Conn
+	must(f, dump(f.Context(), &kernel, unix.AF_INET, filter{protocol: udp}.encode(), func(e nfnetlink.Attrs) error {
 		for size := range len(e) + 1 {
 			f.Add([]byte(e[:size]))
 		}
 		return nil
 	}))
-	kernel.close()
+	must(f, kernel.Close())
 	f.Fuzz(func(t *testing.T, data []byte) {
-		got, ok := attrs(data).flow()
+		got, ok := flowOf(data)
 		want, decoded := withLibrary(data)
 		if !decoded || ambiguous(data, 0) {
 			return
@@ -71,7 +70,7 @@ func ambiguous(data []byte, depth int) bool {
 		}
 		seen[kind] = true
 	}
-	ips := attrs(data).get(nl.CTA_TUPLE_IP)
-	both := func(v4, v6 uint16) bool { return ips.get(v4) != nil && ips.get(v6) != nil }
+	ips := nfnetlink.Attrs(data).Get(nl.CTA_TUPLE_IP)
+	both := func(v4, v6 uint16) bool { return ips.Get(v4) != nil && ips.Get(v6) != nil }
 	return depth == 1 && (both(nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC) || both(nl.CTA_IP_V4_DST, nl.CTA_IP_V6_DST))
 }

@@ -5,10 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
-	"syscall"
 
-	"github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
@@ -25,34 +22,26 @@ type Entry struct {
 	Closed bool
 }
 
-func (a attrs) entry() (Entry, bool) {
-	f, ok := a.flow()
-	state := a.get(nl.CTA_PROTOINFO).get(nl.CTA_PROTOINFO_TCP).get(nl.CTA_PROTOINFO_TCP_STATE)
+func entryOf(a nfnetlink.Attrs) (Entry, bool) {
+	f, ok := flowOf(a)
+	state := a.Get(nl.CTA_PROTOINFO).Get(nl.CTA_PROTOINFO_TCP).Uint8(nl.CTA_PROTOINFO_TCP_STATE)
 	return Entry{
 		Protocol: f.protocol, Destination: f.dst, Backend: f.backend, Replied: f.replied,
-		Client: a.client(),
-		Closed: len(state) == 1 && state[0] >= nl.TCP_CONNTRACK_LAST_ACK && state[0] <= nl.TCP_CONNTRACK_CLOSE,
+		Client: a.Get(nl.CTA_TUPLE_ORIG).Source(),
+		Closed: state >= nl.TCP_CONNTRACK_LAST_ACK && state <= nl.TCP_CONNTRACK_CLOSE,
 	}, ok
 }
 
 // List visits the entries of both families, and keeps none in memory.
 func List(ctx context.Context, visit func(Entry)) error {
-	conn, err := nfnetlink.Dial()
-	if err != nil {
-		return fmt.Errorf("open a conntrack socket: %w", err)
-	}
+	var conn nfnetlink.Conn
 	defer conn.Close()
-	dump := nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, nl.IPCTNL_MSG_CT_GET, unix.AF_UNSPEC, netlink.Dump)
-	for m, err := range conn.Stream(dump) {
-		err = errors.Join(err, ctx.Err())
-		if err != nil {
-			return fmt.Errorf("list conntrack entries: %w", err)
-		}
-		if e, ok := attrs(nfnetlink.Attributes(m)).entry(); ok {
+	return dump(ctx, &conn, unix.AF_UNSPEC, nil, func(a nfnetlink.Attrs) error {
+		if e, ok := entryOf(a); ok {
 			visit(e)
 		}
-	}
-	return nil
+		return nil
+	})
 }
 
 // Event is the start or the end of an Entry.
@@ -69,28 +58,17 @@ var ErrEventsLost = errors.New("conntrack events were lost")
 // Events follows the entries that come and go. The kernel makes no events while
 // nobody listens, and never waits for a listener.
 type Events struct {
-	socket *os.File
+	socket nfnetlink.Conn
 	buffer [8 << 10]byte
 }
 
 // Subscribe starts to collect events.
 func Subscribe() (*Events, error) {
-	const (
-		groups     = 1<<(unix.NFNLGRP_CONNTRACK_NEW-1) | 1<<(unix.NFNLGRP_CONNTRACK_DESTROY-1)
-		bufferSize = 8 << 20
-	)
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_NETFILTER)
-	if err != nil {
-		return nil, fmt.Errorf("open a conntrack socket: %w", err)
+	e := &Events{}
+	if err := e.socket.Subscribe(8<<20, unix.NFNLGRP_CONNTRACK_NEW, unix.NFNLGRP_CONNTRACK_DESTROY); err != nil {
+		return nil, errors.Join(fmt.Errorf("subscribe to conntrack events: %w", err), e.Close())
 	}
-	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, bufferSize) != nil {
-		// A user namespace gets what rmem_max allows.
-		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, bufferSize)
-	}
-	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: groups}); err != nil {
-		return nil, errors.Join(fmt.Errorf("subscribe to conntrack events: %w", err), unix.Close(fd))
-	}
-	return &Events{socket: os.NewFile(uintptr(fd), "conntrack events")}, nil
+	return e, nil
 }
 
 // Close ends a Read that waits.
@@ -99,20 +77,15 @@ func (e *Events) Close() error { return e.socket.Close() }
 // Read waits for the next event.
 func (e *Events) Read() (Event, error) {
 	for {
-		n, err := e.socket.Read(e.buffer[:])
-		if errors.Is(err, unix.ENOBUFS) {
+		m, err := e.socket.Read(e.buffer[:])
+		if errors.Is(err, unix.ENOBUFS) || errors.Is(err, unix.EBADMSG) {
 			return Event{}, ErrEventsLost
 		} else if err != nil {
 			return Event{}, err
 		}
-		messages, err := syscall.ParseNetlinkMessage(e.buffer[:n])
-		if err != nil || len(messages) != 1 { // The kernel sends each event by itself.
-			return Event{}, ErrEventsLost
-		}
-		m := messages[0]
 		ended := uint8(m.Header.Type) == nl.IPCTNL_MSG_CT_DELETE
-		entry, ok := attrs(nfnetlink.Attributes(netlink.Message{Data: m.Data})).entry()
-		if ok && (!ended || m.Header.Pid == 0) {
+		entry, ok := entryOf(m.Attrs)
+		if ok && (!ended || m.Header.PID == 0) {
 			return Event{entry, ended}, nil
 		}
 	}

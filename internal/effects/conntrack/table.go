@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
@@ -20,29 +19,14 @@ type table struct {
 	log    klog.Logger
 	// Entries are deleted on one socket while the other streams a dump. Both stay
 	// open, because closing one waits for any nftables commit in progress.
-	dumps, requests *nfnetlink.Conn
+	dumps, requests nfnetlink.Conn
 	reply           [8 << 10]byte
 }
 
-func (t *table) open() (err error) {
-	if t.requests != nil {
-		return nil
-	}
-	t.dumps, err = nfnetlink.Dial()
-	if err != nil {
-		return err
-	}
-	t.requests, err = nfnetlink.Dial()
-	return err
-}
-
+// close leaves the next sweep to open other sockets.
 func (t *table) close() {
-	for _, conn := range []*nfnetlink.Conn{t.dumps, t.requests} {
-		if conn != nil {
-			_ = conn.Close()
-		}
-	}
-	t.dumps, t.requests = nil, nil
+	_, _ = t.dumps.Close(), t.requests.Close()
+	t.dumps, t.requests = nfnetlink.Conn{}, nfnetlink.Conn{}
 }
 
 // sweep deletes the stale entries among those that the filters select.
@@ -52,13 +36,10 @@ func (t *table) sweep(ctx context.Context, filters []filter, stale func(flow) bo
 			t.close() // Replies may be left unread.
 		}
 	}()
-	if err := t.open(); err != nil {
-		return 0, fmt.Errorf("open a conntrack socket: %w", err)
-	}
 	// The socket table is slow to read, and few sweeps need it.
 	open := sync.OnceValues(openConnections)
 	for _, f := range filters {
-		err := t.dump(ctx, f, func(e attrs) error {
+		err := dump(ctx, &t.dumps, t.family, f.encode(), func(e nfnetlink.Attrs) error {
 			gone, err := t.deleteIf(e, stale, open)
 			if gone {
 				deleted++
@@ -72,47 +53,31 @@ func (t *table) sweep(ctx context.Context, filters []filter, stale func(flow) bo
 	return deleted, nil
 }
 
-func (t *table) dump(ctx context.Context, f filter, visit func(attrs) error) error {
-	selector, err := f.encode()
-	if err != nil {
-		return fmt.Errorf("ask for conntrack entries: %w", err)
-	}
-	for m, err := range t.dumps.Stream(t.message(nl.IPCTNL_MSG_CT_GET, netlink.Dump, selector)) {
-		if err != nil {
-			return fmt.Errorf("list conntrack entries: %w", err)
-		}
-		if err := errors.Join(visit(nfnetlink.Attributes(m)), ctx.Err()); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // deleteIf deletes the entry if it is stale, and reports whether it did.
-func (t *table) deleteIf(e attrs, stale func(flow) bool, open func() (connections, error)) (bool, error) {
-	f, ok := e.flow()
+func (t *table) deleteIf(e nfnetlink.Attrs, stale func(flow) bool, open func() (connections, error)) (bool, error) {
+	f, ok := flowOf(e)
 	if !ok || !stale(f) {
 		return false, nil
 	}
-	id, err := e.identity()
-	if err != nil {
-		return false, err
-	}
+	const subsystem = unix.NFNL_SUBSYS_CTNETLINK
+	id := identity(e)
 	if f.protocol == unix.IPPROTO_TCP {
 		// The handshake may have finished since the dump.
-		e, err = t.get(id)
+		now, err := t.requests.Get(nfnetlink.Request(subsystem, nl.IPCTNL_MSG_CT_GET, t.family, 0, id), t.reply[:])
 		if err != nil {
 			return false, unlessGone("read", err)
 		}
-		f, ok = e.flow()
+		f, ok = flowOf(now)
 		if !ok || !stale(f) {
 			return false, nil
 		}
 	}
-	if f.protocol == unix.IPPROTO_TCP && f.replied && t.mayBeOpen(connection{f.dst, e.client()}, open) {
+	client := e.Get(nl.CTA_TUPLE_ORIG).Source()
+	if f.protocol == unix.IPPROTO_TCP && f.replied && t.mayBeOpen(connection{f.dst, client}, open) {
 		return false, nil
 	}
-	if _, err := t.requests.Execute(t.message(nl.IPCTNL_MSG_CT_DELETE, netlink.Acknowledge, id)); err != nil {
+	_, err := t.requests.Execute(nfnetlink.Request(subsystem, nl.IPCTNL_MSG_CT_DELETE, t.family, unix.NLM_F_ACK, id))
+	if err != nil {
 		return false, unlessGone("delete", err)
 	}
 	t.log.V(4).Info("Deleted a stale conntrack entry", "protocol", f.protocol, "frontend", f.dst, "backend", f.backend)
@@ -132,14 +97,4 @@ func unlessGone(verb string, err error) error {
 		return nil
 	}
 	return fmt.Errorf("%s a conntrack entry: %w", verb, err)
-}
-
-// get reads one entry, which is valid until the next get.
-func (t *table) get(id []byte) (attrs, error) {
-	m, err := t.requests.Get(t.message(nl.IPCTNL_MSG_CT_GET, 0, id), t.reply[:])
-	return nfnetlink.Attributes(m), err
-}
-
-func (t *table) message(operation uint8, flags netlink.HeaderFlags, payload []byte) netlink.Message {
-	return nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, operation, t.family, flags, payload)
 }

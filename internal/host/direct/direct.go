@@ -8,7 +8,6 @@ package direct
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
@@ -16,7 +15,6 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
@@ -61,15 +59,11 @@ func Control(ctx context.Context, network, address string, conn syscall.RawConn)
 	if strings.HasPrefix(network, "udp") {
 		protocol = unix.IPPROTO_UDP
 	}
-	e := newEncoder()
-	tuple(e, nl.CTA_TUPLE_ORIG, protocol, source, to)
-	tuple(e, nl.CTA_TUPLE_REPLY, protocol, to, source)
-	e.Uint32(nl.CTA_STATUS, answered)
-	e.Uint32(nl.CTA_TIMEOUT, firstPacketSeconds)
-	create, err := request(nl.IPCTNL_MSG_CT_NEW, netlink.Create|netlink.Excl|netlink.Acknowledge, to, e)
-	if err == nil {
-		_, err = nfnetlink.Execute(create)
-	}
+	_, err = nfnetlink.Execute(nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, nl.IPCTNL_MSG_CT_NEW,
+		nfnetlink.Protocol(ipfamily.Of(to.Addr())), unix.NLM_F_CREATE|unix.NLM_F_EXCL|unix.NLM_F_ACK,
+		nfnetlink.Tuple(nl.CTA_TUPLE_ORIG, protocol, source, to),
+		nfnetlink.Tuple(nl.CTA_TUPLE_REPLY, protocol, to, source),
+		nfnetlink.Uint32(nl.CTA_STATUS, answered), nfnetlink.Uint32(nl.CTA_TIMEOUT, firstPacketSeconds)))
 	if err != nil {
 		return fmt.Errorf("enter the connection into conntrack: %w", err)
 	}
@@ -98,66 +92,14 @@ func bind(fd int, addr netip.Addr) (netip.AddrPort, error) {
 
 // Peer returns where the rules have sent an open TCP connection.
 func Peer(from, to netip.AddrPort) (netip.AddrPort, error) {
-	e := newEncoder()
-	tuple(e, nl.CTA_TUPLE_ORIG, unix.IPPROTO_TCP, from, to)
-	get, err := request(nl.IPCTNL_MSG_CT_GET, 0, to, e)
-	if err != nil {
-		return netip.AddrPort{}, err
-	}
-	conn, err := nfnetlink.Dial()
-	if err != nil {
-		return netip.AddrPort{}, err
-	}
+	var conn nfnetlink.Conn
 	defer conn.Close()
+	get := nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, nl.IPCTNL_MSG_CT_GET,
+		nfnetlink.Protocol(ipfamily.Of(to.Addr())), 0, nfnetlink.Tuple(nl.CTA_TUPLE_ORIG, unix.IPPROTO_TCP, from, to))
 	entry, err := conn.Get(get, make([]byte, 8<<10))
-	if err != nil {
-		return netip.AddrPort{}, err
+	peer := entry.Get(nl.CTA_TUPLE_REPLY).Source()
+	if err == nil && !peer.IsValid() {
+		err = errors.New("the conntrack entry names no peer")
 	}
-	reply := nfnetlink.Attrs(nfnetlink.Attributes(entry)).Get(nl.CTA_TUPLE_REPLY)
-	sourceKind, _ := addressKinds(to)
-	addr, ok := netip.AddrFromSlice(reply.Get(nl.CTA_TUPLE_IP).Get(sourceKind))
-	port := reply.Get(nl.CTA_TUPLE_PROTO).Get(nl.CTA_PROTO_SRC_PORT)
-	if !ok || len(port) != 2 {
-		return netip.AddrPort{}, errors.New("the conntrack entry names no peer")
-	}
-	return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(port)), nil
-}
-
-func newEncoder() *netlink.AttributeEncoder {
-	e := netlink.NewAttributeEncoder()
-	e.ByteOrder = binary.BigEndian
-	return e
-}
-
-func addressKinds(like netip.AddrPort) (source, destination uint16) {
-	if like.Addr().Is4() {
-		return nl.CTA_IP_V4_SRC, nl.CTA_IP_V4_DST
-	}
-	return nl.CTA_IP_V6_SRC, nl.CTA_IP_V6_DST
-}
-
-func tuple(e *netlink.AttributeEncoder, kind uint16, protocol uint8, from, to netip.AddrPort) {
-	e.Nested(kind, func(e *netlink.AttributeEncoder) error {
-		e.Nested(nl.CTA_TUPLE_IP, func(e *netlink.AttributeEncoder) error {
-			source, destination := addressKinds(to)
-			e.Bytes(source, from.Addr().AsSlice())
-			e.Bytes(destination, to.Addr().AsSlice())
-			return nil
-		})
-		e.Nested(nl.CTA_TUPLE_PROTO, func(e *netlink.AttributeEncoder) error {
-			e.Uint8(nl.CTA_PROTO_NUM, protocol)
-			e.Uint16(nl.CTA_PROTO_SRC_PORT, from.Port())
-			e.Uint16(nl.CTA_PROTO_DST_PORT, to.Port())
-			return nil
-		})
-		return nil
-	})
-}
-
-func request(
-	op uint8, flags netlink.HeaderFlags, to netip.AddrPort, e *netlink.AttributeEncoder,
-) (netlink.Message, error) {
-	attributes, err := e.Encode()
-	family := nfnetlink.Protocol(ipfamily.Of(to.Addr()))
-	return nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, op, family, flags, attributes), err
+	return peer, err
 }

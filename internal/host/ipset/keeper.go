@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 	"math/bits"
+	"net/netip"
 	"sync"
 	"time"
 
@@ -255,6 +256,6 @@ func (k *Keeper) replace(c *conn, name string, old, next shape) (err error) {
 	if err != nil {
 		return err
 	}
-	maps.DeleteFunc(late, func(address string, seconds int) bool { return seconds <= copied[address] })
+	maps.DeleteFunc(late, func(address netip.Addr, seconds int) bool { return seconds <= copied[address] })
 	return c.add(name, late, extra)
 }

@@ -41,9 +41,9 @@ func TestManySetsStartSmallAndGrowWithTheirMembers(t *testing.T) {
 		t.Fatalf("got %d sets with %d buckets", len(headers), total)
 	}
 
-	members := map[string]int{}
+	members := map[netip.Addr]int{}
 	for i, addr := 0, netip.MustParseAddr("2001:db8::1"); i < clients; i, addr = i+1, addr.Next() {
-		members[string(addr.AsSlice())] = 3600 - i%2*1800 // Half have been idle for half an hour.
+		members[addr] = 3600 - i%2*1800 // Half have been idle for half an hour.
 	}
 	must(t, c.add(small, members, 0))
 	must(t, k.Update(map[string]Spec{small: {Room: 1 << 16, Timeout: 20 * time.Minute}}, false))

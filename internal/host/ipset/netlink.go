@@ -4,14 +4,13 @@
 package ipset
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -30,37 +29,22 @@ const (
 	maxMembers = 1 << 19
 )
 
-// Request returns a message for one of ipset's commands.
-func Request(command uint8, flags netlink.HeaderFlags, attributes ...[]byte) netlink.Message {
-	version := attribute(nl.IPSET_ATTR_PROTOCOL, []byte{nl.IPSET_PROTOCOL})
-	return nfnetlink.Request(unix.NFNL_SUBSYS_IPSET, command, unix.AF_INET, flags, version,
-		slices.Concat(attributes...))
-}
-
-// Named returns the attribute that names a set.
-func Named(name string) []byte { return nfnetlink.String(nl.IPSET_ATTR_SETNAME, name) }
-
-func attribute(kind uint16, payload []byte) []byte {
-	encoded, _ := netlink.MarshalAttributes([]netlink.Attribute{{Type: kind, Data: payload}}) // None has 64 kB.
-	return encoded
-}
-
-func nested(kind uint16, inner ...[]byte) []byte {
-	return attribute(kind|unix.NLA_F_NESTED, slices.Concat(inner...))
-}
-
 func number(kind uint16, n int) []byte {
-	return attribute(kind|unix.NLA_F_NET_BYTEORDER, binary.BigEndian.AppendUint32(nil, uint32(n)))
+	return nfnetlink.Uint32(kind|unix.NLA_F_NET_BYTEORDER, uint32(n))
 }
+
+func named(name string) []byte { return nfnetlink.String(nl.IPSET_ATTR_SETNAME, name) }
 
 func typeIn(family ipfamily.Family) []byte {
 	return append(nfnetlink.String(nl.IPSET_ATTR_TYPENAME, setType),
-		attribute(nl.IPSET_ATTR_FAMILY, []byte{nfnetlink.Protocol(family)})...)
+		nfnetlink.Attr(nl.IPSET_ATTR_FAMILY, nfnetlink.Protocol(family))...)
 }
 
 // Supported reports whether the kernel has the type of set that a Keeper makes.
 func Supported(family ipfamily.Family) (bool, error) {
-	_, err := nfnetlink.Execute(Request(nl.IPSET_CMD_TYPE, 0, typeIn(family)))
+	var c conn
+	defer c.Close()
+	_, err := c.execute(nl.IPSET_CMD_TYPE, 0, typeIn(family))
 	if nfnetlink.Absent(err) || errors.Is(err, unix.Errno(nl.IPSET_ERR_FIND_TYPE)) {
 		return false, nil
 	}
@@ -76,28 +60,19 @@ type header struct {
 	members, references int
 }
 
-// conn is a socket that is opened for its first request. Closing one may take long.
-type conn struct{ socket *nfnetlink.Conn }
+type conn struct{ nfnetlink.Conn }
 
-func (c *conn) execute(request netlink.Message) (replies []netlink.Message, err error) {
-	if c.socket == nil {
-		c.socket, err = nfnetlink.Dial()
-		if err != nil {
-			return nil, err
-		}
-	}
-	return c.socket.Execute(request)
+func (c *conn) execute(command uint8, flags uint16, attributes ...[]byte) ([]nfnetlink.Reply, error) {
+	return c.Execute(nfnetlink.Request(unix.NFNL_SUBSYS_IPSET, command, unix.AF_INET, flags,
+		nfnetlink.Attr(nl.IPSET_ATTR_PROTOCOL, nl.IPSET_PROTOCOL), slices.Concat(attributes...)))
 }
 
-func (c *conn) close() {
-	if c.socket != nil {
-		go c.socket.Close() // It waits for any nftables commit in progress.
-	}
-}
+// close does not wait, as Close does for any nftables commit in progress.
+func (c *conn) close() { go c.Close() }
 
 // do runs a command. It is no error if a set to destroy is gone, or if a member to add is there.
 func (c *conn) do(command uint8, name string, attributes ...[]byte) error {
-	_, err := c.execute(Request(command, netlink.Acknowledge, Named(name), slices.Concat(attributes...)))
+	_, err := c.execute(command, unix.NLM_F_ACK, named(name), slices.Concat(attributes...))
 	if err == nil || command == nl.IPSET_CMD_DESTROY && errors.Is(err, unix.ENOENT) {
 		return nil
 	}
@@ -105,8 +80,8 @@ func (c *conn) do(command uint8, name string, attributes ...[]byte) error {
 }
 
 func (c *conn) create(family ipfamily.Family, name string, s shape) error {
-	return c.do(nl.IPSET_CMD_CREATE, name, typeIn(family), attribute(nl.IPSET_ATTR_REVISION, []byte{revision}),
-		nested(nl.IPSET_ATTR_DATA, number(nl.IPSET_ATTR_HASHSIZE, s.buckets),
+	return c.do(nl.IPSET_CMD_CREATE, name, typeIn(family), nfnetlink.Attr(nl.IPSET_ATTR_REVISION, revision),
+		nfnetlink.Nested(nl.IPSET_ATTR_DATA, number(nl.IPSET_ATTR_HASHSIZE, s.buckets),
 			number(nl.IPSET_ATTR_MAXELEM, maxMembers), number(nl.IPSET_ATTR_TIMEOUT, s.seconds)))
 }
 
@@ -119,13 +94,13 @@ func (c *conn) list(prefix string) (map[string]header, error) {
 	}
 	headers := make(map[string]header, len(names))
 	for _, name := range names {
-		replies, err := c.execute(Request(nl.IPSET_CMD_LIST, netlink.Dump, Named(name),
-			number(nl.IPSET_ATTR_FLAGS, headersOnly)))
+		replies, err := c.execute(nl.IPSET_CMD_LIST, unix.NLM_F_DUMP, named(name),
+			number(nl.IPSET_ATTR_FLAGS, headersOnly))
 		if err != nil && !errors.Is(err, unix.ENOENT) {
 			return nil, fmt.Errorf("look at the ipset %s: %w", name, err)
 		}
 		for _, reply := range replies[:min(len(replies), 1)] {
-			data := nfnetlink.Attrs(nfnetlink.Attributes(reply)).Get(nl.IPSET_ATTR_DATA)
+			data := reply.Get(nl.IPSET_ATTR_DATA)
 			get := func(kind uint16) int { return int(data.Uint32(kind)) }
 			headers[name] = header{
 				shape{get(nl.IPSET_ATTR_HASHSIZE), get(nl.IPSET_ATTR_TIMEOUT)},
@@ -137,12 +112,12 @@ func (c *conn) list(prefix string) (map[string]header, error) {
 }
 
 func (c *conn) names(prefix string) (names []string, err error) {
-	replies, err := c.execute(Request(nl.IPSET_CMD_LIST, netlink.Dump, number(nl.IPSET_ATTR_FLAGS, namesOnly)))
+	replies, err := c.execute(nl.IPSET_CMD_LIST, unix.NLM_F_DUMP, number(nl.IPSET_ATTR_FLAGS, namesOnly))
 	if err != nil && !nfnetlink.Absent(err) {
 		return nil, fmt.Errorf("list the ipsets: %w", err)
 	}
 	for _, reply := range replies {
-		name := nfnetlink.Attrs(nfnetlink.Attributes(reply)).Name(nl.IPSET_ATTR_SETNAME)
+		name := reply.Name(nl.IPSET_ATTR_SETNAME)
 		if strings.HasPrefix(name, prefix) {
 			names = append(names, name)
 		}
@@ -150,40 +125,78 @@ func (c *conn) names(prefix string) (names []string, err error) {
 	return names, nil
 }
 
-// members returns the seconds that each member has left, by its encoded address.
-func (c *conn) members(name string) (map[string]int, error) {
-	replies, err := c.execute(Request(nl.IPSET_CMD_LIST, netlink.Dump, Named(name)))
-	if err != nil {
-		return nil, fmt.Errorf("list the ipset %s: %w", name, err)
+// Member is a member of a set of any type. What that type lacks is zero.
+type Member struct {
+	Addr     netip.Addr
+	Protocol uint8
+	Port     uint16
+	// Second is the address or network that follows the port.
+	Second  netip.Prefix
+	seconds int // that it has left
+}
+
+// Members lists a set. It has none if it is missing, or if the kernel has no ipset.
+func Members(name string) (members []Member, err error) {
+	var c conn
+	defer c.Close()
+	err = c.visit(name, func(m Member) { members = append(members, m) })
+	if errors.Is(err, unix.ENOENT) || nfnetlink.Absent(err) {
+		return nil, nil
 	}
-	members := map[string]int{}
+	return members, err
+}
+
+func (c *conn) visit(name string, visit func(Member)) error {
+	address := func(a nfnetlink.Attrs) (addr netip.Addr) {
+		for _, ip := range a.All() {
+			addr, _ = netip.AddrFromSlice(ip)
+		}
+		return addr
+	}
+	replies, err := c.execute(nl.IPSET_CMD_LIST, unix.NLM_F_DUMP, named(name))
+	if err != nil {
+		return fmt.Errorf("list the ipset %s: %w", name, err)
+	}
 	for _, reply := range replies {
-		for _, member := range nfnetlink.Attrs(nfnetlink.Attributes(reply)).Get(nl.IPSET_ATTR_ADT).All() {
-			for _, address := range member.Get(nl.IPSET_ATTR_IP).All() {
-				members[string(address)] = int(member.Uint32(nl.IPSET_ATTR_TIMEOUT))
+		for _, m := range reply.Get(nl.IPSET_ATTR_ADT).All() {
+			second := address(m.Get(nl.IPSET_ATTR_IP2))
+			bits := second.BitLen()
+			if cidr := m.Get(nl.IPSET_ATTR_CIDR2); len(cidr) == 1 {
+				bits = int(cidr[0])
 			}
+			visit(Member{
+				address(m.Get(nl.IPSET_ATTR_IP)), m.Uint8(nl.IPSET_ATTR_PROTO), m.Uint16(nl.IPSET_ATTR_PORT),
+				netip.PrefixFrom(second, bits), int(m.Uint32(nl.IPSET_ATTR_TIMEOUT)),
+			})
 		}
 	}
-	return members, nil
+	return nil
+}
+
+// members returns the seconds that each member has left.
+func (c *conn) members(name string) (map[netip.Addr]int, error) {
+	members := map[netip.Addr]int{}
+	return members, c.visit(name, func(m Member) { members[m.Addr] = m.seconds })
 }
 
 // add is the inverse of members, with extra seconds for each. Those who have no time left are left out.
-func (c *conn) add(name string, members map[string]int, extra int) error {
+func (c *conn) add(name string, members map[netip.Addr]int, extra int) error {
 	const batch, ipv4Address, ipv6Address = 1000, 1, 2
 	var entries [][]byte
 	for address, seconds := range members {
 		kind := uint16(ipv4Address)
-		if len(address) > 4 {
+		if address.Is6() {
 			kind = ipv6Address
 		}
 		if seconds+extra > 0 {
-			entries = append(entries, nested(nl.IPSET_ATTR_DATA,
-				nested(nl.IPSET_ATTR_IP, attribute(kind|unix.NLA_F_NET_BYTEORDER, []byte(address))),
-				number(nl.IPSET_ATTR_TIMEOUT, seconds+extra)))
+			ip := nfnetlink.Attr(kind|unix.NLA_F_NET_BYTEORDER, address.AsSlice()...)
+			entries = append(entries, nfnetlink.Nested(nl.IPSET_ATTR_DATA,
+				nfnetlink.Nested(nl.IPSET_ATTR_IP, ip), number(nl.IPSET_ATTR_TIMEOUT, seconds+extra)))
 		}
 	}
 	for some := range slices.Chunk(entries, batch) {
-		err := c.do(nl.IPSET_CMD_ADD, name, number(nl.IPSET_ATTR_LINENO, 0), nested(nl.IPSET_ATTR_ADT, some...))
+		err := c.do(nl.IPSET_CMD_ADD, name, number(nl.IPSET_ATTR_LINENO, 0),
+			nfnetlink.Nested(nl.IPSET_ATTR_ADT, some...))
 		if err != nil {
 			return err
 		}

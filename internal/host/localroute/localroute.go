@@ -14,6 +14,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice/sluice/internal/host/nfnetlink"
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
@@ -57,28 +58,20 @@ func (t *Table) Close() { _ = t.conn.Close() } // Nothing is buffered.
 
 // header returns a struct rtmsg.
 func (t *Table) header(bits int, scope byte) []byte {
-	family := byte(unix.AF_INET)
-	if t.family == ipfamily.IPv6 {
-		family = unix.AF_INET6
-	}
+	family := nfnetlink.Protocol(t.family) // Routes have the same numbers.
 	return []byte{family, byte(bits), 0, 0, unix.RT_TABLE_LOCAL, Protocol, scope, unix.RTN_LOCAL, 0, 0, 0, 0}
 }
 
-func number(attribute uint16, value uint32) netlink.Attribute {
-	return netlink.Attribute{Type: attribute, Data: binary.NativeEndian.AppendUint32(nil, value)}
+// number is in the host's byte order, unlike netfilter's.
+func number(attribute uint16, value uint32) []byte {
+	return nfnetlink.Attr(attribute, binary.NativeEndian.AppendUint32(nil, value)...)
 }
 
-func (t *Table) change(
-	command netlink.HeaderType, flags netlink.HeaderFlags, to netip.Addr, more ...netlink.Attribute,
-) error {
-	route := []netlink.Attribute{{Type: unix.RTA_DST, Data: to.AsSlice()}, number(unix.RTA_PRIORITY, uint32(t.kind))}
-	attributes, err := netlink.MarshalAttributes(append(route, more...))
-	if err != nil {
-		return err
-	}
-	_, err = t.conn.Execute(netlink.Message{
+func (t *Table) change(command netlink.HeaderType, flags netlink.HeaderFlags, to netip.Addr, more ...byte) error {
+	_, err := t.conn.Execute(netlink.Message{
 		Header: netlink.Header{Type: command, Flags: netlink.Request | netlink.Acknowledge | flags},
-		Data:   append(t.header(to.BitLen(), unix.RT_SCOPE_HOST), attributes...),
+		Data: slices.Concat(t.header(to.BitLen(), unix.RT_SCOPE_HOST),
+			nfnetlink.Attr(unix.RTA_DST, to.AsSlice()...), number(unix.RTA_PRIORITY, uint32(t.kind)), more),
 	})
 	return err
 }
@@ -86,12 +79,12 @@ func (t *Table) change(
 // Set adds or replaces the route to an address. The node's connections to it come
 // from source, if that is set. A Leased route needs a call of Renew first.
 func (t *Table) Set(addr, source netip.Addr) error {
-	attributes := []netlink.Attribute{number(unix.RTA_OIF, uint32(t.link))}
+	attributes := number(unix.RTA_OIF, uint32(t.link))
 	if source.IsValid() {
-		attributes = append(attributes, netlink.Attribute{Type: unix.RTA_PREFSRC, Data: source.AsSlice()})
+		attributes = append(attributes, nfnetlink.Attr(unix.RTA_PREFSRC, source.AsSlice()...)...)
 	}
 	if t.lease > 0 {
-		attributes = append(attributes, number(unix.RTA_EXPIRES, uint32(t.lease.Seconds())))
+		attributes = append(attributes, number(unix.RTA_EXPIRES, uint32(t.lease.Seconds()))...)
 	}
 	if err := t.change(unix.RTM_NEWROUTE, netlink.Create|netlink.Replace, addr, attributes...); err != nil {
 		return fmt.Errorf("add a local route to %s: %w", addr, err)
@@ -121,24 +114,11 @@ func (t *Table) List() (map[netip.Addr]netip.Addr, error) {
 		if len(reply.Data) < len(header) || reply.Data[0] != header[0] {
 			continue // A kernel without IPv6 answers with the other families' routes.
 		}
-		attributes, err := netlink.UnmarshalAttributes(reply.Data[len(header):])
-		if err != nil {
-			return nil, fmt.Errorf("read a local route: %w", err)
-		}
-		var addr, source netip.Addr
-		var kind Kind
-		for _, a := range attributes {
-			switch a.Type {
-			case unix.RTA_DST:
-				addr, _ = netip.AddrFromSlice(a.Data)
-			case unix.RTA_PREFSRC:
-				source, _ = netip.AddrFromSlice(a.Data)
-			case unix.RTA_PRIORITY:
-				kind = Kind(binary.NativeEndian.Uint32(a.Data))
-			}
-		}
-		if kind == t.kind && addr.IsValid() {
-			routes[addr] = source
+		route := nfnetlink.Attrs(reply.Data[len(header):])
+		addr, ok := netip.AddrFromSlice(route.Get(unix.RTA_DST))
+		kind := route.Get(unix.RTA_PRIORITY)
+		if ok && len(kind) == 4 && Kind(binary.NativeEndian.Uint32(kind)) == t.kind {
+			routes[addr], _ = netip.AddrFromSlice(route.Get(unix.RTA_PREFSRC))
 		}
 	}
 	return routes, nil

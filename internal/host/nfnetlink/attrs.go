@@ -45,12 +45,20 @@ func (a Attrs) Get(attribute uint16) Attrs {
 	return payload
 }
 
-// Uint32 returns an attribute that holds a big-endian number.
-func (a Attrs) Uint32(attribute uint16) uint32 {
-	if payload := a.Get(attribute); len(payload) == 4 {
-		return binary.BigEndian.Uint32(payload)
+// Uint8 returns an attribute that holds a byte.
+func (a Attrs) Uint8(attribute uint16) uint8 { return uint8(a.number(attribute, 1)) }
+
+// Uint16 returns an attribute that holds a big-endian number, as do the next two.
+func (a Attrs) Uint16(attribute uint16) uint16 { return uint16(a.number(attribute, 2)) }
+func (a Attrs) Uint32(attribute uint16) uint32 { return uint32(a.number(attribute, 4)) }
+func (a Attrs) Uint64(attribute uint16) uint64 { return a.number(attribute, 8) }
+
+func (a Attrs) number(attribute uint16, size int) uint64 {
+	var number [8]byte
+	if payload := a.Get(attribute); len(payload) == size {
+		copy(number[8-size:], payload)
 	}
-	return 0
+	return binary.BigEndian.Uint64(number[:])
 }
 
 // Name returns an attribute that holds a name.

@@ -1,10 +1,11 @@
-// Package nfnetlink talks to netfilter's subsystems, such as nf_tables,
-// conntrack and nfacct, over netlink. Every wait for the kernel has a deadline.
+// Package nfnetlink is the one layer that talks to netfilter's subsystems, such as
+// nf_tables, conntrack and ipset, over netlink. Every wait for an answer has a deadline.
 package nfnetlink
 
 import (
-	"encoding/binary"
+	"cmp"
 	"errors"
+	"fmt"
 	"iter"
 	"slices"
 	"time"
@@ -34,74 +35,88 @@ func Protocol(family ipfamily.Family) uint8 {
 
 // Request returns a message for an operation of a subsystem, such as
 // NFT_MSG_GETGEN of NFNL_SUBSYS_NFTABLES. The attributes are already encoded.
-func Request(subsystem, operation, protocol uint8, flags netlink.HeaderFlags, attributes ...[]byte) netlink.Message {
+func Request(subsystem, operation, protocol uint8, flags uint16, attributes ...[]byte) netlink.Message {
 	return netlink.Message{
 		Header: netlink.Header{
-			Type: netlink.HeaderType(subsystem)<<8 | netlink.HeaderType(operation), Flags: netlink.Request | flags,
+			Type:  netlink.HeaderType(subsystem)<<8 | netlink.HeaderType(operation),
+			Flags: netlink.Request | netlink.HeaderFlags(flags),
 		},
 		Data: append([]byte{protocol, unix.NFNETLINK_V0, 0, 0}, slices.Concat(attributes...)...),
 	}
 }
 
-// String encodes an attribute that holds a name.
-func String(attribute uint16, name string) []byte {
-	e := netlink.NewAttributeEncoder()
-	e.String(attribute, name)
-	encoded, _ := e.Encode() // It fails only on a name of 64 kB.
-	return encoded
+// Reply is one message from the kernel.
+type Reply struct {
+	Attrs
+	Header   netlink.Header
+	Protocol uint8
 }
 
-// Attributes returns the encoded attributes of a reply.
-func Attributes(reply netlink.Message) []byte { return reply.Data[min(len(reply.Data), headerSize):] }
+func replyOf(m netlink.Message) Reply {
+	if len(m.Data) < headerSize {
+		return Reply{Header: m.Header}
+	}
+	return Reply{m.Data[headerSize:], m.Header, m.Data[0]}
+}
+
+// interrupted reports whether a commit came during the dump, which may then miss entries.
+func (r Reply) interrupted() bool { return r.Header.Flags&netlink.DumpInterrupted != 0 }
+
+// Absent reports whether the error of a well-formed request says that the kernel
+// lacks its subsystem, or netfilter's netlink altogether.
+func Absent(err error) bool {
+	return errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EOPNOTSUPP)
+}
 
 // Conn is a socket for a caller who keeps one open: closing a socket waits for
 // any nftables commit in progress. After an error replies may be left unread.
+// The zero Conn opens with its first request.
 type Conn struct {
 	conn    *netlink.Conn
-	timeout time.Duration
+	timeout time.Duration // defaultTimeout if 0
 }
 
-// Dial opens a socket.
-func Dial() (*Conn, error) {
-	conn, err := netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{MessageBufferSize: dumpBuffer})
-	if err != nil {
-		return nil, err
+// Open opens the socket in the calling thread's network namespace, unless it is open.
+func (c *Conn) Open() (err error) {
+	if c.conn == nil {
+		c.conn, err = netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{MessageBufferSize: dumpBuffer})
 	}
-	return &Conn{conn, defaultTimeout}, nil
-}
-
-// Close closes the socket.
-func (c *Conn) Close() error { return c.conn.Close() }
-
-func (c *Conn) renewDeadline() error { return c.conn.SetDeadline(time.Now().Add(c.timeout)) }
-
-func (c *Conn) send(requests ...netlink.Message) error {
-	if err := c.renewDeadline(); err != nil {
-		return err
-	}
-	_, err := c.conn.SendMessages(requests)
 	return err
 }
 
-// Execute sends requests together, of which one must ask for a dump or an
-// acknowledgement, and returns the replies to that.
-func (c *Conn) Execute(requests ...netlink.Message) ([]netlink.Message, error) {
-	if err := c.send(requests...); err != nil {
-		return nil, err
+// Close closes the socket, and ends a Read that waits.
+func (c *Conn) Close() error {
+	if c.conn == nil {
+		return nil
 	}
-	return c.conn.Receive()
+	return c.conn.Close()
 }
 
-// Stream yields the replies to a dump as they arrive. The time that the caller
+func (c *Conn) renewDeadline() error {
+	return c.conn.SetDeadline(time.Now().Add(cmp.Or(c.timeout, defaultTimeout)))
+}
+
+func (c *Conn) send(request netlink.Message) error {
+	if err := c.Open(); err != nil {
+		return err
+	}
+	if err := c.renewDeadline(); err != nil {
+		return err
+	}
+	_, err := c.conn.Send(request)
+	return err
+}
+
+// Stream yields the replies to a request as they arrive. The time that the caller
 // spends on them does not count against the kernel.
-func (c *Conn) Stream(request netlink.Message) iter.Seq2[netlink.Message, error] {
-	return func(yield func(netlink.Message, error) bool) {
+func (c *Conn) Stream(request netlink.Message) iter.Seq2[Reply, error] {
+	return func(yield func(Reply, error) bool) {
 		if err := c.send(request); err != nil {
-			yield(netlink.Message{}, err)
+			yield(Reply{}, err)
 			return
 		}
-		for reply, err := range c.conn.ReceiveIter() {
-			if !yield(reply, err) {
+		for m, err := range c.conn.ReceiveIter() {
+			if !yield(replyOf(m), err) {
 				return
 			}
 			_ = c.renewDeadline() // On a closed socket the next read fails too.
@@ -109,69 +124,75 @@ func (c *Conn) Stream(request netlink.Message) iter.Seq2[netlink.Message, error]
 	}
 }
 
-// Get returns the reply to a request for one object, kept in buffer. It reads
-// the socket itself: conntrack marks such a reply as multi-part but sends no
-// end, for which Execute would wait until its deadline.
-func (c *Conn) Get(request netlink.Message, buffer []byte) (reply netlink.Message, err error) {
+// Execute returns all replies to a request, which must ask for some.
+func (c *Conn) Execute(request netlink.Message) ([]Reply, error) {
 	if err := c.send(request); err != nil {
-		return reply, err
-	}
-	raw, err := c.conn.SyscallConn()
-	if err != nil {
-		return reply, err
-	}
-	var n int
-	var readErr error
-	// The kernel has answered by the time that send returns.
-	err = raw.Control(func(fd uintptr) { n, readErr = unix.Read(int(fd), buffer) })
-	err = errors.Join(err, readErr)
-	if err != nil {
-		return reply, err
-	}
-	if err := reply.UnmarshalBinary(buffer[:n]); err != nil {
-		return reply, err
-	}
-	if reply.Header.Type == netlink.Error && len(reply.Data) >= 4 {
-		return reply, unix.Errno(-int32(binary.NativeEndian.Uint32(reply.Data)))
-	}
-	return reply, nil
-}
-
-// Execute is [Conn.Execute] on a socket of its own. It repeats a dump that a
-// commit interrupted, since that may miss entries.
-func Execute(requests ...netlink.Message) ([]netlink.Message, error) {
-	const attempts = 10
-	conn, err := Dial()
-	if err != nil {
 		return nil, err
 	}
-	defer conn.Close()
+	messages, err := c.conn.Receive()
+	replies := make([]Reply, len(messages))
+	for i, m := range messages {
+		replies[i] = replyOf(m)
+	}
+	return replies, err
+}
+
+// Execute is [Conn.Execute] on a socket of its own. It repeats a dump that a commit interrupted.
+func Execute(request netlink.Message) ([]Reply, error) {
+	const attempts = 10
+	var c Conn
+	defer c.Close()
 	for range attempts {
-		replies, err := conn.Execute(slices.Clone(requests)...)
-		interrupted := func(m netlink.Message) bool { return m.Header.Flags&netlink.DumpInterrupted != 0 }
-		if err != nil || !slices.ContainsFunc(replies, interrupted) {
+		if replies, err := c.Execute(request); !slices.ContainsFunc(replies, Reply.interrupted) {
 			return replies, err
 		}
 	}
 	return nil, errors.New("the ruleset keeps changing while it is read")
 }
 
-// Query executes a request, and calls visit with the attributes of each reply.
-func Query(request netlink.Message, visit func(*netlink.AttributeDecoder)) error {
-	replies, err := Execute(request)
-	if err != nil {
+// Get returns the reply to a request for one object, kept in buffer. Conntrack marks
+// such a reply as multi-part but sends no end, for which Execute would wait until its deadline.
+func (c *Conn) Get(request netlink.Message, buffer []byte) (Attrs, error) {
+	if err := c.send(request); err != nil {
+		return nil, err
+	}
+	reply, err := c.Read(buffer)
+	return reply.Attrs, err
+}
+
+// Subscribe has Read return the events of some groups, of which that many bytes may wait.
+// A user namespace gets no more than net.core.rmem_max allows.
+func (c *Conn) Subscribe(room int, groups ...uint32) error {
+	if err := c.Open(); err != nil {
 		return err
 	}
-	for _, reply := range replies {
-		d, err := netlink.NewAttributeDecoder(Attributes(reply))
-		if err != nil {
-			return err
-		}
-		d.ByteOrder = binary.BigEndian
-		visit(d)
-		if d.Err() != nil {
-			return d.Err()
-		}
+	err := c.conn.SetReadBuffer(room)
+	for _, group := range groups {
+		err = errors.Join(err, c.conn.JoinGroup(group))
 	}
-	return nil
+	return err
+}
+
+// Read waits for a message that the kernel sends by itself, and keeps it in buffer.
+func (c *Conn) Read(buffer []byte) (Reply, error) {
+	raw, err := c.conn.SyscallConn()
+	if err != nil {
+		return Reply{}, err
+	}
+	var n int
+	closed := raw.Read(func(fd uintptr) bool {
+		n, err = unix.Read(int(fd), buffer)
+		return !errors.Is(err, unix.EAGAIN)
+	})
+	if err := cmp.Or(closed, err); err != nil {
+		return Reply{}, err
+	}
+	var m netlink.Message
+	if err := m.UnmarshalBinary(buffer[:n]); err != nil {
+		return Reply{}, fmt.Errorf("%w: %w", unix.EBADMSG, err)
+	}
+	if m.Header.Type == netlink.Error && len(m.Data) >= 4 {
+		return Reply{}, unix.Errno(-int32(native.Uint32(m.Data)))
+	}
+	return replyOf(m), nil
 }

@@ -14,21 +14,26 @@ import (
 // frameSize is that of the messages that open and close a transaction.
 const frameSize = unix.NLMSG_HDRLEN + headerSize
 
-// Refusal is the first error with which nf_tables has answered a transaction.
-type Refusal struct {
+// Rejection is the first error with which nf_tables has answered a transaction.
+type Rejection struct {
 	Errno unix.Errno
-	// Sequence is that of the message at fault, or 0 if the fault is in no one message.
-	Sequence uint32
+	// Object is such as "chain services". It is empty if the fault is in no one message.
+	Object string
 }
 
-func (r *Refusal) Error() string { return r.Errno.Error() }
+func (r *Rejection) Error() string {
+	return fmt.Sprintf("nftables rejects %s: %v", cmp.Or(r.Object, "the transaction"), r.Errno)
+}
 
-func (r *Refusal) Unwrap() error { return r.Errno }
+func (r *Rejection) Unwrap() error { return r.Errno }
 
 // MakeRoom asks for room for a transaction of that many bytes, and returns what
 // there is. A user namespace gets no more than net.core.wmem_max allows.
 func (c *Conn) MakeRoom(size int) (int, error) {
 	const keptBack = 32 // by the kernel
+	if err := c.Open(); err != nil {
+		return 0, err
+	}
 	// An error would otherwise quote the whole message.
 	if err := errors.Join(c.conn.SetOption(netlink.CapAcknowledge, true), c.conn.SetWriteBuffer(size)); err != nil {
 		return 0, err
@@ -44,20 +49,20 @@ func (c *Conn) Generation() (uint32, error) {
 	if err != nil {
 		return 0, fmt.Errorf("read the generation of nftables: %w", err)
 	}
-	return Attrs(Attributes(reply)).Uint32(unix.NFTA_GEN_ID), nil
+	return reply.Uint32(unix.NFTA_GEN_ID), nil
 }
 
 func frame(kind uint16) []byte {
 	b := make([]byte, frameSize)
-	binary.NativeEndian.PutUint32(b, frameSize)
-	binary.NativeEndian.PutUint16(b[4:], kind)
-	binary.NativeEndian.PutUint16(b[6:], unix.NLM_F_REQUEST)
+	native.PutUint32(b, frameSize)
+	native.PutUint16(b[4:], kind)
+	native.PutUint16(b[6:], unix.NLM_F_REQUEST)
 	binary.BigEndian.PutUint16(b[frameSize-2:], unix.NFNL_SUBSYS_NFTABLES)
 	return b
 }
 
-// Transact sends encoded messages, which ask for no acknowledgement, to nf_tables
-// as one transaction. Without commit the kernel checks them, and then undoes them.
+// Transact sends the messages of Encoders to nf_tables as one transaction, after
+// MakeRoom. Without commit the kernel checks them, and then undoes them.
 func (c *Conn) Transact(messages [][]byte, commit bool) error {
 	buffers := slices.Concat([][]byte{frame(unix.NFNL_MSG_BATCH_BEGIN)}, messages)
 	if commit {
@@ -71,14 +76,14 @@ func (c *Conn) Transact(messages [][]byte, commit bool) error {
 	closed := raw.Control(func(fd uintptr) {
 		_, err = unix.SendmsgBuffers(int(fd), buffers, nil, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}, 0)
 		if err == nil {
-			err = firstError(int(fd))
+			err = firstError(int(fd), messages)
 		}
 	})
 	return cmp.Or(closed, err)
 }
 
 // firstError empties a socket.
-func firstError(fd int) error {
+func firstError(fd int, sent [][]byte) error {
 	var first, overflow error
 	for reply := make([]byte, frameSize); ; {
 		n, err := unix.Read(fd, reply)
@@ -89,25 +94,33 @@ func firstError(fd int) error {
 			return cmp.Or(first, overflow)
 		case err != nil:
 			return err
-		case first == nil && n == len(reply) && binary.NativeEndian.Uint16(reply[4:]) == unix.NLMSG_ERROR:
-			if code := int32(binary.NativeEndian.Uint32(reply[unix.NLMSG_HDRLEN:])); code != 0 {
-				first = &Refusal{unix.Errno(-code), binary.NativeEndian.Uint32(reply[8:])}
+		case first == nil && n == len(reply) && native.Uint16(reply[4:]) == unix.NLMSG_ERROR:
+			if code := int32(native.Uint32(reply[unix.NLMSG_HDRLEN:])); code != 0 {
+				first = &Rejection{unix.Errno(-code), objectOf(sent, native.Uint32(reply[8:]))}
 			}
 		}
 	}
 }
 
-// Commit makes one change to nf_tables, on a socket of its own.
-func Commit(change netlink.Message) error {
-	change.Header.Length = uint32(unix.NLMSG_HDRLEN + len(change.Data))
-	encoded, err := change.MarshalBinary()
-	if err != nil {
-		return err
+// objectOf returns the table, chain or set that one of the messages is about.
+func objectOf(sent [][]byte, sequence uint32) string {
+	for _, m := range sent {
+		for len(m) > 0 && native.Uint32(m[8:]) != sequence {
+			m = m[native.Uint32(m):]
+		}
+		if len(m) == 0 {
+			continue
+		}
+		switch a := Attrs(m[frameSize:native.Uint32(m)]); native.Uint16(m[4:]) & 0xff {
+		case unix.NFT_MSG_NEWTABLE, unix.NFT_MSG_DELTABLE:
+			return "table " + a.Name(unix.NFTA_TABLE_NAME)
+		case unix.NFT_MSG_NEWCHAIN, unix.NFT_MSG_DELCHAIN:
+			return "chain " + a.Name(unix.NFTA_CHAIN_NAME)
+		case unix.NFT_MSG_NEWRULE, unix.NFT_MSG_DELRULE:
+			return "chain " + a.Name(unix.NFTA_RULE_CHAIN)
+		default:
+			return "set " + a.Name(unix.NFTA_SET_NAME)
+		}
 	}
-	conn, err := Dial()
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	return conn.Transact([][]byte{encoded}, true)
+	return ""
 }

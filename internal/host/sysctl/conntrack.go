@@ -8,7 +8,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 	"k8s.io/utils/cpuset"
 
@@ -36,7 +35,7 @@ type Conntrack struct {
 // its statistics. That needs no modprobe in the container, and tracks nothing yet.
 func LoadConntrack() error {
 	const getStatsPerCPU = 4 // IPCTNL_MSG_CT_GET_STATS_CPU
-	request := nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, getStatsPerCPU, unix.AF_UNSPEC, netlink.Dump)
+	request := nfnetlink.Request(unix.NFNL_SUBSYS_CTNETLINK, getStatsPerCPU, unix.AF_UNSPEC, unix.NLM_F_DUMP)
 	if _, err := nfnetlink.Execute(request); err != nil {
 		return fmt.Errorf("load conntrack: %w", err)
 	}

@@ -21,6 +21,8 @@ import (
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
+type encoder = nfnetlink.Encoder
+
 // Table names a table.
 type Table struct {
 	Family ipfamily.Family
@@ -40,6 +42,7 @@ const (
 
 	create       = unix.NLM_F_CREATE
 	verdictDrop  = 0
+	verdictGoto  = 1<<32 + unix.NFT_GOTO // That is negative.
 	policyAccept = 1
 )
 
@@ -102,16 +105,15 @@ func (b *Batch) all() []piece {
 func (b *Batch) message(operation, flags uint16, attributes func(*encoder)) {
 	b.messages++
 	b.objects++
-	b.open.message(unix.NFNL_SUBSYS_NFTABLES<<8|operation, flags, b.messages, nfnetlink.Protocol(b.table.Family), 0,
-		func() {
-			b.open.name(unix.NFTA_TABLE_NAME, b.table.Name)
-			attributes(&b.open)
-		})
+	b.open.Message(operation, flags, b.messages, nfnetlink.Protocol(b.table.Family), func() {
+		b.open.Name(unix.NFTA_TABLE_NAME, b.table.Name)
+		attributes(&b.open)
+	})
 }
 
 // AddTable creates the table, or wakes one that is dormant.
 func (b *Batch) AddTable() {
-	b.message(unix.NFT_MSG_NEWTABLE, create, func(e *encoder) { e.uint32(unix.NFTA_TABLE_FLAGS, 0) })
+	b.message(unix.NFT_MSG_NEWTABLE, create, func(e *encoder) { e.Uint32(unix.NFTA_TABLE_FLAGS, 0) })
 }
 
 // DeleteTable deletes the table with all that it has.
@@ -120,43 +122,43 @@ func (b *Batch) DeleteTable() { b.message(unix.NFT_MSG_DELTABLE, 0, func(*encode
 // AddChain creates a chain, or resets the policy of a base chain.
 func (b *Batch) AddChain(name string, hook ruleset.Hook) {
 	b.message(unix.NFT_MSG_NEWCHAIN, create, func(e *encoder) {
-		e.name(unix.NFTA_CHAIN_NAME, name)
+		e.Name(unix.NFTA_CHAIN_NAME, name)
 		if hook == (ruleset.Hook{}) {
 			return
 		}
-		e.nested(unix.NFTA_CHAIN_HOOK, func() {
-			e.uint32(unix.NFTA_HOOK_HOOKNUM, hook.Number)
-			e.uint32(unix.NFTA_HOOK_PRIORITY, uint32(hook.Priority))
+		e.Nested(unix.NFTA_CHAIN_HOOK, func() {
+			e.Uint32(unix.NFTA_HOOK_HOOKNUM, hook.Number)
+			e.Uint32(unix.NFTA_HOOK_PRIORITY, uint32(hook.Priority))
 		})
-		e.uint32(unix.NFTA_CHAIN_POLICY, policyAccept)
-		e.name(unix.NFTA_CHAIN_TYPE, hook.Type)
+		e.Uint32(unix.NFTA_CHAIN_POLICY, policyAccept)
+		e.Name(unix.NFTA_CHAIN_TYPE, hook.Type)
 	})
 }
 
 // ReplaceChain gives a base chain another hook, and empties it.
 func (b *Batch) ReplaceChain(name string, hook ruleset.Hook) {
-	b.message(unix.NFT_MSG_DELCHAIN, 0, func(e *encoder) { e.name(unix.NFTA_CHAIN_NAME, name) })
+	b.message(unix.NFT_MSG_DELCHAIN, 0, func(e *encoder) { e.Name(unix.NFTA_CHAIN_NAME, name) })
 	b.AddChain(name, hook)
 }
 
 // DeleteChain deletes a chain that nothing leads to.
 func (b *Batch) DeleteChain(name string) {
-	b.message(unix.NFT_MSG_DELCHAIN, 0, func(e *encoder) { e.name(unix.NFTA_CHAIN_NAME, name) })
+	b.message(unix.NFT_MSG_DELCHAIN, 0, func(e *encoder) { e.Name(unix.NFTA_CHAIN_NAME, name) })
 	b.mayCut()
 }
 
 // SetRules replaces a chain's rules.
 func (b *Batch) SetRules(chain string, rules []ruleset.Rule) {
-	b.message(unix.NFT_MSG_DELRULE, 0, func(e *encoder) { e.name(unix.NFTA_RULE_CHAIN, chain) })
+	b.message(unix.NFT_MSG_DELRULE, 0, func(e *encoder) { e.Name(unix.NFTA_RULE_CHAIN, chain) })
 	for _, rule := range rules {
 		b.message(unix.NFT_MSG_NEWRULE, create|unix.NLM_F_APPEND, func(e *encoder) {
-			e.name(unix.NFTA_RULE_CHAIN, chain)
-			e.nested(unix.NFTA_RULE_EXPRESSIONS, func() {
+			e.Name(unix.NFTA_RULE_CHAIN, chain)
+			e.Nested(unix.NFTA_RULE_EXPRESSIONS, func() {
 				for _, x := range rule.Exprs {
-					e.nested(unix.NFTA_LIST_ELEM, func() { b.expression(x) })
+					e.Nested(unix.NFTA_LIST_ELEM, func() { b.expression(x) })
 				}
 			})
-			e.bytes(unix.NFTA_RULE_USERDATA,
+			e.Bytes(unix.NFTA_RULE_USERDATA,
 				string(userdata.Append(nil, tagType, binary.BigEndian.AppendUint64(nil, rule.Tag()))))
 		})
 	}
@@ -170,8 +172,8 @@ func (b *Batch) expression(x expr.Any) {
 	add := func(encoded []byte, err error) { *e, b.err = append(*e, encoded...), errors.Join(b.err, err) }
 	// complete adds an attribute that the library leaves out.
 	complete := func(name string, attribute func()) {
-		e.name(unix.NFTA_EXPR_NAME, name)
-		e.nested(unix.NFTA_EXPR_DATA, func() {
+		e.Name(unix.NFTA_EXPR_NAME, name)
+		e.Nested(unix.NFTA_EXPR_DATA, func() {
 			add(expr.MarshalExprData(family, x))
 			attribute()
 		})
@@ -180,9 +182,9 @@ func (b *Batch) expression(x expr.Any) {
 	switch ct, _ := x.(*expr.Ct); {
 	case write != nil && write.CsumFlags != 0 && write.CsumType == expr.CsumTypeNone:
 		// The transport's checksum, where the header has none of its own, as in IPv6.
-		complete("payload", func() { e.uint32(unix.NFTA_PAYLOAD_CSUM_FLAGS, write.CsumFlags) })
+		complete("payload", func() { e.Uint32(unix.NFTA_PAYLOAD_CSUM_FLAGS, write.CsumFlags) })
 	case ct != nil && (ct.Key == unix.NFT_CT_DST_IP || ct.Key == unix.NFT_CT_DST_IP6):
-		complete("ct", func() { e.bytes(unix.NFTA_CT_DIRECTION, string([]byte{byte(ct.Direction)})) })
+		complete("ct", func() { e.Bytes(unix.NFTA_CT_DIRECTION, string([]byte{byte(ct.Direction)})) })
 	default:
 		add(expr.Marshal(family, x))
 	}
@@ -212,25 +214,25 @@ func ShapeOf(set *ruleset.Set) (s Shape) {
 func (b *Batch) AddSet(set *ruleset.Set) {
 	shape := ShapeOf(set)
 	b.message(unix.NFT_MSG_NEWSET, create, func(e *encoder) {
-		e.name(unix.NFTA_SET_NAME, set.Name)
-		e.uint32(unix.NFTA_SET_ID, b.messages)
-		e.uint32(unix.NFTA_SET_FLAGS, shape.flags)
-		e.uint32(unix.NFTA_SET_KEY_TYPE, shape.keyType)
-		e.uint32(unix.NFTA_SET_KEY_LEN, shape.keySize)
+		e.Name(unix.NFTA_SET_NAME, set.Name)
+		e.Uint32(unix.NFTA_SET_ID, b.messages)
+		e.Uint32(unix.NFTA_SET_FLAGS, shape.flags)
+		e.Uint32(unix.NFTA_SET_KEY_TYPE, shape.keyType)
+		e.Uint32(unix.NFTA_SET_KEY_LEN, shape.keySize)
 		if set.IsMap() {
-			e.uint32(unix.NFTA_SET_DATA_TYPE, shape.dataType)
-			e.uint32(unix.NFTA_SET_DATA_LEN, shape.dataSize)
+			e.Uint32(unix.NFTA_SET_DATA_TYPE, shape.dataType)
+			e.Uint32(unix.NFTA_SET_DATA_LEN, shape.dataSize)
 		}
 		if set.Counts {
 			const expression = 17 // NFTA_SET_EXPR
-			e.nested(expression, func() { e.name(unix.NFTA_EXPR_NAME, "counter") })
+			e.Nested(expression, func() { e.Name(unix.NFTA_EXPR_NAME, "counter") })
 		}
 		if data := set.UserData(); data != nil {
-			e.bytes(unix.NFTA_SET_USERDATA, string(data))
+			e.Bytes(unix.NFTA_SET_USERDATA, string(data))
 		}
 		if shape.capacity > 0 {
-			e.uint32(unix.NFTA_SET_GC_INTERVAL, uint32(gcInterval.Milliseconds()))
-			e.nested(unix.NFTA_SET_DESC, func() { e.uint32(unix.NFTA_SET_DESC_SIZE, shape.capacity) })
+			e.Uint32(unix.NFTA_SET_GC_INTERVAL, uint32(gcInterval.Milliseconds()))
+			e.Nested(unix.NFTA_SET_DESC, func() { e.Uint32(unix.NFTA_SET_DESC_SIZE, shape.capacity) })
 		}
 	})
 	b.mayCut()
@@ -238,57 +240,11 @@ func (b *Batch) AddSet(set *ruleset.Set) {
 
 // DeleteSet deletes a set that no rule uses.
 func (b *Batch) DeleteSet(name string) {
-	b.message(unix.NFT_MSG_DELSET, 0, func(e *encoder) { e.name(unix.NFTA_SET_NAME, name) })
+	b.message(unix.NFT_MSG_DELSET, 0, func(e *encoder) { e.Name(unix.NFTA_SET_NAME, name) })
 	b.mayCut()
 }
 
 // FlushSet deletes all of a set's elements.
 func (b *Batch) FlushSet(name string) {
-	b.message(unix.NFT_MSG_DELSETELEM, 0, func(e *encoder) { e.name(unix.NFTA_SET_ELEM_LIST_SET, name) })
-}
-
-// AddElements adds elements.
-func (b *Batch) AddElements(set *ruleset.Set, elements []ruleset.Element) {
-	b.inChunks(set, elements, unix.NFT_MSG_NEWSETELEM)
-}
-
-// DeleteElements deletes elements by their keys.
-func (b *Batch) DeleteElements(set *ruleset.Set, elements []ruleset.Element) {
-	b.inChunks(set, elements, unix.NFT_MSG_DELSETELEM)
-}
-
-// ReplaceElements gives keys new values. No packet finds a key missing.
-func (b *Batch) ReplaceElements(set *ruleset.Set, elements []ruleset.Element) {
-	b.inChunks(set, elements, unix.NFT_MSG_DELSETELEM, unix.NFT_MSG_NEWSETELEM)
-}
-
-func (b *Batch) inChunks(set *ruleset.Set, elements []ruleset.Element, operations ...uint16) {
-	for chunk := range slices.Chunk(elements, elementsPerMessage) {
-		for _, operation := range operations {
-			b.elementList(operation, set, len(chunk), func(e *encoder, i int) {
-				e.key(chunk[i].Key)
-				if operation == unix.NFT_MSG_NEWSETELEM {
-					e.value(set, chunk[i].Value)
-				}
-			})
-		}
-		b.mayCut()
-	}
-}
-
-func (b *Batch) elementList(operation uint16, set *ruleset.Set, count int, element func(e *encoder, i int)) {
-	var flags uint16
-	if operation == unix.NFT_MSG_NEWSETELEM {
-		flags = create
-	}
-	b.Changes += count
-	b.objects += count
-	b.message(operation, flags, func(e *encoder) {
-		e.name(unix.NFTA_SET_ELEM_LIST_SET, set.Name)
-		e.nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, func() {
-			for i := range count {
-				e.nested(unix.NFTA_LIST_ELEM, func() { element(e, i) })
-			}
-		})
-	})
+	b.message(unix.NFT_MSG_DELSETELEM, 0, func(e *encoder) { e.Name(unix.NFTA_SET_ELEM_LIST_SET, name) })
 }

@@ -7,68 +7,46 @@ import (
 	"time"
 
 	"github.com/google/nftables/userdata"
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
 	"github.com/sluice/sluice/internal/host/nfnetlink"
+	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/report"
 )
 
 // Reader reads one table. What does not exist reads as empty.
 type Reader struct {
-	table Table
-	conn  *nfnetlink.Conn
+	family ipfamily.Family
+	table  nfnetlink.Table
+	conn   nfnetlink.Conn
 }
 
 // NewReader opens a socket in the calling thread's network namespace.
 func NewReader(table Table) (*Reader, error) {
-	conn, err := nfnetlink.Dial()
-	return &Reader{table, conn}, err
+	r := &Reader{family: table.Family, table: nfnetlink.TableOf(table.Family, table.Name)}
+	return r, r.conn.Open()
 }
 
 // Close closes the socket.
 func (r *Reader) Close() error { return r.conn.Close() }
 
-func (r *Reader) request(operation uint8, flags netlink.HeaderFlags, attributes ...[]byte) netlink.Message {
-	attributes = append(attributes, nfnetlink.String(unix.NFTA_TABLE_NAME, r.table.Name))
-	return nfnetlink.Request(unix.NFNL_SUBSYS_NFTABLES, operation, nfnetlink.Protocol(r.table.Family), flags,
-		attributes...)
-}
-
-// dump visits the table's objects of one kind. It reports whether anyone
-// committed meanwhile, which can make a dump of chains or sets skip some.
-func (r *Reader) dump(
-	operation uint8, visit func(nfnetlink.Attrs), attributes ...[]byte,
-) (interrupted bool, err error) {
-	for reply, err := range r.conn.Stream(r.request(operation, netlink.Dump, attributes...)) {
-		switch a := nfnetlink.Attrs(nfnetlink.Attributes(reply)); {
-		case errors.Is(err, unix.ENOENT):
-			return false, nil
-		case err != nil:
-			return false, r.cannotRead(err)
-		case a.Name(unix.NFTA_TABLE_NAME) == r.table.Name:
-			visit(a)
-		}
-		interrupted = interrupted || reply.Header.Flags&netlink.DumpInterrupted != 0
-	}
-	return interrupted, nil
+func (r *Reader) dump(operation uint8, visit func(nfnetlink.Attrs), attributes ...[]byte) (bool, error) {
+	interrupted, err := r.conn.Dump(r.table, operation, visit, attributes...)
+	return interrupted, r.explain(err)
 }
 
 // get reads one object. It returns nil if there is none.
 func (r *Reader) get(operation uint8, attributes ...[]byte) (nfnetlink.Attrs, error) {
-	reply, err := r.conn.Get(r.request(operation, 0, attributes...), make([]byte, 4096))
-	switch {
-	case errors.Is(err, unix.ENOENT):
-		return nil, nil
-	case err != nil:
-		return nil, r.cannotRead(err)
-	}
-	return nfnetlink.Attributes(reply), nil
+	object, err := r.conn.Get(r.table.Request(operation, 0, attributes...), make([]byte, 4096))
+	return object, r.explain(err)
 }
 
-func (r *Reader) cannotRead(err error) error {
-	return fmt.Errorf("read the %s nftables table %s: %w", r.table.Family, r.table.Name, err)
+func (r *Reader) explain(err error) error {
+	if err == nil || errors.Is(err, unix.ENOENT) {
+		return nil
+	}
+	return fmt.Errorf("read the %s nftables table %s: %w", r.family, r.table.Name, err)
 }
 
 // State reports whether the table exists, and whether it is active: there, and not dormant.
@@ -183,7 +161,7 @@ func (r *Reader) Digest(chain string) (d ruleset.Digest, err error) {
 func (r *Reader) Elements(set string, visit func(Entry)) error {
 	_, err := r.dump(unix.NFT_MSG_GETSETELEM, func(a nfnetlink.Attrs) {
 		for _, element := range a.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
-			e := Entry{Left: time.Duration(uint64Of(element.Get(unix.NFTA_SET_ELEM_EXPIRATION))) * time.Millisecond}
+			e := Entry{Left: time.Duration(element.Uint64(unix.NFTA_SET_ELEM_EXPIRATION)) * time.Millisecond}
 			e.Key = string(element.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE))
 			e.Value = valueOf(element.Get(unix.NFTA_SET_ELEM_DATA))
 			// No Element has a counter beside its verdict, as those of earlier releases had: nft cannot load that.
@@ -210,19 +188,12 @@ func valueOf(data nfnetlink.Attrs) string {
 	}
 }
 
-func uint64Of(payload []byte) uint64 {
-	if len(payload) != 8 {
-		return 0
-	}
-	return binary.BigEndian.Uint64(payload)
-}
-
 // element reads one element. It returns nil if there is none.
 func (r *Reader) element(set, key string) (nfnetlink.Attrs, error) {
 	var e encoder
-	e.name(unix.NFTA_SET_ELEM_LIST_SET, set)
-	e.nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, func() {
-		e.nested(unix.NFTA_LIST_ELEM, func() { e.key(key) })
+	e.Name(unix.NFTA_SET_ELEM_LIST_SET, set)
+	e.Nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, func() {
+		e.Nested(unix.NFTA_LIST_ELEM, func() { putKey(&e, key) })
 	})
 	a, err := r.get(unix.NFT_MSG_GETSETELEM, e)
 	return a.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).Get(unix.NFTA_LIST_ELEM), err
@@ -242,7 +213,7 @@ func (r *Reader) Counters(set, key string) (*report.Counters, error) {
 		return nil, err
 	}
 	return &report.Counters{
-		Packets: uint64Of(counter.Get(unix.NFTA_COUNTER_PACKETS)),
-		Bytes:   uint64Of(counter.Get(unix.NFTA_COUNTER_BYTES)),
+		Packets: counter.Uint64(unix.NFTA_COUNTER_PACKETS),
+		Bytes:   counter.Uint64(unix.NFTA_COUNTER_BYTES),
 	}, nil
 }

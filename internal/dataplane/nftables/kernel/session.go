@@ -23,23 +23,20 @@ const (
 // generation, from which it tells its own commits from those of other programs.
 type Session struct {
 	mu    sync.Mutex // The kernel takes one transaction at a time anyway.
-	conn  *nfnetlink.Conn
+	conn  nfnetlink.Conn
 	limit int    // of one transaction, in bytes
 	own   uint32 // commits that have raised the generation
 }
 
 // Dial opens a Session in the calling thread's network namespace. With a
 // sendBuffer of 0 it takes the largest that the kernel allows.
-func Dial(sendBuffer int) (*Session, error) {
-	conn, err := nfnetlink.Dial()
+func Dial(sendBuffer int) (s *Session, err error) {
+	s = &Session{}
+	s.limit, err = s.conn.MakeRoom(cmp.Or(sendBuffer, 64<<20))
 	if err != nil {
-		return nil, fmt.Errorf("open a netfilter socket: %w", err)
+		return nil, errors.Join(fmt.Errorf("open a netfilter socket: %w", err), s.Close())
 	}
-	limit, err := conn.MakeRoom(cmp.Or(sendBuffer, 64<<20))
-	if err != nil {
-		return nil, errors.Join(fmt.Errorf("set up a netfilter socket: %w", err), conn.Close())
-	}
-	return &Session{conn: conn, limit: limit}, nil
+	return s, nil
 }
 
 // Close closes the socket.
@@ -124,46 +121,18 @@ func (s *Session) send(pieces []piece, commit bool) error {
 		buffers[i] = p.data
 	}
 	err := s.conn.Transact(buffers, commit)
-	if refusal, ok := errors.AsType[*nfnetlink.Refusal](err); ok {
-		return &Rejection{refusal.Errno, objectOf(buffers, refusal.Sequence)}
-	}
-	if err != nil {
+	if _, rejected := errors.AsType[*nfnetlink.Rejection](err); err != nil && !rejected {
 		return fmt.Errorf("send a transaction to nftables: %w", err)
 	}
-	return nil
+	return err
 }
-
-// Rejection is the kernel's refusal of a transaction.
-type Rejection struct {
-	Errno unix.Errno
-	// Object is such as "chain services". It is empty if the fault is in no one message.
-	Object string
-}
-
-func (r *Rejection) Error() string {
-	return fmt.Sprintf("nftables rejects %s: %v", cmp.Or(r.Object, "the transaction"), r.Errno)
-}
-
-func (r *Rejection) Unwrap() error { return r.Errno }
 
 // ContentAtFault reports whether a transaction failed for what it held. A lack of
 // memory or of the capability is the node's trouble, whichever message meets it.
 func ContentAtFault(err error) bool {
-	r, rejected := errors.AsType[*Rejection](err)
+	r, rejected := errors.AsType[*nfnetlink.Rejection](err)
 	if !rejected {
 		return errors.Is(err, unix.EMSGSIZE)
 	}
 	return r.Errno != unix.ENOMEM && r.Errno != unix.ENOBUFS && (r.Errno != unix.EPERM || r.Object != "")
-}
-
-func objectOf(buffers [][]byte, sequence uint32) string {
-	for _, buffer := range buffers {
-		for m := range messagesOf(buffer) {
-			if m.sequence() == sequence {
-				kind, name := m.object()
-				return kind + " " + name
-			}
-		}
-	}
-	return ""
 }

@@ -1,17 +1,13 @@
 package ipvs
 
 import (
-	"fmt"
+	"cmp"
 	"maps"
 	"net/netip"
 	"slices"
 	"strings"
 
-	"github.com/mdlayher/netlink"
-	"github.com/vishvananda/netlink/nl"
-
 	"github.com/sluice/sluice/internal/host/ipset"
-	"github.com/sluice/sluice/internal/host/nfnetlink"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
@@ -38,67 +34,42 @@ func setName(family ipfamily.Family, set string) string {
 	return name[:min(len(name), maxLength)]
 }
 
-func setRequest(command uint8, flags netlink.HeaderFlags, name string) netlink.Message {
-	return ipset.Request(command, flags, ipset.Named(name))
-}
-
-// unlessNoSet drops the errors for a missing set, and for a kernel without ipset.
-func unlessNoSet(err error) error {
-	if nfnetlink.Absent(err) {
-		return nil
-	}
-	return unlessGone(err)
-}
-
 // listedFrontends returns those that kube-proxy served when it last ran.
 func listedFrontends(family ipfamily.Family) (map[plan.Frontend]bool, error) {
 	listed := map[plan.Frontend]bool{}
 	for set, protocol := range frontendSets {
-		err := nfnetlink.Query(setRequest(nl.IPSET_CMD_LIST, netlink.Dump, setName(family, set)),
-			func(reply *netlink.AttributeDecoder) {
-				inside(reply, nl.IPSET_ATTR_ADT, func(members *netlink.AttributeDecoder) {
-					inside(members, nl.IPSET_ATTR_DATA, func(member *netlink.AttributeDecoder) {
-						listed[decodeMember(member, protocol)] = true
-					})
-				})
-			})
-		if unlessNoSet(err) != nil {
-			return nil, fmt.Errorf("list the ipset %s: %w", setName(family, set), err)
+		members, err := ipset.Members(setName(family, set))
+		if err != nil {
+			return nil, err
+		}
+		for _, m := range members {
+			f := plan.Frontend{Addr: m.Addr, Port: m.Port, Protocol: cmp.Or(model.Protocol(m.Protocol), protocol)}
+			listed[f] = true
 		}
 	}
 	return listed, nil
 }
 
-// inside calls visit with the contents of each attribute of one type.
-func inside(d *netlink.AttributeDecoder, attribute uint16, visit func(*netlink.AttributeDecoder)) {
-	for d.Next() {
-		if d.Type() == attribute {
-			d.Nested(func(inner *netlink.AttributeDecoder) error {
-				visit(inner)
-				return nil
-			})
+// AllowedSources returns the frontends that kube-proxy restricts, with the
+// sources that may connect to each.
+func AllowedSources(family ipfamily.Family) (map[plan.Frontend][]netip.Prefix, error) {
+	allowed := map[plan.Frontend][]netip.Prefix{}
+	// The first set has the frontends, and the others add a source to each.
+	for i, set := range []string{"LOAD-BALANCER-FW", "LOAD-BALANCER-SOURCE-CIDR", "LOAD-BALANCER-SOURCE-IP"} {
+		members, err := ipset.Members(setName(family, set))
+		if err != nil {
+			return nil, err
+		}
+		for _, m := range members {
+			f := plan.Frontend{Addr: m.Addr, Port: m.Port, Protocol: model.Protocol(m.Protocol)}
+			if _, restricted := allowed[f]; i == 0 {
+				allowed[f] = nil
+			} else if restricted {
+				allowed[f] = append(allowed[f], m.Second)
+			}
 		}
 	}
-}
-
-func decodeMember(d *netlink.AttributeDecoder, protocol model.Protocol) plan.Frontend {
-	f := plan.Frontend{Protocol: protocol}
-	for d.Next() {
-		switch d.Type() {
-		case nl.IPSET_ATTR_PORT:
-			f.Port = d.Uint16()
-		case nl.IPSET_ATTR_PROTO:
-			f.Protocol = model.Protocol(d.Uint8())
-		case nl.IPSET_ATTR_IP:
-			d.Nested(func(ip *netlink.AttributeDecoder) error {
-				if ip.Next() {
-					f.Addr, _ = netip.AddrFromSlice(ip.Bytes())
-				}
-				return nil
-			})
-		}
-	}
-	return f
+	return allowed, nil
 }
 
 // destroySets destroys kube-proxy's.
