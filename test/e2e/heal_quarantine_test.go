@@ -36,21 +36,22 @@ func TestARejectedServiceKeepsItsLastGoodRules(t *testing.T) {
 		w.settle()
 		w.expect(w.client, clusterIP(bad), servedBy(w.b2))
 
-		// Health waits 2 s for a change. Retries are 2 s apart, then 4 s, then 8 s.
-		rejections := func() int64 {
+		// Each family retries, at least 2 s apart. Health, which waits 2 s for a change, passes meanwhile.
+		rejections := func() int {
 			info, err := os.Stat(filepath.Join(poison.dir, "rejections"))
 			w.must(err)
-			return info.Size()
+			return int(info.Size())
 		}
 		began, before := time.Now(), rejections()
 		w.eventually(func() error {
-			if got := rejections() - before; got < 3 {
+			if got := rejections() - before; got < 3 || time.Since(began) < 3*time.Second {
 				return fmt.Errorf("%d retries, want a second one in some family", got)
 			}
 			return nil
 		})
-		if took := time.Since(began); took < 3*time.Second { // A busy machine can only make it longer.
-			w.Errorf("the retries came within %v", took)
+		// A trial may have been under way in each family, and the last edit brings one forward.
+		if got, took := rejections()-before, time.Since(began); got > 2*(2+int(took/(2*time.Second))) {
+			w.Errorf("%d retries within %v", got, took)
 		}
 		w.must(w.a.ExpectStatus(lab.HealthURL+"/healthz", http.StatusOK))
 	})
