@@ -42,3 +42,18 @@ func TestGuestCompareWithIPVS(t *testing.T) {
 		}
 	}
 }
+
+func TestGuestCompareNamesWhatOnlyIPVSHas(t *testing.T) {
+	binary, err := upstreamBinary()
+	if err != nil {
+		t.Fatal(err)
+	}
+	w := newWorld(t, binary, lab.NFT)
+	_, err = w.a.Run("modprobe", "-a", "ip_vs", "ip_vs_lc", "dummy")
+	w.must(err)
+	w.service("web", ready(w.b1))
+	w.iptables("-A", "FORWARD", "-p", "tcp", "-j", "DROP")
+	w.start("--proxy-mode=ipvs", "--ipvs-scheduler=lc", "--ipvs-udp-timeout=1m")
+	w.expectPhrases(w.runSluice(1, "compare", "--settle=1m"),
+		"3 major deliberate differences", "ipvs.scheduler is lc", "ipvs.udpTimeout is 1m0s", "-A FORWARD -p tcp -j DROP")
+}
