@@ -47,6 +47,9 @@ type setDelta struct {
 	add, replace []ruleset.Element
 	replaced     []ruleset.Element // with their old values
 	used         bool
+	// created says that the delta creates the set, and filled how many of add are in a batch.
+	created bool
+	filled  int
 }
 
 type rewrite struct {
@@ -147,6 +150,7 @@ func (d *delta) want(part layout.Part, newElements, newRules bool) {
 		s := d.of(set)
 		if _, exists := d.mirror.sets[set.Name]; !exists && !s.used {
 			d.prepare.AddSet(&set.Set)
+			s.created = true
 		}
 		s.used = true
 		part.Elements(set, s.want)
@@ -202,12 +206,13 @@ func (d *delta) fill(change, finish *kernel.Batch) {
 	add := func(data bool) {
 		for _, set := range sets {
 			if s := d.sets[set]; (set.Role == layout.Data) == data {
-				change.AddElements(&set.Set, s.add)
+				change.AddElements(&set.Set, s.add[s.filled:])
 				change.ReplaceElements(&set.Set, s.replace)
 			}
 		}
 	}
 	// Rules come after what they look up, and before the verdicts that lead to them.
+	d.fillNewData(change, sets)
 	add(true)
 	for _, r := range d.rewrites {
 		r.addTo(change)
@@ -228,6 +233,24 @@ func (d *delta) fill(change, finish *kernel.Batch) {
 			finish.DeleteElements(&set.Set, unwanted)
 		} else {
 			change.DeleteElements(&set.Set, unwanted)
+		}
+	}
+}
+
+// fillNewData gives each new set of data a few elements in turn. The kernel grows a set's hash
+// table in the background, and an element that arrives before it has done so costs twice as much.
+func (d *delta) fillNewData(change *kernel.Batch, sets []*layout.Set) {
+	const turn = 16
+	done := func(set *layout.Set) bool {
+		s := d.sets[set]
+		return !s.created || set.Role != layout.Data || s.filled == len(s.add)
+	}
+	for sets = slices.DeleteFunc(slices.Clone(sets), done); len(sets) > 0; sets = slices.DeleteFunc(sets, done) {
+		for _, set := range sets {
+			s := d.sets[set]
+			end := min(s.filled+turn, len(s.add))
+			change.AddElements(&set.Set, s.add[s.filled:end])
+			s.filled = end
 		}
 	}
 }

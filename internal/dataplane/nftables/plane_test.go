@@ -140,3 +140,17 @@ func BenchmarkPlane(b *testing.B) {
 		})
 	}
 }
+
+// BenchmarkFirstWrite gives the time to fill an empty kernel with 10,000 Services of 15 endpoints.
+func BenchmarkFirstWrite(b *testing.B) {
+	for b.Loop() {
+		b.StopTimer()
+		n := newNode(b)
+		for i := range 10_000 {
+			n.set(service(i, span(15*i, 15)...))
+		}
+		n.open(0)
+		b.StartTimer()
+		n.write()
+	}
+}

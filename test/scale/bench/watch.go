@@ -16,7 +16,7 @@ import (
 const (
 	// answerTimeout ends before a lost SYN would be sent again.
 	answerTimeout = 900 * time.Millisecond
-	// dropTimeout is for a new ClusterIP, whose packets upstream's nftables mode drops.
+	// dropTimeout is for a ClusterIP without rules, whose packets mode nftables drops.
 	dropTimeout = 10 * time.Millisecond
 	// thinning keeps the gap between probes at this fraction of the time waited
 	// or more. A slow proxy thus loses little CPU to them, and the error stays relative.
@@ -132,9 +132,9 @@ func (s *session) sweep(ctx context.Context, sw stopwatch) (took time.Duration, 
 	})
 	err = s.node.client.Do(func() error {
 		for i, service := range services {
-			r, err := s.node.server.Probe(service.IP, answerTimeout)
+			r, err := s.node.server.Probe(service.IP, dropTimeout)
 			if err == nil && (i == 0 || !answers(service, r)) {
-				took, err = s.firstAnswer(service, answerTimeout)(ctx, sw)
+				took, err = s.firstAnswer(service, dropTimeout)(ctx, sw)
 			}
 			if err != nil {
 				return err
