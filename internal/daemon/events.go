@@ -1,8 +1,10 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"net/http"
 	"strings"
 	"time"
 
@@ -11,11 +13,12 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
+
+	"github.com/sluice/sluice/internal/source/kubeapi"
 )
 
 const (
@@ -37,24 +40,14 @@ var eventBackoff = wait.Backoff{Duration: 5 * time.Second, Factor: 2, Jitter: 1,
 // recorder posts events. It takes the place of client-go's, which links and
 // initialises every API group. A nil recorder drops them.
 type recorder struct {
-	client   *rest.RESTClient
+	client   kubeapi.Client
 	nodeName string
 	queue    chan *eventsv1.Event
 }
 
 func newRecorder(config *rest.Config, nodeName string) (*recorder, error) {
-	scheme := runtime.NewScheme()
-	if err := eventsv1.AddToScheme(scheme); err != nil {
-		return nil, err
-	}
-	config = rest.CopyConfig(config)
-	config.APIPath, config.GroupVersion = "/apis", &eventsv1.SchemeGroupVersion
-	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
-	client, err := rest.RESTClientFor(config)
-	if err != nil {
-		return nil, err
-	}
-	return &recorder{client: client, nodeName: nodeName, queue: make(chan *eventsv1.Event, eventQueueLength)}, nil
+	client, err := kubeapi.New(config)
+	return &recorder{client: client, nodeName: nodeName, queue: make(chan *eventsv1.Event, eventQueueLength)}, err
 }
 
 // Eventf queues an event about a *corev1.ObjectReference. It never blocks: the
@@ -94,10 +87,7 @@ func (r *recorder) node() *corev1.ObjectReference {
 
 func (r *recorder) event(regarding *corev1.ObjectReference, eventType, reason, action, note string) *eventsv1.Event {
 	now := time.Now()
-	namespace := regarding.Namespace
-	if namespace == "" {
-		namespace = metav1.NamespaceDefault
-	}
+	namespace := cmp.Or(regarding.Namespace, metav1.NamespaceDefault)
 	stem := strings.TrimRight(truncate(regarding.Name, 200), ".-")
 	return &eventsv1.Event{
 		ObjectMeta:          metav1.ObjectMeta{Namespace: namespace, Name: fmt.Sprintf("%s.%x", stem, now.UnixNano())},
@@ -142,7 +132,7 @@ func (r *recorder) deliver(ctx context.Context, event *eventsv1.Event) {
 func (r *recorder) post(ctx context.Context, event *eventsv1.Event) error {
 	ctx, cancel := context.WithTimeout(ctx, eventTimeout)
 	defer cancel()
-	err := r.client.Post().Namespace(event.Namespace).Resource("events").Body(event).Do(ctx).Error()
+	err := r.client.Request(http.MethodPost, "events", event.Namespace).Body(event).Do(ctx).Error()
 	if apierrors.IsAlreadyExists(err) {
 		return nil // An earlier attempt got through, and only its answer was lost.
 	}

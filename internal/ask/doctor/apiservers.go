@@ -10,8 +10,6 @@ import (
 	"sync"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
-
 	"github.com/sluice/sluice/internal/effects/probe"
 )
 
@@ -91,14 +89,15 @@ func checkAPIServerCount(ctx context.Context, e *exam) (Outcome, error) {
 	}
 	nodes, owner := map[string]bool{}, map[string]string{}
 	for _, label := range controlPlaneLabels {
-		err := e.api.eachNode(ctx, label, func(n *corev1.Node) {
-			nodes[n.Name] = true
-			for _, a := range n.Status.Addresses {
-				owner[a.Address] = n.Name
-			}
-		})
+		labelled, err := list(ctx, e.api, "Nodes", "", label, newNode)
 		if err != nil {
 			return Outcome{}, err
+		}
+		for _, n := range labelled {
+			nodes[n.name] = true
+			for _, a := range n.addresses {
+				owner[a.Address] = n.name
+			}
 		}
 	}
 	if len(nodes) == 0 {

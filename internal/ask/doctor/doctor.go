@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/prometheus/procfs"
+	discoveryv1 "k8s.io/api/discovery/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/sluice/sluice/internal/ask/running"
@@ -90,8 +91,10 @@ func Run(ctx context.Context, overrides Overrides, apiTimeout time.Duration, nam
 func newExam(ctx context.Context, s settings, proc procfs.FS, apiTimeout time.Duration) *exam {
 	e := &exam{settings: s, proc: proc, api: newAPIClient(s.restConfig, apiTimeout), now: time.Now}
 	e.backend = sync.OnceValues(func() (iptrestore.Backend, error) { return e.findBackend(ctx) })
-	e.slices = sync.OnceValues(func() ([]endpointSlice, error) { return e.api.slices(ctx) })
-	e.services = sync.OnceValues(func() ([]service, error) { return e.api.services(ctx) })
+	e.slices = sync.OnceValues(func() ([]endpointSlice, error) {
+		return list(ctx, e.api, "EndpointSlices", "", discoveryv1.LabelServiceName, newEndpointSlice)
+	})
+	e.services = sync.OnceValues(func() ([]service, error) { return list(ctx, e.api, "Services", "", "", newService) })
 	e.apiServers = sync.OnceValues(func() ([]netip.AddrPort, error) { return e.api.apiServers(ctx) })
 	e.sockets = sync.OnceValues(func() (socketTable, error) { return readSockets(e.proc) })
 	return e

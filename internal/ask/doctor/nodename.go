@@ -23,12 +23,12 @@ func checkNodeName(ctx context.Context, e *exam) (Outcome, error) {
 	if err != nil {
 		return Outcome{}, fmt.Errorf("list this machine's addresses: %w", err)
 	}
-	node, err := e.api.node(ctx, e.nodeName)
+	named, err := e.api.node(ctx, e.nodeName)
 	missing := apierrors.IsNotFound(err)
 	switch {
 	case err != nil && !missing:
 		return Outcome{}, err
-	case !missing && hasAddress(node, local):
+	case !missing && hasAddress(named, local):
 		return pass("Node %s exists and has an address of this machine.", e.nodeName), nil
 	}
 	outcome := Outcome{
@@ -41,11 +41,11 @@ func checkNodeName(ctx context.Context, e *exam) (Outcome, error) {
 	if !missing {
 		outcome.Finding = fmt.Sprintf("Node %s has none of this machine's addresses.", e.nodeName)
 	}
-	// The fault stands without the suggestion, so a failed list is no error.
-	if actual, _ := e.api.findNode(ctx, func(n *corev1.Node) bool { return hasAddress(n, local) }); actual != "" {
-		outcome.Finding += fmt.Sprintf(" This machine is Node %s.", actual)
+	nodes, _ := list(ctx, e.api, "Nodes", "", "", newNode) // The fault stands without the suggestion.
+	if here := slices.DeleteFunc(nodes, func(n node) bool { return !hasAddress(n, local) }); len(here) == 1 {
+		outcome.Finding += fmt.Sprintf(" This machine is Node %s.", here[0].name)
 		outcome.Fix = fmt.Sprintf("Start the proxy with --hostname-override=%s; "+
-			"in a DaemonSet, take it from spec.nodeName.", actual)
+			"in a DaemonSet, take it from spec.nodeName.", here[0].name)
 	} else if !missing {
 		outcome.Result = Warn // A node behind NAT, or one whose kubelet has yet to report.
 		outcome.Consequence = "The name may be another machine's. " + wrongNodeConsequence
@@ -53,8 +53,8 @@ func checkNodeName(ctx context.Context, e *exam) (Outcome, error) {
 	return outcome, nil
 }
 
-func hasAddress(node *corev1.Node, local []net.Addr) bool {
-	return slices.ContainsFunc(node.Status.Addresses, func(a corev1.NodeAddress) bool {
+func hasAddress(n node, local []net.Addr) bool {
+	return slices.ContainsFunc(n.addresses, func(a corev1.NodeAddress) bool {
 		ip := netutils.ParseIPSloppy(a.Address)
 		return slices.ContainsFunc(local, func(l net.Addr) bool {
 			prefix, ok := l.(*net.IPNet)

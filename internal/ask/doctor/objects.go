@@ -65,6 +65,14 @@ func newService(s *corev1.Service) service {
 	return result
 }
 
+// node is what the checks keep of a Node.
+type node struct {
+	name      string
+	addresses []corev1.NodeAddress
+}
+
+func newNode(n *corev1.Node) node { return node{n.Name, n.Status.Addresses} }
+
 // endpointSlice is what the checks keep of an EndpointSlice.
 type endpointSlice struct {
 	name, service string // namespace/name

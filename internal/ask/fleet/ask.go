@@ -91,7 +91,7 @@ func (c *Client) get(
 		return 0, nil, err
 	}
 	// Not the client's Do: credentials must not follow a node's redirect.
-	response, err := c.transport().RoundTrip(request)
+	response, err := c.api.Client.Transport.RoundTrip(request)
 	if err != nil {
 		return 0, nil, err
 	}
@@ -109,13 +109,6 @@ func (c *Client) get(
 		return 0, nil, errors.New("the answer is HTTP " + response.Status)
 	}
 	return code, body, nil
-}
-
-func (c *Client) transport() http.RoundTripper {
-	if c.http.Transport == nil {
-		return http.DefaultTransport
-	}
-	return c.http.Transport
 }
 
 // denied returns an error if err is about the operator's rights, and so would

@@ -8,29 +8,22 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
 	"time"
 
 	"golang.org/x/sync/semaphore"
-	corev1 "k8s.io/api/core/v1"
-	discoveryv1 "k8s.io/api/discovery/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/client-go/rest"
+
+	"github.com/sluice/sluice/internal/source/kubeapi"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // ErrCluster marks a failure to learn something from the cluster, as opposed to
 // a mistake in the question.
 var ErrCluster = errors.New("cannot ask the cluster")
 
-const (
-	// pageSize bounds what one list costs the API server.
-	pageSize = 500
-	// apiTimeout bounds a request to the API server itself, unless the
-	// configuration has a timeout.
-	apiTimeout = time.Minute
-)
+// apiTimeout bounds a request to the API server itself, unless the configuration has a timeout.
+const apiTimeout = time.Minute
 
 // Options say where the proxies are, and bound the requests to them.
 type Options struct {
@@ -61,85 +54,31 @@ func DefaultOptions() Options {
 
 // Client asks one cluster. It is safe for concurrent use.
 type Client struct {
-	options         Options
-	http            *http.Client
-	core, discovery *rest.RESTClient
-	timeout         time.Duration
-	slots           *semaphore.Weighted
+	options Options
+	api     kubeapi.Client
+	slots   *semaphore.Weighted
 }
 
 // New returns a Client. It makes no request.
 func New(config *rest.Config, options Options) (*Client, error) {
-	scheme := runtime.NewScheme()
-	builder := runtime.NewSchemeBuilder(corev1.AddToScheme, discoveryv1.AddToScheme, metav1.AddMetaToScheme)
-	if err := builder.AddToScheme(scheme); err != nil {
-		return nil, err
-	}
-	c := &Client{
-		options: options, timeout: cmp.Or(config.Timeout, apiTimeout),
-		slots: semaphore.NewWeighted(int64(options.Parallel)),
-	}
-
 	config = rest.CopyConfig(config)
-	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
-	config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
-	config.Timeout, config.QPS = 0, -1 // Contexts and slots do the bounding.
-	var err error
-	c.http, err = rest.HTTPClientFor(config)
+	config.Timeout, config.QPS = cmp.Or(config.Timeout, apiTimeout), -1 // The slots are limit enough.
+	api, err := kubeapi.New(config)
+	return &Client{options, api, semaphore.NewWeighted(int64(options.Parallel))}, err
+}
+
+// list visits the objects of a query, and returns the list's version.
+func list[T runtime.Object](ctx context.Context, c *Client, q kubeapi.Query, visit func(T)) (uint64, error) {
+	version, err := kubeapi.Each(ctx, c.api, q, visit)
 	if err != nil {
-		return nil, err
+		err = fmt.Errorf("%w for %s: %w", ErrCluster, q.Resource, err)
 	}
-	config.APIPath, config.GroupVersion = "/api", &corev1.SchemeGroupVersion
-	c.core, err = rest.RESTClientForConfigAndClient(config, c.http)
-	if err != nil {
-		return nil, err
-	}
-	config.APIPath, config.GroupVersion = "/apis", &discoveryv1.SchemeGroupVersion
-	c.discovery, err = rest.RESTClientForConfigAndClient(config, c.http)
-	return c, err
-}
-
-// query names a set of objects.
-type query struct {
-	client              *rest.RESTClient
-	resource, namespace string
-	options             metav1.ListOptions
-	// accept, if set, asks for another form than the objects themselves.
-	accept string
-}
-
-// listOf is a pointer to a list type of the API.
-type listOf[L any] interface {
-	*L
-	runtime.Object
-	metav1.ListInterface
-}
-
-// list hands each page of a list to visit, and returns the list's version.
-func list[L any, P listOf[L]](ctx context.Context, c *Client, q query, visit func(P)) (version string, err error) {
-	q.options.Limit = pageSize
-	for {
-		request := q.client.Get().NamespaceIfScoped(q.namespace, q.namespace != "").Resource(q.resource).
-			Timeout(c.timeout).
-			SpecificallyVersionedParams(&q.options, metav1.ParameterCodec, metav1.SchemeGroupVersion)
-		if q.accept != "" {
-			request.SetHeader("Accept", q.accept)
-		}
-		page := P(new(L))
-		if err := request.Do(ctx).Into(page); err != nil {
-			return "", fmt.Errorf("%w for %s: %w", ErrCluster, q.resource, err)
-		}
-		visit(page)
-		if page.GetContinue() == "" {
-			return page.GetResourceVersion(), nil
-		}
-		q.options.Continue, q.options.ResourceVersion, q.options.ResourceVersionMatch = page.GetContinue(), "", ""
-	}
+	return report.ParseVersion(version), err
 }
 
 // pod starts a request about one pod.
 func (c *Client) pod(verb, namespace, name string) *rest.Request {
-	return c.core.Verb(verb).Namespace(namespace).Resource("pods").Name(name)
+	return c.api.Request(verb, "pods", namespace).Name(name)
 }
 
 func (c *Client) progress(done, total int) {

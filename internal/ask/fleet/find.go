@@ -14,6 +14,8 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
+
+	"github.com/sluice/sluice/internal/source/kubeapi"
 )
 
 // node is a Node with the pods of its proxies, the one to ask first. There are
@@ -67,42 +69,35 @@ func (p Pod) rank() int {
 
 // find returns the selected nodes by name, or with a name only that one.
 func (c *Client) find(ctx context.Context, name string) ([]*node, error) {
-	nodes := query{
-		client: c.core, resource: "nodes", options: metav1.ListOptions{LabelSelector: c.options.NodeSelector},
-	}
-	pods := query{client: c.core, resource: "pods", namespace: c.options.ProxyNamespace}
+	nodes := kubeapi.Query{Resource: "nodes", ListOptions: metav1.ListOptions{LabelSelector: c.options.NodeSelector}}
+	pods := kubeapi.Query{Resource: "pods", Namespace: c.options.ProxyNamespace}
 	if name != "" {
-		nodes.options.FieldSelector = fields.OneTermEqualSelector(metav1.ObjectNameField, name).String()
-		pods.options.FieldSelector = fields.OneTermEqualSelector("spec.nodeName", name).String()
+		nodes.FieldSelector = fields.OneTermEqualSelector(metav1.ObjectNameField, name).String()
+		pods.FieldSelector = fields.OneTermEqualSelector("spec.nodeName", name).String()
 	}
 
 	var found []*node
 	byName := map[string]*node{}
-	_, err := list(ctx, c, nodes, func(page *corev1.NodeList) {
-		for i := range page.Items {
-			n := &page.Items[i]
-			ready := slices.ContainsFunc(n.Status.Conditions, func(c corev1.NodeCondition) bool {
-				return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
-			})
-			byName[n.Name] = &node{name: n.Name, ready: ready, exempt: whyExempt(n)}
-			found = append(found, byName[n.Name])
-		}
+	_, err := list(ctx, c, nodes, func(n *corev1.Node) {
+		ready := slices.ContainsFunc(n.Status.Conditions, func(c corev1.NodeCondition) bool {
+			return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
+		})
+		byName[n.Name] = &node{name: n.Name, ready: ready, exempt: whyExempt(n)}
+		found = append(found, byName[n.Name])
 	})
 	if err != nil {
 		return nil, err
 	}
-	add := func(page *corev1.PodList) {
-		for i := range page.Items {
-			// Anyone can give a pod a proxy's labels, but not the node's network.
-			if p := &page.Items[i]; byName[p.Spec.NodeName] != nil && p.Spec.HostNetwork {
-				byName[p.Spec.NodeName].add(c.newPod(p))
-			}
+	add := func(p *corev1.Pod) {
+		// Anyone can give a pod a proxy's labels, but not the node's network.
+		if byName[p.Spec.NodeName] != nil && p.Spec.HostNetwork {
+			byName[p.Spec.NodeName].add(c.newPod(p))
 		}
 	}
-	for _, pods.options.LabelSelector = range c.options.ProxySelectors {
+	for _, pods.LabelSelector = range c.options.ProxySelectors {
 		_, err := list(ctx, c, pods, add)
-		if apierrors.IsForbidden(err) && pods.namespace == "" {
-			pods.namespace = metav1.NamespaceSystem
+		if apierrors.IsForbidden(err) && pods.Namespace == "" {
+			pods.Namespace = metav1.NamespaceSystem
 			_, err = list(ctx, c, pods, add)
 		}
 		if err != nil {
@@ -216,7 +211,7 @@ func (c *Client) Locate(
 	ctx context.Context, namespace, name string,
 ) (nodeName string, addresses []netip.Addr, err error) {
 	var pod corev1.Pod
-	switch err := c.pod(http.MethodGet, namespace, name).Timeout(c.timeout).Do(ctx).Into(&pod); {
+	switch err := c.pod(http.MethodGet, namespace, name).Do(ctx).Into(&pod); {
 	case apierrors.IsNotFound(err):
 		return "", nil, fmt.Errorf("there is no pod %q in namespace %s", name, namespace)
 	case err != nil:

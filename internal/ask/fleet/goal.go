@@ -14,10 +14,11 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/ptr"
 
-	"github.com/sluice/sluice/internal/source/watched"
+	"github.com/sluice/sluice/internal/source/kubeapi"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -123,59 +124,50 @@ type target struct {
 // newTarget reads a Service's present state.
 func (c *Client) newTarget(ctx context.Context, name types.NamespacedName) (*target, error) {
 	t := &target{}
-	t.services = &goal{read: func(ctx context.Context, options metav1.ListOptions) (state, uint64, error) {
-		present, found := options.ResourceVersion == "", state{}
-		options.FieldSelector = fields.OneTermEqualSelector(metav1.ObjectNameField, name.Name).String()
-		version, err := list(ctx, c,
-			query{client: c.core, resource: "services", namespace: name.Namespace, options: options},
-			func(page *corev1.ServiceList) {
-				for i := range page.Items {
-					service := &page.Items[i]
-					if present {
-						t.service = service
-					}
-					if whyNoRules(service) == "" {
-						found[service.Name] = report.ParseVersion(service.ResourceVersion)
-					}
-				}
-			})
-		return found, report.ParseVersion(version), err
-	}}
+	q := kubeapi.Query{Resource: "services", Namespace: name.Namespace}
+	q.FieldSelector = fields.OneTermEqualSelector(metav1.ObjectNameField, name.Name).String()
+	t.services = newGoal(c, q, func(service *corev1.Service, present bool) bool {
+		if present {
+			t.service = service
+		}
+		return whyNoRules(service) == ""
+	})
 	if err := t.services.set(ctx); err != nil || t.service == nil {
 		return t, err
 	}
-
-	t.slices = &goal{read: func(ctx context.Context, options metav1.ListOptions) (state, uint64, error) {
-		present, found := options.ResourceVersion == "", state{}
-		options.LabelSelector = watched.SliceLabels + "," + discoveryv1.LabelServiceName + "=" + name.Name
-		version, err := list(ctx, c,
-			query{client: c.discovery, resource: "endpointslices", namespace: name.Namespace, options: options},
-			func(page *discoveryv1.EndpointSliceList) {
-				for i := range page.Items {
-					slice := &page.Items[i]
-					if present {
-						t.readyEndpoints += countReady(slice)
-					}
-					found[slice.Name] = report.ParseVersion(slice.ResourceVersion)
-				}
-			})
-		return found, report.ParseVersion(version), err
-	}}
+	q.Resource, q.FieldSelector = "endpointslices", ""
+	q.LabelSelector = kubeapi.SliceLabels + "," + discoveryv1.LabelServiceName + "=" + name.Name
+	t.slices = newGoal(c, q, func(slice *discoveryv1.EndpointSlice, present bool) bool {
+		for _, endpoint := range slice.Endpoints {
+			if present && ptr.Deref(endpoint.Conditions.Ready, true) {
+				t.readyEndpoints++
+			}
+		}
+		return true
+	})
 	return t, t.slices.set(ctx)
 }
 
-func countReady(slice *discoveryv1.EndpointSlice) (n int) {
-	for _, endpoint := range slice.Endpoints {
-		if ptr.Deref(endpoint.Conditions.Ready, true) {
-			n++
-		}
-	}
-	return n
+// newGoal returns a goal for those objects of a query that count. present is false in a read of history.
+func newGoal[T interface {
+	runtime.Object
+	metav1.Object
+}](c *Client, q kubeapi.Query, counts func(object T, present bool) bool) *goal {
+	return &goal{read: func(ctx context.Context, at metav1.ListOptions) (state, uint64, error) {
+		q, found := q, state{}
+		q.ResourceVersion, q.ResourceVersionMatch = at.ResourceVersion, at.ResourceVersionMatch
+		version, err := list(ctx, c, q, func(object T) {
+			if counts(object, at.ResourceVersion == "") {
+				found[object.GetName()] = report.ParseVersion(object.GetResourceVersion())
+			}
+		})
+		return found, version, err
+	}}
 }
 
 // whyNoRules is empty for a Service that the nodes write rules for.
 func whyNoRules(service *corev1.Service) string {
-	ours, _ := labels.Parse(watched.ServiceLabels) // A constant, which every list relies on.
+	ours, _ := labels.Parse(kubeapi.ServiceLabels) // A constant, which every list relies on.
 	switch {
 	case service.Spec.Type == corev1.ServiceTypeExternalName:
 		return "is of type ExternalName"

@@ -12,7 +12,8 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/sluice/sluice/internal/source/watched"
+	"github.com/sluice/sluice/internal/budget"
+	"github.com/sluice/sluice/internal/source/kubeapi"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -88,7 +89,7 @@ func (c *Client) describe(ctx context.Context, n *node, cluster *census) (report
 	early := time.Now().Before(heardBy)
 	a, err := c.ask(ctx, n.pods[0], "")
 	if err == nil && early && cluster.unheard(a) {
-		pause(ctx, time.Until(heardBy))
+		budget.Sleep(ctx, time.Until(heardBy))
 		a, err = c.ask(ctx, n.pods[0], "")
 	}
 	if err != nil {
@@ -140,26 +141,24 @@ type census struct {
 }
 
 func (c *Client) census(ctx context.Context) (*census, error) {
-	q := query{client: c.core, resource: "services", accept: metadataOnly}
-	q.options = metav1.ListOptions{LabelSelector: watched.ServiceLabels, FieldSelector: watched.ServiceFields}
+	q := kubeapi.Query{Resource: "services", Accept: metadataOnly}
+	q.ListOptions = metav1.ListOptions{LabelSelector: kubeapi.ServiceLabels, FieldSelector: kubeapi.ServiceFields}
 	services, err := c.versions(ctx, q)
-	q.options.FieldSelector = ""
+	q.FieldSelector = ""
 	if apierrors.IsBadRequest(err) {
 		services, err = c.versions(ctx, q)
 	}
 	if err != nil {
 		return nil, err
 	}
-	q.client, q.resource, q.options.LabelSelector = c.discovery, "endpointslices", watched.SliceLabels
+	q.Resource, q.LabelSelector = "endpointslices", kubeapi.SliceLabels
 	endpointSlices, err := c.versions(ctx, q)
 	return &census{services, endpointSlices, time.Now()}, err
 }
 
-func (c *Client) versions(ctx context.Context, q query) (versions []uint64, err error) {
-	_, err = list(ctx, c, q, func(page *metav1.PartialObjectMetadataList) {
-		for i := range page.Items {
-			versions = append(versions, report.ParseVersion(page.Items[i].ResourceVersion))
-		}
+func (c *Client) versions(ctx context.Context, q kubeapi.Query) (versions []uint64, err error) {
+	_, err = list(ctx, c, q, func(object *metav1.PartialObjectMetadata) {
+		versions = append(versions, report.ParseVersion(object.ResourceVersion))
 	})
 	slices.Sort(versions)
 	return versions, err
@@ -178,12 +177,4 @@ func (c *census) after(v report.Versions) int {
 // watch is then stuck, which the node itself cannot know.
 func (c *census) unheard(a answer) bool {
 	return a.Committed != (report.Versions{}) && a.PendingSeconds == 0 && c.after(a.Committed) > 0
-}
-
-// pause returns early if ctx ends.
-func pause(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
 }

@@ -11,6 +11,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
+
+	"github.com/sluice/sluice/internal/budget"
 )
 
 const (
@@ -38,15 +40,13 @@ func (c *Client) Visit(ctx context.Context, nodeName, image string, work func(Po
 		namespace = n.pods[0].Namespace // It admits privileged pods.
 	}
 	pod := &corev1.Pod{}
-	err = c.core.Post().Namespace(namespace).Resource("pods").Timeout(c.timeout).Body(visitor(nodeName, image)).
-		Do(ctx).Into(pod)
+	err = c.api.Request(http.MethodPost, "pods", namespace).Body(visitor(nodeName, image)).Do(ctx).Into(pod)
 	if err != nil {
 		return fmt.Errorf("%w for a pod on node %s: %w", ErrCluster, nodeName, err)
 	}
 	visiting := c.newPod(pod)
 	defer func() {
-		failure := c.pod(http.MethodDelete, namespace, visiting.Name).Timeout(c.timeout).
-			Do(context.WithoutCancel(ctx)).Error()
+		failure := c.pod(http.MethodDelete, namespace, visiting.Name).Do(context.WithoutCancel(ctx)).Error()
 		if failure != nil {
 			// An answer's exit status must not hide a privileged pod that stays.
 			err = fmt.Errorf("%w to delete pod %s: %w", ErrCluster, visiting, failure)
@@ -61,7 +61,7 @@ func (c *Client) Visit(ctx context.Context, nodeName, image string, work func(Po
 func (c *Client) awaitRunning(ctx context.Context, visiting Pod) error {
 	ctx, cancel := context.WithTimeout(ctx, visitStart)
 	defer cancel()
-	for pace := retryPace; ; pause(ctx, pace.Step()) {
+	for pace := retryPace; ; budget.Sleep(ctx, pace.Step()) {
 		pod := &corev1.Pod{}
 		if err := c.pod(http.MethodGet, visiting.Namespace, visiting.Name).Do(ctx).Into(pod); err != nil {
 			return fmt.Errorf("%s: %w", visiting.fault, err)

@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/util/flowcontrol"
 
+	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -133,7 +134,7 @@ func (w *waiter) aim(ctx context.Context) (err error) {
 		case err != nil:
 			return err
 		case w.Deleted && w.target.service != nil:
-			pause(ctx, pace.Step())
+			budget.Sleep(ctx, pace.Step())
 		case w.Deleted:
 			return nil
 		case w.target.service == nil:
@@ -160,7 +161,7 @@ func (w *waiter) follow(ctx context.Context, n *node) (verdict, error) {
 			return last, nil //nolint:nilerr // v would only say that the time is up.
 		}
 		last = v
-		pause(ctx, pace.Step())
+		budget.Sleep(ctx, pace.Step())
 		if w.retries.Wait(ctx) != nil {
 			<-ctx.Done()     // The limiter gives up early if its next turn would be too late.
 			return last, nil //nolint:nilerr // A node that lags to the end is a result.

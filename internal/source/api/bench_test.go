@@ -11,10 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/serializer/streaming"
-	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/rest"
-	restwatch "k8s.io/client-go/rest/watch"
 
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/test/lab"
@@ -22,19 +19,11 @@ import (
 )
 
 // BenchmarkDecode turns the protobuf of 10,000 Services of 15 endpoints into the
-// model, without a server: as lists and as watch events, beside the library.
+// model, without a server: as lists, beside the library.
 func BenchmarkDecode(b *testing.B) {
 	const mediaType = runtime.ContentTypeProtobuf
 	for _, s := range samples(10000, 15) {
-		list, events := must(runtime.Encode(encoderFor(mediaType), s.list)), encodeEvents(mediaType, s.list)
-		stream := serializerFor(mediaType).StreamSerializer
-		drain := func(decoder watch.Decoder) {
-			for range 10000 {
-				_, o, err := decoder.Decode()
-				s.set(&model.Update{}, must(o, err).(object))
-			}
-		}
-		body := func() io.ReadCloser { return io.NopCloser(bytes.NewReader(events)) }
+		list := must(runtime.Encode(encoderFor(mediaType), s.list))
 		run := func(name string, decode func()) {
 			b.Run(s.resource+"/"+name, func(b *testing.B) {
 				b.ReportAllocs()
@@ -49,11 +38,6 @@ func BenchmarkDecode(b *testing.B) {
 		run("list/library", func() {
 			decoded, _ := s.decodeWithLibrary(must(io.ReadAll(bytes.NewReader(list))))
 			s.contentOf(decoded)
-		})
-		run("watch/sluice", func() { drain(newEventDecoder(body(), s.newObject, func(error) {})) })
-		run("watch/library", func() {
-			drain(restwatch.NewDecoder(streaming.NewDecoder(stream.NewFrameReader(body()), stream.Serializer),
-				serializerFor(mediaType).Serializer))
 		})
 	}
 }

@@ -349,7 +349,7 @@ func TestRefusalsAreNoContact(t *testing.T) {
 
 	_, f = play(t, quickTiming)
 	f.await(t, "")
-	if contact := f.LastContact(); contact.Before(started) {
+	if contact := f.Status().LastContact; contact.Before(started) {
 		t.Errorf("last contact %v after complete lists", contact)
 	}
 }

@@ -17,7 +17,9 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/utils/ptr"
 
+	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/source/kubeapi"
 )
 
 // maxRetryAfter caps the pause that a server can ask for.
@@ -27,7 +29,7 @@ const maxRetryAfter = time.Minute
 // is a store that passes everything on.
 type feed struct {
 	kind
-	client rest.Interface
+	client kubeapi.Client
 	sink   func(*model.Update)
 	source *Source
 
@@ -42,6 +44,11 @@ type feed struct {
 	cuts uint64
 }
 
+func (f *feed) listerWatcher() cache.ListerWatcher {
+	return cache.ToListWatcherWithWatchListSemantics(
+		&cache.ListWatch{ListWithContextFunc: f.ListWithContext, WatchFuncWithContext: f.WatchWithContext}, f)
+}
+
 // IsWatchListSemanticsUnSupported keeps the Reflector to plain lists. Those
 // come from the server's cache whatever the version of etcd, and for a
 // streaming list the Reflector would hold every object until the last.
@@ -51,7 +58,7 @@ func (*feed) IsWatchListSemanticsUnSupported() bool { return true }
 func (f *feed) ListWithContext(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 	f.watchEnds = time.Time{}
 	version, err := f.list(ctx, options)
-	if apierrors.IsBadRequest(err) && f.fieldSelectorOptional && f.fieldSelector != "" {
+	if apierrors.IsBadRequest(err) && f.fieldSelector == kubeapi.ServiceFields { // It only saves traffic.
 		f.fieldSelector = ""
 		version, err = f.list(ctx, options)
 	}
@@ -108,12 +115,12 @@ func (f *feed) WatchWithContext(ctx context.Context, options metav1.ListOptions)
 	cuts := f.source.watchdog.cuts.Load()
 	if time.Now().Before(f.watchEnds) && cuts == f.cuts {
 		// The server ended this watch early, and so every other node's too.
-		sleep(ctx, rand.N(f.source.timing.rewatch))
+		budget.Sleep(ctx, rand.N(f.source.timing.rewatch))
 	}
 	f.cuts, f.watchEnds = cuts, time.Time{}
 	options.Watch = true
-	for backoff := f.source.timing.backoff; ctx.Err() == nil; sleep(ctx, backoff.Step()) {
-		body, err := f.request(options).Stream(ctx)
+	for backoff := f.source.timing.backoff; ctx.Err() == nil; budget.Sleep(ctx, backoff.Step()) {
+		body, err := f.request(options).Throttle(nil).Stream(ctx)
 		if err == nil {
 			f.watchEnds = time.Now().Add(time.Duration(ptr.Deref(options.TimeoutSeconds, 0)) * time.Second)
 			f.source.outage.clear(f.source.logger, f.resource)
@@ -128,31 +135,20 @@ func (f *feed) WatchWithContext(ctx context.Context, options metav1.ListOptions)
 }
 
 func (f *feed) events(ctx context.Context, body io.ReadCloser) watch.Interface {
-	decoder := newEventDecoder(body, f.newObject, func(err error) {
+	decoder := &eventDecoder{body: body, ended: func(err error) {
 		// A server that hangs up may only be restarting: the next request will tell.
-		if utilnet.IsHTTP2ConnectionLost(err) || utilnet.IsTimeout(err) || isGarbled(err) {
+		if utilnet.IsHTTP2ConnectionLost(err) || utilnet.IsTimeout(err) || errors.Is(err, errGarbled) {
 			f.fail(ctx, err)
 		}
-	})
+	}}
 	reporter := apierrors.NewClientErrorReporter(http.StatusInternalServerError, http.MethodGet, "ClientWatchDecoding")
 	return watch.NewStreamWatcherWithLogger(f.source.logger.V(2), decoder, reporter)
-}
-
-// List completes cache.ListerWatcher; the Reflector calls ListWithContext.
-func (f *feed) List(options metav1.ListOptions) (runtime.Object, error) {
-	return f.ListWithContext(context.Background(), options)
-}
-
-// Watch completes cache.ListerWatcher; the Reflector calls WatchWithContext.
-func (f *feed) Watch(options metav1.ListOptions) (watch.Interface, error) {
-	return f.WatchWithContext(context.Background(), options)
 }
 
 // request leaves retries to the Reflector: the REST client's have no jitter.
 func (f *feed) request(options metav1.ListOptions) *rest.Request {
 	options.LabelSelector, options.FieldSelector = f.labelSelector, f.fieldSelector
-	return f.client.Get().Resource(f.resource).MaxRetries(0).
-		SpecificallyVersionedParams(&options, metav1.ParameterCodec, metav1.SchemeGroupVersion)
+	return f.client.Find(kubeapi.Query{Resource: f.resource, ListOptions: options}).MaxRetries(0)
 }
 
 // fail records a failed request, and waits as long as the server asked. The
@@ -167,14 +163,7 @@ func (f *feed) fail(ctx context.Context, err error) {
 		s.outage.fail(s.logger, f.resource, err, s.watchdog.lastContactOrStart())
 	}
 	if seconds, ok := apierrors.SuggestsClientDelay(err); ok {
-		sleep(ctx, min(time.Duration(seconds)*time.Second, maxRetryAfter))
-	}
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
+		budget.Sleep(ctx, min(time.Duration(seconds)*time.Second, maxRetryAfter))
 	}
 }
 

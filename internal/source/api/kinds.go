@@ -7,34 +7,21 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/sluice/sluice/internal/model"
-	"github.com/sluice/sluice/internal/source/watched"
+	"github.com/sluice/sluice/internal/source/kubeapi"
 )
-
-// message is what can decode itself from protobuf.
-type message interface {
-	runtime.Object
-	Unmarshal([]byte) error
-}
 
 // object is an API object of one of the kinds below.
 type object interface {
-	message
+	runtime.Object
 	metav1.Object
+	Unmarshal(protobuf []byte) error
 }
 
 // kind says how to ask for one kind of object and how to record it.
 type kind struct {
-	apiPath      string
-	groupVersion schema.GroupVersion
-	resource     string
-
-	labelSelector string
-	fieldSelector string
-	// fieldSelectorOptional is set if the selector only saves traffic.
-	fieldSelectorOptional bool
+	resource, labelSelector, fieldSelector string
 	// optional is set for a kind that an older cluster lacks or forbids. Its failures are no outage.
 	optional bool
 	// wanted says whether an optional kind is followed at all.
@@ -49,10 +36,7 @@ type kind struct {
 
 func services() kind {
 	return kind{
-		apiPath: "/api", groupVersion: corev1.SchemeGroupVersion, resource: "services",
-		labelSelector:         watched.ServiceLabels,
-		fieldSelector:         watched.ServiceFields,
-		fieldSelectorOptional: true,
+		resource: "services", labelSelector: kubeapi.ServiceLabels, fieldSelector: kubeapi.ServiceFields,
 
 		newObject:  func() object { return &corev1.Service{} },
 		replace:    (*model.Update).ReplaceServices,
@@ -64,8 +48,7 @@ func services() kind {
 
 func endpointSlices() kind {
 	return kind{
-		apiPath: "/apis", groupVersion: discoveryv1.SchemeGroupVersion, resource: "endpointslices",
-		labelSelector: watched.SliceLabels,
+		resource: "endpointslices", labelSelector: kubeapi.SliceLabels,
 
 		newObject:  func() object { return &discoveryv1.EndpointSlice{} },
 		replace:    (*model.Update).ReplaceEndpointSlices,
@@ -77,8 +60,7 @@ func endpointSlices() kind {
 
 func node(name string) kind {
 	return kind{
-		apiPath: "/api", groupVersion: corev1.SchemeGroupVersion, resource: "nodes",
-		fieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, name).String(),
+		resource: "nodes", fieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, name).String(),
 
 		newObject:  func() object { return &corev1.Node{} },
 		replace:    func(u *model.Update) { u.SetNode(nil) },
@@ -91,7 +73,7 @@ func node(name string) kind {
 // nodeAddresses is all Nodes, for their addresses.
 func nodeAddresses() kind {
 	return kind{
-		apiPath: "/api", groupVersion: corev1.SchemeGroupVersion, resource: "nodes", optional: true,
+		resource: "nodes", optional: true,
 		wanted: func(s *Source) bool { return s.NodeAddresses },
 
 		newObject:  func() object { return &corev1.Node{} },
@@ -104,7 +86,7 @@ func nodeAddresses() kind {
 
 func serviceCIDRs() kind {
 	return kind{
-		apiPath: "/apis", groupVersion: networkingv1.SchemeGroupVersion, resource: "servicecidrs", optional: true,
+		resource: "servicecidrs", optional: true,
 		wanted: func(s *Source) bool { return s.ServiceCIDRs },
 
 		newObject:  func() object { return &networkingv1.ServiceCIDR{} },

@@ -3,7 +3,9 @@ package api
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"io"
+	"os"
 	"reflect"
 	"slices"
 	"testing"
@@ -17,15 +19,15 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/runtime/serializer/streaming"
 	"k8s.io/apimachinery/pkg/watch"
-	"k8s.io/client-go/rest"
 	restwatch "k8s.io/client-go/rest/watch"
 
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/source/kubeapi"
 	"github.com/sluice/sluice/test/scale/dataset"
 )
 
 var (
-	codecs     = must(ClientConfig(&rest.Config{})).NegotiatedSerializer
+	codecs     = kubeapi.Codecs()
 	mediaTypes = []string{runtime.ContentTypeProtobuf, runtime.ContentTypeJSON}
 )
 
@@ -49,6 +51,10 @@ func encodeEvents(mediaType string, list runtime.Object) []byte {
 		must(0, encoder.Encode(&watch.Event{Type: watch.Added, Object: item}))
 	}
 	return body.Bytes()
+}
+
+func eventsOf(body []byte) watch.Decoder {
+	return &eventDecoder{body: io.NopCloser(bytes.NewReader(body)), ended: func(error) {}}
 }
 
 // sample is a list with the kind that reads it.
@@ -144,6 +150,26 @@ func TestAListIsWholeOrAnError(t *testing.T) {
 	}
 }
 
+// Only io.EOF lets the Reflector resume, where any other error has every node list again.
+func TestAWatchThatBreaksOffIsResumed(t *testing.T) {
+	for _, mediaType := range mediaTypes {
+		body := encodeEvents(mediaType, samples(2, 1)[0].list)
+		for _, end := range []error{io.EOF, io.ErrUnexpectedEOF, os.ErrDeadlineExceeded} {
+			for size := range len(body) + 1 {
+				var told, err error
+				cut := io.MultiReader(bytes.NewReader(body[:size]), iotest.ErrReader(end))
+				decoder := &eventDecoder{body: io.NopCloser(cut), ended: func(err error) { told = err }}
+				for err == nil {
+					_, _, err = decoder.Decode()
+				}
+				if !errors.Is(err, io.EOF) || !errors.Is(told, end) {
+					t.Fatalf("%s, %v after %d bytes: got %v, and was told %v", mediaType, end, size, err, told)
+				}
+			}
+		}
+	}
+}
+
 func TestOtherAnswersAreNoEmptyList(t *testing.T) {
 	for _, body := range []string{"{}", "[]", "null", "<html>Sign in</html>", `{"kind":"Status","metadata":{}}`,
 		`{"metadata":{"resourceVersion":"1"},"items":7}`, `{"metadata":{"resourceVersion":"1"},"items":[],"items":[]}`,
@@ -166,8 +192,7 @@ func TestListsAndEventsLoseNothingThatTheModelReads(t *testing.T) {
 			}
 			// The objects are used only after the last is decoded, as nothing may be shared.
 			var objects []object
-			decoder := newEventDecoder(io.NopCloser(bytes.NewReader(encodeEvents(mediaType, s.list))), s.newObject,
-				func(error) {})
+			decoder := eventsOf(encodeEvents(mediaType, s.list))
 			for kind, o, err := decoder.Decode(); err == nil && kind == watch.Added; kind, o, err = decoder.Decode() {
 				objects = append(objects, o.(object))
 			}

@@ -7,22 +7,19 @@ import (
 	"context"
 	"fmt"
 	"math"
-	"strings"
 	"sync"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
-	discoveryv1 "k8s.io/api/discovery/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 	"k8s.io/utils/clock"
 
+	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/source/kubeapi"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -81,53 +78,18 @@ func New(config *rest.Config, nodeName string, sink func(*model.Update)) (*Sourc
 }
 
 func newSource(config *rest.Config, nodeName string, sink func(*model.Update), t timing) (*Source, error) {
-	config, err := ClientConfig(config)
-	if err != nil {
-		return nil, err
-	}
+	config = rest.CopyConfig(config)
+	config.Timeout = 0 // It would cut every watch short; the watchdog bounds requests.
 	s := &Source{host: config.Host, timing: t, watchdog: newWatchdog(config, t.silence)}
 	s.metrics = newMetrics(s.watchdog.contactAge)
-
-	// One HTTP client, so that all watches share a connection.
-	httpClient, err := rest.HTTPClientFor(config)
+	client, err := kubeapi.New(config)
 	if err != nil {
 		return nil, fmt.Errorf("setting up the API client: %w", err)
 	}
 	for _, k := range []kind{services(), endpointSlices(), node(nodeName), serviceCIDRs(), nodeAddresses()} {
-		config.APIPath, config.GroupVersion = k.apiPath, &k.groupVersion
-		client, err := rest.RESTClientForConfigAndClient(config, httpClient)
-		if err != nil {
-			return nil, fmt.Errorf("setting up the API client for %s: %w", k.resource, err)
-		}
 		s.feeds = append(s.feeds, &feed{kind: k, client: client, sink: sink, source: s})
 	}
 	return s, nil
-}
-
-// ClientConfig returns a copy of config that knows only our three kinds.
-func ClientConfig(config *rest.Config) (*rest.Config, error) {
-	scheme := runtime.NewScheme()
-	builder := runtime.NewSchemeBuilder(corev1.AddToScheme, discoveryv1.AddToScheme)
-	if err := builder.AddToScheme(scheme); err != nil {
-		return nil, err
-	}
-	config = rest.CopyConfig(config)
-	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
-	config.Timeout = 0 // It would cut every watch short; the watchdog bounds requests.
-
-	// Protobuf and JSON are the formats that a list can be streamed in.
-	wanted := config.AcceptContentTypes
-	if wanted == "" {
-		wanted = config.ContentType
-	}
-	config.ContentType, config.AcceptContentTypes = runtime.ContentTypeJSON, runtime.ContentTypeJSON
-	if wanted == "" || strings.HasPrefix(wanted, runtime.ContentTypeProtobuf) {
-		config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
-	}
-	if config.UserAgent == "" {
-		config.UserAgent = rest.DefaultKubernetesUserAgent()
-	}
-	return config, nil
 }
 
 // Run lists and watches until ctx ends. It outlasts any outage: meanwhile the
@@ -159,7 +121,7 @@ func (s *Source) Run(ctx context.Context) {
 			}
 		}
 		backoff := s.timing.backoff
-		reflector := cache.NewReflectorWithOptions(f, f.newObject(), f,
+		reflector := cache.NewReflectorWithOptions(f.listerWatcher(), f.newObject(), f,
 			cache.ReflectorOptions{Name: f.resource, Logger: &logger, Backoff: &backoff})
 		delay := s.timing.backoff.DelayWithReset(clock.RealClock{}, backoffReset)
 		wg.Go(func() {
@@ -170,7 +132,7 @@ func (s *Source) Run(ctx context.Context) {
 				case <-ctx.Done():
 				}
 			}
-			for ; ctx.Err() == nil; sleep(ctx, delay()) {
+			for ; ctx.Err() == nil; budget.Sleep(ctx, delay()) {
 				// The feed has recorded the error.
 				err := reflector.ListAndWatchWithContext(ctx)
 				if f.optional && (apierrors.IsNotFound(err) || apierrors.IsForbidden(err)) {
@@ -178,7 +140,7 @@ func (s *Source) Run(ctx context.Context) {
 					if allNodes {
 						answered()
 					}
-					sleep(ctx, wait.Jitter(optionalRetry, 1))
+					budget.Sleep(ctx, wait.Jitter(optionalRetry, 1))
 				}
 			}
 		})
@@ -186,15 +148,9 @@ func (s *Source) Run(ctx context.Context) {
 	wg.Wait()
 }
 
-// LastContact is when the API server last sent data in answer to a request
-// that it accepted. It is zero before the first time.
-func (s *Source) LastContact() time.Time {
-	return s.watchdog.lastContact()
-}
-
 // Status describes the connection.
 func (s *Source) Status() report.Source {
-	status := report.Source{Kind: report.SourceAPI, Location: s.host, LastContact: s.LastContact()}
+	status := report.Source{Kind: report.SourceAPI, Location: s.host, LastContact: s.watchdog.lastContact()}
 	status.StaleSince, status.Error = s.outage.state()
 	return status
 }

@@ -2,129 +2,69 @@ package api
 
 import (
 	"bufio"
-	"bytes"
-	"encoding/binary"
-	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 
-	"google.golang.org/protobuf/encoding/protowire"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/serializer/streaming"
 	"k8s.io/apimachinery/pkg/watch"
-	kjson "sigs.k8s.io/json"
+	restwatch "k8s.io/client-go/rest/watch"
+
+	"github.com/sluice/sluice/internal/source/kubeapi"
 )
 
-// eventDecoder reads the body of a watch. It takes the place of the REST
-// client's watch, which turns a time-out into an empty watch without an error.
+// errGarbled marks an event that arrived whole, and cannot be read.
+var errGarbled = errors.New("an unreadable watch event")
+
+// eventDecoder reads the body of a watch with client-go's decoder. It takes the place
+// of the REST client's watch, which turns a time-out into an empty watch without an error.
 type eventDecoder struct {
-	body      io.ReadCloser
-	newObject func() object
+	body io.ReadCloser
 	// ended is told why the stream ended.
 	ended func(error)
 
-	fields fieldReader
-	json   *json.Decoder
+	events  watch.Decoder
+	readErr error
 }
 
-func newEventDecoder(body io.ReadCloser, newObject func() object, ended func(error)) *eventDecoder {
-	return &eventDecoder{body: body, newObject: newObject, ended: ended, fields: fieldReader{r: bufio.NewReader(body)}}
+// Read notes why the body has ended.
+func (d *eventDecoder) Read(p []byte) (n int, err error) {
+	if d.readErr == nil {
+		n, d.readErr = d.body.Read(p)
+	}
+	return n, d.readErr
 }
 
 // Decode returns the next event. A stream that breaks off ends with io.EOF, on
 // which the Reflector resumes the watch; any other error makes it list again.
 func (d *eventDecoder) Decode() (watch.EventType, runtime.Object, error) {
-	event, err := d.next()
-	if err != nil {
-		d.ended(err)
-		if isGarbled(err) {
-			return "", nil, err
-		}
+	if d.events == nil {
+		d.events = decoderFor(bufio.NewReader(d))
+	}
+	kind, object, err := d.events.Decode()
+	if err == nil {
+		return kind, object, nil
+	}
+	if d.readErr != nil && (errors.Is(err, d.readErr) || errors.Is(err, io.ErrUnexpectedEOF)) {
+		d.ended(d.readErr)
 		return "", nil, io.EOF
 	}
-	var o message = d.newObject()
-	if watch.EventType(event.Type) == watch.Error {
-		o = &metav1.Status{}
-	}
-	if envelope, isProtobuf := bytes.CutPrefix(event.Object.Raw, []byte(protobufMagic)); isProtobuf {
-		var raw []byte
-		raw, err = field(unknownRaw, envelope)
-		if err == nil {
-			err = new(leanDecoder).decode(raw, o) // The Reflector may still be using the last object.
-		}
-	} else {
-		err = kjson.UnmarshalCaseSensitivePreserveInts(event.Object.Raw, o)
-	}
-	if err != nil {
-		err = garbled{err}
-		d.ended(err)
-	}
-	return watch.EventType(event.Type), o, err
+	err = fmt.Errorf("%w: %w", errGarbled, err)
+	d.ended(err)
+	return "", nil, err
 }
 
-// next reads a JSON object, or a protobuf message behind its 32-bit length.
-func (d *eventDecoder) next() (event metav1.WatchEvent, err error) {
-	if d.json == nil {
-		start, err := d.fields.r.Peek(4)
-		if err != nil {
-			return event, err
-		}
-		if size := binary.BigEndian.Uint32(start); size <= maxField {
-			frame, err := d.fields.value(4 + uint64(size))
-			if err != nil {
-				return event, err
-			}
-			return parseFrame(frame[4:])
-		}
-		d.json = json.NewDecoder(d.fields.r)
+// decoderFor goes by the first byte: protobuf starts with a 32-bit length below 16 MiB.
+func decoderFor(body *bufio.Reader) watch.Decoder {
+	mediaType := runtime.ContentTypeJSON
+	if start, err := body.Peek(1); err == nil && start[0] == 0 {
+		mediaType = runtime.ContentTypeProtobuf
 	}
-	err = d.json.Decode(&event)
-	return event, err
+	info, _ := runtime.SerializerInfoForMediaType(kubeapi.Codecs().SupportedMediaTypes(), mediaType)
+	frames := info.StreamSerializer.NewFrameReader(io.NopCloser(body))
+	return restwatch.NewDecoder(streaming.NewDecoder(frames, info.StreamSerializer.Serializer), info.Serializer)
 }
-
-// parseFrame is event.Unmarshal without a copy of the object.
-func parseFrame(frame []byte) (event metav1.WatchEvent, err error) {
-	const eventObject, extensionRaw = 2, 1
-	err = sift(frame, &event, func(number protowire.Number, value []byte) (taken bool, err error) {
-		taken = number == eventObject
-		if taken {
-			event.Object.Raw, err = field(extensionRaw, value)
-		}
-		return taken, err
-	})
-	if err != nil {
-		err = garbled{err}
-	}
-	return event, err
-}
-
-// field returns one length-delimited field of a message.
-func field(wanted protowire.Number, data []byte) (found []byte, err error) {
-	err = sift(data, ignored{}, func(number protowire.Number, value []byte) (bool, error) {
-		if number == wanted {
-			found = value
-		}
-		return true, nil
-	})
-	return found, err
-}
-
-type ignored struct{}
-
-func (ignored) Unmarshal([]byte) error { return nil }
 
 // Close ends a Decode that is waiting.
 func (d *eventDecoder) Close() { _ = d.body.Close() }
-
-// garbled is the error of an event that arrived whole, and cannot be read.
-type garbled struct{ error }
-
-func (g garbled) Error() string { return fmt.Sprint("an unreadable watch event: ", g.error) }
-
-func isGarbled(err error) bool {
-	switch err.(type) { //nolint:errorlint // These come straight from the decoders.
-	case garbled, *json.SyntaxError, *json.UnmarshalTypeError:
-		return true
-	}
-	return false
-}
