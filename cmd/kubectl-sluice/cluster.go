@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -59,12 +60,9 @@ func (c *cluster) addFleetFlags(cmd *cobra.Command) {
 // connect checks the flags. It makes no request.
 func (c *cluster) connect() (*fleet.Client, error) {
 	o := c.options
-	switch {
-	case o.Parallel < 1:
-		return nil, fmt.Errorf("--parallel is %d: it must be positive", o.Parallel)
-	case o.NodeTimeout <= 0:
-		return nil, fmt.Errorf("--node-timeout is %v: it must be positive", o.NodeTimeout)
-	case o.HealthPort < 1 || o.HealthPort > math.MaxUint16:
+	if err := cmp.Or(cli.Positive("parallel", o.Parallel), cli.Positive("node-timeout", o.NodeTimeout)); err != nil {
+		return nil, err
+	} else if o.HealthPort < 1 || o.HealthPort > math.MaxUint16 {
 		return nil, fmt.Errorf("--health-port is %d: that is no port", o.HealthPort)
 	}
 	if _, err := labels.Parse(o.NodeSelector); err != nil {

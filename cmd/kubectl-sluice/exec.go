@@ -12,6 +12,7 @@ import (
 
 	"github.com/sluice/sluice/internal/ask/cli"
 	"github.com/sluice/sluice/internal/ask/fleet"
+	"github.com/sluice/sluice/internal/ask/text"
 )
 
 // ranNotice begins the line by which kubectl tells that a command ran and
@@ -22,7 +23,7 @@ const ranNotice = "command terminated with exit code "
 // the kubectl that every user of a plugin has.
 func (c *cluster) exec(cmd *cobra.Command, pod fleet.Pod, args []string) error {
 	line := append(c.kubectlFlags(), "exec", "--namespace="+pod.Namespace, pod.Name, "--container="+pod.Container)
-	interactive := isTerminal(cmd.OutOrStdout()) && isTerminal(os.Stdin)
+	interactive := text.IsTerminal(cmd.OutOrStdout()) && text.IsTerminal(os.Stdin)
 	if interactive {
 		line = append(line, "--stdin", "--tty")
 	}
@@ -42,12 +43,12 @@ func (c *cluster) exec(cmd *cobra.Command, pod fleet.Pod, args []string) error {
 
 	ran := false
 	for lines := bufio.NewReader(stderr); err == nil; {
-		var text string
-		text, err = lines.ReadString('\n')
-		if strings.HasPrefix(text, ranNotice) {
+		var message string
+		message, err = lines.ReadString('\n')
+		if strings.HasPrefix(message, ranNotice) {
 			ran = true
 		} else {
-			fmt.Fprint(cmd.ErrOrStderr(), text)
+			fmt.Fprint(cmd.ErrOrStderr(), message)
 		}
 	}
 	err = kubectl.Wait()

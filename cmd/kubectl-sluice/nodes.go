@@ -1,6 +1,8 @@
 package main
 
 import (
+	"cmp"
+
 	"github.com/spf13/cobra"
 
 	"github.com/sluice/sluice/internal/ask/cli"
@@ -38,13 +40,8 @@ Exit status:
 		if err != nil {
 			return err
 		}
-		if err := output.Print(cmd, nodes, func(p *text.Printer) { p.Fleet(nodes) }); err != nil {
-			return err
-		}
-		if worst := nodes.Nodes[0]; worst.Health != report.NodeHealthy {
-			return cli.ExitError{Code: cli.ExitBadAnswer}
-		}
-		return nil
+		return cmp.Or(output.Print(cmd, nodes, func(p *text.Printer) { p.Fleet(nodes) }),
+			cli.ExitIf(nodes.Nodes[0].Health != report.NodeHealthy, cli.ExitBadAnswer)) // The first is the worst.
 	}
 	return cmd
 }

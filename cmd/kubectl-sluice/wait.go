@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strings"
@@ -76,7 +77,7 @@ func (w *waitCommand) run(cmd *cobra.Command, args []string) error {
 	case w.condition != "present" && w.condition != "delete":
 		return fmt.Errorf("--for must be present or delete, not %q", w.condition)
 	case w.wait.Timeout <= 0:
-		return fmt.Errorf("--timeout is %v: it must be positive", w.wait.Timeout)
+		return cli.Positive("timeout", w.wait.Timeout)
 	}
 	w.wait.Service.Name, w.wait.Deleted = name, w.condition == "delete"
 	rollout, err := withProgress(w.cluster, cmd.ErrOrStderr(), "it",
@@ -90,16 +91,9 @@ func (w *waitCommand) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
-	if err := w.output.Print(cmd, rollout, func(p *text.Printer) { p.Rollout(rollout, w.all) }); err != nil {
-		return err
-	}
-	switch {
-	case len(rollout.Lagging) > 0:
-		return cli.ExitError{Code: cli.ExitBadAnswer}
-	case len(rollout.Unknown) > 0, rollout.Confirmed == 0:
-		return cli.ExitError{Code: cli.ExitUnreachable}
-	}
-	return nil
+	return cmp.Or(w.output.Print(cmd, rollout, func(p *text.Printer) { p.Rollout(rollout, w.all) }),
+		cli.ExitIf(len(rollout.Lagging) > 0, cli.ExitBadAnswer),
+		cli.ExitIf(len(rollout.Unknown) > 0 || rollout.Confirmed == 0, cli.ExitUnreachable))
 }
 
 // cutKind returns NAME for kubectl's KIND/NAME, and any other text as it is.

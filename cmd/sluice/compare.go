@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"time"
@@ -65,7 +66,7 @@ func newCompareCommand() *cobra.Command {
 func (c *compareCommand) run(cmd *cobra.Command, _ []string) (err error) {
 	switch {
 	case c.Timeout <= 0:
-		return fmt.Errorf("--timeout is %v: it must be positive", c.Timeout)
+		return cli.Positive("timeout", c.Timeout)
 	case c.Settle < 0:
 		return fmt.Errorf("--settle is %v: it must not be negative", c.Settle)
 	case c.kubeconfig != "":
@@ -83,11 +84,6 @@ func (c *compareCommand) run(cmd *cobra.Command, _ []string) (err error) {
 	case err != nil:
 		return cli.ExitError{Code: cli.ExitUnreachable, Err: err}
 	}
-	if err := c.output.Print(cmd, report, func(p *text.Printer) { report.Print(p, c.all) }); err != nil {
-		return err
-	}
-	if report.Differs() {
-		return cli.ExitError{Code: cli.ExitBadAnswer}
-	}
-	return nil
+	return cmp.Or(c.output.Print(cmd, report, func(p *text.Printer) { report.Print(p, c.all) }),
+		cli.ExitIf(report.Differs(), cli.ExitBadAnswer))
 }

@@ -1,7 +1,7 @@
 package main
 
 import (
-	"fmt"
+	"cmp"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -51,23 +51,16 @@ Exit status:
 	output := cli.AddOutputFlag(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, checks []string) error {
-		if timeout <= 0 {
-			return fmt.Errorf("--timeout is %v: it must be positive", timeout)
+		if err := cli.Positive("timeout", timeout); err != nil {
+			return err
 		}
 		report, err := doctor.Run(cmd.Context(), overrides, timeout, checks...)
 		if err != nil {
 			return err
 		}
-		if err := output.Print(cmd, report, report.Print); err != nil {
-			return err
-		}
-		switch {
-		case report.Count(doctor.Fail) > 0:
-			return cli.ExitError{Code: cli.ExitBadAnswer}
-		case report.Count(doctor.CouldNotCheck) > 0:
-			return cli.ExitError{Code: cli.ExitUnreachable}
-		}
-		return nil
+		return cmp.Or(output.Print(cmd, report, report.Print),
+			cli.ExitIf(report.Count(doctor.Fail) > 0, cli.ExitBadAnswer),
+			cli.ExitIf(report.Count(doctor.CouldNotCheck) > 0, cli.ExitUnreachable))
 	}
 	return withExitCodes(cmd)
 }

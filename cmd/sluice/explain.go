@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -85,11 +86,8 @@ func newExplainCommand() *cobra.Command {
 }
 
 func (c *explainCommand) run(cmd *cobra.Command, args []string) error {
-	if err := checkNamespace(c.namespace); err != nil {
+	if err := cmp.Or(checkNamespace(c.namespace), cli.Positive("probe-timeout", c.probeTimeout)); err != nil {
 		return err
-	}
-	if c.probeTimeout <= 0 {
-		return fmt.Errorf("--probe-timeout is %v: it must be positive", c.probeTimeout)
 	}
 	query := report.Query{Target: inNamespace(args[0], c.namespace)}
 	if c.from != "" {
@@ -104,14 +102,12 @@ func (c *explainCommand) run(cmd *cobra.Command, args []string) error {
 		return err
 	}
 	answered := !c.probe || explain.Probe(cmd.Context(), &explanation, c.probeTimeout)
-	err = c.output.Print(cmd, explanation, func(p *text.Printer) { p.Explanation(explanation, c.all) })
-	if err != nil {
-		return err
+	anyBut := func(verdict report.Verdict) bool {
+		return slices.ContainsFunc(explanation.Frontends, func(f report.Frontend) bool { return f.Verdict != verdict })
 	}
-	if !answered {
-		return cli.ExitError{Code: cli.ExitBadAnswer}
-	}
-	return verdictExit(explanation)
+	return cmp.Or(c.output.Print(cmd, explanation, func(p *text.Printer) { p.Explanation(explanation, c.all) }),
+		cli.ExitIf(!anyBut(report.NotAService), cli.ExitNotAService),
+		cli.ExitIf(!answered || anyBut(report.Forwarded), cli.ExitBadAnswer))
 }
 
 func (c *explainCommand) ask(cmd *cobra.Command, query report.Query) (report.Explanation, error) {
@@ -134,20 +130,6 @@ func (c *explainCommand) ask(cmd *cobra.Command, query report.Query) (report.Exp
 		addCounters(cmd.Context(), &explanation)
 	}
 	return explanation, err
-}
-
-func verdictExit(e report.Explanation) error {
-	only := func(verdict report.Verdict) bool {
-		return !slices.ContainsFunc(e.Frontends, func(f report.Frontend) bool { return f.Verdict != verdict })
-	}
-	switch {
-	case only(report.NotAService):
-		return cli.ExitError{Code: cli.ExitNotAService}
-	case only(report.Forwarded):
-		return nil
-	default:
-		return cli.ExitError{Code: cli.ExitBadAnswer}
-	}
 }
 
 // complete offers the daemon's Services, if it answers at once.

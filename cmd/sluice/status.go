@@ -36,13 +36,8 @@ Exit status:
 		if err != nil {
 			return err
 		}
-		if err := output.Print(cmd, status, func(p *text.Printer) { p.Status(status, *all) }); err != nil {
-			return err
-		}
-		if !status.Healthy || !status.Synced {
-			return cli.ExitError{Code: cli.ExitBadAnswer}
-		}
-		return nil
+		return cmp.Or(output.Print(cmd, status, func(p *text.Printer) { p.Status(status, *all) }),
+			cli.ExitIf(!status.Healthy || !status.Synced, cli.ExitBadAnswer))
 	}
 	return withExitCodes(cmd)
 }

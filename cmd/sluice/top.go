@@ -86,12 +86,10 @@ func (c *topCommand) run(cmd *cobra.Command, args []string) error {
 	switch {
 	case !slices.Contains(top.Orders, c.Sort):
 		return fmt.Errorf("--sort is %q: it must be one of %s", c.Sort, strings.Join(top.Orders, ", "))
-	case c.Interval <= 0:
-		return fmt.Errorf("--interval is %v: it must be positive", c.Interval)
 	case c.limit < 0:
 		return fmt.Errorf("--limit is %d: it must not be negative", c.limit)
 	}
-	if err := checkNamespace(c.Namespace); err != nil {
+	if err := cmp.Or(cli.Positive("interval", c.Interval), checkNamespace(c.Namespace)); err != nil {
 		return err
 	}
 	if len(args) == 1 {
@@ -145,9 +143,8 @@ func (c *topCommand) sample(cmd *cobra.Command) error {
 		return err
 	}
 	defer session.Close()
-	screen, isFile := cmd.OutOrStdout().(*os.File)
-	onTerminal := isFile && term.IsTerminal(int(screen.Fd())) && os.Getenv("TERM") != "dumb"
-	live := onTerminal && *c.output == cli.Text && !c.once
+	screen, _ := cmd.OutOrStdout().(*os.File)
+	live := text.IsTerminal(cmd.OutOrStdout()) && *c.output == cli.Text && !c.once
 	if live {
 		fmt.Fprintf(screen, "Counting for %v...\n", c.Interval)
 	}

@@ -2,7 +2,6 @@ package config
 
 import (
 	"fmt"
-	"net/netip"
 	"os"
 
 	"k8s.io/component-base/featuregate"
@@ -10,6 +9,8 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/sluice/sluice/internal/host/sysctl"
+	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
 // Settings is a configuration that has passed validation.
@@ -55,12 +56,6 @@ func (s *Settings) WriteFile(path string) error {
 
 // LocalhostNodePorts reports whether NodePorts are served on IPv4 loopback.
 func (s *Settings) LocalhostNodePorts() bool {
-	loopback := netip.MustParsePrefix("127.0.0.0/8")
-	restricted, covered := false, false
-	for _, entry := range s.Config.NodePortAddresses {
-		prefix, err := netip.ParsePrefix(entry)
-		restricted = restricted || err != nil || prefix.Addr().Is4()
-		covered = covered || entry == "all" || entry == "localhost" || prefix.Overlaps(loopback)
-	}
-	return s.localhostAllowed() && (covered || !restricted)
+	planner, err := plan.NewPlanner(s.Proxier().Options)
+	return err == nil && planner.Policy(ipfamily.IPv4).LocalhostNodePorts
 }

@@ -51,7 +51,7 @@ func (n echoNode) ExplainContext(_ context.Context, q report.Query) (report.Expl
 
 func socketPath(t *testing.T) string { return filepath.Join(t.TempDir(), "run", "s") }
 
-func listenOn(t *testing.T, path string) *Server {
+func listenOn(t *testing.T, path string) *Socket {
 	t.Helper()
 	server, err := Listen(path)
 	if err != nil {
@@ -60,7 +60,7 @@ func listenOn(t *testing.T, path string) *Server {
 	return server
 }
 
-func serve(t *testing.T, server *Server) (stop func()) {
+func serve(t *testing.T, server *Socket) (stop func()) {
 	ctx, cancel := context.WithCancel(t.Context())
 	node := echoNode{release: make(chan struct{})}
 	var wg sync.WaitGroup
@@ -136,7 +136,7 @@ func TestOnlyTheOwnerGetsIn(t *testing.T) {
 			t.Errorf("%s: %v, %v; want mode %v", name, info, err, want)
 		}
 	}
-	server.listener.owner++
+	server.owner++
 	serve(t, server)
 	for range 1000 { // The daemon may hang up before, during or after the request.
 		_, err := Client{path}.Status(t.Context())
@@ -152,7 +152,7 @@ func TestWhatIsAtThePath(t *testing.T) {
 			t.Errorf("got %v, want %q", err, cause)
 		}
 	}
-	killed := listenOn(t, path).listener.UnixListener
+	killed := listenOn(t, path).UnixListener
 	killed.SetUnlinkOnClose(false)
 	killed.Close()
 	_, err := Client{path}.Status(t.Context())

@@ -10,9 +10,9 @@ import (
 	"fmt"
 	"net/http"
 	"net/netip"
+	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
@@ -37,11 +37,6 @@ type Node interface {
 	Owners() []report.Owner
 }
 
-// Server is a bound socket.
-type Server struct {
-	listener *ownerListener
-}
-
 // Run answers on the socket at path until ctx ends. While it cannot have the
 // path, as when it overlaps with another daemon, it keeps trying. A failure is
 // only logged: Services matter more than diagnostics.
@@ -49,13 +44,13 @@ func Run(ctx context.Context, path string, node Node) {
 	logger := klog.FromContext(ctx).WithValues("path", path)
 	failing := false
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
-		server, err := Listen(path)
+		socket, err := Listen(path)
 		if err == nil {
 			if failing {
 				logger.Info("The admin socket is free now")
 			}
 			failing = false
-			err = server.Serve(ctx, node)
+			err = socket.Serve(ctx, node)
 		}
 		if err != nil && !failing {
 			failing = true
@@ -66,21 +61,24 @@ func Run(ctx context.Context, path string, node Node) {
 
 // Serve answers requests until ctx ends, and then removes the socket. It fails
 // if the socket is removed or replaced meanwhile.
-func (s *Server) Serve(ctx context.Context, node Node) error {
+func (s *Socket) Serve(ctx context.Context, node Node) error {
 	server := httpserver.NewPool().NewServer(handler(node))
 	server.IdleTimeout = timeout
-	ctx, cancel := context.WithCancel(ctx)
-	var watcher errgroup.Group
-	watcher.Go(func() error {
-		defer server.Close()
-		return s.listener.watchPath(ctx)
-	})
-	err := server.Serve(s.listener)
-	cancel()
-	if lost := watcher.Wait(); errors.Is(err, http.ErrServerClosed) {
-		return lost
+	var serving sync.WaitGroup
+	defer serving.Wait()
+	defer server.Close()
+	failed := make(chan error, 1)
+	serving.Go(func() { failed <- server.Serve(s) })
+	for ticks := time.Tick(checkPeriod); s.hasPath(); {
+		select {
+		case <-ctx.Done():
+			return nil
+		case err := <-failed:
+			return err
+		case <-ticks:
+		}
 	}
-	return err
+	return errors.New("the socket was removed or replaced")
 }
 
 func handler(node Node) http.Handler {

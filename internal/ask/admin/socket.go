@@ -1,7 +1,6 @@
 package admin
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -23,15 +22,7 @@ const checkPeriod = time.Second
 
 // Listen binds the socket, in place of one that a dead daemon left. It fails
 // if a live daemon has it, or if something else is at that path.
-func Listen(path string) (*Server, error) {
-	listener, err := listen(path)
-	if err != nil {
-		return nil, fmt.Errorf("admin socket %s: %w", path, err)
-	}
-	return &Server{listener: listener}, nil
-}
-
-func listen(path string) (*ownerListener, error) {
+func Listen(path string) (*Socket, error) {
 	if len(path) > maxSocketPath {
 		return nil, fmt.Errorf("the path is longer than %d bytes", maxSocketPath)
 	}
@@ -54,7 +45,7 @@ func listen(path string) (*ownerListener, error) {
 		listener.Close()
 		return nil, err
 	}
-	return &ownerListener{listener, uint32(os.Geteuid()), file}, nil
+	return &Socket{listener, uint32(os.Geteuid()), file}, nil
 }
 
 func removeStale(path string) error {
@@ -77,46 +68,34 @@ func removeStale(path string) error {
 	return os.Remove(path)
 }
 
-// ownerListener drops connections of other users, even if the socket's mode
-// has been loosened.
-type ownerListener struct {
+// Socket is a bound one. It drops connections of other users, even if its mode has been loosened.
+type Socket struct {
 	*net.UnixListener
 	owner uint32
 	file  fs.FileInfo
 }
 
-func (l *ownerListener) hasPath() bool {
-	file, err := os.Lstat(l.Addr().String())
-	return err == nil && os.SameFile(file, l.file)
-}
-
-// watchPath waits until ctx ends, or fails once the path is no longer this socket.
-func (l *ownerListener) watchPath(ctx context.Context) error {
-	for ticks := time.Tick(checkPeriod); l.hasPath(); {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-ticks:
-		}
-	}
-	return errors.New("the socket was removed or replaced")
+func (s *Socket) hasPath() bool {
+	file, err := os.Lstat(s.Addr().String())
+	return err == nil && os.SameFile(file, s.file)
 }
 
 // Close leaves the path alone if another daemon has taken it.
-func (l *ownerListener) Close() error {
-	if !l.hasPath() {
-		l.SetUnlinkOnClose(false)
+func (s *Socket) Close() error {
+	if !s.hasPath() {
+		s.SetUnlinkOnClose(false)
 	}
-	return l.UnixListener.Close()
+	return s.UnixListener.Close()
 }
 
-func (l *ownerListener) Accept() (net.Conn, error) {
+// Accept returns the next connection of the owner.
+func (s *Socket) Accept() (net.Conn, error) {
 	for {
-		conn, err := l.AcceptUnix()
+		conn, err := s.AcceptUnix()
 		if err != nil {
 			return nil, err
 		}
-		if peer, err := sockets.Peer(conn); err == nil && peer.Uid == l.owner {
+		if peer, err := sockets.Peer(conn); err == nil && peer.Uid == s.owner {
 			return conn, nil
 		}
 		conn.Close()

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -35,6 +36,22 @@ func (e ExitError) Error() string {
 }
 
 func (e ExitError) Unwrap() error { return e.Err }
+
+// ExitIf returns an exit status without a message, or nil.
+func ExitIf(condition bool, code int) error {
+	if condition {
+		return ExitError{Code: code}
+	}
+	return nil
+}
+
+// Positive checks the value of a flag.
+func Positive[T int | time.Duration](flag string, value T) error {
+	if value <= 0 {
+		return fmt.Errorf("--%s is %v: it must be positive", flag, value)
+	}
+	return nil
+}
 
 // Execute runs a command line, prints its error and returns the exit status.
 func Execute(ctx context.Context, root *cobra.Command) int {

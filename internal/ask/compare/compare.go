@@ -17,6 +17,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/ask/running"
+	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/config"
 	"github.com/sluice/sluice/internal/dataplane/planes"
 	"github.com/sluice/sluice/internal/model"
@@ -87,7 +88,7 @@ func Run(ctx context.Context, options Options) (Report, error) {
 	ctx, stop := context.WithCancel(klog.NewContext(ctx, klog.New(nil)))
 	defer stop()
 	go source.Run(ctx)
-	c.kernel, err = openKernel(ctx, settings.Config)
+	c.kernel, err = openKernel(ctx, settings)
 	if err != nil {
 		return Report{}, err
 	}
@@ -155,13 +156,9 @@ func (c *comparison) run(ctx context.Context, r *Report) (err error) {
 		c.Progress(fmt.Sprintf("Frontends that differ: %d. Checking them again for up to %v...", first, c.Settle))
 	}
 	for deadline := time.Now().Add(c.Settle); c.differing() > 0 && time.Now().Before(deadline); {
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-time.After(min(recheckPause, time.Until(deadline))):
-		}
-		if _, err := c.pass(ctx); err != nil {
-			return err
+		budget.Sleep(ctx, min(recheckPause, time.Until(deadline)))
+		if _, err := c.pass(ctx); err != nil || ctx.Err() != nil {
+			return cmp.Or(ctx.Err(), err)
 		}
 	}
 	r.Rechecked, r.Differences = first-c.differing(), c.differences

@@ -35,27 +35,13 @@ type summary struct {
 }
 
 func summarize(rule string) (s summary) {
-	words := iptrestore.SplitRule(rule)
-	for i := 1; i < len(words); i++ {
-		if i > 1 && words[i-2] == "!" {
-			continue
+	r := parseForeign(rule, conditions{})
+	s.target, _, _ = strings.Cut(r.target, " ")
+	if port, err := strconv.ParseUint(r.destination.ports, 10, 16); err == nil && port != 0 {
+		s.frontend = plan.Frontend{Port: uint16(port), Protocol: model.ParseProtocol(r.protocol)}
+		if r.destination.prefix.IsSingleIP() {
+			s.frontend.Addr = r.destination.prefix.Addr()
 		}
-		switch value := words[i]; words[i-1] {
-		case "-d":
-			if prefix, err := netip.ParsePrefix(value); err == nil && prefix.IsSingleIP() {
-				s.frontend.Addr = prefix.Addr()
-			}
-		case "-p":
-			s.frontend.Protocol = model.ParseProtocol(value)
-		case "--dport":
-			port, _ := strconv.ParseUint(value, 10, 16) // 0 for a range.
-			s.frontend.Port = uint16(port)
-		case "-j", "-g":
-			s.target = value
-		}
-	}
-	if s.frontend.Port == 0 {
-		s.frontend = plan.Frontend{}
 	}
 	return s
 }

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/sluice/sluice/internal/ask/explain"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/report"
@@ -14,11 +15,6 @@ import (
 var strangers = map[ipfamily.Family]netip.Addr{
 	ipfamily.IPv4: netip.MustParseAddr("198.19.255.254"),
 	ipfamily.IPv6: netip.MustParseAddr("2001:2::fffe"),
-}
-
-var verdicts = map[plan.Action]report.Verdict{
-	plan.Ignore: report.NotAService, plan.Forward: report.Forwarded, plan.Reject: report.Rejected,
-	plan.Drop: report.Dropped,
 }
 
 // trial is a connection, and what kube-proxy's rules do with it.
@@ -108,7 +104,7 @@ func judge(rules kernelRules, mode string, plans []*plan.Plan, f plan.Frontend) 
 func differ(p *plan.Plan, mode string, list []trial) (differences []Difference) {
 	for _, t := range list {
 		verdict := p.Verdict(t.Connection)
-		planned := Fate{verdicts[verdict.Action], verdict.Endpoints}
+		planned := Fate{explain.Verdicts[verdict.Action], verdict.Endpoints}
 		if planned.equal(t.kernel) || deliberate(p, mode, t, verdict) {
 			continue
 		}

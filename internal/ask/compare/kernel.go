@@ -6,11 +6,9 @@ import (
 	"fmt"
 	"net/netip"
 
-	"k8s.io/kube-proxy/config/v1alpha1"
-
 	"github.com/sluice/sluice/internal/ask/running"
+	"github.com/sluice/sluice/internal/config"
 	"github.com/sluice/sluice/internal/host/nfnetlink"
-	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
@@ -41,20 +39,11 @@ type kernel struct {
 	tables  map[ipfamily.Family]*nftRules
 }
 
-func openKernel(ctx context.Context, config *v1alpha1.KubeProxyConfiguration) (k *kernel, err error) {
-	k = &kernel{mode: string(config.Mode)}
-	switch k.mode {
-	case modeNFTables:
+func openKernel(ctx context.Context, settings *config.Settings) (k *kernel, err error) {
+	k = &kernel{mode: string(settings.Config.Mode), exclude: settings.IPVSExcludeCIDRs}
+	if k.mode == modeNFTables {
 		k.tables = map[ipfamily.Family]*nftRules{}
 		return k, k.conn.Open()
-	case modeIPVS:
-		for _, text := range config.IPVS.ExcludeCIDRs {
-			if cidr, ok := model.ParsePrefix(text); ok {
-				k.exclude = append(k.exclude, cidr)
-			}
-		}
-	default:
-		k.mode = modeIPTables
 	}
 	k.backend, err = running.Backend(ctx)
 	if err != nil {

@@ -41,11 +41,11 @@ var nodeRows = []struct {
 	{
 		"A firewall in mode ipvs",
 		"Service traffic passes FORWARD in place of INPUT and OUTPUT, so these may drop more of it, or less",
-		modeIPVS, firewalls,
+		modeIPVS, dropping.causes,
 	},
 	{
 		"NOTRACK in mode ipvs",
-		"Sluice cannot serve packets that these keep from conntrack", modeIPVS, untracked,
+		"Sluice cannot serve packets that these keep from conntrack", modeIPVS, untracking.causes,
 	},
 	{
 		"Other programs' nat rules, beside nftables",
@@ -102,12 +102,8 @@ func ipvsTimeouts(_ context.Context, n node) (set []string, _ error) {
 	return set, nil
 }
 
-func firewalls(ctx context.Context, n node) ([]string, error) {
-	return n.neighbours.find(ctx, dropping)
-}
-
-func untracked(ctx context.Context, n node) ([]string, error) {
-	return n.neighbours.find(ctx, untracking)
+func (s search) causes(ctx context.Context, n node) ([]string, error) {
+	return n.neighbours.find(ctx, s)
 }
 
 // earlyNAT finds nothing where both proxies are on iptables: they use the same jumps.

@@ -40,12 +40,6 @@ func checkAPIServersAnswer(ctx context.Context, e *exam) (Outcome, error) {
 		}, nil
 	}
 	details, err := unanswered(ctx, endpoints)
-	if err != nil {
-		return Outcome{}, err
-	}
-	if len(details) == 0 {
-		return pass("Every endpoint of the kubernetes Service answers (%d).", len(endpoints)), nil
-	}
 	return Outcome{
 		Result: Fail,
 		Finding: fmt.Sprintf("This node cannot reach %d of the kubernetes Service's %s.", len(details),
@@ -56,7 +50,7 @@ func checkAPIServersAnswer(ctx context.Context, e *exam) (Outcome, error) {
 			"and another answers; kube-proxy does not.",
 		Fix: "If an API server should be there, start it or open the path to it. " +
 			"Otherwise its master lease is stale. " + staleLeaseFix,
-	}, nil
+	}.orPass("Every endpoint of the kubernetes Service answers (%d).", len(endpoints)), err
 }
 
 // unanswered describes the endpoints that complete no TCP handshake.

@@ -21,7 +21,7 @@ import (
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
-// check looks for one fault. An error means that it could not tell.
+// check looks for one fault. An error means that it could not tell, whatever the Outcome.
 type check struct {
 	name string
 	run  func(context.Context, *exam) (Outcome, error)

@@ -11,8 +11,11 @@ import (
 
 	"github.com/sluice/sluice/internal/dataplane/iptables/extensions"
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/dataplane/nftables"
+	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 const upgradeFix = "Upgrade iptables, or run Sluice from its image, which brings its own."
@@ -32,6 +35,16 @@ var oldVersions = []struct {
 		"Its iptables-restore takes no lock, so writes can undo other programs' changes."},
 	{iptrestore.Legacy, lockFileVersion, Warn,
 		"Sluice must leave the xtables lock to iptables, so changes take longer while other programs use it."},
+}
+
+// onIPTables passes a check that means nothing to a proxy on nftables.
+func onIPTables(run func(context.Context, *exam) (Outcome, error)) func(context.Context, *exam) (Outcome, error) {
+	return func(ctx context.Context, e *exam) (Outcome, error) {
+		if e.nftables {
+			return pass("The proxy uses nftables, and needs no iptables."), nil
+		}
+		return run(ctx, e)
+	}
 }
 
 func olderThan(kernel *iptrestore.Kernel, v string) bool {
@@ -71,46 +84,60 @@ func checkVersion(ctx context.Context, e *exam) (Outcome, error) {
 	return outcome, nil
 }
 
+// checkMatches has the kernel try what the data plane's rules use, without changing anything.
 func checkMatches(ctx context.Context, e *exam) (Outcome, error) {
-	if e.nftables {
-		return checkNFTables(ctx, e)
+	probe, needed := e.probeIPTables, "match and target"
+	outcome := Outcome{
+		Result: Warn, Finding: "Matches that the rules can do without are missing.",
+		Consequence: "Sluice runs, with the limits listed.",
+		Fix: "Load the kernel module (`modprobe xt_recent` for the match recent, and so on), " +
+			"or install the package that has it or iptables' extension for it. Then restart the proxy.",
 	}
-	const fix = "Load the kernel module (`modprobe xt_recent` for the match recent, and so on), " +
-		"or install the package that has it " +
-		"or iptables' extension for it. Then restart the proxy."
-	var details []string
+	if e.nftables {
+		probe, needed = probeNFTables, "nftables expression"
+		outcome.Finding = "Expressions that the rules can do without are missing."
+		outcome.Fix = "Load the kernel modules, or install the package that has them. Then restart the proxy."
+	}
 	for _, family := range e.familiesInUse() {
-		kernel, err := e.openKernel(ctx, family.name)
-		if err == nil {
-			err = e.safeToProbe(ctx, kernel)
-		}
-		if err != nil {
-			return Outcome{}, err
-		}
-		_, degraded, err := extensions.Probe(ctx, kernel)
-		if errors.Is(err, iptrestore.ErrUnsupported) {
+		degraded, fault, err := probe(ctx, family.name)
+		if err != nil || fault != "" {
 			return Outcome{
-				Result: Fail, Finding: fmt.Sprintf("For %s, %v", family.name, err),
-				Consequence: "Sluice cannot write this family's rules.", Fix: fix,
-			}, nil
-		}
-		if err != nil {
-			return Outcome{}, err
+				Result: Fail, Finding: fault, Consequence: "Sluice cannot write this family's rules.", Fix: outcome.Fix,
+			}, err
 		}
 		for _, d := range degraded {
-			details = append(details, fmt.Sprintf("%s (%s): %s", d.Feature, d.Family, d.Consequence))
+			outcome.Details = append(outcome.Details, fmt.Sprintf("%s (%s): %s", d.Feature, d.Family, d.Consequence))
 		}
 	}
-	if len(details) == 0 {
-		return pass("The kernel has every match and target that the rules use."), nil
+	return outcome.orPass("The kernel has every %s that the rules use.", needed), nil
+}
+
+// probeIPTables returns what the rules must do without, or the fault that keeps them from being written.
+func (e *exam) probeIPTables(ctx context.Context, family ipfamily.Family) ([]report.Degradation, string, error) {
+	kernel, err := e.openKernel(ctx, family)
+	if err == nil {
+		err = e.safeToProbe(ctx, kernel)
 	}
-	return Outcome{
-		Result:      Warn,
-		Finding:     "Matches that the rules can do without are missing.",
-		Details:     details,
-		Consequence: "Sluice runs, with the limits listed.",
-		Fix:         fix,
-	}, nil
+	if err != nil {
+		return nil, "", err
+	}
+	_, degraded, err := extensions.Probe(ctx, kernel)
+	if errors.Is(err, iptrestore.ErrUnsupported) {
+		return nil, fmt.Sprintf("For %s, %v", family, err), nil
+	}
+	return degraded, "", err
+}
+
+// probeNFTables is probeIPTables for the other data plane.
+func probeNFTables(ctx context.Context, family ipfamily.Family) ([]report.Degradation, string, error) {
+	plane, err := nftables.New().Open(ctx, plan.Policy{Family: family})
+	if errors.Is(err, fs.ErrPermission) {
+		return nil, "", err
+	} else if err != nil {
+		return nil, err.Error(), nil //nolint:nilerr // The error is the finding.
+	}
+	defer plane.Close()
+	return plane.Features().Degraded, "", nil
 }
 
 // safeToProbe refuses a probe that would create a table or wait for the lock.

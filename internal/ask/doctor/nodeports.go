@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,42 +25,30 @@ var errOwnerUnseen = errors.New("the listener is outside this PID namespace, and
 // nodePorts maps each NodePort and health-check port to its Service.
 func (e *exam) nodePorts() (map[port]string, error) {
 	services, err := e.services()
-	if err != nil {
-		return nil, err
-	}
 	ports := map[port]string{}
 	for _, s := range services {
 		for _, p := range s.nodePorts {
 			ports[p] = s.name
 		}
 	}
-	return ports, nil
+	return ports, err
 }
 
 func sortedPorts[V any](m map[port]V) []port {
 	return slices.SortedFunc(maps.Keys(m), func(a, b port) int {
-		if a.number != b.number {
-			return a.number - b.number
-		}
-		return strings.Compare(string(a.protocol), string(b.protocol))
+		return cmp.Or(a.number-b.number, cmp.Compare(a.protocol, b.protocol))
 	})
 }
 
 func checkEphemeralRange(_ context.Context, e *exam) (Outcome, error) {
-	ports, err := e.nodePorts()
-	if err != nil {
-		return Outcome{}, err
-	}
-	span, err := e.proc.SysctlInts("net.ipv4.ip_local_port_range")
-	if err != nil {
+	ports, portsErr := e.nodePorts()
+	span, spanErr := e.proc.SysctlInts("net.ipv4.ip_local_port_range")
+	reserved, err := e.reservedPorts()
+	if err := cmp.Or(portsErr, spanErr, err); err != nil {
 		return Outcome{}, err
 	}
 	if len(span) != 2 {
 		return Outcome{}, fmt.Errorf("net.ipv4.ip_local_port_range is %v, not two ports", span)
-	}
-	reserved, err := e.reservedPorts()
-	if err != nil {
-		return Outcome{}, err
 	}
 	var details []string
 	var exposed []int
@@ -119,15 +108,12 @@ func (e *exam) ownTargets(nodePorts map[port]string) map[port]bool {
 }
 
 func checkPortConflicts(_ context.Context, e *exam) (Outcome, error) {
-	ports, err := e.nodePorts()
-	if err != nil {
+	ports, portsErr := e.nodePorts()
+	sockets, err := e.sockets()
+	if err := cmp.Or(portsErr, err); err != nil {
 		return Outcome{}, err
 	}
 	targets := e.ownTargets(ports)
-	sockets, err := e.sockets()
-	if err != nil {
-		return Outcome{}, err
-	}
 	owners, ownersErr := socketOwners(e.proc)
 	var details []string
 	var unseen error
@@ -152,11 +138,8 @@ func checkPortConflicts(_ context.Context, e *exam) (Outcome, error) {
 		}
 		details = append(details, fmt.Sprintf("%s of %s: %s listens on %s", l.port, service, who, l.address))
 	}
-	if len(details) == 0 && unseen != nil {
-		return Outcome{}, unseen
-	}
 	if len(details) == 0 {
-		return noConflict(ports, targets), nil
+		return noConflict(ports, targets), unseen
 	}
 	slices.Sort(details)
 	return Outcome{
@@ -185,22 +168,13 @@ func noConflict(nodePorts map[port]string, ownTargets map[port]bool) Outcome {
 }
 
 func checkCloseWait(_ context.Context, e *exam) (Outcome, error) {
-	ports, err := e.nodePorts()
-	if err != nil {
-		return Outcome{}, err
-	}
+	ports, portsErr := e.nodePorts()
 	sockets, err := e.sockets()
-	if err != nil {
-		return Outcome{}, err
-	}
 	var details []string
 	for _, p := range sortedPorts(ports) {
 		if n := sockets.closeWait[p]; n >= closeWaitPile {
 			details = append(details, fmt.Sprintf("%s of %s: %d sockets", p, ports[p], n))
 		}
-	}
-	if len(details) == 0 {
-		return pass("No NodePort has a pile of CLOSE_WAIT sockets."), nil
 	}
 	return Outcome{
 		Result:  Fail,
@@ -210,5 +184,5 @@ func checkCloseWait(_ context.Context, e *exam) (Outcome, error) {
 			"TCP health checks pass there while clients hang.",
 		Fix: "Restart the listener (`ss -tlpn` names it; kube-proxy before 1.24 is one), " +
 			"and see with `sluice explain PORT` that the port has rules.",
-	}, nil
+	}.orPass("No NodePort has a pile of CLOSE_WAIT sockets."), cmp.Or(portsErr, err)
 }

@@ -54,6 +54,14 @@ func pass(format string, args ...any) Outcome {
 	return Outcome{Result: Pass, Finding: fmt.Sprintf(format, args...)}
 }
 
+// orPass returns o if it has details, and otherwise a pass with another finding.
+func (o Outcome) orPass(format string, args ...any) Outcome {
+	if len(o.Details) > 0 {
+		return o
+	}
+	return pass(format, args...)
+}
+
 // count words a number of things: "1 Service", "2 Services".
 func count(n int, noun string) string {
 	if n == 1 {

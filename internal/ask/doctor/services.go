@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -14,22 +15,16 @@ const finalizerPatience = 5 * time.Minute
 // servicesWithSlices returns the Services, and the slices under each one's name.
 func (e *exam) servicesWithSlices() ([]service, map[string][]endpointSlice, error) {
 	services, err := e.services()
-	if err != nil {
-		return nil, nil, err
-	}
-	endpointSlices, err := e.slices()
+	endpointSlices, slicesErr := e.slices()
 	byService := map[string][]endpointSlice{}
 	for _, s := range endpointSlices {
 		byService[s.service] = append(byService[s.service], s)
 	}
-	return services, byService, err
+	return services, byService, cmp.Or(err, slicesErr)
 }
 
 func checkEmptyServices(_ context.Context, e *exam) (Outcome, error) {
 	services, byService, err := e.servicesWithSlices()
-	if err != nil {
-		return Outcome{}, err
-	}
 	var details []string
 	for _, s := range services {
 		if !s.exposed || !s.deleted.IsZero() {
@@ -48,9 +43,6 @@ func checkEmptyServices(_ context.Context, e *exam) (Outcome, error) {
 			details = append(details, fmt.Sprintf("%s (%s): %s, none ready", s.name, s.kind, count(listed, "endpoint")))
 		}
 	}
-	if len(details) == 0 {
-		return pass("Every NodePort and LoadBalancer Service has an endpoint."), nil
-	}
 	return Outcome{
 		Result:      Warn,
 		Finding:     fmt.Sprintf("No endpoint serves %s.", count(len(details), "NodePort or LoadBalancer Service")),
@@ -58,16 +50,13 @@ func checkEmptyServices(_ context.Context, e *exam) (Outcome, error) {
 		Consequence: "Connections to them are refused, and their load balancers mark every node as down.",
 		Fix: "Compare the selector in `kubectl -n NAMESPACE describe service NAME` with the pods' labels and " +
 			"readiness, or delete the Service if it is unused.",
-	}, nil
+	}.orPass("Every NodePort and LoadBalancer Service has an endpoint."), err
 }
 
 // checkTargetPorts relies on the EndpointSlice controller, which lists a pod that
 // lacks the named port in a slice without that port.
 func checkTargetPorts(_ context.Context, e *exam) (Outcome, error) {
 	services, byService, err := e.servicesWithSlices()
-	if err != nil {
-		return Outcome{}, err
-	}
 	var details []string
 	for _, s := range services {
 		for _, p := range s.namedTargets {
@@ -83,9 +72,6 @@ func checkTargetPorts(_ context.Context, e *exam) (Outcome, error) {
 			}
 		}
 	}
-	if len(details) == 0 {
-		return pass("Some pod has each named targetPort."), nil
-	}
 	return Outcome{
 		Result:      Warn,
 		Finding:     fmt.Sprintf("No pod has the targetPort of %s.", count(len(details), "Service port")),
@@ -93,23 +79,17 @@ func checkTargetPorts(_ context.Context, e *exam) (Outcome, error) {
 		Consequence: "Connections to them are refused, though the pods are ready.",
 		Fix: "Give a container's port that name, " +
 			"or change the Service's targetPort to a name or number that the pods have.",
-	}, nil
+	}.orPass("Some pod has each named targetPort."), err
 }
 
 func checkFinalizers(_ context.Context, e *exam) (Outcome, error) {
 	services, err := e.services()
-	if err != nil {
-		return Outcome{}, err
-	}
 	var details []string
 	for _, s := range services {
 		if age := e.now().Sub(s.deleted); !s.deleted.IsZero() && age >= finalizerPatience {
 			details = append(details, fmt.Sprintf("%s: deleted %s ago, waits for %s", s.name, age.Round(time.Minute),
 				strings.Join(s.finalizers, ", ")))
 		}
-	}
-	if len(details) == 0 {
-		return pass("No Service has waited %.0f minutes for a finalizer.", finalizerPatience.Minutes()), nil
 	}
 	return Outcome{
 		Result:  Warn,
@@ -120,18 +100,12 @@ func checkFinalizers(_ context.Context, e *exam) (Outcome, error) {
 		Fix: "Repair the controller that owns the finalizer. " +
 			"If it is gone for good, remove the load balancer by hand, then run " +
 			"`kubectl -n NAMESPACE patch service NAME --type=merge -p '{\"metadata\":{\"finalizers\":null}}'`.",
-	}, nil
+	}.orPass("No Service has waited %.0f minutes for a finalizer.", finalizerPatience.Minutes()), err
 }
 
 func checkOrphanedSlices(_ context.Context, e *exam) (Outcome, error) {
-	endpointSlices, err := e.slices()
-	if err != nil {
-		return Outcome{}, err
-	}
+	endpointSlices, slicesErr := e.slices()
 	services, err := e.services()
-	if err != nil {
-		return Outcome{}, err
-	}
 	byName := make(map[string]service, len(services))
 	for _, s := range services {
 		byName[s.name] = s
@@ -145,9 +119,6 @@ func checkOrphanedSlices(_ context.Context, e *exam) (Outcome, error) {
 			details = append(details, fmt.Sprintf("%s: belongs to an earlier Service %s", slice.name, slice.service))
 		}
 	}
-	if len(details) == 0 {
-		return pass("Every EndpointSlice has its Service."), nil
-	}
 	return Outcome{
 		Result:  Warn,
 		Finding: fmt.Sprintf("Deleted Services left %s behind.", count(len(details), "EndpointSlice")),
@@ -158,5 +129,5 @@ func checkOrphanedSlices(_ context.Context, e *exam) (Outcome, error) {
 			"kube-proxy never does.",
 		Fix: "Run `kubectl -n NAMESPACE delete endpointslice NAME`. " +
 			"If more appear, look at kube-controller-manager's garbage collector.",
-	}, nil
+	}.orPass("Every EndpointSlice has its Service."), cmp.Or(slicesErr, err)
 }

@@ -89,11 +89,8 @@ func checkForwarding(_ context.Context, e *exam) (Outcome, error) {
 		names, families = append(names, f.forwarding), append(families, string(f.name))
 	}
 	off, err := e.switchedOff(names)
-	if err != nil {
-		return Outcome{}, err
-	}
 	if len(off) == 0 {
-		return pass("The node forwards %s.", strings.Join(families, " and ")), nil
+		return pass("The node forwards %s.", strings.Join(families, " and ")), err
 	}
 	return Outcome{
 		Result:      Fail,
@@ -105,22 +102,16 @@ func checkForwarding(_ context.Context, e *exam) (Outcome, error) {
 
 func checkBridge(_ context.Context, e *exam) (Outcome, error) {
 	bridges, err := containerBridges()
-	if err != nil {
-		return Outcome{}, err
-	}
 	if len(bridges) == 0 {
-		return pass("No container is attached to a bridge."), nil
+		return pass("No container is attached to a bridge."), err
 	}
 	var names []string
 	for _, f := range e.familiesInUse() {
 		names = append(names, f.bridge)
 	}
 	off, err := e.switchedOff(names)
-	if err != nil {
-		return Outcome{}, err
-	}
 	if len(off) == 0 {
-		return pass("Bridged traffic passes through iptables."), nil
+		return pass("Bridged traffic passes through iptables."), err
 	}
 	outcome := Outcome{
 		Result:  Warn, // The bridge may be another runtime's, such as docker0.

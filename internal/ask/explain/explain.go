@@ -108,7 +108,8 @@ func (n Node) Explain(ctx context.Context, q report.Query) (report.Explanation, 
 	return answer, nil
 }
 
-var verdicts = map[plan.Action]report.Verdict{
+// Verdicts has the word for each action of a plan.
+var Verdicts = map[plan.Action]report.Verdict{
 	plan.Ignore: report.NotAService, plan.Forward: report.Forwarded, plan.Reject: report.Rejected,
 	plan.Drop: report.Dropped,
 }
@@ -137,7 +138,7 @@ func (n Node) follow(m match, from netip.Addr) (report.Frontend, error) {
 	if err != nil {
 		return out, fmt.Errorf("follow the rules of %v: %w", m.frontend, err)
 	}
-	out.Verdict, out.Reason, out.Rules = verdicts[cmp.Or(verdict.Action, path.Stop)], string(verdict.Reason), path.Rules
+	out.Verdict, out.Reason, out.Rules = Verdicts[cmp.Or(verdict.Action, path.Stop)], string(verdict.Reason), path.Rules
 	if verdict.Action == plan.Forward {
 		out.Scheduler = claim.Scheduler.String()
 	}

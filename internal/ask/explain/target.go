@@ -128,7 +128,7 @@ func (f *Family) noteGuard(frontend plan.Frontend, miss *report.Frontend) {
 	verdict := f.Plan.Verdict(plan.Connection{Frontend: frontend, To: frontend.Addr})
 	if verdict.Action != plan.Ignore {
 		const note = "the connection is %s, since this mode guards the addresses of Services"
-		miss.Notes = []string{fmt.Sprintf(note, verdicts[verdict.Action])}
+		miss.Notes = []string{fmt.Sprintf(note, Verdicts[verdict.Action])}
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -39,7 +40,7 @@ type Options struct {
 	Parallel int
 	// NodeTimeout is how long one node may take to answer.
 	NodeTimeout time.Duration
-	// OnProgress, if set, is told how many nodes are done. Calls can overlap.
+	// OnProgress, if set, is told how many nodes are done.
 	OnProgress func(done, total int)
 }
 
@@ -81,8 +82,18 @@ func (c *Client) pod(verb, namespace, name string) *rest.Request {
 	return c.api.Request(verb, "pods", namespace).Name(name)
 }
 
-func (c *Client) progress(done, total int) {
-	if c.options.OnProgress != nil {
-		c.options.OnProgress(done, total)
+// progress reports that no node is done, and returns a function to call for each that is.
+func (c *Client) progress(total int) (step func()) {
+	var mu sync.Mutex
+	done := 0
+	step = func() {
+		mu.Lock()
+		defer mu.Unlock()
+		if c.options.OnProgress != nil {
+			c.options.OnProgress(done, total)
+		}
+		done++
 	}
+	step()
+	return step
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -46,12 +45,12 @@ func (c *Client) Nodes(ctx context.Context) (report.Fleet, error) {
 		return report.Fleet{}, err
 	}
 	rows := make([]report.FleetNode, len(nodes))
-	var done atomic.Int64
+	done := c.progress(len(nodes))
 	group, ctx := errgroup.WithContext(ctx)
 	for i, n := range nodes {
 		group.Go(func() (err error) {
 			rows[i], err = c.describe(ctx, n, cluster)
-			c.progress(int(done.Add(1)), len(nodes))
+			done()
 			return err
 		})
 	}

@@ -7,7 +7,6 @@ import (
 	"math"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -84,14 +83,13 @@ func (c *Client) Wait(ctx context.Context, options WaitOptions) (report.Rollout,
 	}
 
 	verdicts := make([]verdict, len(nodes))
-	var done atomic.Int64
+	done := c.progress(len(nodes))
 	group, running := errgroup.WithContext(bounded)
-	c.progress(0, len(nodes))
 	for i, n := range nodes {
 		group.Go(func() (err error) {
 			verdicts[i], err = w.follow(running, n)
 			if verdicts[i].standing != lagging {
-				c.progress(int(done.Add(1)), len(nodes))
+				done()
 			}
 			return err
 		})

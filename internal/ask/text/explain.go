@@ -18,10 +18,7 @@ const explainRows = 6
 // Explanation prints what happens to connections. Unless all is set, it cuts
 // long lists short.
 func (p *Printer) Explanation(e report.Explanation, all bool) {
-	s := sheet{Printer: p, indent: "  ", limit: explainRows}
-	if all {
-		s.limit = 0
-	}
+	s := p.sheet("  ", explainRows, all)
 	withRules := ShowsRules(e, all)
 	var previous report.Frontend
 	for i, f := range e.Frontends {
@@ -118,7 +115,7 @@ func (s sheet) endpoints(f report.Frontend) {
 	failed := slices.DeleteFunc(slices.Clone(f.Endpoints), answered)
 	others := slices.DeleteFunc(slices.Clone(f.Endpoints), func(e report.Endpoint) bool { return !answered(e) })
 	if len(failed) > 0 && failed[0].Probe.Result != "" {
-		s.line("Probe", Bad("%s of %s failed", number(len(failed)), count(len(f.Endpoints), "endpoint")))
+		s.line("Probe", Bad("%s of %s failed", number(len(failed)), Count(len(f.Endpoints), "endpoint")))
 	} else if len(others) > 0 {
 		s.line("Probe", Good("every endpoint answered"))
 	}
@@ -188,7 +185,7 @@ func (s sheet) path(rules []report.Rule) {
 		add("", Bold("%s %s", rules[0].Table, rules[0].Chain))
 		for i, r := range rules[:n] {
 			if s.limit > 0 && i == s.limit && n > s.limit+1 {
-				add("", more(n-i))
+				add("", More(n-i))
 				break
 			}
 			add(packets(r.Counters), Plain("%3d  %s", r.Index, comment.ReplaceAllString(r.Text, "")))

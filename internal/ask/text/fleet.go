@@ -35,7 +35,7 @@ func (p *Printer) Fleet(fleet report.Fleet) {
 			troubled++
 		}
 	}
-	summary := []Span{Plain("%s", count(len(fleet.Nodes), "node"))}
+	summary := []Span{Plain("%s", Count(len(fleet.Nodes), "node"))}
 	for _, proxy := range slices.Sorted(maps.Keys(proxies)) {
 		summary = append(summary, Plain(", %s on %s", number(proxies[proxy]), proxy))
 	}
@@ -66,7 +66,7 @@ func fleetRow(n report.FleetNode) []Span {
 	}
 	behind := ""
 	if b := n.Behind; b != nil {
-		behind = count(b.Objects, "object")
+		behind = Count(b.Objects, "object")
 		if b.Seconds > 0 {
 			behind += ", " + secondsLapse(b.Seconds)
 		}
@@ -83,7 +83,7 @@ func secondsLapse(seconds float64) string {
 
 // Rollout prints the result of a wait. Unless all is set, it cuts long lists short.
 func (p *Printer) Rollout(r report.Rollout, all bool) {
-	state := fmt.Sprintf(" with %s is in the kernel of ", count(r.ReadyEndpoints, "ready endpoint"))
+	state := fmt.Sprintf(" with %s is in the kernel of ", Count(r.ReadyEndpoints, "ready endpoint"))
 	if r.Deleted {
 		state = " is gone from the kernel of "
 	}
@@ -91,13 +91,10 @@ func (p *Printer) Rollout(r report.Rollout, all bool) {
 	if r.Confirmed < total || total == 0 {
 		style = Bad
 	}
-	p.Line(Bold("%s", r.Service), Plain("%s", state), style("%s of %s", number(r.Confirmed), count(total, "node")),
+	p.Line(Bold("%s", r.Service), Plain("%s", state), style("%s of %s", number(r.Confirmed), Count(total, "node")),
 		Plain(", after %s", secondsLapse(r.Seconds)))
 
-	s := sheet{Printer: p, indent: "  ", limit: stragglerRows}
-	if all {
-		s.limit = 0
-	}
+	s := p.sheet("  ", stragglerRows, all)
 	row := func(n report.Straggler) []Span { return []Span{Plain("%s", n.Node), Plain("%s", n.Reason)} }
 	s.rows("Lagging", mapRows(r.Lagging, row))
 	s.rows("Unknown", mapRows(r.Unknown, row))

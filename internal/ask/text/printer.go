@@ -75,9 +75,13 @@ type Printer struct {
 // NewPrinter returns a Printer that uses colour if w is a terminal, unless
 // NO_COLOR is set or TERM is "dumb".
 func NewPrinter(w io.Writer) *Printer {
+	return &Printer{w: w, colour: IsTerminal(w) && os.Getenv("NO_COLOR") == ""}
+}
+
+// IsTerminal reports whether w is one that understands escape sequences.
+func IsTerminal(w io.Writer) bool {
 	file, ok := w.(*os.File)
-	colour := ok && term.IsTerminal(int(file.Fd())) && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"
-	return &Printer{w: w, colour: colour}
+	return ok && term.IsTerminal(int(file.Fd())) && os.Getenv("TERM") != "dumb"
 }
 
 // Err returns the first error in writing.

@@ -12,6 +12,14 @@ type sheet struct {
 	limit int
 }
 
+// sheet returns one that shows limit rows of an entry, unless all is set.
+func (p *Printer) sheet(indent string, limit int, all bool) sheet {
+	if all {
+		limit = 0
+	}
+	return sheet{p, indent, limit}
+}
+
 func (s sheet) label(label string) Span {
 	return Dim("%s%-*s", s.indent, labelWidth-len(s.indent), label)
 }
@@ -24,7 +32,7 @@ func (s sheet) line(label string, spans ...Span) {
 // rows prints an entry as a table, or nothing if there are no rows.
 func (s sheet) rows(label string, rows [][]Span) {
 	if s.limit > 0 && len(rows) > s.limit+1 {
-		rows = append(rows[:s.limit:s.limit], []Span{more(len(rows) - s.limit)})
+		rows = append(rows[:s.limit:s.limit], []Span{More(len(rows) - s.limit)})
 	}
 	for _, line := range align(rows) {
 		s.line(label, line...)
@@ -32,7 +40,8 @@ func (s sheet) rows(label string, rows [][]Span) {
 	}
 }
 
-func more(n int) Span { return Dim("... and %s more (--all shows them)", number(n)) }
+// More ends a list that was cut short by n entries.
+func More(n int) Span { return Dim("... and %s more (--all shows them)", number(n)) }
 
 // mapRows makes a row of each item.
 func mapRows[T any](items []T, row func(T) []Span) [][]Span {

@@ -19,10 +19,7 @@ type statusSheet struct {
 
 // Status prints a daemon's state. Unless all is set, it cuts long lists short.
 func (p *Printer) Status(status report.Status, all bool) {
-	s := statusSheet{sheet{Printer: p, limit: statusRows}, status}
-	if all {
-		s.limit = 0
-	}
+	s := statusSheet{p.sheet("", statusRows, all), status}
 	s.headline()
 	s.Line()
 	s.dataplane()
@@ -99,7 +96,7 @@ func (s statusSheet) dataplane() {
 	if d := s.Drain; d != nil {
 		s.line("IPVS", Plain("draining for %s, at most %s more: %s on %s, %s on kube-ipvs0", s.since(d.Since),
 			lapse(max(0, d.Until.Sub(s.Time))),
-			count(d.Connections, "connection"), count(d.VirtualServices, "virtual service"), count(d.Addresses, "IP")))
+			Count(d.Connections, "connection"), Count(d.VirtualServices, "virtual service"), Count(d.Addresses, "IP")))
 	}
 }
 
@@ -127,21 +124,21 @@ func (s statusSheet) family(f report.Family) {
 		return
 	}
 	s.line(f.Name,
-		Plain("%s, %s, %s", count(f.Services, "Service"), count(f.Endpoints, "endpoint"), count(f.Rules, "rule")))
+		Plain("%s, %s, %s", Count(f.Services, "Service"), Count(f.Endpoints, "endpoint"), Count(f.Rules, "rule")))
 	written := Plain("nothing written yet")
 	if w := f.LastWrite; w != nil {
-		written = Plain("last write %s ago (%s in %s)", s.since(w.Time), count(w.Rules, "rule"),
-			lapse(time.Duration(w.Seconds*float64(time.Second))))
+		written = Plain("last write %s ago (%s in %s)", s.since(w.Time), Count(w.Rules, "rule"),
+			secondsLapse(w.Seconds))
 	}
 	pending := Plain("nothing pending")
 	if f.Pending > 0 && !f.PendingSince.IsZero() {
-		pending = Warn("%s pending for %s", count(f.Pending, "change"), s.since(f.PendingSince))
+		pending = Warn("%s pending for %s", Count(f.Pending, "change"), s.since(f.PendingSince))
 	} else if f.Pending > 0 {
-		pending = Warn("%s pending", count(f.Pending, "change"))
+		pending = Warn("%s pending", Count(f.Pending, "change"))
 	}
 	s.line("", written, Plain(", "), pending)
 	if b := f.Backoff; b != nil {
-		s.line("", Bad("%s, next try in %s", count(b.Failures, "failed write"), lapse(b.RetryAt.Sub(s.Time))),
+		s.line("", Bad("%s, next try in %s", Count(b.Failures, "failed write"), lapse(b.RetryAt.Sub(s.Time))),
 			Plain(": %s", b.Error))
 	}
 }
@@ -156,7 +153,7 @@ func (s statusSheet) ports() {
 		return []Span{Plain("%d/%s", p.Port, p.Protocol), Plain("%s", p.Reason)}
 	}))
 	s.rows("  hit", mapRows(s.Ports.Hit, func(p report.HitPort) []Span {
-		return []Span{Warn("%d/%s", p.Port, p.Protocol), Plain("%s", count(p.Hits, "time")), s.ago("last ", p.Last)}
+		return []Span{Warn("%d/%s", p.Port, p.Protocol), Plain("%s", Count(p.Hits, "time")), s.ago("last ", p.Last)}
 	}))
 }
 

@@ -2,14 +2,13 @@ package text
 
 import (
 	"fmt"
-	"time"
 
 	"github.com/sluice/sluice/pkg/report"
 )
 
 // Top prints a sample of traffic, with at most limit rows unless that is 0.
 func (p *Printer) Top(top report.Top, limit int) {
-	p.Line(Plain("Connections through this node in %s", lapse(time.Duration(top.Seconds*float64(time.Second)))))
+	p.Line(Plain("Connections through this node in %s", secondsLapse(top.Seconds)))
 	p.Line()
 	title, traffic := "SERVICE", top.Services
 	if len(top.Endpoints) > 0 {

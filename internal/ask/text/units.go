@@ -17,8 +17,8 @@ func number[T int | uint64](n T) string {
 	return digits
 }
 
-// count is a number with a noun whose plural ends in "s".
-func count[T int | uint64](n T, noun string) string {
+// Count is a number with a noun whose plural ends in "s".
+func Count[T int | uint64](n T, noun string) string {
 	if n != 1 {
 		noun += "s"
 	}
