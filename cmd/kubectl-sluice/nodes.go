@@ -7,8 +7,8 @@ import (
 
 	"github.com/sluice/sluice/internal/ask/cli"
 	"github.com/sluice/sluice/internal/ask/fleet"
+	"github.com/sluice/sluice/internal/ask/result"
 	"github.com/sluice/sluice/internal/ask/text"
-	"github.com/sluice/sluice/pkg/report"
 )
 
 func newNodesCommand(c *cluster) *cobra.Command {
@@ -34,14 +34,14 @@ Exit status:
 	c.addFleetFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		nodes, err := withProgress(c, cmd.ErrOrStderr(), "been asked",
-			func(client *fleet.Client) (report.Fleet, error) {
+			func(client *fleet.Client) (result.Fleet, error) {
 				return client.Nodes(cmd.Context())
 			})
 		if err != nil {
 			return err
 		}
 		return cmp.Or(output.Print(cmd, nodes, func(p *text.Printer) { p.Fleet(nodes) }),
-			cli.ExitIf(nodes.Nodes[0].Health != report.NodeHealthy, cli.ExitBadAnswer)) // The first is the worst.
+			cli.ExitIf(nodes.Nodes[0].Health != result.NodeHealthy, cli.ExitBadAnswer)) // The first is the worst.
 	}
 	return cmd
 }

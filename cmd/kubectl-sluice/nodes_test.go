@@ -10,6 +10,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/sluice/sluice/internal/ask/result"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -55,7 +56,7 @@ func TestNodesPutsTroubleFirst(t *testing.T) {
 @-b-kube kube-proxy v1.34.3 - healthy -
 `, "8 in trouble")
 
-	var fleet report.Fleet
+	var fleet result.Fleet
 	w.must(json.Unmarshal([]byte(w.run("nodes -l world=@ --node-timeout=100ms -o json").text), &fleet))
 	if len(fleet.Nodes) != 10 {
 		t.Errorf("the JSON has %d nodes, want 10", len(fleet.Nodes))

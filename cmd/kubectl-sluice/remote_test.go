@@ -38,7 +38,7 @@ func TestCommandsRunInTheRightPod(t *testing.T) {
 	}))
 
 	const inA = " exec --namespace=@ a --container=kube-proxy -- sluice "
-	for line, want := range map[string]result{
+	for line, want := range map[string]outcome{
 		"status --node @-a -o json --all":                    {0, inA + "status -o json --all\n"},
 		"status --from=pod/client":                           {0, inA + "status\n"},
 		"status --node=@-a --as-group=system:masters --as=x": {0, "--as=x --as-group=system:masters --kubeconfig="},
@@ -79,7 +79,7 @@ func TestAVisitingPodIsDeletedWhenItCannotStart(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	w.addNode("a", upstream)
-	done := make(chan result, 1)
+	done := make(chan outcome, 1)
 	go func() { done <- w.run("compare --node @-a --image none") }()
 
 	pods, visitors := api.Client.CoreV1().

@@ -40,7 +40,7 @@ func TestTheDocumentedRightsSuffice(t *testing.T) {
 		return r.Resources[0] == "pods/proxy"
 	}))
 
-	for user, want := range map[string]result{
+	for user, want := range map[string]outcome{
 		"deployer": {0, "1 of 1 node"}, "viewer": {3, `cannot get resource "pods/proxy"`},
 	} {
 		w.must(lab.Eventually(t.Context(), patience, func() error { // until the authorizer has seen the role

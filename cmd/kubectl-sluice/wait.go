@@ -12,8 +12,8 @@ import (
 
 	"github.com/sluice/sluice/internal/ask/cli"
 	"github.com/sluice/sluice/internal/ask/fleet"
+	"github.com/sluice/sluice/internal/ask/result"
 	"github.com/sluice/sluice/internal/ask/text"
-	"github.com/sluice/sluice/pkg/report"
 )
 
 const waitHelp = `Wait until every node has a Service's present state in its kernel: the Service
@@ -81,7 +81,7 @@ func (w *waitCommand) run(cmd *cobra.Command, args []string) error {
 	}
 	w.wait.Service.Name, w.wait.Deleted = name, w.condition == "delete"
 	rollout, err := withProgress(w.cluster, cmd.ErrOrStderr(), "it",
-		func(client *fleet.Client) (r report.Rollout, err error) {
+		func(client *fleet.Client) (r result.Rollout, err error) {
 			w.wait.Service.Namespace, err = w.namespace()
 			if err != nil {
 				return r, err

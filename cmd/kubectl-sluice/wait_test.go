@@ -104,7 +104,7 @@ func TestWaitFollowsNodesThatChange(t *testing.T) {
 	w.addNode("replaced", replaced)
 	w.must(w.createNode("leaving", corev1.ConditionFalse))
 
-	done := make(chan result, 1)
+	done := make(chan outcome, 1)
 	go func() { done <- w.run(waitForWeb + "--timeout=" + patience.String()) }()
 	w.must(lab.Eventually(t.Context(), patience, func() error {
 		if slow.asked.Load() < 2 || replaced.asked.Load() < 2 {

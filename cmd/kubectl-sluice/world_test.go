@@ -208,17 +208,17 @@ func (w *world) now() report.Versions {
 	return report.Versions{Services: version, EndpointSlices: version}
 }
 
-// result is what a run of the plugin printed, with runs of spaces made one.
-type result struct {
+// outcome is what a run of the plugin printed, with runs of spaces made one.
+type outcome struct {
 	code int
 	text string
 }
 
 // run runs the plugin as the administrator. "@" stands for the world's name.
-func (w *world) run(line string) result { return w.runWith(line, "-n", w.name) }
+func (w *world) run(line string) outcome { return w.runWith(line, "-n", w.name) }
 
 // runWith is run with other connection flags than the world's namespace.
-func (w *world) runWith(line string, flags ...string) result {
+func (w *world) runWith(line string, flags ...string) outcome {
 	var out, errs bytes.Buffer
 	root := newRootCommand()
 	root.SetOut(&out)
@@ -230,10 +230,10 @@ func (w *world) runWith(line string, flags ...string) result {
 	for line := range strings.Lines(strings.ReplaceAll(out.String()+errs.String(), w.name, "@")) {
 		fmt.Fprintln(&text, strings.Join(strings.Fields(line), " "))
 	}
-	return result{code, text.String()}
+	return outcome{code, text.String()}
 }
 
-func (r result) is(code int, phrases ...string) error {
+func (r outcome) is(code int, phrases ...string) error {
 	for _, phrase := range phrases {
 		if !strings.Contains(r.text, phrase) {
 			return fmt.Errorf("no %q, and exit status %d, in:\n%s", phrase, r.code, r.text)

@@ -53,9 +53,9 @@ type Holder struct {
 
 // New returns a Holder that logs to ctx's logger. The caller must Close it.
 func New(ctx context.Context, cfg Config) (*Holder, error) {
-	mode, err := ParseMode(string(cmp.Or(cfg.Mode, AcceptClose)))
-	if err != nil {
-		return nil, err
+	mode := cmp.Or(cfg.Mode, AcceptClose)
+	if mode != AcceptClose && mode != Reserve && mode != Off {
+		return nil, fmt.Errorf("unknown mode %q: want %s, %s or %s", mode, AcceptClose, Reserve, Off)
 	}
 	var limit unix.Rlimit
 	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
@@ -79,6 +79,7 @@ func New(ctx context.Context, cfg Config) (*Holder, error) {
 		listening:        map[int]Port{},
 	}
 	if mode == AcceptClose {
+		var err error
 		h.poller, err = newPoller()
 		if err != nil {
 			return nil, fmt.Errorf("watch held ports: %w", err)
@@ -160,16 +161,12 @@ func (h *Holder) Stats() Stats {
 	stats := Stats{Held: len(h.held), LeftOut: len(h.leftOut), Hits: h.hits}
 	for port, f := range h.busy {
 		stats.Busy = append(stats.Busy, BusyPort{port, f.err})
-		if f.user == program {
-			stats.Yielded = append(stats.Yielded, YieldedPort{port, f.freeSince})
-		}
 	}
 	for number := range h.reserved {
 		if reason, exempt := h.whyExempt(number); exempt {
 			stats.Exempt = append(stats.Exempt, ExemptPort{number, reason})
 		}
 	}
-	slices.SortFunc(stats.Yielded, func(a, b YieldedPort) int { return a.Port.compare(b.Port) })
 	slices.SortFunc(stats.Exempt, func(a, b ExemptPort) int { return a.Number.compare(b.Number) })
 	slices.SortFunc(stats.Busy, func(a, b BusyPort) int { return a.Port.compare(b.Port) })
 	return stats

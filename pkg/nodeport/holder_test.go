@@ -200,9 +200,7 @@ func TestDatagramsCountOnlyWhileListening(t *testing.T) {
 
 func TestModes(t *testing.T) {
 	for name, held := range map[string]bool{"reserve": true, "off": false} {
-		mode, err := nodeport.ParseMode(name)
-		must(t, err)
-		h, _ := newHolder(t, nodeport.Config{Mode: mode})
+		h, _ := newHolder(t, nodeport.Config{Mode: nodeport.Mode(name)})
 		port := tcp("0.0.0.0:30000")
 		h.Listen(port)
 		wantVisit(t, "127.0.0.1:30000", unix.ECONNREFUSED)

@@ -15,7 +15,6 @@ package nodeport
 
 import (
 	"cmp"
-	"fmt"
 	"net/netip"
 	"time"
 )
@@ -31,15 +30,6 @@ const (
 	// Off holds nothing.
 	Off Mode = "off"
 )
-
-// ParseMode returns the Mode of that name.
-func ParseMode(name string) (Mode, error) {
-	switch mode := Mode(name); mode {
-	case AcceptClose, Reserve, Off:
-		return mode, nil
-	}
-	return "", fmt.Errorf("unknown mode %q: want %s, %s or %s", name, AcceptClose, Reserve, Off)
-}
 
 // Protocol is a transport protocol.
 type Protocol string
@@ -101,8 +91,6 @@ type Stats struct {
 	Held int
 	// Busy lists, in order, the ports that could not be bound and are being retried.
 	Busy []BusyPort
-	// Yielded lists, in order, those of Busy that are left to a program.
-	Yielded []YieldedPort
 	// Exempt lists, in order, the reserved ports that are not held on purpose.
 	Exempt []ExemptPort
 	// LeftOut counts the ports that wait for room in the descriptor budget.
@@ -115,13 +103,6 @@ type Stats struct {
 type BusyPort struct {
 	Port Port
 	Err  error
-}
-
-// YieldedPort is a port that a program had first.
-type YieldedPort struct {
-	Port Port
-	// FreeSince is zero while the port is in use.
-	FreeSince time.Time
 }
 
 // ExemptPort is a port that is not held on purpose.

@@ -33,8 +33,7 @@ func serve(t *testing.T, network, address string) (server io.Closer) {
 func awaitYielded(t *testing.T, h *nodeport.Holder, free bool) {
 	t.Helper()
 	eventually(t, fmt.Sprint("the port is left to its program, and free=", free), func() bool {
-		yielded := h.Stats().Yielded
-		return len(yielded) == 1 && yielded[0].FreeSince.IsZero() != free
+		return slices.Equal(h.Yielded(), []bool{free})
 	})
 }
 
@@ -101,7 +100,7 @@ func TestAPortIsTakenAfterTheGracePeriod(t *testing.T) {
 	wantVisit(t, "127.0.0.1:30000", unix.ECONNRESET)
 	// The attempt that found the port free, and did not take it yet, logged nothing.
 	stats := h.Stats()
-	if strings.Count(log.String(), "Cannot hold") != 1 || stats.Busy != nil || stats.Yielded != nil {
+	if strings.Count(log.String(), "Cannot hold") != 1 || stats.Busy != nil {
 		t.Errorf("got %+v, and log:\n%s", stats, log)
 	}
 }

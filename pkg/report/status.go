@@ -48,8 +48,6 @@ type Status struct {
 	Quarantined []Quarantine `json:"quarantined,omitempty"`
 	Conflicts   []Conflict   `json:"conflicts,omitempty"`
 	Closed      []Closed     `json:"closed,omitempty"`
-	// LeftOpen is always empty, since source ranges restrict both IP families.
-	LeftOpen []LeftOpen `json:"leftOpen,omitempty"`
 	// Repairs are the most recent ones, oldest first.
 	Repairs   []Repair      `json:"repairs,omitempty"`
 	Degraded  []Degradation `json:"degraded,omitempty"`
@@ -190,12 +188,6 @@ type Closed struct {
 	Family  string `json:"family"`
 }
 
-// LeftOpen is the element of Status.LeftOpen.
-type LeftOpen struct {
-	Service string `json:"service"`
-	Family  string `json:"family"`
-}
-
 // Repair is a change by another program that was undone.
 type Repair struct {
 	Time   time.Time `json:"time"`
@@ -216,4 +208,17 @@ type Leftover struct {
 	Where string `json:"where"`
 	// Remedy says how to remove them.
 	Remedy string `json:"remedy,omitempty"`
+}
+
+// Owner says whose traffic the connections to an address and port are.
+type Owner struct {
+	// Service is namespace/name.
+	Service string `json:"service"`
+	// Family is "IPv4" or "IPv6".
+	Family string `json:"family"`
+	// Address is unset for a NodePort.
+	Address netip.Addr `json:"address,omitzero"`
+	Port    uint16     `json:"port"`
+	// Protocol is "TCP", "UDP" or "SCTP".
+	Protocol string `json:"protocol"`
 }

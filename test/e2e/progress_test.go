@@ -10,12 +10,13 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/sluice/sluice/internal/ask/result"
 	"github.com/sluice/sluice/pkg/report"
 	"github.com/sluice/sluice/test/lab"
 )
 
 // progress asks node a as "kubectl sluice wait" does.
-func (w *world) progress(service *corev1.Service) (p report.Progress) {
+func (w *world) progress(service *corev1.Service) (p result.Progress) {
 	w.Helper()
 	response, err := w.a.Get(lab.HealthURL + "/progress?uid=" + string(service.UID))
 	w.must(err)
@@ -26,8 +27,8 @@ func (w *world) progress(service *corev1.Service) (p report.Progress) {
 }
 
 func (w *world) awaitProgress(
-	service *corev1.Service, want string, test func(report.Progress) bool,
-) (p report.Progress) {
+	service *corev1.Service, want string, test func(result.Progress) bool,
+) (p result.Progress) {
 	w.Helper()
 	w.eventually(func() error {
 		p = w.progress(service)
@@ -50,10 +51,10 @@ func (w *world) newestSlice() (version uint64) {
 	return version
 }
 
-func (w *world) awaitCommittedSlices(service *corev1.Service) report.Progress {
+func (w *world) awaitCommittedSlices(service *corev1.Service) result.Progress {
 	w.Helper()
 	version := w.newestSlice()
-	return w.awaitProgress(service, fmt.Sprint("slices at ", version), func(p report.Progress) bool {
+	return w.awaitProgress(service, fmt.Sprint("slices at ", version), func(p result.Progress) bool {
 		return p.Committed.EndpointSlices >= version
 	})
 }
@@ -73,7 +74,7 @@ func TestACommittedVersionIsInTheKernel(t *testing.T) {
 		labelled, err := w.services().Get(w.Context(), web.Name, metav1.GetOptions{})
 		w.must(err)
 		version := report.ParseVersion(labelled.ResourceVersion)
-		w.awaitProgress(web, "the label's version", func(p report.Progress) bool {
+		w.awaitProgress(web, "the label's version", func(p result.Progress) bool {
 			return p.Committed.Services >= version
 		})
 		if got := w.series("sluice_committed_resource_version resource=services"); got < float64(version) {
@@ -81,7 +82,7 @@ func TestACommittedVersionIsInTheKernel(t *testing.T) {
 		}
 
 		w.remove(web)
-		w.awaitProgress(web, "the deletion", func(p report.Progress) bool { return p.Committed.Services > version })
+		w.awaitProgress(web, "the deletion", func(p result.Progress) bool { return p.Committed.Services > version })
 	})
 }
 
@@ -94,8 +95,8 @@ func TestOneFamilyHoldsTheCommittedVersionBack(t *testing.T) {
 		fault.on()
 		w.setEndpoints(web, w.b1.Endpoint)
 		w.await(w.client, clusterIP(web).only(lab.IPv4), servedBy(w.b1))
-		failing := w.awaitProgress(web, "failing writes", func(p report.Progress) bool {
-			return slices.Contains(p.Troubles, report.TroubleWrites)
+		failing := w.awaitProgress(web, "failing writes", func(p result.Progress) bool {
+			return slices.Contains(p.Troubles, result.TroubleWrites)
 		})
 		if newest := w.newestSlice(); failing.Committed.EndpointSlices >= newest || failing.PendingSeconds == 0 {
 			w.Errorf("/progress says %+v, though IPv6 lacks version %d", failing, newest)

@@ -11,7 +11,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
 
-	"github.com/sluice/sluice/pkg/report"
+	"github.com/sluice/sluice/internal/ask/result"
 	"github.com/sluice/sluice/test/lab"
 )
 
@@ -28,19 +28,19 @@ func (w *world) awaitTaps(n int) {
 }
 
 // startTop begins a sample, and returns the function that ends it.
-func (w *world) startTop(args ...string) (finish func() report.Top) {
+func (w *world) startTop(args ...string) (finish func() result.Top) {
 	w.Helper()
 	process, err := w.a.Start(w.a.Command(w.binary, append([]string{"top", "--interval=1h", "-o", "json"}, args...)...),
 		w.a.Dir)
 	w.must(err)
 	w.Cleanup(process.Kill)
-	return func() report.Top {
+	return func() result.Top {
 		w.Helper()
 		process.Signal(syscall.SIGINT)
 		if status, err := process.Wait(patience); status != 0 || err != nil {
 			w.Fatalf("top ends with %d, %v:\n%s", status, err, process.Log())
 		}
-		return decode[report.Top](w, process.Log())
+		return decode[result.Top](w, process.Log())
 	}
 }
 
@@ -83,7 +83,7 @@ func TestTopCountsConnections(t *testing.T) {
 
 		name := func(service string) string { return w.namespace + "/" + service }
 		w.eventually(func() error { // Once this sample has them, the older ones do.
-			sample := decode[report.Top](w, w.runSluice(0, "top", name("silent"), "--interval=500ms", "-o", "json"))
+			sample := decode[result.Top](w, w.runSluice(0, "top", name("silent"), "--interval=500ms", "-o", "json"))
 			if sample.Services[0].Unanswered != 2 {
 				return fmt.Errorf("got %+v, want 2 unanswered", sample)
 			}
@@ -91,10 +91,10 @@ func TestTopCountsConnections(t *testing.T) {
 		})
 		sample := all()
 		ignored := cmp.Options{
-			cmpopts.IgnoreFields(report.Traffic{}, "NewPerSecond"), cmpopts.EquateComparable(report.Traffic{}.Endpoint),
-			cmpopts.IgnoreSliceElements(func(t report.Traffic) bool { return t.Service == name("sentinel") }),
+			cmpopts.IgnoreFields(result.Traffic{}, "NewPerSecond"), cmpopts.EquateComparable(result.Traffic{}.Endpoint),
+			cmpopts.IgnoreSliceElements(func(t result.Traffic) bool { return t.Service == name("sentinel") }),
 		}
-		if diff := cmp.Diff([]report.Traffic{
+		if diff := cmp.Diff([]result.Traffic{
 			{Service: name("empty"), Refused: 200},
 			{Service: name("closed"), New: 24, Refused: 24, Unanswered: 4},
 			{Service: name("web"), New: 60, Open: 2},
@@ -105,9 +105,9 @@ func TestTopCountsConnections(t *testing.T) {
 		if closed := sample.Services[1]; closed.NewPerSecond != float64(closed.New)/sample.Seconds {
 			w.Errorf("%+v has the wrong rate for %v s", closed, sample.Seconds)
 		}
-		var want []report.Traffic
+		var want []result.Traffic
 		for _, family := range lab.Families {
-			want = append(want, report.Traffic{
+			want = append(want, result.Traffic{
 				Service: name("closed"), Endpoint: w.a2.IPs.Port(family, lab.TargetPort), New: 12, Refused: 12,
 				Unanswered: 2,
 			})

@@ -13,7 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/sluice/sluice/pkg/report"
+	"github.com/sluice/sluice/internal/ask/result"
 )
 
 // maxAnswer is far above any answer of a proxy.
@@ -25,7 +25,7 @@ type answer struct {
 	// publishes is false for a proxy without /progress. Then only Healthy and
 	// Synced are known.
 	publishes bool
-	report.Progress
+	result.Progress
 }
 
 // ask waits for a slot, and asks the proxy in a pod. With a Service's UID it
@@ -55,7 +55,7 @@ func (c *Client) identify(ctx context.Context, pod Pod, service types.UID) (answ
 	case err != nil:
 		return answer{}, err
 	case code != http.StatusNotFound:
-		a := answer{proxy: report.ProxySluice, publishes: true}
+		a := answer{proxy: result.ProxySluice, publishes: true}
 		if json.Unmarshal(body, &a.Progress) != nil || a.Version == "" {
 			return answer{}, fmt.Errorf("port %d answers with HTTP %d, and not as a proxy does", pod.port, code)
 		}
@@ -63,7 +63,7 @@ func (c *Client) identify(ctx context.Context, pod Pod, service types.UID) (answ
 	}
 	// /healthz comes last, because it also fails on a node that is being drained.
 	for _, route := range []struct{ path, proxy string }{
-		{"readyz", report.ProxySluice}, {"livez", report.ProxyUpstream}, {"healthz", report.ProxyUpstream},
+		{"readyz", result.ProxySluice}, {"livez", result.ProxyUpstream}, {"healthz", result.ProxyUpstream},
 	} {
 		code, _, err := c.get(ctx, pod, route.path, nil)
 		if err != nil {
@@ -71,7 +71,7 @@ func (c *Client) identify(ctx context.Context, pod Pod, service types.UID) (answ
 		}
 		if code != http.StatusNotFound {
 			return answer{
-				proxy: route.proxy, Progress: report.Progress{Healthy: code == http.StatusOK, Synced: true},
+				proxy: route.proxy, Progress: result.Progress{Healthy: code == http.StatusOK, Synced: true},
 			}, nil
 		}
 	}
@@ -123,5 +123,5 @@ func denied(err error) error {
 // RunsUpstream reports whether the pod's node answers as kube-proxy does.
 func (c *Client) RunsUpstream(ctx context.Context, pod Pod) bool {
 	a, err := c.ask(ctx, pod, "")
-	return err == nil && a.proxy == report.ProxyUpstream
+	return err == nil && a.proxy == result.ProxyUpstream
 }

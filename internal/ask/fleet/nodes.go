@@ -11,6 +11,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/sluice/sluice/internal/ask/result"
 	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/source/kubeapi"
 	"github.com/sluice/sluice/pkg/report"
@@ -27,24 +28,24 @@ const (
 )
 
 // worstFirst orders the nodes.
-var worstFirst = []report.NodeHealth{
-	report.NodeUnreachable, report.NodeNoProxy, report.NodeUnhealthy, report.NodeStarting, report.NodeWarning,
-	report.NodeHealthy, report.NodeSkipped,
+var worstFirst = []result.NodeHealth{
+	result.NodeUnreachable, result.NodeNoProxy, result.NodeUnhealthy, result.NodeStarting, result.NodeWarning,
+	result.NodeHealthy, result.NodeSkipped,
 }
 
 // Nodes asks every selected node once. A node that seems not to have heard of a
 // change is asked again, since the change may have been on its way.
-func (c *Client) Nodes(ctx context.Context) (report.Fleet, error) {
+func (c *Client) Nodes(ctx context.Context) (result.Fleet, error) {
 	// Before any node is asked, so that later changes count against none.
 	cluster, err := c.census(ctx)
 	if err != nil {
-		return report.Fleet{}, err
+		return result.Fleet{}, err
 	}
 	nodes, err := c.findAll(ctx)
 	if err != nil {
-		return report.Fleet{}, err
+		return result.Fleet{}, err
 	}
-	rows := make([]report.FleetNode, len(nodes))
+	rows := make([]result.FleetNode, len(nodes))
 	done := c.progress(len(nodes))
 	group, ctx := errgroup.WithContext(ctx)
 	for i, n := range nodes {
@@ -55,21 +56,21 @@ func (c *Client) Nodes(ctx context.Context) (report.Fleet, error) {
 		})
 	}
 	if err := group.Wait(); err != nil {
-		return report.Fleet{}, err
+		return result.Fleet{}, err
 	}
-	slices.SortStableFunc(rows, func(a, b report.FleetNode) int {
-		x, y := cmp.Or(a.Behind, &report.Behind{}), cmp.Or(b.Behind, &report.Behind{})
+	slices.SortStableFunc(rows, func(a, b result.FleetNode) int {
+		x, y := cmp.Or(a.Behind, &result.Behind{}), cmp.Or(b.Behind, &result.Behind{})
 		return cmp.Or(slices.Index(worstFirst, a.Health)-slices.Index(worstFirst, b.Health),
 			y.Objects-x.Objects, cmp.Compare(y.Seconds, x.Seconds))
 	})
-	return report.Fleet{Nodes: rows}, nil
+	return result.Fleet{Nodes: rows}, nil
 }
 
-func (c *Client) describe(ctx context.Context, n *node, cluster *census) (report.FleetNode, error) {
+func (c *Client) describe(ctx context.Context, n *node, cluster *census) (result.FleetNode, error) {
 	if n.exempt != "" {
-		return report.FleetNode{Name: n.name, Health: report.NodeSkipped, Notes: []string{n.exempt}}, nil
+		return result.FleetNode{Name: n.name, Health: result.NodeSkipped, Notes: []string{n.exempt}}, nil
 	}
-	row := report.FleetNode{Name: n.name, Health: report.NodeNoProxy}
+	row := result.FleetNode{Name: n.name, Health: result.NodeNoProxy}
 	if !n.ready {
 		row.Notes = append(row.Notes, notReady)
 	}
@@ -92,13 +93,13 @@ func (c *Client) describe(ctx context.Context, n *node, cluster *census) (report
 		a, err = c.ask(ctx, n.pods[0], "")
 	}
 	if err != nil {
-		row.Health, row.Notes = report.NodeUnreachable, append(row.Notes, err.Error())
+		row.Health, row.Notes = result.NodeUnreachable, append(row.Notes, err.Error())
 		return row, cmp.Or(denied(err), ctx.Err())
 	}
 
 	row.Proxy, row.Version, row.Dataplane = a.proxy, cmp.Or(a.Version, row.Version), a.Dataplane
 	if a.Committed != (report.Versions{}) {
-		row.Behind = &report.Behind{
+		row.Behind = &result.Behind{
 			Objects: cluster.after(a.Committed), Seconds: a.PendingSeconds, Committed: a.Committed,
 		}
 	}
@@ -109,13 +110,13 @@ func (c *Client) describe(ctx context.Context, n *node, cluster *census) (report
 	row.Notes = append(row.Notes, faults...)
 	switch {
 	case !a.Healthy:
-		row.Health = report.NodeUnhealthy
+		row.Health = result.NodeUnhealthy
 	case !a.Synced:
-		row.Health = report.NodeStarting
+		row.Health = result.NodeStarting
 	case len(faults) > 0, len(n.pods) > 1: // Only one of two proxies answers, and the other may wait for ever.
-		row.Health = report.NodeWarning
+		row.Health = result.NodeWarning
 	default:
-		row.Health = report.NodeHealthy
+		row.Health = result.NodeHealthy
 	}
 	return row, nil
 }

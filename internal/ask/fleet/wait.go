@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/util/flowcontrol"
 
+	"github.com/sluice/sluice/internal/ask/result"
 	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/pkg/report"
 )
@@ -67,7 +68,7 @@ type waiter struct {
 
 // Wait returns once every selected node has the Service's present state in its
 // kernel or is known to be unable to tell, or else when the time is up.
-func (c *Client) Wait(ctx context.Context, options WaitOptions) (report.Rollout, error) {
+func (c *Client) Wait(ctx context.Context, options WaitOptions) (result.Rollout, error) {
 	start := time.Now()
 	bounded, cancel := context.WithTimeout(ctx, options.Timeout)
 	defer cancel()
@@ -75,11 +76,11 @@ func (c *Client) Wait(ctx context.Context, options WaitOptions) (report.Rollout,
 		Client: c, WaitOptions: options, retries: flowcontrol.NewTokenBucketRateLimiter(retryRate, retryRate/10),
 	}
 	if err := w.aim(bounded); err != nil {
-		return report.Rollout{}, err
+		return result.Rollout{}, err
 	}
 	nodes, err := c.findAll(bounded)
 	if err != nil {
-		return report.Rollout{}, err
+		return result.Rollout{}, err
 	}
 
 	verdicts := make([]verdict, len(nodes))
@@ -95,19 +96,19 @@ func (c *Client) Wait(ctx context.Context, options WaitOptions) (report.Rollout,
 		})
 	}
 	if err := cmp.Or(group.Wait(), ctx.Err()); err != nil {
-		return report.Rollout{}, err
+		return result.Rollout{}, err
 	}
 
-	r := report.Rollout{
+	r := result.Rollout{
 		Service: options.Service.String(), Deleted: options.Deleted,
 		ReadyEndpoints: w.target.readyEndpoints, Seconds: time.Since(start).Seconds(),
 	}
-	lists := map[standing]*[]report.Straggler{lagging: &r.Lagging, unknown: &r.Unknown, skipped: &r.Skipped}
+	lists := map[standing]*[]result.Straggler{lagging: &r.Lagging, unknown: &r.Unknown, skipped: &r.Skipped}
 	for i, v := range verdicts {
 		if v.standing == confirmed {
 			r.Confirmed++
 		} else {
-			*lists[v.standing] = append(*lists[v.standing], report.Straggler{Node: nodes[i].name, Reason: v.reason})
+			*lists[v.standing] = append(*lists[v.standing], result.Straggler{Node: nodes[i].name, Reason: v.reason})
 		}
 	}
 	return r, nil
@@ -236,7 +237,7 @@ func (w *waiter) judge(ctx context.Context, a answer) verdict {
 // whyUnknown is empty for a proxy that says what it has committed.
 func (a answer) whyUnknown() string {
 	switch {
-	case a.proxy == report.ProxyUpstream:
+	case a.proxy == result.ProxyUpstream:
 		return "it runs kube-proxy, which does not tell what it has written"
 	case !a.publishes:
 		return "its Sluice is too old to tell what it has written"
@@ -253,7 +254,7 @@ func (t *target) missingFrom(ctx context.Context, a answer) string {
 		return "it has not written its first rules"
 	case a.Quarantined:
 		return "its kernel rejects the Service's rules"
-	case slices.Contains(a.Troubles, report.TroubleRepair), slices.Contains(a.Troubles, report.TroubleOtherProxy):
+	case slices.Contains(a.Troubles, result.TroubleRepair), slices.Contains(a.Troubles, result.TroubleOtherProxy):
 		return "another program has changed its rules, or may do so"
 	}
 	if t.service != nil {

@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"slices"
 
+	"github.com/sluice/sluice/internal/ask/result"
 	"github.com/sluice/sluice/internal/httpserver"
 	"github.com/sluice/sluice/pkg/report"
 )
@@ -23,8 +24,8 @@ func WithProgress(next http.Handler, status func() report.Status) http.Handler {
 
 // progress takes no text from the status that an API object or an error could
 // have shaped, since the port has no authentication.
-func progress(s report.Status, uid string) report.Progress {
-	p := report.Progress{
+func progress(s report.Status, uid string) result.Progress {
+	p := result.Progress{
 		Version: s.Version, Dataplane: s.Dataplane, Source: s.Source.Kind,
 		Healthy: s.Healthy, Synced: s.Synced, Committed: s.Committed,
 		Quarantined: uid != "" && slices.ContainsFunc(s.Quarantined, func(q report.Quarantine) bool {
@@ -41,14 +42,14 @@ func progress(s report.Status, uid string) report.Progress {
 		}
 		failing, repairing = failing || f.Backoff != nil, repairing || f.Repairing
 	}
-	for trouble, present := range map[report.Trouble]bool{
-		report.TroubleSource:      s.Source.Error != "",
-		report.TroubleNodeMissing: s.NodeMissing,
-		report.TroubleWrites:      failing,
-		report.TroubleLock:        s.Lock != nil,
-		report.TroubleRepair:      repairing,
-		report.TroubleOtherProxy:  s.OtherProxy != nil,
-		report.TroubleQuarantine:  len(s.Quarantined) > 0,
+	for trouble, present := range map[result.Trouble]bool{
+		result.TroubleSource:      s.Source.Error != "",
+		result.TroubleNodeMissing: s.NodeMissing,
+		result.TroubleWrites:      failing,
+		result.TroubleLock:        s.Lock != nil,
+		result.TroubleRepair:      repairing,
+		result.TroubleOtherProxy:  s.OtherProxy != nil,
+		result.TroubleQuarantine:  len(s.Quarantined) > 0,
 	} {
 		if present {
 			p.Troubles = append(p.Troubles, trouble)

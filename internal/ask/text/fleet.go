@@ -8,14 +8,14 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sluice/sluice/pkg/report"
+	"github.com/sluice/sluice/internal/ask/result"
 )
 
 // stragglerRows is how many nodes of each kind a rollout names by default.
 const stragglerRows = 20
 
 // Fleet prints a row for each node, and a summary.
-func (p *Printer) Fleet(fleet report.Fleet) {
+func (p *Printer) Fleet(fleet result.Fleet) {
 	var header []Span
 	for _, title := range []string{"NODE", "PROXY", "VERSION", "DATAPLANE", "HEALTH", "BEHIND", "NOTES"} {
 		header = append(header, Dim("%s", title))
@@ -29,9 +29,9 @@ func (p *Printer) Fleet(fleet report.Fleet) {
 		if n.Proxy != "" {
 			proxies[strings.TrimSpace(n.Proxy+" "+n.Version)]++
 		}
-		if n.Health == report.NodeSkipped {
+		if n.Health == result.NodeSkipped {
 			skipped++
-		} else if n.Health != report.NodeHealthy {
+		} else if n.Health != result.NodeHealthy {
 			troubled++
 		}
 	}
@@ -53,15 +53,15 @@ func (p *Printer) Fleet(fleet report.Fleet) {
 	p.Line(append(summary, Plain(": "), verdict)...)
 }
 
-func fleetRow(n report.FleetNode) []Span {
+func fleetRow(n result.FleetNode) []Span {
 	cell := func(text string) Span { return Plain("%s", cmp.Or(text, "-")) }
 	style := Bad
 	switch n.Health {
-	case report.NodeHealthy:
+	case result.NodeHealthy:
 		style = Good
-	case report.NodeStarting, report.NodeWarning:
+	case result.NodeStarting, result.NodeWarning:
 		style = Warn
-	case report.NodeSkipped:
+	case result.NodeSkipped:
 		style = Dim
 	}
 	behind := ""
@@ -82,7 +82,7 @@ func secondsLapse(seconds float64) string {
 }
 
 // Rollout prints the result of a wait. Unless all is set, it cuts long lists short.
-func (p *Printer) Rollout(r report.Rollout, all bool) {
+func (p *Printer) Rollout(r result.Rollout, all bool) {
 	state := fmt.Sprintf(" with %s is in the kernel of ", Count(r.ReadyEndpoints, "ready endpoint"))
 	if r.Deleted {
 		state = " is gone from the kernel of "
@@ -95,7 +95,7 @@ func (p *Printer) Rollout(r report.Rollout, all bool) {
 		Plain(", after %s", secondsLapse(r.Seconds)))
 
 	s := p.sheet("  ", stragglerRows, all)
-	row := func(n report.Straggler) []Span { return []Span{Plain("%s", n.Node), Plain("%s", n.Reason)} }
+	row := func(n result.Straggler) []Span { return []Span{Plain("%s", n.Node), Plain("%s", n.Reason)} }
 	s.rows("Lagging", mapRows(r.Lagging, row))
 	s.rows("Unknown", mapRows(r.Unknown, row))
 	s.rows("Skipped", mapRows(r.Skipped, row))

@@ -3,11 +3,11 @@ package text
 import (
 	"fmt"
 
-	"github.com/sluice/sluice/pkg/report"
+	"github.com/sluice/sluice/internal/ask/result"
 )
 
 // Top prints a sample of traffic, with at most limit rows unless that is 0.
-func (p *Printer) Top(top report.Top, limit int) {
+func (p *Printer) Top(top result.Top, limit int) {
 	p.Line(Plain("Connections through this node in %s", secondsLapse(top.Seconds)))
 	p.Line()
 	title, traffic := "SERVICE", top.Services
@@ -35,7 +35,7 @@ func (p *Printer) Top(top report.Top, limit int) {
 	}
 }
 
-func trafficRow(t report.Traffic) []Span {
+func trafficRow(t result.Traffic) []Span {
 	name := Plain("%s", t.Service)
 	if t.Endpoint.IsValid() {
 		name = Plain("  %s", t.Endpoint)

@@ -8,15 +8,16 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sluice/sluice/internal/ask/result"
 	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/pkg/report"
 )
 
-var columns = map[string]func(report.Traffic) float64{
-	"new":        func(t report.Traffic) float64 { return t.NewPerSecond },
-	"open":       func(t report.Traffic) float64 { return float64(t.Open) },
-	"unanswered": func(t report.Traffic) float64 { return float64(t.Unanswered) },
-	"refused":    func(t report.Traffic) float64 { return float64(t.Refused) },
+var columns = map[string]func(result.Traffic) float64{
+	"new":        func(t result.Traffic) float64 { return t.NewPerSecond },
+	"open":       func(t result.Traffic) float64 { return float64(t.Open) },
+	"unanswered": func(t result.Traffic) float64 { return float64(t.Unanswered) },
+	"refused":    func(t result.Traffic) float64 { return float64(t.Refused) },
 }
 
 // Orders lists the values of Options.Sort, in the order in which they break ties.
@@ -84,11 +85,11 @@ func (s *Session) owners(ctx context.Context) ([]report.Owner, error) {
 }
 
 // Next waits for an interval, or until enough is closed, and returns a sample.
-func (s *Session) Next(ctx context.Context, enough <-chan struct{}) (report.Top, error) {
+func (s *Session) Next(ctx context.Context, enough <-chan struct{}) (result.Top, error) {
 	if s.rest > 0 { // Not the first sample.
 		if list, err := s.owners(ctx); err == nil { // A daemon that restarts leaves its rules in place.
 			if err := s.counter.follow(list); err != nil {
-				return report.Top{}, err
+				return result.Top{}, err
 			}
 		}
 	}
@@ -99,12 +100,12 @@ func (s *Session) Next(ctx context.Context, enough <-chan struct{}) (report.Top,
 	began := time.Now()
 	rows, err := s.counter.flows(ctx)
 	if err != nil {
-		return report.Top{}, err
+		return result.Top{}, err
 	}
 	now := time.Now()
 	taken, lost, err := s.counter.take()
 	if err != nil {
-		return report.Top{}, err
+		return result.Top{}, err
 	}
 	for key, t := range taken {
 		total := s.totals.at(key)
@@ -119,8 +120,8 @@ func (s *Session) Next(ctx context.Context, enough <-chan struct{}) (report.Top,
 	return s.rank(rows), nil
 }
 
-func (s *Session) rank(rows counts) report.Top {
-	top := report.Top{Time: s.last, Seconds: s.last.Sub(s.started).Seconds(), Services: []report.Traffic{},
+func (s *Session) rank(rows counts) result.Top {
+	top := result.Top{Time: s.last, Seconds: s.last.Sub(s.started).Seconds(), Services: []result.Traffic{},
 		Notes: slices.Clone(s.counter.blind)}
 	if s.lost {
 		top.Notes = append(top.Notes,
@@ -129,12 +130,12 @@ func (s *Session) rank(rows counts) report.Top {
 	for _, row := range rows {
 		if row.Endpoint.IsValid() {
 			top.Endpoints = append(top.Endpoints, *row)
-		} else if s.Service != "" || *row != (report.Traffic{Service: row.Service}) {
+		} else if s.Service != "" || *row != (result.Traffic{Service: row.Service}) {
 			top.Services = append(top.Services, *row)
 		}
 	}
 	orders := append([]string{s.Sort}, Orders...)
-	busiestFirst := func(a, b report.Traffic) int {
+	busiestFirst := func(a, b result.Traffic) int {
 		for _, order := range orders {
 			if c := cmp.Compare(columns[order](b), columns[order](a)); c != 0 {
 				return c

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice/sluice/internal/ask/result"
 	"github.com/sluice/sluice/internal/effects/conntrack"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/pkg/ipfamily"
@@ -79,12 +80,12 @@ type subject struct {
 	endpoint netip.AddrPort
 }
 
-// counts are numbers by subject. Of a report.Traffic only those are filled in.
-type counts map[subject]*report.Traffic
+// counts are numbers by subject. Of a result.Traffic only those are filled in.
+type counts map[subject]*result.Traffic
 
-func (c counts) at(s subject) *report.Traffic {
+func (c counts) at(s subject) *result.Traffic {
 	if c[s] == nil {
-		c[s] = &report.Traffic{Service: s.service, Endpoint: s.endpoint}
+		c[s] = &result.Traffic{Service: s.service, Endpoint: s.endpoint}
 	}
 	return c[s]
 }
@@ -123,9 +124,9 @@ func (t *tally) remember(c connection, now time.Time) *memo {
 }
 
 // endpoint returns where to count for an endpoint, which is nowhere unless byEndpoint is set.
-func (t *tally) endpoint(c counts, service string, backend netip.AddrPort) *report.Traffic {
+func (t *tally) endpoint(c counts, service string, backend netip.AddrPort) *result.Traffic {
 	if !t.byEndpoint {
-		return &report.Traffic{}
+		return &result.Traffic{}
 	}
 	return c.at(subject{service, backend})
 }

@@ -1,41 +1,22 @@
-package report
+// Package result holds what "sluice top" and the kubectl plugin print, and what the
+// plugin reads from the nodes. The JSON field names are part of the product's interface.
+package result
 
-import "strconv"
-
-// Versions is a position in the API server's history: a resource version for
-// each kind, or 0 where there is none. Versions of one kind can be compared.
-type Versions struct {
-	Services       uint64 `json:"services,string"`
-	EndpointSlices uint64 `json:"endpointSlices,string"`
-}
-
-// ParseVersion reads a resource version. It returns 0 for one that is no number.
-func ParseVersion(text string) uint64 {
-	version, err := strconv.ParseUint(text, 10, 64)
-	if err != nil {
-		return 0
-	}
-	return version
-}
-
-// Min returns the earlier version of each kind.
-func (v Versions) Min(other Versions) Versions {
-	return Versions{min(v.Services, other.Services), min(v.EndpointSlices, other.EndpointSlices)}
-}
+import "github.com/sluice/sluice/pkg/report"
 
 // Progress is what a node tells anyone on its health port. It holds no name,
 // address or count of Services.
 type Progress struct {
-	Version   string     `json:"version"`
-	Dataplane string     `json:"dataplane,omitempty"`
-	Source    SourceKind `json:"source,omitempty"`
+	Version   string            `json:"version"`
+	Dataplane string            `json:"dataplane,omitempty"`
+	Source    report.SourceKind `json:"source,omitempty"`
 	// Healthy is what /livez would say. Synced is false until the first write.
 	Healthy bool `json:"healthy"`
 	Synced  bool `json:"synced"`
 	// Families are those that the node serves.
 	Families []string `json:"families,omitempty"`
-	// Committed is as in Status.
-	Committed Versions `json:"committed,omitzero"`
+	// Committed is as in report.Status.
+	Committed report.Versions `json:"committed,omitzero"`
 	// PendingSeconds is the age of the oldest change that is not yet written.
 	PendingSeconds float64   `json:"pendingSeconds"`
 	Troubles       []Trouble `json:"troubles,omitempty"`
@@ -106,8 +87,8 @@ type Behind struct {
 	// Objects counts the Services and EndpointSlices that changed after Committed.
 	Objects int `json:"objects"`
 	// Seconds is the age of the oldest change that the node has and has not written.
-	Seconds   float64  `json:"seconds"`
-	Committed Versions `json:"committed"`
+	Seconds   float64         `json:"seconds"`
+	Committed report.Versions `json:"committed"`
 }
 
 // Rollout is what "kubectl sluice wait" prints.

@@ -1,22 +1,9 @@
-package report
+package result
 
 import (
 	"net/netip"
 	"time"
 )
-
-// Owner says whose traffic the connections to an address and port are.
-type Owner struct {
-	// Service is namespace/name.
-	Service string `json:"service"`
-	// Family is "IPv4" or "IPv6".
-	Family string `json:"family"`
-	// Address is unset for a NodePort.
-	Address netip.Addr `json:"address,omitzero"`
-	Port    uint16     `json:"port"`
-	// Protocol is "TCP", "UDP" or "SCTP".
-	Protocol string `json:"protocol"`
-}
 
 // Top is what "sluice top -o json" prints.
 type Top struct {
