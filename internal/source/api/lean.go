@@ -17,14 +17,17 @@ var (
 	unreadInSlice = unread{1: {17: nil}, 2: {3: nil, 4: nil, 5: nil, 7: nil}}
 )
 
-// decodeLean decodes an object without its unread fields, which would take most of
-// the time: see BenchmarkDecode. It overwrites data.
-func decodeLean(data []byte, into object) error {
-	switch into.(type) {
+// leanDecoder decodes objects without their unread fields, which would take most of the time: see BenchmarkDecode.
+type leanDecoder struct{ endpoints []discoveryv1.Endpoint }
+
+// decode overwrites data. An EndpointSlice is valid only until the next call.
+func (d *leanDecoder) decode(data []byte, into object) error {
+	switch o := into.(type) {
 	case *corev1.Service:
 		data = unreadInService.cut(data)
 	case *discoveryv1.EndpointSlice:
-		data = unreadInSlice.cut(data)
+		data, o.Endpoints = unreadInSlice.cut(data), d.endpoints[:0]
+		defer func() { d.endpoints = o.Endpoints }()
 	}
 	return into.Unmarshal(data)
 }

@@ -29,7 +29,8 @@ var errRepeatedItems = errors.New("the answer has two lists of items")
 
 // decodeList hands each item of a protobuf or JSON list to emit, and decodes only
 // one at a time. A list that is cut short is an error, since the missing items would
-// count as deleted. The library would hold every object: see BenchmarkDecode.
+// count as deleted. An item is valid only during the call. The library would hold
+// every object: see BenchmarkDecode.
 func decodeList(body io.Reader, newObject func() object, emit func(object)) (metav1.ListMeta, error) {
 	r := bufio.NewReaderSize(body, 64<<10)
 	decode := decodeJSONList
@@ -51,6 +52,7 @@ func decodeList(body io.Reader, newObject func() object, emit func(object)) (met
 
 // decodeProtobufList reads to the end of the body: an unread rest would cost the connection on HTTP/1.
 func decodeProtobufList(r *bufio.Reader, newObject func() object, emit func(object)) (meta metav1.ListMeta, err error) {
+	var lean leanDecoder
 	var data bytes.Buffer
 	inList := func(number uint64, value io.Reader) error {
 		data.Reset()
@@ -60,7 +62,7 @@ func decodeProtobufList(r *bufio.Reader, newObject func() object, emit func(obje
 			err = meta.Unmarshal(data.Bytes())
 		case err == nil && number == listItems:
 			o := newObject()
-			err = decodeLean(data.Bytes(), o)
+			err = lean.decode(data.Bytes(), o)
 			if err == nil {
 				emit(o)
 			}
