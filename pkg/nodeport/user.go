@@ -4,7 +4,6 @@ import (
 	"errors"
 	"time"
 
-	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/host/sockets"
@@ -103,27 +102,24 @@ func (h *Holder) noteRelease(port Port) {
 // readUsage reads the socket table, without the sockets whose inodes are in own.
 // After an error it returns what it could read.
 func readUsage(own map[uint64]bool) (map[Number]usage, error) {
-	proc, err := procfs.NewDefaultFS()
-	if err != nil {
-		return nil, err
-	}
-	tcp, udp, err := sockets.Read(proc)
+	all, err := sockets.List()
 	table := map[Number]usage{}
-	for protocol, list := range map[Protocol]procfs.NetIPSocket{TCP: tcp, UDP: udp} {
-		for _, s := range list {
-			number := Number{protocol, uint16(s.LocalPort)}
-			u := table[number]
-			switch {
-			case s.Inode == 0:
-				u.closing = true
-			case own[s.Inode]:
-			case s.RemPort == 0:
-				u.serving = true
-			default:
-				u.connected = true
-			}
-			table[number] = u
+	for s := range all {
+		number := Number{UDP, s.Local.Port()}
+		if s.TCP {
+			number.Protocol = TCP
 		}
+		u := table[number]
+		switch {
+		case s.Inode == 0:
+			u.closing = true
+		case own[s.Inode]:
+		case s.Remote.Port() == 0:
+			u.serving = true
+		default:
+			u.connected = true
+		}
+		table[number] = u
 	}
 	return table, err
 }

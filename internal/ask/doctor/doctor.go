@@ -96,7 +96,7 @@ func newExam(ctx context.Context, s settings, proc procfs.FS, apiTimeout time.Du
 	})
 	e.services = sync.OnceValues(func() ([]service, error) { return list(ctx, e.api, "Services", "", "", newService) })
 	e.apiServers = sync.OnceValues(func() ([]netip.AddrPort, error) { return e.api.apiServers(ctx) })
-	e.sockets = sync.OnceValues(func() (socketTable, error) { return readSockets(e.proc) })
+	e.sockets = sync.OnceValues(readSockets)
 	return e
 }
 

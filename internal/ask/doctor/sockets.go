@@ -35,25 +35,22 @@ type socketTable struct {
 	closeWait map[port]int
 }
 
-func readSockets(proc procfs.FS) (socketTable, error) {
+func readSockets() (socketTable, error) {
 	table := socketTable{closeWait: map[port]int{}}
-	tcp, udp, err := sockets.Read(proc)
-	table.add(corev1.ProtocolTCP, tcp)
-	table.add(corev1.ProtocolUDP, udp)
-	return table, err
-}
-
-func (t *socketTable) add(protocol corev1.Protocol, list procfs.NetIPSocket) {
-	for _, s := range list {
-		local := port{int(s.LocalPort), protocol}
+	all, err := sockets.List()
+	for s := range all {
+		local := port{int(s.Local.Port()), corev1.ProtocolUDP}
+		if s.TCP {
+			local.protocol = corev1.ProtocolTCP
+		}
 		switch {
-		case s.St == unix.BPF_TCP_CLOSE_WAIT:
-			t.closeWait[local]++
-		case s.St == unix.BPF_TCP_LISTEN, protocol == corev1.ProtocolUDP && s.RemPort == 0:
-			address, _ := netip.AddrFromSlice(s.LocalAddr)
-			t.listeners = append(t.listeners, listener{local, address.Unmap(), s.Inode})
+		case s.State == unix.BPF_TCP_CLOSE_WAIT:
+			table.closeWait[local]++
+		case s.State == unix.BPF_TCP_LISTEN, !s.TCP && s.Remote.Port() == 0:
+			table.listeners = append(table.listeners, listener{local, s.Local.Addr(), s.Inode})
 		}
 	}
+	return table, err
 }
 
 // socketOwners maps socket inodes to the processes that this PID namespace

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"sync"
 
 	"github.com/vishvananda/netlink/nl"
@@ -11,6 +12,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/host/nfnetlink"
+	"github.com/sluice/sluice/internal/host/sockets"
 )
 
 // table is one family's part of the kernel's table.
@@ -73,7 +75,7 @@ func (t *table) deleteIf(e nfnetlink.Attrs, stale func(flow) bool, open func() (
 		}
 	}
 	client := e.Get(nl.CTA_TUPLE_ORIG).Source()
-	if f.protocol == unix.IPPROTO_TCP && f.replied && t.mayBeOpen(connection{f.dst, client}, open) {
+	if f.protocol == unix.IPPROTO_TCP && f.replied && t.mayBeOpen(f.dst, client, open) {
 		return false, nil
 	}
 	_, err := t.requests.Execute(nfnetlink.Request(subsystem, nl.IPCTNL_MSG_CT_DELETE, t.family, unix.NLM_F_ACK, id))
@@ -84,12 +86,27 @@ func (t *table) deleteIf(e nfnetlink.Attrs, stale func(flow) bool, open func() (
 	return true, nil
 }
 
-func (t *table) mayBeOpen(c connection, open func() (connections, error)) bool {
-	local, err := open()
+// connections has the local and the remote end of TCP sockets.
+type connections map[[2]netip.AddrPort]bool
+
+// openConnections returns the TCP connections that end on the node, in any state.
+func openConnections() (connections, error) {
+	all, err := sockets.List()
+	open := connections{}
+	for s := range all {
+		if s.TCP {
+			open[[2]netip.AddrPort{s.Local, s.Remote}] = true
+		}
+	}
+	return open, err
+}
+
+func (t *table) mayBeOpen(local, remote netip.AddrPort, open func() (connections, error)) bool {
+	all, err := open()
 	if err != nil {
 		t.log.V(2).Info("Cannot tell whether a connection is open, so its conntrack entry stays", "err", err)
 	}
-	return err != nil || local[c]
+	return err != nil || all[[2]netip.AddrPort{local, remote}]
 }
 
 func unlessGone(verb string, err error) error {

@@ -8,7 +8,10 @@ import (
 	"net/netip"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/host/sockets"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/report"
@@ -107,9 +110,9 @@ func isOwnAddress(addr netip.Addr) bool {
 // trustedListeners returns the inodes of the sockets that listen on an address. It
 // keeps an ordinary user, who can bind the port too, from stopping the proxy.
 func trustedListeners(address netip.AddrPort) (inodes []uint64) {
-	sockets, _ := host.Sockets() // Without the list there is no evidence.
-	for _, s := range sockets {
-		if s.Listening && trusted(s.UID) && s.Local.Port() == address.Port() &&
+	all, _ := sockets.List() // Without the list there is no evidence.
+	for s := range all {
+		if s.State == unix.BPF_TCP_LISTEN && s.Inode != 0 && trusted(s.UID) && s.Local.Port() == address.Port() &&
 			(s.Local.Addr() == address.Addr() || s.Local.Addr().IsUnspecified()) {
 			inodes = append(inodes, s.Inode)
 		}

@@ -5,13 +5,30 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"iter"
+	"net"
+	"net/netip"
+	"slices"
 
 	"github.com/prometheus/procfs"
 )
 
-// Read returns the sockets of both families. After an error it returns those
-// that it could read.
-func Read(proc procfs.FS) (tcp, udp procfs.NetIPSocket, err error) {
+// Socket is a TCP or a UDP socket. Its addresses are spelt as conntrack does, also for IPv4 on an IPv6 socket.
+type Socket struct {
+	TCP           bool
+	Local, Remote netip.AddrPort
+	State         int // such as unix.BPF_TCP_LISTEN
+	UID           int
+	Inode         uint64 // 0 if no process has it any more
+}
+
+// List returns those of this network namespace, in both families, whichever PID
+// namespace they belong to. After an error it returns those that it could read.
+func List() (iter.Seq[Socket], error) {
+	proc, err := procfs.NewFS("/proc/thread-self")
+	if err != nil {
+		return slices.Values([]Socket{}), fmt.Errorf("list sockets: %w", err)
+	}
 	tcp4, errTCP4 := proc.NetTCP()  //nolint:staticcheck // Its successor, sock_diag, is a module that nodes may lack.
 	tcp6, errTCP6 := proc.NetTCP6() //nolint:staticcheck // As above.
 	udp4, errUDP4 := proc.NetUDP()
@@ -21,7 +38,19 @@ func Read(proc procfs.FS) (tcp, udp procfs.NetIPSocket, err error) {
 	if err != nil {
 		err = fmt.Errorf("list sockets: %w", err)
 	}
-	return procfs.NetIPSocket(append(tcp4, tcp6...)), procfs.NetIPSocket(append(udp4, udp6...)), err
+	return func(yield func(Socket) bool) {
+		for i, s := range slices.Concat(tcp4, tcp6, procfs.NetTCP(udp4), procfs.NetTCP(udp6)) {
+			local, remote := end(s.LocalAddr, s.LocalPort), end(s.RemAddr, s.RemPort)
+			if !yield(Socket{i < len(tcp4)+len(tcp6), local, remote, int(s.St), int(s.UID), s.Inode}) {
+				return
+			}
+		}
+	}, err
+}
+
+func end(ip net.IP, port uint64) netip.AddrPort {
+	addr, _ := netip.AddrFromSlice(ip)
+	return netip.AddrPortFrom(addr.Unmap(), uint16(port))
 }
 
 func unlessAbsent(err error) error {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/host/localroute"
+	"github.com/sluice/sluice/internal/host/sockets"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
@@ -157,12 +158,14 @@ func (s *step) addresses(family ipfamily.Family, p *plan.Plan, bound, needed map
 	}
 	sources := map[netip.Addr]bool{}
 	if len(unused) > 0 && !s.overdue() {
-		sockets, err := host.Sockets()
+		all, err := sockets.List()
 		if err != nil {
 			return err
 		}
-		for _, socket := range sockets {
-			sources[socket.Local.Addr()] = sources[socket.Local.Addr()] || socket.Connected
+		for socket := range all {
+			if socket.Inode != 0 && socket.Remote.Port() != 0 {
+				sources[socket.Local.Addr()] = true
+			}
 		}
 	}
 	for _, addr := range unused {
