@@ -220,23 +220,14 @@ func (e *Effects) serveHealthChecks(c *reconciler.Commit) {
 		addresses = []netip.Addr{e.config.Family.Unspecified()}
 	}
 	e.healthPorts.SetAddresses(addresses)
-	var claims []plan.Claim
 	for _, f := range c.Touched {
 		if !f.HealthCheck {
 			continue
 		}
-		claim, served := c.Plan.Winner(f)
-		if served {
-			claims = append(claims, claim)
+		if claim, served := c.Plan.Winner(f); served {
+			e.healthPorts.Set(claim.Service.Name, f.Port, claim.LocalReady)
+		} else {
+			e.healthPorts.Delete(f.Port)
 		}
-		if e.last == nil {
-			continue
-		}
-		if old, had := e.last.Winner(f); had && (!served || old.Service.Name != claim.Service.Name) {
-			e.healthPorts.Delete(old.Service.Name)
-		}
-	}
-	for _, claim := range claims { // After all deletions: a Service may have changed its port.
-		e.healthPorts.Set(claim.Service.Name, claim.Service.HealthCheckPort, claim.LocalReady)
 	}
 }

@@ -2,7 +2,6 @@ package effects
 
 import (
 	"net/netip"
-	"slices"
 
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
@@ -47,10 +46,6 @@ func (h *heldPorts) all(addresses []netip.Addr, do func(nodeport.Port)) {
 	}
 }
 
-func except(a, b []netip.Addr) []netip.Addr {
-	return slices.DeleteFunc(slices.Clone(a), func(addr netip.Addr) bool { return slices.Contains(b, addr) })
-}
-
 // follow holds the NodePorts of a committed plan.
 func (h *heldPorts) follow(p *plan.Plan, touched []plan.Frontend) {
 	hold := func(port nodeport.Port) {
@@ -58,7 +53,7 @@ func (h *heldPorts) follow(p *plan.Plan, touched []plan.Frontend) {
 		h.holder.Listen(port)
 	}
 	addresses := heldAddresses(&p.Node)
-	h.all(except(h.addresses, addresses), h.holder.Release)
+	h.all(model.Without(h.addresses, addresses), h.holder.Release)
 	for _, f := range touched {
 		switch _, served := p.Winner(f); {
 		case !holdable(f):
@@ -73,7 +68,7 @@ func (h *heldPorts) follow(p *plan.Plan, touched []plan.Frontend) {
 	if h.paused {
 		h.all(addresses, hold)
 	} else {
-		h.all(except(addresses, h.addresses), hold)
+		h.all(model.Without(addresses, h.addresses), hold)
 	}
 	h.addresses, h.paused = addresses, false
 }

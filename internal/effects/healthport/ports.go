@@ -11,7 +11,6 @@ import (
 	"net/netip"
 	"slices"
 	"strconv"
-	"sync"
 	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -36,30 +35,24 @@ type PortsConfig struct {
 }
 
 // Ports serves the healthCheckNodePorts of one IP family. It listens nowhere
-// until SetAddresses is called, and is safe for concurrent use.
+// until SetAddresses is called, and belongs to one goroutine.
 type Ports struct {
-	config PortsConfig
-	logger klog.Logger
-
-	mu        sync.Mutex
+	config    PortsConfig
+	logger    klog.Logger
 	addresses []netip.Addr
-	byService map[types.NamespacedName]*port
 	byNumber  map[uint16]*port
 	failing   map[*port]struct{}
 }
 
-// portUser is one Service's use of a port.
-type portUser struct {
+// answer is what a port says.
+type answer struct {
 	service        types.NamespacedName
 	localEndpoints int
 }
 
-// port has two users while it passes from one Service to the next. The newest
-// one answers.
 type port struct {
 	number    uint16
-	users     []portUser
-	answer    atomic.Pointer[portUser]
+	answer    atomic.Pointer[answer]
 	listeners map[netip.Addr]listener
 }
 
@@ -70,13 +63,7 @@ type listener struct {
 
 // NewPorts returns an empty set that logs to ctx's logger. Close releases it.
 func NewPorts(ctx context.Context, config PortsConfig) *Ports {
-	return &Ports{
-		config:    config,
-		logger:    klog.FromContext(ctx),
-		byService: map[types.NamespacedName]*port{},
-		byNumber:  map[uint16]*port{},
-		failing:   map[*port]struct{}{},
-	}
+	return &Ports{config, klog.FromContext(ctx), nil, map[uint16]*port{}, map[*port]struct{}{}}
 }
 
 // SetAddresses moves every port to these addresses. The unspecified address
@@ -86,8 +73,6 @@ func (p *Ports) SetAddresses(addresses []netip.Addr) {
 	if i := slices.IndexFunc(addresses, netip.Addr.IsUnspecified); i >= 0 {
 		addresses = addresses[i : i+1]
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
 	if slices.Equal(addresses, p.addresses) {
 		return
 	}
@@ -98,45 +83,30 @@ func (p *Ports) SetAddresses(addresses []netip.Addr) {
 	}
 }
 
-// Set makes number answer for service. A number of 0 is the same as Delete.
+// Set makes a port answer for a Service, in place of any other.
 func (p *Ports) Set(service types.NamespacedName, number uint16, localEndpoints int) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if old := p.byService[service]; old != nil && old.number != number {
-		p.release(service)
-	}
-	if number == 0 {
-		return
-	}
-	pt, known := p.byNumber[number]
-	if !known {
+	pt := p.byNumber[number]
+	if pt == nil {
 		pt = &port{number: number, listeners: map[netip.Addr]listener{}}
 		p.byNumber[number] = pt
 	}
-	p.byService[service] = pt
-	if i := pt.index(service); i >= 0 {
-		pt.users[i].localEndpoints = localEndpoints
-	} else {
-		pt.users = append(pt.users, portUser{service, localEndpoints})
-	}
-	pt.publish()
-	if !known {
+	if old := pt.answer.Swap(&answer{service, localEndpoints}); old == nil || old.service != service {
+		delete(p.failing, pt) // A failure is news to this Service.
 		p.listen(pt)
 	}
 }
 
-// Delete stops answering for service, and frees its port unless another
-// Service uses it.
-func (p *Ports) Delete(service types.NamespacedName) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.release(service)
+// Delete frees a port.
+func (p *Ports) Delete(number uint16) {
+	if pt := p.byNumber[number]; pt != nil {
+		pt.closeExcept(nil)
+		delete(p.byNumber, number)
+		delete(p.failing, pt)
+	}
 }
 
 // Retry tries the binds that have failed again.
 func (p *Ports) Retry() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
 	for pt := range p.failing {
 		p.listen(pt)
 	}
@@ -145,23 +115,6 @@ func (p *Ports) Retry() {
 // Close frees every port and ends its connections.
 func (p *Ports) Close() {
 	p.SetAddresses(nil)
-}
-
-func (p *Ports) release(service types.NamespacedName) {
-	pt := p.byService[service]
-	if pt == nil {
-		return
-	}
-	delete(p.byService, service)
-	i := pt.index(service)
-	pt.users = slices.Delete(pt.users, i, i+1)
-	if len(pt.users) > 0 {
-		pt.publish()
-		return
-	}
-	pt.closeExcept(nil)
-	delete(p.byNumber, pt.number)
-	delete(p.failing, pt)
 }
 
 // listen opens the sockets that pt lacks, and reports the first failure of a streak.
@@ -213,15 +166,6 @@ func (p *Ports) handler(pt *port) http.HandlerFunc {
 		body, err := json.MarshalIndent(b, "", "\t")
 		httpserver.ReplyHealth(w, b.LocalEndpoints > 0 && b.ServiceProxyHealthy, body, err)
 	}
-}
-
-func (pt *port) index(service types.NamespacedName) int {
-	return slices.IndexFunc(pt.users, func(c portUser) bool { return c.service == service })
-}
-
-func (pt *port) publish() {
-	newest := pt.users[len(pt.users)-1]
-	pt.answer.Store(&newest)
 }
 
 func (pt *port) closeExcept(keep []netip.Addr) {

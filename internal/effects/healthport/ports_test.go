@@ -72,21 +72,21 @@ func TestPortAnswers(t *testing.T) {
 	p.Set(web, 31000, 0)
 	expect(t, "127.0.0.1:31000", 503, `"localEndpoints": 0`)
 	p.Set(web, 31001, 1)
+	p.Delete(31000)
 	expectRefused(t, "127.0.0.1:31000")
 	expect(t, "127.0.0.1:31001", 200, "web")
-	p.Set(web, 0, 1)
+	p.Delete(31001)
 	expectRefused(t, "127.0.0.1:31001")
 }
 
-func TestPortPassesInEitherOrder(t *testing.T) {
+func TestPortPassesToAnotherService(t *testing.T) {
 	before := goleak.IgnoreCurrent()
 	p := newPorts(t, PortsConfig{Network: "tcp4"}, "0.0.0.0")
 	p.Set(web, 31000, 1)
 	for range 50 {
 		p.Set(cart, 31000, 1)
-		p.Delete(web)
 		expect(t, "127.0.0.1:31000", 200, "cart")
-		p.Delete(cart)
+		p.Delete(31000)
 		p.Set(web, 31000, 1)
 		expect(t, "127.0.0.1:31000", 200, "web")
 	}
@@ -127,6 +127,10 @@ func TestBusyPortIsReportedOnceAndRetried(t *testing.T) {
 	p.Set(web, 31000, 3)
 	if len(reports) != 1 || !errors.Is(reports[0], syscall.EADDRINUSE) {
 		t.Errorf("reports = %v, want one EADDRINUSE", reports)
+	}
+	p.Set(cart, 31000, 3)
+	if len(reports) != 2 {
+		t.Errorf("reports = %v, want another for the port's next Service", reports)
 	}
 	rival.Close()
 	p.Retry()
