@@ -13,7 +13,6 @@ import (
 	"net/netip"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/host/cputime"
@@ -39,8 +38,8 @@ type Frontend struct {
 // Cleaner keeps one family's entries in line with the committed rules. Its
 // methods are safe for concurrent use, and only Run talks to the kernel.
 type Cleaner struct {
+	*state
 	onPass   func(int, time.Duration, error)
-	state    *state
 	table    table
 	wake     chan struct{}
 	skipRest chan struct{} // The next pass finishes an earlier one's work, and does not rest first.
@@ -58,42 +57,9 @@ func New(ctx context.Context, cfg Config) *Cleaner {
 	}
 }
 
-// Set records the endpoints that a frontend's flows may keep, after its rules
-// were committed. The slice is sorted by AddrPort.Compare, and never changes.
-func (c *Cleaner) Set(f Frontend, serving []netip.AddrPort) {
-	if cleaned(f.Protocol) {
-		c.state.set(f, serving)
-	}
-}
-
-// Remove records that a frontend's rules are gone. Its flows to the endpoints in
-// last, or to any that Set gave it, are deleted; any other flow stays, since the
-// address may now be another program's.
-func (c *Cleaner) Remove(f Frontend, last []netip.AddrPort) {
-	if cleaned(f.Protocol) {
-		c.state.remove(f, last)
-	}
-}
-
-// SetNodePortAddresses records the local addresses on which NodePorts are
-// served. An IPv4 loopback address stands for all of 127.0.0.0/8.
-func (c *Cleaner) SetNodePortAddresses(addrs []netip.Addr) { c.state.setNodeAddrs(addrs) }
-
-// SetLocal says that NodePorts are also served wherever isLocal holds, as on an
-// address that only a route makes the node's. With nil they are not.
-func (c *Cleaner) SetLocal(isLocal func(netip.Addr) bool) {
-	c.state.mu.Lock()
-	defer c.state.mu.Unlock()
-	c.state.isLocal = isLocal
-}
-
-// Rescan makes the next Commit examine every frontend's flows, as the first one
-// does. It is for repairs: flows may have begun while rules were missing.
-func (c *Cleaner) Rescan() { c.state.rescan() }
-
 // Commit asks for a pass, unless no change can have made an entry stale.
 func (c *Cleaner) Commit() {
-	if c.state.commit() {
+	if c.commit() {
 		wakeup.Send(c.wake)
 	}
 }
@@ -102,9 +68,9 @@ func (c *Cleaner) Commit() {
 // first flows are not taken for stale ones. Call recorded once the write is over
 // and all its changes are set, in the order of the writes.
 func (c *Cleaner) Writing() (recorded func()) {
-	write := c.state.begin()
+	write := c.begin()
 	return func() {
-		if c.state.end(write) {
+		if c.end(write) {
 			wakeup.Send(c.skipRest)
 			wakeup.Send(c.wake)
 		}
@@ -138,7 +104,7 @@ func (c *Cleaner) Run(ctx context.Context) {
 			c.table.log.Error(err, "Cannot clean stale conntrack entries; will keep trying")
 		}
 		again = nil
-		if c.state.unsettled() {
+		if c.unsettled() {
 			again = time.After(settleTime)
 		}
 	}
@@ -148,7 +114,7 @@ func (c *Cleaner) Run(ctx context.Context) {
 // whose rules are gone.
 func (c *Cleaner) finish(ctx context.Context) {
 	const limit = 2 * time.Second
-	if !c.state.unsettled() {
+	if !c.unsettled() {
 		return
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), limit)
@@ -162,23 +128,19 @@ func (c *Cleaner) finish(ctx context.Context) {
 // wall time, that does not grow when the node is busy.
 func (c *Cleaner) pass(ctx context.Context) (time.Duration, error) {
 	start := time.Now()
-	filters := c.state.filters()
+	filters := c.filters()
 	if len(filters) == 0 {
-		c.state.passed(start)
+		c.passed(start)
 		return 0, nil
 	}
 	var deleted int
 	var err error
-	cost := cputime.Of(func() { deleted, err = c.table.sweep(ctx, filters, c.state.stale) })
+	cost := cputime.Of(func() { deleted, err = c.table.sweep(ctx, filters, c.stale) })
 	if err == nil {
-		c.state.passed(start)
+		c.passed(start)
 	}
 	if c.onPass != nil && ctx.Err() == nil {
 		c.onPass(deleted, time.Since(start), err)
 	}
 	return cost, err
-}
-
-func cleaned(protocol uint8) bool {
-	return protocol == unix.IPPROTO_TCP || protocol == unix.IPPROTO_UDP
 }

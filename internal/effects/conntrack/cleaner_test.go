@@ -301,7 +301,7 @@ func TestEntryThatAppearsJustAfterThePass(t *testing.T) {
 	f, old := Frontend{udp, netip.MustParseAddr("10.0.0.1"), 53}, netip.MustParseAddrPort("10.1.0.1:53")
 	late := flow{protocol: udp, dst: netip.AddrPortFrom(f.Addr, f.Port), backend: old}
 	start := time.Now()
-	s.remove(f, list(old))
+	s.Remove(f, list(old))
 	s.passed(start.Add(settleTime / 2))
 	if !s.unsettled() || !s.stale(late) {
 		t.Error("the change was forgotten after an early pass")

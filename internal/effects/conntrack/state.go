@@ -68,7 +68,12 @@ func newState() *state {
 	}
 }
 
-func (s *state) set(f Frontend, serving []netip.AddrPort) {
+// Set records the endpoints that a frontend's flows may keep, after its rules
+// were committed. The slice is sorted by AddrPort.Compare, and never changes.
+func (s *state) Set(f Frontend, serving []netip.AddrPort) {
+	if !cleaned(f.Protocol) {
+		return
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	old, known := s.serving[f]
@@ -90,7 +95,13 @@ func (s *state) set(f Frontend, serving []netip.AddrPort) {
 	}
 }
 
-func (s *state) remove(f Frontend, last []netip.AddrPort) {
+// Remove records that a frontend's rules are gone. Its flows to the endpoints in
+// last, or to any that Set gave it, are deleted; any other flow stays, since the
+// address may now be another program's.
+func (s *state) Remove(f Frontend, last []netip.AddrPort) {
+	if !cleaned(f.Protocol) {
+		return
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.withdraw(f, last...)
@@ -122,7 +133,9 @@ func (s *state) touch(f Frontend) *change {
 	return c
 }
 
-func (s *state) setNodeAddrs(addrs []netip.Addr) {
+// SetNodePortAddresses records the local addresses on which NodePorts are
+// served. An IPv4 loopback address stands for all of 127.0.0.0/8.
+func (s *state) SetNodePortAddresses(addrs []netip.Addr) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	old := s.nodeAddrs
@@ -136,6 +149,18 @@ func (s *state) setNodeAddrs(addrs []netip.Addr) {
 	}
 }
 
+// SetLocal says that NodePorts are also served wherever isLocal holds, as on an
+// address that only a route makes the node's. With nil they are not.
+func (s *state) SetLocal(isLocal func(netip.Addr) bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.isLocal = isLocal
+}
+
+func cleaned(protocol uint8) bool {
+	return protocol == unix.IPPROTO_TCP || protocol == unix.IPPROTO_UDP
+}
+
 func nodeAddrKey(addr netip.Addr) netip.Addr {
 	if addr.Is4() && addr.IsLoopback() {
 		return loopback
@@ -143,7 +168,9 @@ func nodeAddrKey(addr netip.Addr) netip.Addr {
 	return addr
 }
 
-func (s *state) rescan() {
+// Rescan makes the next Commit examine every frontend's flows, as the first one
+// does. It is for repairs: flows may have begun while rules were missing.
+func (s *state) Rescan() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.rescanAt, s.news = time.Now(), true
