@@ -103,7 +103,7 @@ func (w *Writer) adopt(chain Chain, saved []string, exists bool) {
 	}
 	// A failed write may have changed the chain itself; that is no drift.
 	if _, wanted := w.want[chain]; wanted && known && !w.dirty[chain] {
-		w.watch.found = append(w.watch.found, describeDrift(chain, have.rules, saved, exists))
+		w.watch.found = append(w.watch.found, describeDrift(chain, saved, exists))
 		if exists && len(saved) == len(have.rules) {
 			w.watch.edited[chain] = digest(saved)
 		}
@@ -128,8 +128,7 @@ func (w *Writer) adoptJumps(table string, s snapshot, outdated map[Chain]bool) {
 				if w.places[j].copies > 0 {
 					what = "no longer ends with its jump to "
 				}
-				w.watch.found = append(w.watch.found,
-					Drift{Chain: j.From, What: what + j.target().Name, Kind: JumpLost})
+				w.watch.found = append(w.watch.found, Drift{Chain: j.From, What: what + j.target().Name})
 			}
 			mark(w.missing, j, !present)
 		}

@@ -112,25 +112,23 @@ func TestAWriteDuringAQuickCheckCausesNoFullRead(t *testing.T) {
 func TestDoubtFollowsOtherProgramsWrites(t *testing.T) {
 	onBothBackends(t, func(b *fixture) {
 		b.seed()
-		doubt := func(full bool) Doubt {
-			b.watch(full)
-			return b.w.driver.doubt(b.w)
-		}
-		if got, want := doubt(true), map[Backend]Doubt{NFT: NoDoubt, Legacy: Possible}[b.backend]; got != want {
-			b.Errorf("after a comparison the doubt is %d, want %d", got, want)
+		b.watch(true)
+		if possible, likely := b.w.driver.doubt(b.w); possible != (b.backend == Legacy) || likely {
+			b.Errorf("after a comparison an edit is possible: %t, and likely: %t", possible, likely)
 		}
 		b.iptables("-t nat -D T-XA 1")
-		if got, want := doubt(false), map[Backend]Doubt{NFT: Possible, Legacy: Likely}[b.backend]; got != want {
-			b.Errorf("after a deletion the doubt is %d, want %d", got, want)
+		b.watch(false)
+		if possible, likely := b.w.driver.doubt(b.w); !possible || likely != (b.backend == Legacy) {
+			b.Errorf("after a deletion an edit is possible: %t, and likely: %t", possible, likely)
 		}
 	})
 }
 
 func TestSummarize(t *testing.T) {
-	flushed := []Drift{{Chain: top, Flushed: true}, {Chain: nat("T-XA"), Flushed: true}, {Chain: gate, Flushed: true}}
+	flushed := []Drift{{Chain: top, flushed: true}, {Chain: nat("T-XA"), flushed: true}, {Chain: gate, flushed: true}}
 	var edited []Drift
 	for _, name := range []string{"T-XA", "T-XB", "T-XC", "T-XD", "T-XE"} {
-		edited = append(edited, Drift{Chain: nat(name), What: "lost a long rule", Kind: ChainEdited})
+		edited = append(edited, Drift{Chain: nat(name), What: chainEdited})
 	}
 	purpose := func(c Chain) string { return map[string]string{"T-XA": "web", "T-XB": "web"}[c.Name] }
 	for want, found := range map[string][]Drift{

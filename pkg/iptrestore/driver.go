@@ -34,7 +34,8 @@ type driver interface {
 	// dueChecks looks for signs of other programs' changes, cheaply, and returns
 	// what should be read now.
 	dueChecks(w *Writer) ([]check, error)
-	doubt(w *Writer) Doubt
+	// doubt returns those two of the Findings.
+	doubt(w *Writer) (possible, likely bool)
 	// beforeRead is told that a whole table is about to be read.
 	beforeRead(table string) error
 }

@@ -168,11 +168,8 @@ func (d *legacyDriver) dueChecks(w *Writer) (checks []check, err error) {
 }
 
 // doubt has no way to rule an edit out: one can leave the table's size as it was.
-func (d *legacyDriver) doubt(w *Writer) Doubt {
-	if slices.ContainsFunc(w.tables, func(table string) bool { return d.urgency[table] == shrunk }) {
-		return Likely
-	}
-	return Possible
+func (d *legacyDriver) doubt(w *Writer) (possible, likely bool) {
+	return true, slices.ContainsFunc(w.tables, func(table string) bool { return d.urgency[table] == shrunk })
 }
 
 func (d *legacyDriver) beforeRead(table string) (err error) {

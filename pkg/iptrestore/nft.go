@@ -54,12 +54,9 @@ func (d *nftDriver) beforeRead(table string) (err error) {
 }
 
 // doubt cannot tell another program's commit from the Writer's own.
-func (d *nftDriver) doubt(w *Writer) Doubt {
+func (d *nftDriver) doubt(w *Writer) (possible, likely bool) {
 	outdated := func(table string) bool { return d.readGeneration[table] != d.checkedGeneration }
-	if slices.ContainsFunc(w.tables, outdated) {
-		return Possible
-	}
-	return NoDoubt
+	return slices.ContainsFunc(w.tables, outdated), false
 }
 
 func (d *nftDriver) begin(context.Context, *session, time.Duration) error { return nil }

@@ -71,22 +71,13 @@ func (s *scan) isOutdated(chain Chain) bool {
 	return s.outdated[chain] || s.outdated[Chain{Table: chain.Table}]
 }
 
-// Doubt is how likely it is that another program has edited the Writer's chains
-// in a way that only a full comparison can find.
-type Doubt uint8
-
-// The levels of Doubt.
-const (
-	NoDoubt  Doubt = iota // nothing has been written since the last full comparison
-	Possible              // nothing points to it
-	Likely                // a table has become smaller
-)
-
 // Findings is what Watch knows.
 type Findings struct {
 	// Drift is what was found since the last call. Apply repairs it.
 	Drift []Drift
-	Doubt Doubt
+	// An edit that only a full comparison can find is Possible once anyone has written
+	// since the last, and Likely if a table has become smaller.
+	Possible, Likely bool
 	// Comparing says that a requested comparison has not ended.
 	Comparing bool
 	// ReadCost is the CPU time that it last took to read all tables.
@@ -107,10 +98,8 @@ func (w *Writer) Watch(ctx context.Context) (Findings, error) {
 	if state.scan == nil && len(w.unread) == 0 { // Else the next Apply reads.
 		err = w.startScan(ctx)
 	}
-	found := Findings{
-		Drift: w.takeDrift(), Doubt: w.driver.doubt(w),
-		Comparing: state.requested || state.scan != nil && state.scan.full,
-	}
+	found := Findings{Drift: w.takeDrift(), Comparing: state.requested || state.scan != nil && state.scan.full}
+	found.Possible, found.Likely = w.driver.doubt(w)
 	for _, read := range state.lastRead {
 		found.ReadCost += read.cost
 	}

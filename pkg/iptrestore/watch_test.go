@@ -27,7 +27,7 @@ func (b *fixture) watch(full bool) string {
 	}
 	b.must(b.w.watch.err)
 	drift := slices.Concat(found.Drift, b.w.takeDrift())
-	b.summary = Summarize(drift, nil)
+	b.summary = Summarize(drift, func(Chain) string { return "" })
 	return fmt.Sprint(drift)
 }
 
@@ -50,10 +50,10 @@ func TestDriftIsFoundAndOnlyItIsRepaired(t *testing.T) {
 			false, "T-GATE", "the nat table was flushed"},
 		{"lost jump", "-D OUTPUT -j T-GATE", "[filter OUTPUT lost its jump to T-GATE]", false, "*nat",
 			"filter OUTPUT lost its jump to T-GATE"},
-		{"deleted rule", "-t nat -D T-XA 1", fmt.Sprintf("[nat T-XA lost %q]", dnat(1)), true, "T-XB",
+		{"deleted rule", "-t nat -D T-XA 1", "[nat T-XA was edited]", true, "T-XB",
 			"nat T-XA was edited"},
 		{"edited rule", "-t nat -R T-XA 1 " + dnat(9),
-			fmt.Sprintf("[nat T-XA has %q in place of %q]", dnat(9), dnat(1)), true, "T-XB", "nat T-XA was edited"},
+			"[nat T-XA was edited]", true, "T-XB", "nat T-XA was edited"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			onBothBackends(t, func(b *fixture) {

@@ -215,8 +215,7 @@ func (p *plane) Check(ctx context.Context, compare bool) (dataplane.Findings, er
 	watched, err := p.writer.Watch(ctx)
 	p.comparing = watched.Comparing
 	found := dataplane.Findings{
-		Possible: watched.Doubt >= iptrestore.Possible, Likely: watched.Doubt == iptrestore.Likely,
-		Comparing: watched.Comparing, Cost: watched.ReadCost,
+		Possible: watched.Possible, Likely: watched.Likely, Comparing: watched.Comparing, Cost: watched.ReadCost,
 	}
 	if len(watched.Drift) == 0 {
 		return found, err
