@@ -2,12 +2,10 @@ package iptrestore
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
-
-	"github.com/coreos/go-iptables/iptables"
+	"time"
 )
 
 // RemoveAll deletes the jumps into Owned chains, and then those chains.
@@ -22,7 +20,7 @@ func (w *Writer) RemoveAll(ctx context.Context) error {
 	if err := w.Load(ctx); err != nil {
 		return err
 	}
-	if err := w.kernel.DeleteJumps(filter(jumps, func(j Jump) bool {
+	if err := w.kernel.DeleteJumps(ctx, filter(jumps, func(j Jump) bool {
 		_, exists := w.have[j.target()]
 		return exists
 	})...); err != nil {
@@ -42,17 +40,15 @@ func (w *Writer) RemoveAll(ctx context.Context) error {
 
 // DeleteJumps deletes every copy of each jump, whose target must exist. On legacy
 // it waits for the xtables lock.
-func (k *Kernel) DeleteJumps(jumps ...Jump) error {
-	tool, err := k.tool()
-	if err != nil {
-		return err
-	}
+func (k *Kernel) DeleteJumps(ctx context.Context, jumps ...Jump) error {
+	const lockWait, timeout = "60", time.Minute + readTimeout
 	for _, j := range jumps {
-		words := SplitRule(j.Rule)
-		for err = nil; err == nil; { // Until no copy is left.
-			err = tool.Delete(j.From.Table, j.From.Name, words...)
+		args := append([]string{"-w", lockWait, "-t", j.From.Table, "-D", j.From.Name}, SplitRule(j.Rule)...)
+		var err error
+		for err == nil { // Until no copy is left.
+			_, err = command{path: k.iptables, args: args, timeout: timeout}.run(ctx)
 		}
-		if e, ok := errors.AsType[*iptables.Error](err); !ok || !e.IsNotExist() {
+		if CauseOf(err) != CauseRejected || !missingRule.MatchString(err.Error()) {
 			return fmt.Errorf("delete the jump from %v to %s: %w", j.From, j.target().Name, err)
 		}
 	}

@@ -166,5 +166,5 @@ func exemptOpenConnections(ctx context.Context, kernel *iptrestore.Kernel) error
 	if err := writer.Apply(ctx); err != nil {
 		return err
 	}
-	return kernel.DeleteJumps(ipvsFirewallJumps...)
+	return kernel.DeleteJumps(ctx, ipvsFirewallJumps...)
 }

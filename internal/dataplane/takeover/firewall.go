@@ -49,8 +49,5 @@ func deleteOtherJumps(ctx context.Context, kernel *iptrestore.Kernel, policy pla
 	others := slices.DeleteFunc(append(rules.Jumps(rules.Options{}), rules.AcceptJump), func(j iptrestore.Jump) bool {
 		return slices.Contains(own, j) || j.From.Table != rules.Filter || !slices.Contains(present[j.From.Name], j.Rule)
 	})
-	if len(others) == 0 {
-		return nil
-	}
-	return kernel.DeleteJumps(others...)
+	return kernel.DeleteJumps(ctx, others...)
 }
