@@ -14,8 +14,8 @@ import (
 	"github.com/sluice/sluice/internal/ask/cli"
 	"github.com/sluice/sluice/internal/config"
 	"github.com/sluice/sluice/internal/daemon"
-	"github.com/sluice/sluice/internal/dataplane/takeover"
 	"github.com/sluice/sluice/internal/host/sysctl"
+	"github.com/sluice/sluice/pkg/proxier"
 )
 
 // exitGrace bounds the shutdown. Rules outlive the process, so cutting it short loses nothing.
@@ -45,7 +45,7 @@ func runDaemon(cmd *cobra.Command, options *config.Options, version string) erro
 		err = settings.WriteFile(options.WriteConfigTo)
 	case options.Cleanup:
 		c := settings.Proxier()
-		err = takeover.Cleanup(ctx, c.Backend, c.IPVSExcludeCIDRs)
+		err = proxier.Cleanup(ctx, c.Backend, c.IPVSExcludeCIDRs...)
 	case options.InitOnly:
 		d.InitOnly(ctx)
 	default:

@@ -80,8 +80,7 @@ func New(ctx context.Context, config Config) (*Proxier, error) {
 	if err := p.chooseDataplane(ctx); err != nil {
 		return nil, err
 	}
-	p.takeover = p.newTakeover()
-	p.addFirewalls()
+	p.takeover = p.newTakeover(p.addFirewalls())
 	p.metrics.EndpointChanges.WithLabelValues()
 	p.metrics.ServiceChanges.WithLabelValues()
 	p.metrics.Scrape(p.scrape)

@@ -7,22 +7,40 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"github.com/sluice/sluice/internal/dataplane"
+	"github.com/sluice/sluice/internal/dataplane/planes"
 	"github.com/sluice/sluice/internal/dataplane/takeover"
 	"github.com/sluice/sluice/internal/dataplane/takeover/ipvs"
+	"github.com/sluice/sluice/internal/effects"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
-func (p *Proxier) newTakeover() *takeover.Takeover {
+func (p *Proxier) newTakeover(firewall func(context.Context) (iptrestore.Backend, error)) *takeover.Takeover {
 	s := p.settings
 	return takeover.New(takeover.Config{
 		Backend: p.driver.Backend(), Mode: s.planner.Mode, MetricsAddress: s.MetricsAddress, Wait: s.WaitForOtherProxy,
 		Retire:          s.RetireLeftovers,
-		FirewallBackend: p.firewallBackend(),
+		FirewallBackend: firewall,
 		Drain:           ipvs.Drain{Exclude: s.IPVSExcludeCIDRs, Limit: s.IPVSDrainLimit, Listed: p.listedEndpoints},
 		OnRetired:       func(family ipfamily.Family) { p.family(family).effects.RescanFlows() },
 	})
+}
+
+// addFirewalls gives each family its Firewall, and returns the function that finds their backend.
+// It returns nil if the mode has no part in the iptables firewall, or if the data plane writes that.
+func (p *Proxier) addFirewalls() func(context.Context) (iptrestore.Backend, error) {
+	if p.driver.Name() == planes.IPTables || !plan.BehaviorOf(p.settings.planner.Mode).UsesIPTables {
+		return nil
+	}
+	firewall := planes.NewFirewall(p.settings.Backend)
+	for _, f := range p.families {
+		f.firewall = effects.NewFirewall(func(ctx context.Context) (dataplane.Plane, error) {
+			return firewall.Open(ctx, p.settings.planner.Policy(f.name))
+		}, p.settings.SyncPeriod)
+	}
+	return firewall.Backend
 }
 
 // listedEndpoints returns all that the slices have for a port, ready or not.
@@ -50,7 +68,7 @@ func (f *family) leaveIPVS(ctx context.Context) {
 // Cleanup removes this proxy's and kube-proxy's Service rules, of every mode and
 // in both families. Given a backend, it removes only that one's iptables rules.
 // KUBE-FIREWALL stays: it is the kubelet's too, and route_localnet still needs
-// its guard.
-func Cleanup(ctx context.Context, backend iptrestore.Backend) error {
-	return takeover.Cleanup(ctx, backend, nil)
+// its guard. So do IPVS's virtual services in exclude, as with Config.IPVSExcludeCIDRs.
+func Cleanup(ctx context.Context, backend iptrestore.Backend, exclude ...netip.Prefix) error {
+	return takeover.Cleanup(ctx, backend, exclude)
 }

@@ -113,21 +113,36 @@ func newDriver(name string, backend iptrestore.Backend) dataplane.Driver {
 	return iptables.New(backend)
 }
 
-// FirewallOpener returns the function that opens a family's plane for a mode's part in
-// the iptables firewall alone. backend must always find the same.
-func FirewallOpener(
-	backend func(context.Context) (iptrestore.Backend, error),
-) func(context.Context, plan.Policy) (dataplane.Plane, error) {
-	var once sync.Once
-	var driver *iptables.Driver // Both families share its lock.
-	return func(ctx context.Context, policy plan.Policy) (dataplane.Plane, error) {
-		found, err := backend(ctx)
-		if err != nil {
-			return nil, err
-		}
-		once.Do(func() { driver = iptables.New(found) })
-		return driver.OpenFirewall(ctx, policy)
+// Firewall opens the planes for a mode's part in the iptables firewall, beside
+// another data plane. It is safe for concurrent use.
+type Firewall struct {
+	mu      sync.Mutex
+	backend iptrestore.Backend
+	driver  *iptables.Driver // Both families share its lock.
+}
+
+// NewFirewall detects the backend later, if it is empty.
+func NewFirewall(backend iptrestore.Backend) *Firewall { return &Firewall{backend: backend} }
+
+// Backend finds the backend, and then stays with it.
+func (f *Firewall) Backend(ctx context.Context) (_ iptrestore.Backend, err error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.backend == "" {
+		f.backend, _, err = host.DetectBackend(ctx)
 	}
+	if err == nil && f.driver == nil {
+		f.driver = iptables.New(f.backend)
+	}
+	return f.backend, err
+}
+
+// Open opens one family's plane.
+func (f *Firewall) Open(ctx context.Context, policy plan.Policy) (dataplane.Plane, error) {
+	if _, err := f.Backend(ctx); err != nil {
+		return nil, err
+	}
+	return f.driver.OpenFirewall(ctx, policy)
 }
 
 // CountedPackets reads the counters of dataplane.Features.Accounting. One that

@@ -9,11 +9,6 @@ import (
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
-// FirewallBackend returns that of the Config.
-func (t *Takeover) FirewallBackend() func(context.Context) (iptrestore.Backend, error) {
-	return t.config.FirewallBackend
-}
-
 // firewallIn returns the backend that has the mode's part in the firewall, or "".
 func (t *Takeover) firewallIn(ctx context.Context) iptrestore.Backend {
 	if t.config.FirewallBackend == nil {
