@@ -14,43 +14,38 @@ type NodeAddresses struct {
 	Addresses []netip.Addr // of both families, sorted
 }
 
-// nodeAddresses are those of one Node.
-type nodeAddresses struct{ addrs []netip.Addr }
-
 // SetNodeAddresses adds or replaces the addresses of any of the cluster's Nodes.
 func (u *Update) SetNodeAddresses(n *corev1.Node) {
-	value := &nodeAddresses{}
+	var addrs []netip.Addr
 	for _, a := range n.Status.Addresses {
 		if addr, ok := ParseAddr(a.Address); ok {
-			value.addrs = append(value.addrs, addr)
+			addrs = append(addrs, addr)
 		}
 	}
-	u.nodes = append(u.nodes, change[nodeAddresses]{name: Name{Name: n.Name}, value: value})
+	u.nodes.set("", n.Name, &addrs)
 }
 
 // DeleteNodeAddresses removes those of one Node.
-func (u *Update) DeleteNodeAddresses(name string) {
-	u.nodes = append(u.nodes, change[nodeAddresses]{name: Name{Name: name}})
-}
+func (u *Update) DeleteNodeAddresses(name string) { u.nodes.set("", name, nil) }
 
 // ReplaceNodeAddresses is ReplaceServices for the addresses of Nodes.
-func (u *Update) ReplaceNodeAddresses() { u.allNodes = true }
+func (u *Update) ReplaceNodeAddresses() { u.nodes.complete = true }
 
 // NodeAddresses returns those of all Nodes.
 func (s Snapshot) NodeAddresses() NodeAddresses { return s.nodeAddresses }
 
 // applyNodeAddresses reports whether any has changed.
 func (s *Store) applyNodeAddresses(u *Update) bool {
-	changed := u.allNodes && !s.nodeAddresses.Known
-	apply(s.nodes, u.nodes, u.allNodes, func(Name, *nodeAddresses, *nodeAddresses) { changed = true })
+	changed := u.nodes.complete && !s.nodeAddresses.Known
+	apply(s.nodes, u.nodes, func(Name, *[]netip.Addr, *[]netip.Addr) { changed = true })
 	if !changed {
 		return false
 	}
 	var all []netip.Addr
 	for _, node := range s.nodes.All() {
-		all = append(all, node.addrs...)
+		all = append(all, *node...)
 	}
 	slices.SortFunc(all, netip.Addr.Compare)
-	s.nodeAddresses = NodeAddresses{Known: s.nodeAddresses.Known || u.allNodes, Addresses: all}
+	s.nodeAddresses = NodeAddresses{Known: s.nodeAddresses.Known || u.nodes.complete, Addresses: all}
 	return true
 }

@@ -17,7 +17,7 @@ import (
 type Store struct {
 	Snapshot
 	slices cow.Map[Name, *Slice]
-	nodes  cow.Map[Name, *nodeAddresses]
+	nodes  cow.Map[Name, *[]netip.Addr]
 }
 
 // Snapshot is the part of a Store that is for reading. What it returns is
@@ -26,7 +26,7 @@ type Snapshot struct {
 	services  cow.Map[Name, *Service]
 	byService cow.Map[*Slice, struct{}] // sorted by Service, then name
 	unproxied cow.Map[Name, bool]       // Services that get no rules
-	ranges    cow.Map[Name, *serviceCIDR]
+	ranges    cow.Map[Name, *[]netip.Prefix]
 	node      *Node
 	counts    map[ipfamily.Family]int // of Services
 	versions  report.Versions
@@ -68,10 +68,10 @@ func compareSlices(a, b *Slice) int {
 
 // NewStore returns an empty Store.
 func NewStore() *Store {
-	nodes := cow.New[Name, *nodeAddresses](CompareNames)
+	nodes := cow.New[Name, *[]netip.Addr](CompareNames)
 	return &Store{slices: cow.New[Name, *Slice](CompareNames), nodes: nodes, Snapshot: Snapshot{
 		services: cow.New[Name, *Service](CompareNames), byService: cow.New[*Slice, struct{}](compareSlices),
-		unproxied: cow.New[Name, bool](CompareNames), ranges: cow.New[Name, *serviceCIDR](CompareNames),
+		unproxied: cow.New[Name, bool](CompareNames), ranges: cow.New[Name, *[]netip.Prefix](CompareNames),
 		counts: map[ipfamily.Family]int{},
 	}}
 }
@@ -90,36 +90,36 @@ func (s *Store) Copy() Snapshot {
 // Apply takes in an Update, and returns what it really changed. nodeChanged is
 // for what concerns no one Service: the Node, the ServiceCIDRs and the API servers.
 func (s *Store) Apply(u *Update) (changes []Change, nodeChanged bool) {
-	apply(s.services, u.services, u.allServices, func(name Name, old, current *Service) {
+	apply(s.services, u.services, func(name Name, old, current *Service) {
 		families := append(s.count(old, -1), s.count(current, +1)...)
 		changes = append(changes, Change{Service: name, Families: families})
 	})
 	s.trackUnproxied(u)
-	apply(s.slices, u.slices, u.allSlices, func(_ Name, old, current *Slice) {
+	apply(s.slices, u.slices, func(_ Name, old, current *Slice) {
 		changes = s.reindex(changes, old, current)
 	})
 	if u.hasNode {
 		nodeChanged = !s.listedNode || !reflect.DeepEqual(s.node, u.node)
 		s.node = u.node
 	}
-	apply(s.ranges, u.ranges, u.allRanges, func(Name, *serviceCIDR, *serviceCIDR) { nodeChanged = true })
+	apply(s.ranges, u.ranges, func(Name, *[]netip.Prefix, *[]netip.Prefix) { nodeChanged = true })
 	if u.apiServers != nil {
 		changes, nodeChanged = append(changes, s.setAPIServers(u.apiServers)...), true
 	}
 	nodeChanged = s.applyNodeAddresses(u) || nodeChanged
 	s.followGateway(changes)
 	s.versions = u.versionsAfter(s.versions)
-	s.listedServices = s.listedServices || u.allServices
-	s.listedSlices = s.listedSlices || u.allSlices
+	s.listedServices = s.listedServices || u.services.complete
+	s.listedSlices = s.listedSlices || u.slices.complete
 	s.listedNode = s.listedNode || u.hasNode
 	return changes, nodeChanged
 }
 
 func (s *Store) trackUnproxied(u *Update) {
-	if u.allServices {
+	if u.services.complete {
 		s.unproxied = cow.New[Name, bool](CompareNames)
 	}
-	for _, c := range u.services {
+	for _, c := range u.services.changes {
 		if c.unproxied {
 			s.unproxied.Set(c.name, true)
 		} else {
@@ -128,12 +128,10 @@ func (s *Store) trackUnproxied(u *Update) {
 	}
 }
 
-func apply[T Service | Slice | serviceCIDR | nodeAddresses](
-	objects cow.Map[Name, *T], changes []change[T], complete bool, changed func(name Name, old, current *T),
-) {
-	if complete && objects.Len() > 0 {
+func apply[T object](objects cow.Map[Name, *T], l list[T], changed func(name Name, old, current *T)) {
+	if l.complete && objects.Len() > 0 {
 		missing := maps.Collect(objects.All())
-		for _, c := range changes {
+		for _, c := range l.changes {
 			delete(missing, c.name)
 		}
 		for name, old := range missing {
@@ -141,7 +139,7 @@ func apply[T Service | Slice | serviceCIDR | nodeAddresses](
 			changed(name, old, nil)
 		}
 	}
-	for _, c := range changes {
+	for _, c := range l.changes {
 		old, _ := objects.Get(c.name)
 		if reflect.DeepEqual(old, c.value) {
 			continue
