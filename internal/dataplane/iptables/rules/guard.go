@@ -8,31 +8,19 @@ import (
 	"github.com/sluice/sluice/internal/plan"
 )
 
-// guards has the chains that refuse the other ports of guarded addresses. All
+// guard brings up to date the chain that refuses an address's other ports. All
 // addresses with the same ports share one.
-type guards struct {
-	chainOf map[netip.Addr]string
-	users   map[string]int
-}
-
-// guard brings one address's guard up to date.
 func (r *Ruleset) guard(addr netip.Addr) {
-	g, rule := &r.guards, ""
-	old, had := g.chainOf[addr]
-	delete(g.chainOf, addr)
+	rule, old := "", r.guards[addr]
+	delete(r.guards, addr)
 	if r.plan.Guarded(addr) {
 		rules := r.guardRules(addr)
 		name := filterPrefix + "0" + hash(strings.Join(rules, "\n"))[1:]
-		r.put(filter(name), rules, nil)
-		g.chainOf[addr], rule = name, "-d "+host(addr)+" -j "+name
-		g.users[name]++
+		r.share(filter(name), rules)
+		r.guards[addr], rule = name, "-d "+host(addr)+" -j "+name
 	}
-	if had {
-		g.users[old]--
-	}
-	if had && g.users[old] == 0 {
-		delete(g.users, old)
-		r.remove(filter(old))
+	if old != "" {
+		r.release(filter(old))
 	}
 	f := plan.Frontend{Addr: addr}
 	r.trees[filterGuards].set(keyOf(f), f, rule)

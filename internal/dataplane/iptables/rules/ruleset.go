@@ -36,9 +36,9 @@ type Ruleset struct {
 	services  map[model.Name]service
 	trees     [treeCount]tree
 	sets      setLedger
-	shared    sharedChains
-	guards    guards
-	deleted   shrink.Deletions // of Services
+	users     map[iptrestore.Chain]int // of each shared chain
+	guards    map[netip.Addr]string    // the chain of each guarded address
+	deleted   shrink.Deletions         // of Services
 
 	changed    map[iptrestore.Chain]bool
 	rootsStale bool
@@ -60,8 +60,7 @@ func New(o Options, nodePorts plan.NodePortAddresses) *Ruleset {
 func newRuleset() *Ruleset {
 	r := &Ruleset{
 		View: newView(), services: map[model.Name]service{}, changed: map[iptrestore.Chain]bool{},
-		guards: guards{chainOf: map[netip.Addr]string{}, users: map[string]int{}},
-		shared: sharedChains{},
+		guards: map[netip.Addr]string{}, users: map[iptrestore.Chain]int{},
 	}
 	for id := range treeCount {
 		prefix, unused := filterPrefix+"0", 1 // of the hash's characters
@@ -70,8 +69,11 @@ func newRuleset() *Ruleset {
 		} else if slices.Contains(firewallTrees, id) {
 			prefix, unused = accepted+"-", 2
 		}
-		name := func(k key) string { return prefix + hash(strconv.Itoa(int(id)) + string(k))[unused:] }
-		r.trees[id] = tree{nodes: map[key]node{}, name: name, original: roots[id].Name == accepted}
+		chain := func(k key) iptrestore.Chain {
+			name := prefix + hash(strconv.Itoa(int(id)) + string(k))[unused:]
+			return iptrestore.Chain{Table: roots[id].Table, Name: name}
+		}
+		r.trees[id] = tree{nodes: map[key]node{}, chain: chain, original: roots[id].Name == accepted}
 	}
 	return r
 }
@@ -102,21 +104,19 @@ func (r *Ruleset) Set(name model.Name, v Version) {
 		chains, owner := chainSet{}, &Owner{name, v.base.Ports[i].ServicePort}
 		chains.addPort(o, v, i)
 		for chain, rules := range chains {
-			if !isShared(chain) {
+			if isShared(chain) {
+				r.share(nat(chain), rules)
+			} else {
 				r.put(nat(chain), rules, owner)
-			} else if r.shared[chain]++; r.shared[chain] == 1 {
-				r.put(nat(chain), rules, nil)
 			}
 			names = append(names, chain)
 		}
 	}
 	slices.Sort(names)
 	for _, chain := range r.services[name].chains {
-		_, kept := slices.BinarySearch(names, chain)
 		if isShared(chain) {
-			kept = !r.shared.release(chain)
-		}
-		if !kept {
+			r.release(nat(chain))
+		} else if _, kept := slices.BinarySearch(names, chain); !kept {
 			r.remove(nat(chain))
 		}
 	}
@@ -145,16 +145,21 @@ func (r *Ruleset) remove(chain iptrestore.Chain) {
 	r.changed[chain] = true
 }
 
-type tableSink struct {
-	*Ruleset
-	table string
+// share adds a user to a chain whose name follows from its rules, and release takes one away.
+func (r *Ruleset) share(chain iptrestore.Chain, rules []string) {
+	r.users[chain]++
+	if r.users[chain] == 1 {
+		r.put(chain, rules, nil)
+	}
 }
 
-func (s tableSink) set(name string, rules []string) {
-	s.put(iptrestore.Chain{Table: s.table, Name: name}, rules, nil)
+func (r *Ruleset) release(chain iptrestore.Chain) {
+	r.users[chain]--
+	if r.users[chain] == 0 {
+		delete(r.users, chain)
+		r.remove(chain)
+	}
 }
-
-func (s tableSink) drop(name string) { s.remove(iptrestore.Chain{Table: s.table, Name: name}) }
 
 // Flush brings the dispatch trees up to date with a plan, in which these frontends
 // have changed. It returns the chains that may have changed since the last Flush.
@@ -201,7 +206,7 @@ func (r *Ruleset) setLeaves(f plan.Frontend, rules [treeCount]string) {
 // flushTrees reports whether any has changed.
 func (r *Ruleset) flushTrees() (changed bool) {
 	for id := range r.trees {
-		changed = r.trees[id].flush(tableSink{r, roots[id].Table}, r.options.Lacks) || changed
+		changed = r.trees[id].flush(r) || changed
 	}
 	return changed
 }
@@ -238,7 +243,11 @@ func (r *Ruleset) takeChanged() []iptrestore.Chain {
 func (o Options) Standalone(v Version) map[iptrestore.Chain][]string {
 	o.ClientSets = false // They may not exist yet.
 	chains := map[iptrestore.Chain][]string{}
-	for name, rules := range serviceChains(o, v) {
+	own := chainSet{}
+	for i := 0; v.base != nil && i < len(v.base.Ports); i++ {
+		own.addPort(o, v, i)
+	}
+	for name, rules := range own {
 		chains[nat(name)] = rules
 	}
 	for f, c := range plan.Claims(v.Current) {

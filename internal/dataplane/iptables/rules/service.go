@@ -10,17 +10,6 @@ const fromNode = "-m addrtype --src-type LOCAL "
 // chainSet collects nat chains by name.
 type chainSet map[string][]string
 
-// serviceChains returns the nat chains of one Service.
-func serviceChains(o Options, v Version) chainSet {
-	chains := chainSet{}
-	if v.base != nil {
-		for i := range v.base.Ports {
-			chains.addPort(o, v, i)
-		}
-	}
-	return chains
-}
-
 func (chains chainSet) addPort(o Options, v Version, index int) {
 	r := v.base
 	p, now := &r.Ports[index], &v.Current.Ports[index]

@@ -62,16 +62,3 @@ func (p picker) addDraw(rules []string, d draw, withdrawn bool) []string {
 }
 
 func isShared(chain string) bool { return strings.HasPrefix(chain, drawPrefix) }
-
-// sharedChains counts the Service ports that use each chain of a draw.
-type sharedChains map[string]int
-
-// release reports whether a chain has lost its last user.
-func (s sharedChains) release(chain string) bool {
-	s[chain]--
-	if s[chain] > 0 {
-		return false
-	}
-	delete(s, chain)
-	return true
-}

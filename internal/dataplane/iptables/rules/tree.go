@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
 const (
@@ -27,11 +28,11 @@ const (
 // logarithm of their count. Its shape depends only on which frontends it has,
 // and a change renders only the chains on that frontend's path.
 type tree struct {
-	name     func(prefix key) string // of the chain for all keys with that prefix
-	original bool                    // it goes by the destination before DNAT
-	leaves   []leaf                  // sorted by key
-	pending  map[key]leaf            // an empty rule deletes
-	nodes    map[key]node            // the root's key is ""
+	chain    func(prefix key) iptrestore.Chain // for all keys with that prefix
+	original bool                              // it goes by the destination before DNAT
+	leaves   []leaf                            // sorted by key
+	pending  map[key]leaf                      // an empty rule deletes
+	nodes    map[key]node                      // the root's key is ""
 	root     []string
 }
 
@@ -61,20 +62,12 @@ func (t *tree) set(k key, f plan.Frontend, rule string) {
 	t.pending[k] = leaf{k, f, rule}
 }
 
-// chainSink takes the chains of one table.
-type chainSink interface {
-	set(name string, rules []string)
-	drop(name string)
-}
-
 // flush renders what changed, and reports whether anything did.
-func (t *tree) flush(sink chainSink, lacks Lacks) bool {
+func (t *tree) flush(into *Ruleset) bool {
 	if len(t.pending) == 0 {
 		return false
 	}
-	pass := treePass{
-		tree: t, sink: sink, lacks: lacks, changed: slices.Sorted(maps.Keys(t.pending)), kept: map[key]bool{},
-	}
+	pass := treePass{tree: t, into: into, changed: slices.Sorted(maps.Keys(t.pending)), kept: map[key]bool{}}
 	t.merge(pass.changed)
 	t.root = pass.render("", t.leaves, 0)
 	for _, prefix := range pass.orphans {
@@ -124,8 +117,7 @@ func (l leaf) unlessDeleted() []leaf {
 // treePass is one flush.
 type treePass struct {
 	*tree
-	sink    chainSink
-	lacks   Lacks
+	into    *Ruleset
 	changed []key
 	kept    map[key]bool
 	orphans []key // former children of rendered nodes; they may have a new parent
@@ -150,15 +142,15 @@ func (p *treePass) render(prefix key, leaves []leaf, depth int) []string {
 			continue
 		}
 		// The match is as narrow as the group, so that other traffic stays out.
-		name := p.name(child)
-		match := p.lacks.rangeMatch
+		chain := p.chain(child)
+		match := p.into.options.Lacks.rangeMatch
 		if p.original {
 			match = originalMatch
 		}
-		rules = append(rules, match(group[0].frontend, shared(group))+"-j "+name)
+		rules = append(rules, match(group[0].frontend, shared(group))+"-j "+chain.Name)
 		n.children, p.kept[child] = append(n.children, child), true
 		if old, ok := p.nodes[child]; !ok || old.depth != depth+1 || p.changedUnder(child) {
-			p.sink.set(name, p.render(child, group, depth+1))
+			p.into.put(chain, p.render(child, group, depth+1), nil)
 		}
 	}
 	p.orphans = append(p.orphans, p.nodes[prefix].children...)
@@ -179,7 +171,7 @@ func (p *treePass) prune(prefix key) {
 		return
 	}
 	delete(p.nodes, prefix)
-	p.sink.drop(p.name(prefix))
+	p.into.remove(p.chain(prefix))
 	for _, child := range n.children {
 		p.prune(child)
 	}
