@@ -150,20 +150,10 @@ func losers(claims []Claim) (names []model.Name) {
 }
 
 // Contested returns the frontends that several Services claim, sorted.
-func (p *Plan) Contested() (frontends []Frontend) {
-	for f := range p.contested.All() {
-		frontends = append(frontends, f)
-	}
-	return frontends
-}
+func (p *Plan) Contested() []Frontend { return p.contested.Keys() }
 
 // Closed returns the Services for which model.Resolved.Closed holds, sorted.
-func (p *Plan) Closed() (names []model.Name) {
-	for name := range p.closed.All() {
-		names = append(names, name)
-	}
-	return names
-}
+func (p *Plan) Closed() []model.Name { return p.closed.Keys() }
 
 // Counts returns the size of the plan.
 func (p *Plan) Counts() Counts { return p.counts }

@@ -26,10 +26,12 @@ import (
 	"github.com/sluice/sluice/internal/effects"
 	"github.com/sluice/sluice/internal/effects/probe"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/model/cow"
 	"github.com/sluice/sluice/internal/model/liveness"
 	"github.com/sluice/sluice/internal/wakeup"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/nodeport"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // Proxier serves Services on one node. Its methods are safe for concurrent use.
@@ -46,9 +48,10 @@ type Proxier struct {
 	families []*family // in the order of ipfamily.All
 	nodeNews chan struct{}
 
-	applying  sync.Mutex // guards store, hostPorts and each family's probing
+	applying  sync.Mutex // guards the next three, and each family's probing
 	store     *model.Store
 	hostPorts *model.HostPorts
+	fallbacks fallbacks
 
 	cluster atomic.Pointer[cluster]
 	holder  atomic.Pointer[nodeport.Holder] // nil until Run
@@ -70,8 +73,9 @@ func New(ctx context.Context, config Config) (*Proxier, error) {
 	p := &Proxier{
 		settings: s, started: time.Now(), logger: klog.FromContext(ctx), metrics: metrics.New(s.Registry),
 		store: model.NewStore(), hostPorts: model.NewHostPorts(s.ClusterCIDRs), nodeNews: make(chan struct{}, 1),
+		fallbacks: cow.New[model.Name, report.SchedulerFallback](model.CompareNames),
 	}
-	p.cluster.Store(&cluster{Snapshot: p.store.Copy()})
+	p.cluster.Store(&cluster{Snapshot: p.store.Copy(), fallbacks: p.fallbacks.Snapshot()})
 	p.health = liveness.NewStore(p.healthChanged)
 	p.probes = probe.New(probe.Config{Interval: s.ProbeInterval, Limit: s.ProbeLimit, Health: p.health})
 	for _, name := range ipfamily.All() {
@@ -149,9 +153,8 @@ func (p *Proxier) Apply(u *Update) {
 	if ports, holder := p.hostPorts.Follow(p.store, changes), p.holder.Load(); holder != nil {
 		effects.ExemptHostPorts(holder, ports)
 	}
-	before := p.cluster.Load()
-	c := &cluster{Snapshot: p.store.Copy(), lastNode: p.store.Node().After(before.lastNode)}
-	c.fallbacks = before.fallbacks.after(p.logger, p.settings, c.Snapshot, changes)
+	p.followSchedulers(changes)
+	c := &cluster{p.store.Copy(), p.store.Node().After(p.cluster.Load().lastNode), p.fallbacks.Snapshot()}
 	p.cluster.Store(c)
 	if nodeChanged {
 		wakeup.Send(p.nodeNews)

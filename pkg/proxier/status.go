@@ -62,7 +62,7 @@ func (p *Proxier) snapshot() (s metrics.Snapshot) {
 		Healthy: h.Healthy(), Synced: h.Ready, Ports: report.Ports{Mode: string(p.settings.NodePortHold)},
 		Ejected: probes.Ejected,
 		Mode:    p.settings.planner.Mode, Dataplane: p.driver.Name(), Scheduler: scheduler.String(),
-		SchedulerFallbacks: c.fallbacks.list(),
+		SchedulerFallbacks: c.fallbacks.Values(),
 	}
 	s.Committed = p.committedVersions(c) // Before the quarantines, which qualify it.
 	p.takeover.Describe(&s.Status)

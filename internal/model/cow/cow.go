@@ -55,3 +55,14 @@ func (m Map[K, V]) From(first K) iter.Seq2[K, V] {
 		m.tree.Ascend(pair[K, V]{key: first}, func(p pair[K, V]) bool { return yield(p.key, p.value) })
 	}
 }
+
+// Keys and Values return all, in the order of the keys.
+func (m Map[K, V]) Keys() (keys []K) {
+	m.tree.Scan(func(p pair[K, V]) bool { keys = append(keys, p.key); return true })
+	return keys
+}
+
+func (m Map[K, V]) Values() (values []V) {
+	m.tree.Scan(func(p pair[K, V]) bool { values = append(values, p.value); return true })
+	return values
+}
