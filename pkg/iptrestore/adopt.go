@@ -46,7 +46,7 @@ func (w *Writer) readOwned(ctx context.Context, table string) (snapshot, error) 
 	jumps := w.jumpsIn(table)
 	shared := sharedChains(jumps)
 	s, err := w.driver.read(ctx, table,
-		func(name string) bool { return w.owns(Chain{table, name}) || slices.Contains(shared, name) }, false)
+		func(name string) bool { return w.config.Owns(Chain{table, name}) || slices.Contains(shared, name) }, false)
 	if err == nil {
 		s.jumps, err = w.kernel.findJumps(ctx, jumps, s)
 	}
@@ -66,7 +66,7 @@ func (w *Writer) adoptTable(table string, s snapshot, outdated map[Chain]bool) {
 		if s.opaque[name] {
 			rules = opaqueRules
 		}
-		if chain := (Chain{table, name}); w.owns(chain) && !outdated[chain] {
+		if chain := (Chain{table, name}); w.config.Owns(chain) && !outdated[chain] {
 			w.adopt(chain, rules, true)
 			filled += min(len(rules), 1)
 		}
@@ -133,7 +133,7 @@ func (w *Writer) adoptJumps(table string, s snapshot, outdated map[Chain]bool) {
 			mark(w.missing, j, !present)
 		}
 		if _, exists := s.chains[j.target().Name]; !outdated[j.target()] {
-			mark(w.foreign, j.target(), exists && !w.owns(j.target()))
+			mark(w.foreign, j.target(), exists && !w.config.Owns(j.target()))
 		}
 	}
 }

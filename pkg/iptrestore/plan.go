@@ -74,7 +74,7 @@ func (w *Writer) change(chain Chain) step {
 
 func (w *Writer) planJumps() []step {
 	missing := filter(w.config.Jumps, func(j Jump) bool { return w.missing[j] })
-	return jumpSteps(missing, w.places, func(target Chain) bool { return w.owns(target) || w.foreign[target] })
+	return jumpSteps(missing, w.places, func(target Chain) bool { return w.config.Owns(target) || w.foreign[target] })
 }
 
 // calleesFirst orders the dirty chains so that each follows all that it jumps
@@ -157,7 +157,7 @@ func (w *Writer) helperChain(table string) (Chain, error) {
 			chain := Chain{table, fmt.Sprint(prefix, "1TMP", n)}
 			_, exists := w.have[chain]
 			_, wanted := w.want[chain]
-			ok = w.owns(chain)
+			ok = w.config.Owns(chain)
 			if ok && !exists && !wanted {
 				return chain, nil
 			}

@@ -30,7 +30,7 @@ func (s *session) try(ctx context.Context, table string, chains map[Chain][]stri
 		}
 		for _, rule := range chains[chain] {
 			// The chains that these rules jump to may not exist yet.
-			if matches, target := jumpTarget(rule); s.owns(Chain{table, target}) {
+			if matches, target := jumpTarget(rule); s.config.Owns(Chain{table, target}) {
 				rule = matches + "-j RETURN"
 			}
 			rules = append(rules, rule)

@@ -98,8 +98,9 @@ func NewWriter(kernel *Kernel, config Config) (*Writer, error) {
 	return w, nil
 }
 
-func (w *Writer) owns(chain Chain) bool {
-	for _, pattern := range w.config.Owned[chain.Table] {
+// Owns reports whether a chain is among the Owned.
+func (c Config) Owns(chain Chain) bool {
+	for _, pattern := range c.Owned[chain.Table] {
 		prefix, ok := strings.CutSuffix(pattern, "*")
 		if chain.Name == pattern || ok && strings.HasPrefix(chain.Name, prefix) {
 			return chainName.MatchString(chain.Name)
@@ -115,7 +116,7 @@ func (w *Writer) Set(chain Chain, rules []string) error {
 	if wanted && slices.Equal(old, rules) {
 		return nil
 	}
-	if !wanted && !w.owns(chain) {
+	if !wanted && !w.config.Owns(chain) {
 		return fmt.Errorf("chain %q of table %q is not a valid name in Owned", chain.Name, chain.Table)
 	}
 	if err := checkRules(rules); err != nil {

@@ -19,11 +19,8 @@ const (
 	forward       = "KUBE-FORWARD"
 )
 
-// chainSet is chains by table, as in iptrestore.Config, and the jumps into them.
-type chainSet struct {
-	owned map[string][]string
-	jumps []iptrestore.Jump
-}
+// chainSet is chains by table, and the jumps into them.
+type chainSet = iptrestore.Config
 
 func filterJump(from, comment, to string) iptrestore.Jump {
 	return iptrestore.Jump{
@@ -42,11 +39,11 @@ var ipvsFirewallJumps = []iptrestore.Jump{
 // node's own ports closed on the addresses of Services, so it outlasts those.
 func ipvsChains() chainSet {
 	return chainSet{
-		owned: map[string][]string{
+		Owned: map[string][]string{
 			rules.NAT:    {"KUBE-NODE-PORT", "KUBE-LOAD-BALANCER"},
 			rules.Filter: {"KUBE-NODE-PORT", "KUBE-SOURCE-RANGES-FIREWALL", "KUBE-IPVS-FILTER", "KUBE-IPVS-OUT-FILTER"},
 		},
-		jumps: []iptrestore.Jump{
+		Jumps: []iptrestore.Jump{
 			filterJump("INPUT", "kubernetes health check rules", "KUBE-NODE-PORT"),
 			filterJump("INPUT", "kubernetes ipvs access filter", "KUBE-IPVS-FILTER"),
 			filterJump("OUTPUT", "kubernetes ipvs access filter", "KUBE-IPVS-OUT-FILTER"),
@@ -59,21 +56,14 @@ func ipvsChains() chainSet {
 // route_localnet still needs its guard.
 func serviceChains() chainSet {
 	var options rules.Options
-	set := chainSet{rules.Owned(options), slices.Concat(rules.Jumps(options), ipvsFirewallJumps)}
-	set.jumps = append(set.jumps, rules.AcceptJump)
-	set.owned[rules.NAT] = append(set.owned[rules.NAT], ipvsChains().owned[rules.NAT]...)
+	set := chainSet{Owned: rules.Owned(options)}
+	set.Jumps = append(slices.Concat(rules.Jumps(options), ipvsFirewallJumps), rules.AcceptJump)
+	set.Owned[rules.NAT] = append(set.Owned[rules.NAT], ipvsChains().Owned[rules.NAT]...)
 	return set
 }
 
-func (c chainSet) has(table, chain string) bool {
-	return slices.ContainsFunc(c.owned[table], func(pattern string) bool {
-		prefix, wild := strings.CutSuffix(pattern, "*")
-		return chain == pattern || wild && strings.HasPrefix(chain, prefix)
-	})
-}
-
-func (c chainSet) remove(ctx context.Context, kernel *iptrestore.Kernel) error {
-	writer, err := iptrestore.NewWriter(kernel, iptrestore.Config{Owned: c.owned, Jumps: c.jumps})
+func remove(ctx context.Context, kernel *iptrestore.Kernel, set chainSet) error {
+	writer, err := iptrestore.NewWriter(kernel, set)
 	if err != nil {
 		return err
 	}
@@ -117,9 +107,9 @@ func hasServiceChains(ctx context.Context, kernel *iptrestore.Kernel) (bool, err
 }
 
 // withoutFirewall leaves out the chains of a rules.Firewall.
-func (c chainSet) withoutFirewall() chainSet {
+func withoutFirewall(c chainSet) chainSet {
 	for table, kept := range rules.FirewallOwned() {
-		c.owned[table] = slices.DeleteFunc(c.owned[table], func(name string) bool {
+		c.Owned[table] = slices.DeleteFunc(c.Owned[table], func(name string) bool {
 			return slices.Contains(kept, name)
 		})
 	}
@@ -133,19 +123,19 @@ func retireChains(ctx context.Context, kernel *iptrestore.Kernel, set chainSet) 
 	if err != nil {
 		return err
 	}
-	foreign, err := kernel.Rules(ctx, rules.NAT,
-		slices.DeleteFunc(names, func(name string) bool { return set.has(rules.NAT, name) })...)
+	owned := func(name string) bool { return set.Owns(iptrestore.Chain{Table: rules.NAT, Name: name}) }
+	foreign, err := kernel.Rules(ctx, rules.NAT, slices.DeleteFunc(names, owned)...)
 	if err != nil {
 		return err
 	}
 	for _, chain := range foreign {
 		if slices.ContainsFunc(chain, func(rule string) bool { return strings.HasSuffix(rule, " "+markMasq) }) {
-			set.owned[rules.NAT] = slices.DeleteFunc(set.owned[rules.NAT], func(name string) bool {
+			set.Owned[rules.NAT] = slices.DeleteFunc(set.Owned[rules.NAT], func(name string) bool {
 				return name == markMasq
 			})
 		}
 	}
-	return set.remove(ctx, kernel)
+	return remove(ctx, kernel, set)
 }
 
 // exemptOpenConnections lets only new connections into KUBE-PROXY-FIREWALL. Once

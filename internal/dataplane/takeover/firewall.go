@@ -28,7 +28,7 @@ func (t *Takeover) retireFirewalls(ctx context.Context, policy plan.Policy) erro
 		case err != nil || !slices.Contains(names, forward):
 			return err
 		case kernel.Backend() != inUse:
-			return retireChains(ctx, kernel, chainSet{rules.FirewallOwned(), serviceChains().jumps})
+			return retireChains(ctx, kernel, chainSet{Owned: rules.FirewallOwned(), Jumps: serviceChains().Jumps})
 		}
 		return deleteOtherJumps(ctx, kernel, policy)
 	})

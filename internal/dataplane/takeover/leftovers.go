@@ -79,7 +79,7 @@ func findLeftovers(ctx context.Context, inUse string, family ipfamily.Family) (f
 					func(ctx context.Context, firewall iptrestore.Backend) error {
 						chains := serviceChains()
 						if backend == firewall {
-							chains = chains.withoutFirewall()
+							chains = withoutFirewall(chains)
 						}
 						// The two backends share the sets.
 						if err := retireChains(ctx, kernel, chains); err != nil || inUse != nftablesBackend {
@@ -128,7 +128,7 @@ func Cleanup(ctx context.Context, only iptrestore.Backend, exclude []netip.Prefi
 				continue
 			}
 			if err := inBackend(ctx, backend, family, func(kernel *iptrestore.Kernel) error {
-				return errors.Join(serviceChains().remove(ctx, kernel), ipvsChains().remove(ctx, kernel))
+				return errors.Join(remove(ctx, kernel, serviceChains()), remove(ctx, kernel, ipvsChains()))
 			}); err != nil {
 				failures = append(failures, fmt.Errorf("clean %s on the %s backend: %w", family, backend, err))
 			}

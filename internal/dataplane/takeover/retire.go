@@ -162,7 +162,7 @@ func (t *Takeover) drainStep(ctx context.Context) (more bool, err error) {
 	if left != nil && left.VirtualServices+left.Addresses == 0 {
 		for _, family := range ipfamily.All() {
 			err = errors.Join(err, inEachBackend(ctx, family, func(kernel *iptrestore.Kernel) error {
-				return ipvsChains().remove(ctx, kernel)
+				return remove(ctx, kernel, ipvsChains())
 			}))
 		}
 		if err != nil {

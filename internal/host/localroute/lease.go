@@ -30,7 +30,7 @@ func (t *Table) Renew(lease time.Duration) (setAgain bool, err error) {
 		t.lease = lease
 		return true, nil
 	}
-	link, err := findLeaseLink()
+	link, err := FindLink(leaseLink)
 	if link == nil && err == nil {
 		attrs := netlink.NewLinkAttrs()
 		attrs.Name = leaseLink
@@ -50,19 +50,21 @@ func (t *Table) Renew(lease time.Duration) (setAgain bool, err error) {
 	return false, nil
 }
 
-// findLeaseLink returns nil if there is none.
-func findLeaseLink() (netlink.Link, error) {
-	link, err := netlink.LinkByName(leaseLink)
+// FindLink returns nil if there is no link of that name.
+func FindLink(name string) (netlink.Link, error) {
+	link, err := netlink.LinkByName(name)
 	if _, missing := errors.AsType[netlink.LinkNotFoundError](err); missing {
 		return nil, nil
+	} else if err != nil {
+		return nil, fmt.Errorf("look for %s: %w", name, err)
 	}
-	return link, err
+	return link, nil
 }
 
 // EndLease removes all of a family's Leased routes.
 func EndLease(family ipfamily.Family) error {
 	if family == ipfamily.IPv4 {
-		link, err := findLeaseLink()
+		link, err := FindLink(leaseLink)
 		if link != nil {
 			err = netlink.LinkDel(link)
 		}

@@ -31,30 +31,20 @@ type Drain struct {
 
 // Step removes what is no longer needed, and returns the rest, or nil if there is
 // no kube-ipvs0. It changes only the families of the plans, whose rules must be
-// in the kernel, so that IPVS gets no new connections.
-func (d Drain) Step(plans map[ipfamily.Family]*plan.Plan) (*report.Drain, error) {
-	return d.step(func(family ipfamily.Family) (*plan.Plan, bool) { return plans[family], plans[family] != nil })
-}
-
-func (d Drain) step(planOf func(ipfamily.Family) (p *plan.Plan, drain bool)) (*report.Drain, error) {
-	l, err := findLink()
-	if l == nil {
-		return nil, err
-	}
-	t, err := openTable()
-	if err != nil {
-		return nil, err
-	}
-	defer t.close()
-	s := step{Drain: d, link: l, table: t, left: report.Drain{Since: l.drainingSince()}}
-	for _, family := range ipfamily.All() {
-		p, drain := planOf(family)
-		if err := s.family(family, p, drain); err != nil {
-			return nil, err
+// in the kernel, so that IPVS gets no new connections. A nil plan has no Services.
+func (d Drain) Step(plans map[ipfamily.Family]*plan.Plan) (left *report.Drain, err error) {
+	err = withIPVS(func(l *link, t table) error {
+		s := step{Drain: d, link: l, table: t, left: report.Drain{Since: l.drainingSince()}}
+		for _, family := range ipfamily.All() {
+			p, drain := plans[family]
+			if err := s.family(family, p, drain); err != nil {
+				return err
+			}
 		}
-	}
-	s.left.Until = s.left.Since.Add(d.Limit)
-	return &s.left, nil
+		left, s.left.Until = &s.left, s.left.Since.Add(d.Limit)
+		return nil
+	})
+	return left, err
 }
 
 // step is one pass of a Drain.
@@ -185,7 +175,7 @@ func (s *step) addresses(family ipfamily.Family, p *plan.Plan, bound, needed map
 // RemoveServices removes kube-proxy's virtual services and their addresses at
 // once, with any connections that they carry.
 func RemoveServices(exclude []netip.Prefix) error {
-	_, err := Drain{Exclude: exclude}.step(func(ipfamily.Family) (*plan.Plan, bool) { return nil, true })
+	_, err := Drain{Exclude: exclude}.Step(map[ipfamily.Family]*plan.Plan{ipfamily.IPv4: nil, ipfamily.IPv6: nil})
 	return err
 }
 

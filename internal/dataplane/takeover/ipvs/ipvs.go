@@ -42,48 +42,40 @@ type RealServer struct {
 }
 
 // Read returns kube-proxy's virtual services, apart from those in exclude.
-func Read(exclude []netip.Prefix) ([]VirtualService, error) {
-	link, err := findLink()
-	if link == nil {
-		return nil, err
-	}
-	t, err := openTable()
-	if err != nil {
-		return nil, err
-	}
-	defer t.close()
-	var own []VirtualService
-	for _, family := range ipfamily.All() {
-		services, err := t.list(family)
-		if err != nil {
-			return nil, err
+func Read(exclude []netip.Prefix) (own []VirtualService, err error) {
+	err = withIPVS(func(l *link, t table) error {
+		for _, family := range ipfamily.All() {
+			services, listErr := t.list(family)
+			owner, ownerErr := newOwner(l, family, exclude, nil)
+			if err := errors.Join(listErr, ownerErr); err != nil {
+				return err
+			}
+			own = append(own, slices.DeleteFunc(services, func(s VirtualService) bool { return !owner.owns(s) })...)
 		}
-		owner, err := newOwner(link, family, exclude, nil)
-		if err != nil {
-			return nil, err
-		}
-		own = append(own, slices.DeleteFunc(services, func(s VirtualService) bool { return !owner.owns(s) })...)
-	}
-	return own, nil
+		return nil
+	})
+	return own, err
 }
 
 // table is IPVS's list of virtual services. It is empty on a kernel without IPVS.
 type table struct{ client lvs.Client }
 
-func openTable() (table, error) {
+// withIPVS calls visit, unless there is no kube-ipvs0.
+func withIPVS(visit func(*link, table) error) error {
+	l, err := findLink()
+	if l == nil {
+		return err
+	}
 	client, err := lvs.New()
 	if errors.Is(err, fs.ErrNotExist) {
-		return table{}, nil
+		return visit(l, table{})
 	} else if err != nil {
-		return table{}, fmt.Errorf("open IPVS: %w", err)
+		return fmt.Errorf("open IPVS: %w", err)
 	}
-	return table{client}, nil
-}
-
-func (t table) close() {
-	if closer, ok := t.client.(io.Closer); ok {
-		_ = closer.Close() // Nothing is buffered.
+	if closer, ok := client.(io.Closer); ok {
+		defer closer.Close()
 	}
+	return visit(l, table{client})
 }
 
 // list leaves out the virtual services that go by a packet mark, which

@@ -40,11 +40,9 @@ func Present() bool {
 
 // findLink returns nil if there is none.
 func findLink() (*link, error) {
-	found, err := netlink.LinkByName(host.IPVSLink)
-	if _, missing := errors.AsType[netlink.LinkNotFoundError](err); missing {
-		return nil, nil
-	} else if err != nil {
-		return nil, fmt.Errorf("look for %s: %w", host.IPVSLink, err)
+	found, err := localroute.FindLink(host.IPVSLink)
+	if found == nil {
+		return nil, err
 	}
 	return &link{found}, nil
 }
