@@ -92,9 +92,8 @@ func (w *world) newNode(labNode *lab.Node, backend lab.Backend) *node {
 	n := &node{Node: labNode, backend: backend, options: w.proxyOptions(backend)}
 	_, err := w.api.Client.CoreV1().Nodes().Create(w.t.Context(), n.Object(), metav1.CreateOptions{})
 	w.must(err)
-	n.server, err = n.AddPod(n.Name + "-server")
-	w.must(err)
-	server, err := n.server.Serve(lab.TargetPort)
+	var server *lab.Server
+	n.server, server, err = n.AddServer(n.Name + "-server")
 	w.must(err)
 	// A flush loses the resets of the connections that are open, on any node of their path.
 	server.ProbeIdleClients(20 * time.Millisecond)

@@ -68,11 +68,7 @@ func run(binary, examples string) error {
 
 func (d *demo) addPods() error {
 	for _, name := range backends {
-		pod, err := d.node.AddPod(name)
-		if err != nil {
-			return err
-		}
-		if _, err := pod.Serve(lab.TargetPort); err != nil {
+		if _, _, err := d.node.AddServer(name); err != nil {
 			return err
 		}
 	}

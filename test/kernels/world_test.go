@@ -67,8 +67,7 @@ func newWorld(t *testing.T, p plane) world {
 	t.Cleanup(nodes.Close)
 	w.a, w.b, w.outside = nodes.Nodes[0], nodes.Nodes[1], nodes.Outside
 	w.a1, w.b1, w.client = w.addPod(w.a, "a1"), w.addPod(w.b, "b1"), w.addPod(w.a, "client").Namespace
-	// UDP is refused by ICMP, of which the kernel would send only a few.
-	w.must(w.a.Sysctl("net/ipv4/icmp_ratemask=0", "net/ipv6/icmp/ratemask=\n"))
+	w.must(w.a.RefuseEveryDatagram())
 	w.save("node", w.a.Object())
 	return w
 }
@@ -87,9 +86,7 @@ func (w world) eventually(check func() error) {
 
 func (w world) addPod(node *lab.Node, name string) *lab.Pod {
 	w.Helper()
-	pod, err := node.AddPod(name)
-	w.must(err)
-	_, err = pod.Serve(lab.TargetPort)
+	pod, _, err := node.AddServer(name)
 	w.must(err)
 	return pod
 }

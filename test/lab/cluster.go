@@ -229,6 +229,21 @@ func (n *Node) AddPod(name string) (*Pod, error) {
 	)
 }
 
+// AddServer adds a pod that serves TargetPort, and any more ports.
+func (n *Node) AddServer(name string, more ...int32) (*Pod, *Server, error) {
+	pod, err := n.AddPod(name)
+	if err != nil {
+		return nil, nil, err
+	}
+	server, err := pod.Serve(append([]int32{TargetPort}, more...)...)
+	return pod, server, err
+}
+
+// RefuseEveryDatagram lifts the kernel's limit on the ICMP errors by which UDP is refused.
+func (n *Node) RefuseEveryDatagram() error {
+	return n.Sysctl("net/ipv4/icmp_ratemask=0", "net/ipv6/icmp/ratemask=\n")
+}
+
 // Serve answers on the pod's ports until the cluster is closed; see Namespace.Serve.
 func (p *Pod) Serve(ports ...int32) (*Server, error) {
 	server, err := p.Namespace.Serve(ports...)
