@@ -134,7 +134,7 @@ func probeNFTables(ctx context.Context, family ipfamily.Family) ([]report.Degrad
 	if errors.Is(err, fs.ErrPermission) {
 		return nil, "", err
 	} else if err != nil {
-		return nil, err.Error(), nil //nolint:nilerr // The error is the finding.
+		return nil, err.Error(), nil // The error is the finding.
 	}
 	defer plane.Close()
 	return plane.Features().Degraded, "", nil
