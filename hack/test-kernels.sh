@@ -13,7 +13,10 @@ done
 [ -z "${KERNELS:-}" ] || exit 0
 
 echo "--- Scenarios that need IPVS, on Linux 6.1"
-hack/guest.sh --api 6.1 -tags kernels ./test/e2e -v -run '^TestGuest' "$@"
+hack/guest.sh --api 6.1 -tags kernels ./test/e2e -v -run '^TestGuest' -skip '^TestGuestDifferential' "$@"
+
+echo "--- Varied nodes, against kube-proxy's ipvs mode"
+hack/guest.sh --api 6.1 -tags kernels ./test/e2e -v -run '^TestGuestDifferential' "$@"
 
 echo "--- The arm64 build"
 hack/deps.sh arm64

@@ -28,6 +28,8 @@ type Resolved struct {
 	// APIServers are the API servers among its frontends. It leaves them alone while their port has no endpoints.
 	APIServers []netip.AddrPort
 	Scheduler  Scheduler
+	// InternalFallsBack lifts a Local internal policy from the ports that have no endpoint here.
+	InternalFallsBack bool
 }
 
 // Port is a Service port with its endpoints. Each list is sorted.
@@ -78,6 +80,11 @@ func (e Entry) Resolve(v Viewpoint, ejected Ejected) *Resolved {
 // External reports whether p has a frontend other than the ClusterIP.
 func (r *Resolved) External(p *Port) bool {
 	return p.NodePort != 0 || len(r.ExternalIPs)+len(r.LoadBalancerIPs) > 0
+}
+
+// InternalLocal reports whether p's ClusterIP leads to local endpoints only.
+func (r *Resolved) InternalLocal(p *Port) bool {
+	return r.Service.InternalLocal && (len(p.Local) > 0 || !r.InternalFallsBack)
 }
 
 // Port returns the port with like's name and protocol. r may be nil.

@@ -67,7 +67,7 @@ func (c Claim) Restricted() bool { return c.Kind == LoadBalancer && c.RestrictsS
 // LocalPolicy reports whether the traffic policy for this kind of frontend is Local.
 func (c Claim) LocalPolicy() bool {
 	if c.Kind == ClusterIP {
-		return c.Service.InternalLocal
+		return c.InternalLocal(c.Port)
 	}
 	return c.Service.ExternalLocal
 }

@@ -16,8 +16,13 @@ func (n *Node) Guards(addr netip.Addr, kind Kind) bool {
 		return n.GuardsClusterIPs() && kind == ClusterIP
 	}
 	_, ofNode := slices.BinarySearchFunc(n.Cluster.Addresses, addr, netip.Addr.Compare)
-	taken := ofNode || n.IsLocal(addr) || n.APIServers.Has(addr)
-	return addr.IsGlobalUnicast() && !taken && (kind == ClusterIP || n.Cluster.Known)
+	switch {
+	case ofNode, n.APIServers.Has(addr), !addr.IsGlobalUnicast():
+		return false
+	case kind == ClusterIP && n.Cluster.Known: // It stays the Service's if a program, such as a cache, binds it.
+		return true
+	}
+	return !n.IsLocal(addr) && (kind == ClusterIP || n.Cluster.Known)
 }
 
 // Guarded reports whether an address refuses connections that are no frontend's.

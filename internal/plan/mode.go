@@ -30,6 +30,9 @@ type Behavior struct {
 	// TrustsUnknownClients takes every client for a pod, if there is no Detector
 	// and a Local external policy has no endpoint here.
 	TrustsUnknownClients bool
+	// InternalFallsBack sends a ClusterIP's clients to other nodes, if a Local internal
+	// policy has no endpoint here.
+	InternalFallsBack bool
 
 	// PrimaryNodePorts makes the Node's primary addresses the default for NodePorts.
 	PrimaryNodePorts bool
@@ -77,7 +80,7 @@ func BehaviorOf(mode string) Behavior {
 	case ModeIPVS:
 		return Behavior{
 			Guard: GuardLocalAddresses, Forward: ForwardServices, UsesIPTables: true, EnablesForwarding: true,
-			MasqueradesNode: true, TrustsUnknownClients: true, RollsBackToIPVS: true,
+			MasqueradesNode: true, TrustsUnknownClients: true, InternalFallsBack: true, RollsBackToIPVS: true,
 		}
 	}
 	return Behavior{Forward: ForwardMasqueraded, UsesIPTables: true, DropsInvalid: true, StopsNodePortsAnywhere: true}

@@ -145,6 +145,7 @@ func (s *Planner) Resolve(entry model.Entry, v model.Viewpoint, ejected model.Ej
 	if s.IgnoreExternalIPs {
 		r.ExternalIPs = nil
 	}
+	r.InternalFallsBack = BehaviorOf(s.Mode).InternalFallsBack
 	r.Scheduler, _ = s.Scheduling.Choose(r.Service.Scheduler)
 	return r
 }

@@ -121,7 +121,7 @@ func (p Policy) AllowedSources(r *model.Resolved) []netip.Prefix {
 // UsesCluster reports whether any of a port's frontends leads to its Cluster
 // endpoints. Under the Local external policy, pods and the node still go there.
 func UsesCluster(r *model.Resolved, p *model.Port) bool {
-	return len(p.Cluster) > 0 && (!r.Service.InternalLocal || r.External(p))
+	return len(p.Cluster) > 0 && (!r.InternalLocal(p) || r.External(p))
 }
 
 // UsesLocal is UsesCluster for the Local endpoints.

@@ -59,23 +59,19 @@ var allowances = []allowance{
 		},
 	},
 	{
-		"Other programs' nat rules, beside nftables",
-		"In that mode, whichever nat chain came last runs first. Sluice's always does, as in the iptables mode.",
+		"Other programs' nat rules",
+		"Sluice always translates first, as in the iptables mode. In the others, that depends on who came last.",
 		func(t *twins, f finding) bool {
-			return t.mode == plan.ModeNFTables && t.node.has(marksInNAT) && f.client.name == "local pod" &&
+			return t.mode != plan.ModeIPTables && t.node.has(marksInNAT) && f.client.name == "local pod" &&
 				f.design != nil && f.upstream[lostAnswer]
 		},
 	},
 	{
-		"Local traffic policies in mode ipvs",
+		"A Local external policy in mode ipvs",
 		"IPVS has one list of servers for all clients. Sluice follows the API, as kube-proxy's other modes do.",
 		func(t *twins, f finding) bool {
-			switch {
-			case t.mode != plan.ModeIPVS || f.design == nil || f.design.empty():
+			if t.mode != plan.ModeIPVS || f.design == nil || f.design.empty() || f.kind == "ClusterIP" {
 				return false
-			case f.kind == "ClusterIP":
-				return f.design.InternalLocal && f.upstream.only(refusedAnswer, slowRefusal) &&
-					f.sluice.only(lostAnswer)
 			}
 			inCluster := f.client.name != "outside" && f.sluice.served()
 			return f.design.ExternalLocal && (inCluster || !f.design.servesLocally() && f.sluice.only(lostAnswer))
@@ -100,7 +96,7 @@ var allowances = []allowance{
 		"IPVS keeps its own table of connections. Without it, nothing can translate an untracked packet.",
 		func(t *twins, f finding) bool {
 			return t.mode == plan.ModeIPVS && t.node.has(untrackedRange, nodeLocalCache) &&
-				f.kind == "ClusterIP" && f.request.Protocol == lab.UDP
+				strings.HasSuffix(f.kind, "ClusterIP") && f.request.Protocol == lab.UDP
 		},
 	},
 }

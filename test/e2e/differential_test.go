@@ -95,7 +95,8 @@ func (t *twins) edit(r *rand.Rand) {
 	}
 }
 
-// The seed decides the node, and some of the objects. To try other seeds:
+// The seed decides the node, and some of the objects. TestGuestDifferentialNodes has
+// the ipvs mode. To try other seeds:
 //
 //	go test ./test/e2e -run DifferentialNodes -args -nodes=5-12
 func TestDifferentialNodes(t *testing.T) {

@@ -222,7 +222,10 @@ func (t *twins) probeAll() []finding {
 	for _, c := range clients {
 		var list []probe
 		for _, d := range t.bystanders() {
-			list = append(list, probe{door: d, client: c})
+			// kube-proxy's ipvs mode takes this for a hairpin, and gives it whichever address lo has.
+			if t.mode != plan.ModeIPVS || c.name != "node" || d.kind != "the node" {
+				list = append(list, probe{door: d, client: c})
+			}
 		}
 		lists = append(lists, list)
 	}

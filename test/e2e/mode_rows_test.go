@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -25,6 +26,7 @@ var ipvsRows = map[string]func(modeWorld){
 	"addresses are local":       addressesAreLocal,
 	"arp":                       theNodeAnswersARP,
 	"no cluster CIDR":           withoutAClusterCIDR,
+	"no local endpoint":         aLocalClusterIPFallsBack,
 	"forward policy":            servicesPassTheForwardPolicy,
 	"forwarding and lone reply": loneRepliesAreForwarded,
 }
@@ -114,6 +116,8 @@ func addressesAreLocal(w modeWorld) {
 	w.listen(w.a.Namespace, sshPort)
 	w.ip(w.a, "-4 route del default")
 	w.ip(w.a, "-6 route del default")
+	cached := clusterIP(w.service("cached", ready(w.a1))).ips // As by a node-local cache.
+	addresses("lo", cached)(nil, w.world)
 	w.run()
 	w.is(lab.Served, w.a.Namespace, clusterIP(web), balancer, external)
 	w.is(lab.Served, w.outside, at(w.a.IPs, sshPort), nodePort(w.a, web))
@@ -127,6 +131,7 @@ func addressesAreLocal(w modeWorld) {
 			}
 		}
 	}
+	w.is(lab.Refused, w.outside, at(cached, sshPort))
 	for _, ip := range w.a.IPs {
 		if !w.ping(w.outside, ip) {
 			w.Errorf("the node's own address %s does not answer ping", ip)
@@ -170,6 +175,30 @@ func withoutAClusterCIDR(w modeWorld) {
 	}
 }
 
+func aLocalClusterIPFallsBack(w modeWorld) {
+	web := w.service("web", ready(w.b1), internalLocal)
+	onlyBy := func(pod *lab.Pod) {
+		w.Helper()
+		w.eventually(func() error {
+			for _, request := range slices.Repeat(clusterIP(web).over(lab.TCP).requests(), 8) {
+				request.Timeout = w.wait
+				for _, from := range []*lab.Namespace{w.client, w.a.Namespace} {
+					if result := from.Ask(request); result.Endpoint.Addr() != pod.IPs[lab.FamilyOf(request.To.Addr())] {
+						return fmt.Errorf("%s to %s was %s, want %s", from.Name, request, result, pod.Name)
+					}
+				}
+			}
+			return nil
+		})
+	}
+	w.run()
+	onlyBy(w.b1)
+	w.setEndpoints(web, ready(w.a1, w.b1)...)
+	onlyBy(w.a1)
+	w.setEndpoints(web, ready(w.b1)...)
+	onlyBy(w.b1)
+}
+
 func servicesPassTheForwardPolicy(w modeWorld) {
 	local, spread := w.exposed(ready(w.a1), externalLocal), w.service("spread", ready(w.b1), asNodePort)
 	w.iptables("-P", "FORWARD", "DROP")
@@ -188,6 +217,9 @@ func servicesPassTheForwardPolicy(w modeWorld) {
 	}
 	w.is(lab.Lost, w.outside, at(w.a.IPs, 2222).over(lab.TCP))
 	w.is(lab.Lost, w.client, at(w.b1.IPs, lab.TargetPort).over(lab.TCP))
+	// A network plugin may ask for masquerading, and with that gets past the policy.
+	w.iptables("-t", "nat", "-A", "PREROUTING", "-p", "tcp", "-j", "MARK", "--or-mark", "0x4000")
+	w.is(lab.Served, w.client, at(w.b1.IPs, lab.TargetPort).over(lab.TCP))
 }
 
 // answerThroughNodeA gives node a only the replies of the outside host's connections to node b's pods.

@@ -102,8 +102,9 @@ var rowCases = map[string]struct {
 		f.web.Spec.SessionAffinity = corev1.ServiceAffinityClientIP
 		f.web.Spec.Ports = append(f.web.Spec.Ports, corev1.ServicePort{Name: "second", Port: 81})
 	}},
-	"Local traffic policies in mode ipvs": {modeIPVS, func(f *fixture) {
-		f.web.Spec.InternalTrafficPolicy = new(corev1.ServiceInternalTrafficPolicyLocal)
+	"A Local external policy in mode ipvs": {modeIPVS, func(f *fixture) {
+		f.balancer()
+		f.web.Spec.ExternalTrafficPolicy = corev1.ServiceExternalTrafficPolicyLocal
 	}},
 	"Modes": {modeIPVS, func(f *fixture) { f.web.Spec.SessionAffinity = corev1.ServiceAffinityClientIP }},
 

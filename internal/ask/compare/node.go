@@ -48,7 +48,7 @@ var nodeRows = []struct {
 		"Sluice cannot serve packets that these keep from conntrack", modeIPVS, untracking.causes,
 	},
 	{
-		"Other programs' nat rules, beside nftables",
+		"Other programs' nat rules",
 		"Sluice translates first, so these may no longer see Service traffic", "", earlyNAT,
 	},
 	{
@@ -108,7 +108,7 @@ func (s search) causes(ctx context.Context, n node) ([]string, error) {
 
 // earlyNAT finds nothing where both proxies are on iptables: they use the same jumps.
 func earlyNAT(ctx context.Context, n node) ([]string, error) {
-	if n.mode != modeNFTables && n.plane != planes.NFTables {
+	if n.mode == modeIPTables && n.plane == planes.IPTables {
 		return nil, nil
 	}
 	return n.neighbours.find(ctx, translating)

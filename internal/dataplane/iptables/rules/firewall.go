@@ -48,8 +48,12 @@ func firewallChains(o Options) map[iptrestore.Chain][]string {
 	if o.DropsInvalid && !o.Liberal {
 		forwarding = append(forwarding, "-m conntrack --ctstate INVALID "+o.count(InvalidCounter)+"-j DROP")
 	}
-	if o.Forward == plan.ForwardMasqueraded {
+	switch o.Forward {
+	case plan.ForwardMasqueraded:
 		forwarding = append(forwarding, "-m mark "+o.marked()+"-j ACCEPT")
+	case plan.ForwardServices: // What another program has marked, and is no Service's.
+		forwarding = append(forwarding, "-m mark "+o.marked()+"-m conntrack ! --ctstate DNAT -j ACCEPT")
+	case plan.ForwardNothing:
 	}
 	if o.UsesIPTables {
 		forwarding = append(forwarding, "-m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT")

@@ -16,7 +16,7 @@ func (chains chainSet) addPort(o Options, v Version, index int) {
 	suffix := hash(portID(r.Service.Name, p.ServicePort))
 	pick := picker{Options: o, service: r.Service, scheduler: r.Scheduler, port: p, chains: chains}
 	var clusterHead, localHead []string
-	if r.Service.InternalLocal {
+	if r.InternalLocal(p) {
 		localHead = clusterIPMasquerade(o, r)
 	} else {
 		clusterHead = clusterIPMasquerade(o, r)

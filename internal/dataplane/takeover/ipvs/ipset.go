@@ -17,11 +17,11 @@ import (
 // node's addresses. Those of bare ports have their protocol here.
 var frontendSets = map[string]model.Protocol{
 	"NODE-PORT-TCP": model.TCP, "NODE-PORT-UDP": model.UDP, "NODE-PORT-SCTP-HASH": 0,
-	"EXTERNAL-IP": 0, "EXTERNAL-IP-LOCAL": 0, "LOAD-BALANCER": 0,
+	"CLUSTER-IP": 0, "EXTERNAL-IP": 0, "EXTERNAL-IP-LOCAL": 0, "LOAD-BALANCER": 0,
 }
 
 // otherSets are the rest of kube-proxy's.
-var otherSets = strings.Fields(`CLUSTER-IP HEALTH-CHECK-NODE-PORT IPVS-IPS LOOP-BACK
+var otherSets = strings.Fields(`HEALTH-CHECK-NODE-PORT IPVS-IPS LOOP-BACK
 	LOAD-BALANCER-FW LOAD-BALANCER-LOCAL LOAD-BALANCER-SOURCE-CIDR LOAD-BALANCER-SOURCE-IP
 	NODE-PORT-LOCAL-TCP NODE-PORT-LOCAL-UDP NODE-PORT-LOCAL-SCTP-HASH`)
 
