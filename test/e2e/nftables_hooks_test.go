@@ -31,6 +31,19 @@ func TestServicesComeBeforeALaterNATTable(t *testing.T) {
 	})
 }
 
+// kube-proxy 1.29 starts so, and writes nothing if any of it fails.
+func TestTheTableLeavesOlderKubeProxiesTheirNames(t *testing.T) {
+	backendScenario(t, lab.NFTables, func(w *world) {
+		web := w.service("web", ready(w.b1), asNodePort)
+		w.must(w.start(nftablesMode).Stop())
+		for _, hook := range []string{"input", "forward", "output"} {
+			w.nft("add chain TABLE filter-" + hook + " { type filter hook " + hook + " priority -101; }")
+		}
+		w.nft("add set ip kube-proxy nodeport-ips { type ipv4_addr; }; delete set ip kube-proxy nodeport-ips")
+		w.expect(w.outside, nodePort(w.a, web), masqueradedTo(w.b1))
+	})
+}
+
 func TestLocalhostNodePortsInTheNFTablesMode(t *testing.T) {
 	backendScenario(t, lab.NFTables, func(w *world) {
 		const gate = "--feature-gates=KubeProxyNFTablesLocalhostNodePorts=true"

@@ -70,11 +70,11 @@ func TestEveryChangeToTheNFTablesTableIsRepaired(t *testing.T) {
 			"add table TABLE { flags dormant; }",
 			"delete chain TABLE service-sluice/nat-prerouting",
 			"insert rule TABLE services drop",
-			"add chain TABLE filter-forward { policy drop; }",
+			"add chain TABLE service-sluice/filter-forward { policy drop; }",
 			"add chain TABLE stray { type filter hook prerouting priority 0; policy drop; }",
 			"rename chain TABLE masquerading renamed",
-			"delete chain TABLE filter-output; " +
-				"add chain TABLE filter-output { type filter hook output priority -110; }",
+			"delete chain TABLE service-sluice/filter-output; " +
+				"add chain TABLE service-sluice/filter-output { type filter hook output priority -110; }",
 			"delete table TABLE; add table TABLE; add set TABLE cluster-ips { type inet_service; }",
 			"flush map TABLE service-ips",
 			fmt.Sprintf("delete element ip kube-proxy %s { %s }; add element ip kube-proxy %[1]s { %[2]s : "+

@@ -23,9 +23,6 @@ const (
 
 // The priorities of the nat chains, just ahead of those of iptables: of two chains
 // at one priority, the one that was registered later runs first.
-//
-// kube-proxy fails on a chain that has one of its names and another priority. So
-// these chains have names of our own, which it empties in its first transaction.
 const (
 	destinationNAT = -100 - 1
 	sourceNAT      = 100 - 1
@@ -36,8 +33,10 @@ func (l *Layout) base(n *plan.Node) Part {
 	chain := func(name string, rules ...ruleset.Rule) ruleset.Chain {
 		return ruleset.Chain{Name: name, Rules: func() []ruleset.Rule { return rules }}
 	}
+	// kube-proxy's priorities differ by release, and 1.29 fails on a chain that has one of its names and
+	// another priority. So base chains have names of our own, which it empties in its first transaction.
 	hooked := func(name, kind string, hook uint32, priority int32, rules ...ruleset.Rule) ruleset.Chain {
-		c := chain(name, rules...)
+		c := chain(ownPrefix+name, rules...)
 		c.Hook = ruleset.Hook{Type: kind, Number: hook, Priority: priority}
 		return c
 	}
@@ -70,10 +69,9 @@ func (l *Layout) base(n *plan.Node) Part {
 				ruleset.Join(ruleset.Unmarked(masqueradeBit(n)), ruleset.Return),
 				// The mark goes, or an encapsulated packet would be masqueraded again.
 				ruleset.FlipMark(masqueradeBit(n)), ruleset.Masquerade),
-			hooked(ownPrefix+"nat-postrouting", "nat", unix.NF_INET_POST_ROUTING, sourceNAT,
-				ruleset.Jump(masquerading)),
-			hooked(ownPrefix+"nat-prerouting", "nat", unix.NF_INET_PRE_ROUTING, destinationNAT, ruleset.Jump(services)),
-			hooked(ownPrefix+"nat-output", "nat", unix.NF_INET_LOCAL_OUT, destinationNAT, ruleset.Jump(services)),
+			hooked("nat-postrouting", "nat", unix.NF_INET_POST_ROUTING, sourceNAT, ruleset.Jump(masquerading)),
+			hooked("nat-prerouting", "nat", unix.NF_INET_PRE_ROUTING, destinationNAT, ruleset.Jump(services)),
+			hooked("nat-output", "nat", unix.NF_INET_LOCAL_OUT, destinationNAT, ruleset.Jump(services)),
 			hooked("filter-input", "filter", unix.NF_INET_LOCAL_IN, 0, input...),
 			hooked("filter-forward", "filter", unix.NF_INET_FORWARD, 0, check(serviceCheck), check(clusterIPsCheck)),
 			hooked("filter-output", "filter", unix.NF_INET_LOCAL_OUT, 0, check(serviceCheck), check(clusterIPsCheck)),

@@ -109,7 +109,8 @@ func New(family ipfamily.Family) *Layout {
 	l.nodePorts = l.frontendSets("service-nodeports", "no-endpoint-nodeports", port)
 	l.clusterIPs = l.add(Guard, ruleset.Set{Name: "cluster-ips", Key: address})
 	l.healthChecks = l.add(Data, ruleset.Set{Name: "health-check-ports", Key: port})
-	l.nodePortIPs = l.add(Data, ruleset.Set{Name: "nodeport-ips", Key: address})
+	// kube-proxy may delete its own set, nodeport-ips, and fails while a rule of ours uses that.
+	l.nodePortIPs = l.add(Data, ruleset.Set{Name: "nodeport-addresses", Key: address})
 	l.sameDigit = l.add(Data, ruleset.Set{Name: "same-digit", Key: address.With(address...)})
 	l.addShards()
 	l.addFormerSets()
