@@ -6,6 +6,7 @@
 #   tools-SUITE   iptables, nft, conntrack, ipset and busybox
 #   kernel-SUITE  Linux, with the modules for networking
 #   neighbours    the CNI plugins, firewalld and dbus
+#   ufw, docker, keepalived
 #
 # A bundle is reused until these scripts change.
 set -euo pipefail
@@ -85,6 +86,12 @@ neighbours() {
 	launchers "$1" usr/bin/{python3,dbus-daemon}
 }
 
+# ufw's installation script would copy its first rules.
+ufw() {
+	system bookworm "$1" ufw dash grep sed coreutils procps
+	cp "$1"/root/usr/share/ufw/{iptables/*.rules,ufw.conf} "$1/root/etc/ufw"
+}
+
 mkdir -p "$cache"
 exec 9>"$cache/lock"
 flock 9
@@ -100,6 +107,9 @@ for bundle; do
 	tools-*) tools "${bundle#*-}" "$new" ;;
 	kernel-*) kernel "${bundle#*-}" "$new" ;;
 	neighbours) neighbours "$new" ;;
+	ufw) ufw "$new" ;;
+	docker) system bookworm "$new" docker.io ;;
+	keepalived) system bookworm "$new" keepalived iptables ;;
 	*) echo "$0: no bundle \"$bundle\"; the top of this script lists them" >&2 && exit 1 ;;
 	esac
 	echo "$recipe" >"$new/recipe"

@@ -6,24 +6,27 @@
 #   gcc         a C compiler, which the race detector needs
 #   modules     the Go modules, since tests run without a network
 #   debian      three releases of iptables and nft, CNI plugins and firewalld, unpacked
+#   daemons     ufw, Docker and keepalived, unpacked
 #   linux-5.10  qemu and that kernel, unpacked; also linux-6.1 and linux-6.12
 #   arm64       an emulator for arm64 programs
 #   released    the last two releases of Sluice, built from git, to test upgrades
 #   helm        to render the chart
+#   kubectl     to use a cluster
 #   actionlint  to check the workflows
 #   promtool    to check the alert rules
-#   apiserver   etcd, kube-apiserver, kubectl and upstream's kube-proxy
+#   apiserver   etcd, kube-apiserver and upstream's kube-proxy
 #   kubernetes  those, and the rest of a cluster
 #   test        all that "make test" needs
 #
 # The first three are system packages (apt or dnf, by sudo if need be). Programs
-# of the last seven are linked into one folder in the user's cache, whose name is
-# all that goes to standard output.
+# of the last eight are linked into one folder in the user's cache, whose name is
+# all that goes to standard output. SLUICE_TEST_KUBERNETES chooses another release
+# for "apiserver".
 set -euo pipefail
 cd "$(dirname "$0")/.."
 exec 3>&1 >&2
 
-kubernetes_version=1.34.3
+kubernetes_version=${SLUICE_TEST_KUBERNETES:-1.34.3}
 etcd_version=3.6.5
 helm_version=4.2.0
 actionlint_version=1.7.12
@@ -227,6 +230,7 @@ group() {
 	gcc) packages gcc "gcc libc6-dev" gcc ;;
 	modules) go mod download ;;
 	debian) debian tools-{bullseye,bookworm,trixie} neighbours ;;
+	daemons) debian ufw docker keepalived ;;
 	linux-5.10) guest bullseye ;;
 	linux-6.1) guest bookworm ;;
 	linux-6.12) guest trixie ;;
@@ -236,15 +240,15 @@ group() {
 		ln -sfn "sluice-$previous_commit" "$cache/bin/sluice-previous"
 		ln -sfn "sluice-$released_commit" "$cache/bin/sluice-released"
 		;;
-	promtool | helm | actionlint) programs "$1" ;;
-	apiserver) programs etcd kube-apiserver kube-proxy kubectl ;;
+	promtool | helm | kubectl | actionlint) programs "$1" ;;
+	apiserver) programs etcd kube-apiserver kube-proxy ;;
 	kubernetes)
 		group apiserver
-		programs helm kubeadm kubelet kube-controller-manager kube-scheduler
+		programs helm kubectl kubeadm kubelet kube-controller-manager kube-scheduler
 		;;
 	test)
 		for each in iptables tools gcc modules released debian helm promtool apiserver; do group "$each"; done
-		programs kubeadm
+		programs kubeadm kubectl
 		;;
 	*) die "no group \"$1\"; the top of this script lists them" ;;
 	esac

@@ -20,12 +20,51 @@ guest() {
 	hack/guest.sh --api 6.1 -tags neighbours ./test/e2e -parallel 1 -run "$1" "${arguments[@]}"
 }
 
+releases=(1.25.3 1.29.4 1.31.4 1.33.4)
+
+# The main scenarios, as patterns for the names of tests.
+main='ClusterIP|ExternalFrontendsAlwaysMasquerade|Hairpin|SourceRanges|ExternalPolicyLocal|InternalPolicyLocal'
+main+='|TerminatingEndpointsAreTheLastResort|ZoneHints|UDPFlowLeavesARemovedEndpoint|Affinity|EmptyServicesRefuse'
+main+='|ServicesThatAreNotProxied|HealthCheckNodePort|TheNodesAddressesAreFollowed|TheStartIsAnEventOnTheNode'
+main+='|ReleaseByDelete|ReleaseByADeleteInAWatchGap|TheIPVSModeLeavesMachinesTheirAddresses'
+
+# with_release VERSION COMMAND... runs it with that API server and kube-proxy.
+with_release() (
+	echo "Kubernetes $1"
+	export SLUICE_TEST_KUBERNETES=$1
+	KUBEBUILDER_ASSETS=$(KUBEBUILDER_ASSETS='' hack/deps.sh apiserver)
+	"${@:2}"
+)
+
 part_kubernetes() {
-	here '^TestNeighbourRelease'
-	guest '^TestNeighbourRelease/ipvs/swap'
+	hack/deps.sh debian
+	for release in "${releases[@]}"; do
+		with_release "$release" here "^TestNeighbourRelease|^Test($main)\$/^(nft|nftables)\$"
+	done
 }
 
-for part in ${PARTS:-kubernetes}; do
+part_kubernetes_ipvs() {
+	for release in "${releases[@]}"; do
+		with_release "$release" guest '^TestNeighbourRelease/ipvs/swap'
+	done
+}
+
+part_daemons() {
+	hack/deps.sh daemons
+	here '^TestNeighbour(UFW|Docker|Keepalived)'
+}
+
+part_assumptions() {
+	here '^TestNeighbourAssumptions'
+	guest '^TestNeighbourAssumptions/ipvs/swap'
+}
+
+part_admission() {
+	hack/deps.sh helm kubectl >/dev/null
+	here '^TestNeighbourPodSecurity'
+}
+
+for part in ${PARTS:-kubernetes kubernetes_ipvs daemons assumptions admission}; do
 	echo "--- Neighbours: $part"
 	"part_$part"
 done

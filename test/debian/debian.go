@@ -59,6 +59,15 @@ func (s Suite) Kernel() (Bundle, error) { return find("kernel-"+s.Name, "linux-"
 // plugins and firewalld. Its programs are python3 and dbus-daemon.
 func Neighbours() (Bundle, error) { return find("neighbours", "debian") }
 
+// UFW has that firewall, in Root.
+func UFW() (Bundle, error) { return find("ufw", "daemons") }
+
+// Docker has its daemon, in Root.
+func Docker() (Bundle, error) { return find("docker", "daemons") }
+
+// Keepalived has that daemon, in Root.
+func Keepalived() (Bundle, error) { return find("keepalived", "daemons") }
+
 func find(name, group string) (Bundle, error) {
 	cache, err := os.UserCacheDir()
 	if err != nil {

@@ -19,6 +19,8 @@ import (
 	"sync"
 	"testing"
 
+	"k8s.io/apimachinery/pkg/util/version"
+
 	"github.com/sluice/sluice/test/lab"
 )
 
@@ -27,6 +29,15 @@ var (
 	sluiceBinary   func() (string, error)
 	upstreamBinary = sync.OnceValues(findUpstream)
 )
+
+// apiRelease is that of the API server, and so of kube-proxy.
+var apiRelease = sync.OnceValue(func() *version.Version {
+	info, err := controlPlane.Client.Discovery().ServerVersion()
+	if err != nil {
+		panic(err)
+	}
+	return version.MustParseGeneric(info.GitVersion)
+})
 
 func findUpstream() (string, error) {
 	if path := os.Getenv("SLUICE_TEST_UPSTREAM"); path != "" {

@@ -22,6 +22,8 @@ var (
 	modeIPVS     = proxyMode{"ipvs", ipvsMode, lab.NFT}
 
 	everyMode = []proxyMode{modeIPTables, modeNFTables, modeIPVS}
+	// everyBackend is for programs that write iptables rules.
+	everyBackend = []proxyMode{modeIPTables, modeLegacy, modeNFTables, modeIPVS}
 )
 
 // A site is a world whose nodes run another program beside a proxy in one mode.
@@ -34,8 +36,12 @@ type site struct {
 type trial struct {
 	// flags go to both proxies, after the mode.
 	flags []string
+	// upstreamPath is a folder in which kube-proxy looks first for its tools.
+	upstreamPath string
 	// nodes run a proxy. The default is node a alone.
 	nodes []*lab.Node
+	// started, if set, runs whenever the proxies have been started or replaced, while the traffic goes on.
+	started func()
 	// check runs once under each proxy, with no load. It may disturb anything, but must put it back.
 	check func()
 	// traffic adds streams to a load. All their requests must be served, through the swap and the rollback.
@@ -79,6 +85,7 @@ func atSite(t *testing.T, name string, mode proxyMode, play func(*site)) {
 
 func (s *site) playSwap(trial trial) {
 	upstream := s.upstreamOptions()
+	upstream.PathFirst = trial.upstreamPath
 	s.runEverywhere(trial, upstream)
 	trial.check()
 	if s.Failed() {
@@ -112,5 +119,8 @@ func (s *site) runEverywhere(trial trial, options lab.ProxyOptions) {
 	}
 	for _, node := range trial.nodes {
 		s.startOn(node, options)
+	}
+	if trial.started != nil {
+		trial.started()
 	}
 }

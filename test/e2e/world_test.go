@@ -190,7 +190,7 @@ func (w *world) startOn(node *lab.Node, options lab.ProxyOptions) *lab.Proxy {
 // ClusterIPs. It leaves that out if the ServiceCIDRs arrive after its first write.
 func (w *world) missedServiceCIDRs(node *lab.Node, options lab.ProxyOptions) bool {
 	w.Helper()
-	if lab.IsSluice(options.Binary) || !slices.Contains(options.Flags, nftablesMode) {
+	if lab.IsSluice(options.Binary) || !slices.Contains(options.Flags, nftablesMode) || apiRelease().Minor() < 33 {
 		return false
 	}
 	rules, err := node.Run("nft", "list ruleset")

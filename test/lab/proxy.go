@@ -124,8 +124,16 @@ func (p *Proxy) WaitReady(ctx context.Context, limit time.Duration) error {
 		if err != nil {
 			return err
 		}
+		const lastSync = "kubeproxy_sync_proxy_rules_last_timestamp_seconds"
+		if series := metrics[lastSync].GetMetric(); len(series) == 1 && len(series[0].GetLabel()) == 0 {
+			// Older releases do not say which family has been written.
+			if metrics.Sum("kubeproxy_sync_proxy_rules_duration_seconds") < float64(len(Families)) {
+				return errors.New("fewer syncs than IP families")
+			}
+			return nil
+		}
 		for _, family := range Families {
-			if metrics.Sum("kubeproxy_sync_proxy_rules_last_timestamp_seconds", "ip_family="+string(family)) == 0 {
+			if metrics.Sum(lastSync, "ip_family="+string(family)) == 0 {
 				return fmt.Errorf("no %s sync yet", family)
 			}
 		}
