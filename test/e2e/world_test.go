@@ -124,8 +124,7 @@ func newWorldIn(t *testing.T, newCluster clusterMaker, binary string, backend la
 	for _, node := range cluster.Nodes {
 		_, err := core.Nodes().Create(t.Context(), node.Object(), metav1.CreateOptions{})
 		w.must(err)
-		// UDP is refused by ICMP, of which the kernel would send only a few.
-		w.must(node.Sysctl("net/ipv4/icmp_ratemask=0", "net/ipv6/icmp/ratemask=\n"))
+		w.must(node.RefuseEveryDatagram())
 	}
 	t.Cleanup(func() { // NodePorts are the one thing that worlds can run out of.
 		w.must(core.RESTClient().Delete().Namespace(w.namespace).Resource("services").Do(context.Background()).Error())
@@ -138,11 +137,9 @@ func newWorldIn(t *testing.T, newCluster clusterMaker, binary string, backend la
 
 func (w *world) addPod(node *lab.Node, name string) *lab.Pod {
 	w.Helper()
-	pod, err := node.AddPod(name)
+	pod, server, err := node.AddServer(name, otherPort)
 	w.must(err)
-	w.servers[pod], err = pod.Serve(lab.TargetPort, otherPort)
-	w.must(err)
-	w.pods = append(w.pods, pod)
+	w.servers[pod], w.pods = server, append(w.pods, pod)
 	return pod
 }
 
