@@ -190,6 +190,13 @@ func (w *world) expectQuarantined(want string) {
 	w.expect("in quarantine", strings.Join(got, " "), want)
 }
 
+func (w *world) expectNobodyWasBlamed() {
+	w.Helper()
+	if slices.ContainsFunc(w.results, func(r Result) bool { return r.Commit != nil && r.Commit.Quarantined != nil }) {
+		w.Error("a Service was in quarantine")
+	}
+}
+
 // expectCalls checks those since it was last called.
 func (w *world) expectCalls(want string) {
 	w.Helper()

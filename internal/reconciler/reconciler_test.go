@@ -444,6 +444,23 @@ func TestSearchAndQuarantine(t *testing.T) {
 			w.expectKernel("a=1,2 b=4")
 			w.expectQuarantined("a")
 		},
+		"two flushes that spoil the first writes blame nobody": func(w *world) {
+			once := func() func(*model.Resolved) bool {
+				times := 0
+				return func(r *model.Resolved) bool {
+					if usesPoisoned(r) {
+						times++
+					}
+					return usesPoisoned(r) && times == 1
+				}
+			}
+			w.rejects, w.rejectsInPlace = once(), once()
+			w.set("a", 1, 2, poisoned)
+			w.start()
+			w.pass(time.Minute)
+			w.expectKernel("a=1,2,66")
+			w.expectNobodyWasBlamed()
+		},
 		"a fault of the node in the midst of a search blames nobody": func(w *world) {
 			w.started()
 			w.rejects = usesPoisoned
@@ -454,10 +471,7 @@ func TestSearchAndQuarantine(t *testing.T) {
 			w.fault = nil
 			w.pass(16 * time.Second)
 			w.expectKernel("a=1,2,66 b=3")
-			if slices.ContainsFunc(w.results,
-				func(r Result) bool { return r.Commit != nil && r.Commit.Quarantined != nil }) {
-				w.Error("a Service was in quarantine")
-			}
+			w.expectNobodyWasBlamed()
 		},
 	})
 }

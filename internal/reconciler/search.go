@@ -23,6 +23,8 @@ type search struct {
 	// counts those since the last commit.
 	rejection  error
 	rejections int
+	// lastNamed is the Service that the kernel named in the rejection before that.
+	lastNamed model.Name
 
 	suspects map[model.Name]bool
 	groups   []group // a stack
@@ -150,12 +152,15 @@ func (r *Reconciler) nameSuspects() {
 	if rejection, ok := errors.AsType[*dataplane.Error](s.rejection); ok {
 		named = rejection.Service
 	}
-	q := r.quarantined[named]
+	q, namedAgain := r.quarantined[named], s.rejections > 1 && named == s.lastNamed
+	s.lastNamed = named
 	switch {
 	case r.setAsideChanges():
 		r.pacer.resume = true // The rest goes in alone, or new changes could spoil it again.
 	case s.rejections == 1 && r.committed != nil:
 		// It may be the work of a flush, which the retry repairs.
+	case (s.passed[named] || q != nil) && !namedAgain:
+		// So may this, and no trial could tell. The retry reads the kernel first.
 	case s.passed[named]: // Its rules are fine anywhere but in their own chain.
 		s.blocking = true
 		s.push(group{names: []model.Name{named}, failure: s.rejection})
