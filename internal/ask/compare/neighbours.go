@@ -26,13 +26,19 @@ type neighbours struct {
 	backend iptrestore.Backend
 	// traffic has the families that have Services.
 	traffic map[ipfamily.Family]traffic
+	// pastProxy is the traffic that goes on through nat, past kube-proxy's rules.
+	pastProxy map[ipfamily.Family]traffic
 }
 
 func newNeighbours(backend iptrestore.Backend, plans []*plan.Plan) *neighbours {
 	n := &neighbours{backend: backend, traffic: map[ipfamily.Family]traffic{}}
+	n.pastProxy = map[ipfamily.Family]traffic{}
 	for _, p := range plans {
 		if t := trafficOf(p); len(t) > 0 {
 			n.traffic[p.Node.Family] = t
+		}
+		if p.Node.RollsBackToIPVS { // IPVS takes a NodePort's packets only in INPUT.
+			n.pastProxy[p.Node.Family] = nodePortTraffic(p)
 		}
 	}
 	return n
@@ -106,7 +112,7 @@ func (n *neighbours) find(ctx context.Context, s search) (found []string, _ erro
 				table.passForward()
 			}
 			for _, hook := range s.hooks {
-				if cause := table.first(s, t, hook); cause != "" {
+				if cause := table.first(s, t, n.pastProxy[family], hook); cause != "" {
 					found = append(found,
 						fmt.Sprintf("%s, iptables-%s: -t %s %s", family, kernel.Backend(), s.table, cause))
 				}
@@ -178,7 +184,7 @@ func (t foreignTable) passForward() {
 }
 
 // first returns the first rule that traffic may meet from a built-in chain, as iptables -S prints it, or "".
-func (t foreignTable) first(s search, all traffic, hook string) string {
+func (t foreignTable) first(s search, all, pastProxy traffic, hook string) string {
 	type visit struct {
 		chain string
 		conditions
@@ -203,7 +209,7 @@ func (t foreignTable) first(s search, all traffic, hook string) string {
 					return found, true
 				}
 			case r.target == rules.Services && s.table == rules.NAT:
-				return "", true // What follows comes after kube-proxy too.
+				all = pastProxy
 			case (r.target == "ACCEPT" || r.target == "RETURN") && r.matches == "",
 				r.target == "ACCEPT" && r.matches == "-m conntrack --ctstate DNAT" && hook == "FORWARD":
 				return "", r.target == "ACCEPT"

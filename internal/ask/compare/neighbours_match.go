@@ -16,21 +16,27 @@ import (
 type traffic map[plan.Frontend]bool
 
 func trafficOf(p *plan.Plan) traffic {
-	t, nodePortAddresses := traffic{}, p.Node.NodePortList()
+	t := nodePortTraffic(p)
 	for f := range p.Frontends() {
-		if f.HealthCheck {
+		if f.HealthCheck || !f.Addr.IsValid() {
 			continue
 		}
-		addresses := []netip.Addr{f.Addr}
-		if !f.Addr.IsValid() {
-			addresses = nodePortAddresses
-		}
-		for _, addr := range addresses {
-			t[plan.Frontend{Addr: addr, Port: f.Port, Protocol: f.Protocol}] = true
-		}
+		t[f] = true
 		if claim, _ := p.Winner(f); claim.Kind == plan.ClusterIP { // Every port has one.
 			for _, e := range slices.Concat(claim.Port.Cluster, claim.Port.Local) {
 				t[plan.Frontend{Addr: e.Addr(), Port: e.Port(), Protocol: f.Protocol}] = true
+			}
+		}
+	}
+	return t
+}
+
+func nodePortTraffic(p *plan.Plan) traffic {
+	t, addresses := traffic{}, p.Node.NodePortList()
+	for f := range p.Frontends() {
+		if !f.HealthCheck && !f.Addr.IsValid() {
+			for _, f.Addr = range addresses {
+				t[f] = true
 			}
 		}
 	}

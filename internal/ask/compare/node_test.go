@@ -108,7 +108,12 @@ func TestNeighboursInIPTables(t *testing.T) {
 				"-A OUTPUT -s 169.254.20.10 -p tcp --sport 80 -j NOTRACK", ""},
 
 		{"marks in nat", modeNFTables, "nat", "-A PREROUTING -j CONNMARK --set-mark 0x80", "0x80/0xffffffff"},
-		{"the same behind the same jump", modeIPTables, "nat", "-A PREROUTING -j CONNMARK --set-mark 0x80", ""},
+		{"marks behind IPVS's jump, which NodePorts pass", modeIPVS, "nat",
+			":KUBE-SERVICES -; -A PREROUTING -j KUBE-SERVICES; -A PREROUTING -j MARK --set-mark 0x80",
+			"0x80/0xffffffff"},
+		{"a host port behind it", modeIPVS, "nat", ":KUBE-SERVICES -; -A PREROUTING -j KUBE-SERVICES; " +
+			"-A PREROUTING -p tcp --dport 80 -j DNAT --to 10.244.0.9", ""},
+		{"marks behind the same jump", modeIPTables, "nat", "-A PREROUTING -j CONNMARK --set-mark 0x80", ""},
 		{"Docker's resolver", modeNFTables, "nat",
 			":DOCKER -; -A OUTPUT -d 172.18.0.1 -j DOCKER; -A DOCKER -p tcp --dport 80 -j DNAT --to 127.0.0.11:4000",
 			""},
