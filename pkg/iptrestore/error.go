@@ -65,7 +65,6 @@ var (
 	shortage = regexp.MustCompile(`(?i)cannot allocate memory|out of memory|memory allocation|\bOOM\b|` +
 		`failed to map segment|no buffer space|resource temporarily unavailable|too many open files`)
 	muteFailure = regexp.MustCompile(`line \d+ failed\.?$`)
-	missingRule = regexp.MustCompile(`matching rule exist|No chain/target/match|No such file or dir|does not exist`)
 	missingSet  = regexp.MustCompile(`\bSet \S+ doesn't exist`)
 )
 

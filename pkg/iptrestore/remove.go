@@ -2,10 +2,12 @@ package iptrestore
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
-	"time"
+
+	"github.com/coreos/go-iptables/iptables"
 )
 
 // RemoveAll deletes the jumps into Owned chains, and then those chains.
@@ -20,7 +22,7 @@ func (w *Writer) RemoveAll(ctx context.Context) error {
 	if err := w.Load(ctx); err != nil {
 		return err
 	}
-	if err := w.kernel.DeleteJumps(ctx, filter(jumps, func(j Jump) bool {
+	if err := w.kernel.DeleteJumps(filter(jumps, func(j Jump) bool {
 		_, exists := w.have[j.target()]
 		return exists
 	})...); err != nil {
@@ -40,15 +42,17 @@ func (w *Writer) RemoveAll(ctx context.Context) error {
 
 // DeleteJumps deletes every copy of each jump, whose target must exist. On legacy
 // it waits for the xtables lock.
-func (k *Kernel) DeleteJumps(ctx context.Context, jumps ...Jump) error {
-	const lockWait, timeout = "60", time.Minute + readTimeout
+func (k *Kernel) DeleteJumps(jumps ...Jump) error {
+	tool, err := k.tool()
+	if err != nil {
+		return err
+	}
 	for _, j := range jumps {
-		args := append([]string{"-w", lockWait, "-t", j.From.Table, "-D", j.From.Name}, SplitRule(j.Rule)...)
-		var err error
-		for err == nil { // Until no copy is left.
-			_, err = command{path: k.iptables, args: args, timeout: timeout}.run(ctx)
+		words := SplitRule(j.Rule)
+		for err = nil; err == nil; { // Until no copy is left.
+			err = tool.Delete(j.From.Table, j.From.Name, words...)
 		}
-		if CauseOf(err) != CauseRejected || !missingRule.MatchString(err.Error()) {
+		if e, ok := errors.AsType[*iptables.Error](err); !ok || !e.IsNotExist() {
 			return fmt.Errorf("delete the jump from %v to %s: %w", j.From, j.target().Name, err)
 		}
 	}

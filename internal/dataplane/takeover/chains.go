@@ -156,5 +156,5 @@ func exemptOpenConnections(ctx context.Context, kernel *iptrestore.Kernel) error
 	if err := writer.Apply(ctx); err != nil {
 		return err
 	}
-	return kernel.DeleteJumps(ctx, ipvsFirewallJumps...)
+	return kernel.DeleteJumps(ipvsFirewallJumps...)
 }

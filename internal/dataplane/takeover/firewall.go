@@ -44,5 +44,8 @@ func deleteOtherJumps(ctx context.Context, kernel *iptrestore.Kernel, policy pla
 	others := slices.DeleteFunc(append(rules.Jumps(rules.Options{}), rules.AcceptJump), func(j iptrestore.Jump) bool {
 		return slices.Contains(own, j) || j.From.Table != rules.Filter || !slices.Contains(present[j.From.Name], j.Rule)
 	})
-	return kernel.DeleteJumps(ctx, others...)
+	if len(others) == 0 {
+		return nil
+	}
+	return kernel.DeleteJumps(others...)
 }
