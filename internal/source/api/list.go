@@ -107,25 +107,55 @@ func eachField(r *bufio.Reader, visit func(number uint64, value io.Reader) error
 	}
 }
 
-func decodeJSONList(r *bufio.Reader, newObject func() object, emit func(object)) (metav1.ListMeta, error) {
-	var list struct {
-		metav1.ListMeta `json:"metadata"`
-		Items           []json.RawMessage `json:"items"`
+func decodeJSONList(r *bufio.Reader, newObject func() object, emit func(object)) (meta metav1.ListMeta, err error) {
+	d := kjson.NewDecoderCaseSensitivePreserveInts(r)
+	if token, err := d.Token(); err != nil {
+		return meta, err
+	} else if token != json.Delim('{') {
+		return meta, errors.New("the answer is no JSON object")
 	}
-	body, err := io.ReadAll(r)
-	if err != nil {
-		return list.ListMeta, err
+	for hasItems := false; d.More(); {
+		key, err := d.Token()
+		if err != nil {
+			return meta, err
+		}
+		switch key {
+		case "metadata":
+			err = d.Decode(&meta)
+		case "items":
+			if hasItems {
+				return meta, errRepeatedItems
+			}
+			hasItems, err = true, decodeJSONItems(d, newObject, emit)
+		default:
+			err = d.Decode(new(json.RawMessage))
+		}
+		if err != nil {
+			return meta, err
+		}
 	}
-	repeated, err := kjson.UnmarshalStrict(body, &list, kjson.DisallowDuplicateFields)
-	if err := cmp.Or(err, errors.Join(repeated...)); err != nil {
-		return list.ListMeta, err
+	if _, err := d.Token(); err != nil {
+		return meta, err
 	}
-	for _, item := range list.Items {
+	if _, err := d.Token(); !errors.Is(err, io.EOF) {
+		return meta, cmp.Or(err, errors.New("something follows the list"))
+	}
+	return meta, nil
+}
+
+func decodeJSONItems(d kjson.Decoder, newObject func() object, emit func(object)) error {
+	if token, err := d.Token(); err != nil || token == nil {
+		return err
+	} else if token != json.Delim('[') {
+		return errors.New("items is no JSON array")
+	}
+	for d.More() {
 		o := newObject()
-		if err := kjson.UnmarshalCaseSensitivePreserveInts(item, o); err != nil {
-			return list.ListMeta, err
+		if err := d.Decode(o); err != nil {
+			return err
 		}
 		emit(o)
 	}
-	return list.ListMeta, nil
+	_, err := d.Token()
+	return err
 }
