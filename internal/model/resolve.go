@@ -28,7 +28,7 @@ type Resolved struct {
 	// APIServers are the API servers among its frontends. It leaves them alone while their port has no endpoints.
 	APIServers []netip.AddrPort
 	Scheduler  Scheduler
-	// InternalFallsBack lifts a Local internal policy from the ports that have no endpoint here.
+	// InternalFallsBack lifts a Local internal policy from the External ports that have no endpoint here.
 	InternalFallsBack bool
 }
 
@@ -84,7 +84,7 @@ func (r *Resolved) External(p *Port) bool {
 
 // InternalLocal reports whether p's ClusterIP leads to local endpoints only.
 func (r *Resolved) InternalLocal(p *Port) bool {
-	return r.Service.InternalLocal && (len(p.Local) > 0 || !r.InternalFallsBack)
+	return r.Service.InternalLocal && (len(p.Local) > 0 || !r.InternalFallsBack || !r.External(p))
 }
 
 // Port returns the port with like's name and protocol. r may be nil.

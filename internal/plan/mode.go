@@ -31,7 +31,7 @@ type Behavior struct {
 	// and a Local external policy has no endpoint here.
 	TrustsUnknownClients bool
 	// InternalFallsBack sends a ClusterIP's clients to other nodes, if a Local internal
-	// policy has no endpoint here.
+	// policy has no endpoint here and the port has another frontend too.
 	InternalFallsBack bool
 
 	// PrimaryNodePorts makes the Node's primary addresses the default for NodePorts.

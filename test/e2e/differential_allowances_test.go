@@ -67,11 +67,15 @@ var allowances = []allowance{
 		},
 	},
 	{
-		"A Local external policy in mode ipvs",
+		"Local traffic policies in mode ipvs",
 		"IPVS has one list of servers for all clients. Sluice follows the API, as kube-proxy's other modes do.",
 		func(t *twins, f finding) bool {
-			if t.mode != plan.ModeIPVS || f.design == nil || f.design.empty() || f.kind == "ClusterIP" {
+			switch {
+			case t.mode != plan.ModeIPVS || f.design == nil || f.design.empty():
 				return false
+			case f.kind == "ClusterIP":
+				return f.design.InternalLocal && f.upstream.only(refusedAnswer, slowRefusal) &&
+					f.sluice.only(lostAnswer)
 			}
 			inCluster := f.client.name != "outside" && f.sluice.served()
 			return f.design.ExternalLocal && (inCluster || !f.design.servesLocally() && f.sluice.only(lostAnswer))

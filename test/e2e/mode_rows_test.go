@@ -176,7 +176,8 @@ func withoutAClusterCIDR(w modeWorld) {
 }
 
 func aLocalClusterIPFallsBack(w modeWorld) {
-	web := w.service("web", ready(w.b1), internalLocal)
+	web := w.service("web", ready(w.b1), internalLocal, asNodePort)
+	agent := w.service("agent", ready(w.b1), internalLocal) // With no other frontend, it does not.
 	onlyBy := func(pod *lab.Pod) {
 		w.Helper()
 		w.eventually(func() error {
@@ -193,6 +194,11 @@ func aLocalClusterIPFallsBack(w modeWorld) {
 	}
 	w.run()
 	onlyBy(w.b1)
+	unserved := lab.Lost
+	if !w.isSluice(w.a) {
+		unserved = lab.Refused
+	}
+	w.is(unserved, w.client, clusterIP(agent).over(lab.TCP))
 	w.setEndpoints(web, ready(w.a1, w.b1)...)
 	onlyBy(w.a1)
 	w.setEndpoints(web, ready(w.b1)...)

@@ -76,9 +76,9 @@ var rows = map[Impact][]row{
 		{"ClientIP affinity in mode nftables", "a client gets one pod for all ports", func(s subject) bool {
 			return s.mode == modeNFTables && s.Service.AffinitySeconds > 0 && len(s.Ports) > 1
 		}},
-		{"A Local external policy in mode ipvs",
-			"it follows the API, as in kube-proxy's other modes", func(s subject) bool {
-				return s.mode == modeIPVS && s.Service.ExternalLocal
+		{"Local traffic policies in mode ipvs",
+			"they follow the API, as in kube-proxy's other modes", func(s subject) bool {
+				return s.mode == modeIPVS && (s.Service.InternalLocal || s.Service.ExternalLocal)
 			}},
 		{"Modes", "without IPVS, a client that affinity or a hash keeps to one pod may move once",
 			func(s subject) bool {

@@ -102,7 +102,7 @@ var rowCases = map[string]struct {
 		f.web.Spec.SessionAffinity = corev1.ServiceAffinityClientIP
 		f.web.Spec.Ports = append(f.web.Spec.Ports, corev1.ServicePort{Name: "second", Port: 81})
 	}},
-	"A Local external policy in mode ipvs": {modeIPVS, func(f *fixture) {
+	"Local traffic policies in mode ipvs": {modeIPVS, func(f *fixture) {
 		f.balancer()
 		f.web.Spec.ExternalTrafficPolicy = corev1.ServiceExternalTrafficPolicyLocal
 	}},
