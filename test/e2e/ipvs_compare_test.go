@@ -55,5 +55,6 @@ func TestGuestCompareNamesWhatOnlyIPVSHas(t *testing.T) {
 	w.iptables("-A", "FORWARD", "-p", "tcp", "-j", "DROP")
 	w.start("--proxy-mode=ipvs", "--ipvs-scheduler=lc", "--ipvs-udp-timeout=1m")
 	w.expectPhrases(w.runSluice(1, "compare", "--settle=1m"),
-		"3 major deliberate differences", "ipvs.scheduler is lc", "ipvs.udpTimeout is 1m0s", "-A FORWARD -p tcp -j DROP")
+		"3 major deliberate differences", "ipvs.scheduler is lc", "ipvs.udpTimeout is 1m0s",
+		"-A FORWARD -p tcp -j DROP")
 }

@@ -33,8 +33,9 @@ func TestNeighbourPodSecurity(t *testing.T) {
 	w := &world{T: t}
 	config := filepath.Join(t.TempDir(), "admission.yaml")
 	w.save(config, hardened)
-	cluster, err := lab.StartControlPlane(t.Context(),
-		lab.ControlPlaneOptions{APIServerFlags: []string{"--admission-control-config-file=" + config}})
+	cluster, err := lab.StartControlPlane(t.Context(), lab.ControlPlaneOptions{
+		APIServerFlags: []string{"--allow-privileged", "--admission-control-config-file=" + config},
+	})
 	w.must(err)
 	defer cluster.Close()
 	run := func(command string) {
