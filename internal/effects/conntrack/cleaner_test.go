@@ -116,7 +116,7 @@ func (r *rig) leaves(flows ...ct.Flow) { r.leave = append(r.leave, flows...) }
 func (r *rig) check() {
 	r.t.Helper()
 	r.Commit()
-	for deadline := time.Now().Add(time.Minute); r.state.unsettled(); time.Sleep(10 * time.Millisecond) {
+	for deadline := time.Now().Add(time.Minute); r.unsettled(); time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			r.t.Fatal("the cleaner does not come to rest")
 		}
@@ -247,7 +247,7 @@ func TestRemovedFrontend(t *testing.T) {
 		r.Remove(r.dns, list(r.b))
 		r.check()
 
-		if n := len(r.state.serving) + len(r.state.changes); n != 0 {
+		if n := len(r.serving) + len(r.changes); n != 0 {
 			r.t.Errorf("%d frontends are remembered", n)
 		}
 	})
@@ -287,7 +287,7 @@ func TestHarmlessChangesCostNoPass(t *testing.T) {
 	r.Set(Frontend{unix.IPPROTO_SCTP, r.vip, 53}, list(r.a))
 	r.Remove(r.web, nil)
 	r.SetNodePortAddresses([]netip.Addr{r.node})
-	if r.state.unsettled() {
+	if r.unsettled() {
 		t.Error("a pass is pending")
 	}
 
@@ -392,7 +392,7 @@ func TestStoppingLeavesNoWorkBehind(t *testing.T) {
 	flow := r.flow(r.dns, r.a)
 	stopping := New(t.Context(), Config{})
 	stopping.Remove(r.dns, list(r.a))
-	stopping.state.commit() // With no wake-up, as while passes rest.
+	stopping.commit() // With no wake-up, as while passes rest.
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	stopping.Run(ctx)
