@@ -64,6 +64,12 @@ part_admission() {
 	here '^TestNeighbourPodSecurity'
 }
 
+# What CI runs. It needs nothing that "make test" has not fetched.
+part_short() {
+	hack/deps.sh helm kubectl >/dev/null
+	here '^TestNeighbourPodSecurity|^TestNeighbourAssumptions/^(iptables|ipvs)$/fresh'
+}
+
 for part in ${PARTS:-kubernetes kubernetes_ipvs daemons assumptions admission}; do
 	echo "--- Neighbours: $part"
 	"part_$part"
