@@ -64,13 +64,18 @@ part_admission() {
 	here '^TestNeighbourPodSecurity'
 }
 
+part_plugins() {
+	hack/neighbours-build.sh >/dev/null
+	here '^TestNeighbour(CoreDNS|NodeLocalDNS|Flannel)'
+}
+
 # What CI runs. It needs nothing that "make test" has not fetched.
 part_short() {
 	hack/deps.sh helm kubectl >/dev/null
 	here '^TestNeighbourPodSecurity|^TestNeighbourAssumptions/^(iptables|ipvs)$/fresh'
 }
 
-for part in ${PARTS:-kubernetes kubernetes_ipvs daemons assumptions admission}; do
+for part in ${PARTS:-kubernetes kubernetes_ipvs daemons assumptions admission plugins}; do
 	echo "--- Neighbours: $part"
 	"part_$part"
 done
