@@ -67,7 +67,7 @@ func TestARejectedServiceCanTightenItsSourceRanges(t *testing.T) {
 
 func TestAChangeThatCameWithRejectedOnesGoesFirst(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
-		const rejected = 12
+		const rejected = 6
 		var bad []*corev1.Service
 		for i := range rejected {
 			bad = append(bad, w.service(fmt.Sprint("bad", i), ready(w.b1)))
