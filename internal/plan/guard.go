@@ -19,10 +19,10 @@ func (n *Node) Guards(addr netip.Addr, kind Kind) bool {
 	switch {
 	case ofNode, n.APIServers.Has(addr), !addr.IsGlobalUnicast():
 		return false
-	case kind == ClusterIP && n.Cluster.Known: // It stays the Service's if a program, such as a cache, binds it.
-		return true
+	case kind == ClusterIP: // Once it is known to be no Node's, it stays the Service's even if a cache binds it.
+		return n.Cluster.Known || !n.IsLocal(addr)
 	}
-	return !n.IsLocal(addr) && (kind == ClusterIP || n.Cluster.Known)
+	return n.Cluster.Known && !n.IsLocal(addr)
 }
 
 // Guarded reports whether an address refuses connections that are no frontend's.

@@ -2,10 +2,7 @@ package nftables
 
 import (
 	"context"
-	"errors"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/dataplane"
@@ -89,11 +86,8 @@ func (p *plane) commit(batch *kernel.Batch) error {
 }
 
 func withCause(err error) error {
-	switch {
-	case kernel.ContentAtFault(err):
+	if kernel.ContentAtFault(err) {
 		return &dataplane.Error{Err: err, Cause: dataplane.Rejected}
-	case errors.Is(err, unix.EMSGSIZE):
-		return &dataplane.Error{Err: err, Cause: dataplane.TooLong}
 	}
 	return err
 }
