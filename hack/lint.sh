@@ -7,6 +7,9 @@ cd "$(dirname "$0")/.."
 version=2.12.2
 # As in "make build", whose compiled packages this reuses.
 export CGO_ENABLED=0
+# A cached finding keeps the path where it was made. In a cache that checkouts
+# share, it comes back with another's path, which no exclusion or nolint matches.
+export GOLANGCI_LINT_CACHE=$PWD/bin/lint-cache
 
 if ! golangci-lint version --short 2>/dev/null | grep -qx "$version"; then
 	prefix=${XDG_CACHE_HOME:-$HOME/.cache}/sluice/golangci-lint-$version
