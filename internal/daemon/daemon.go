@@ -119,19 +119,25 @@ func (d *Daemon) startSource(ctx context.Context) error {
 		return err
 	}
 	connection.UserAgent = fmt.Sprintf("sluice/%s (%s/%s)", d.Version, runtime.GOOS, runtime.GOARCH)
-	source, err := api.New(api.AroundServices(connection, d.relay.apply), s.NodeName, d.relay.apply)
+	var serversFile string
+	if s.AdminSocket != "" {
+		serversFile = s.AdminSocket + ".apiservers"
+	}
+	failover := api.NewFailover(connection, serversFile, d.relay.apply)
+	source, err := api.New(failover.Config(), s.NodeName, d.relay.apply)
 	if err != nil {
 		return fmt.Errorf("set up the API client: %w", err)
 	}
-	d.recorder, err = newRecorder(connection, s.NodeName)
+	d.recorder, err = newRecorder(failover.Config(), s.NodeName)
 	if err != nil {
 		return fmt.Errorf("set up the API client for events: %w", err)
 	}
-	source.Restart = host.MayHaveServiceRules()
+	source.Restart, source.Failover = host.MayHaveServiceRules(), failover
 	source.ServiceCIDRs, source.NodeAddresses = s.Behavior().GuardsClusterIPs(), s.Behavior().MakesAddressesLocal()
 	source.Register(d.registry)
 	d.sourceStatus = source.Status
 	d.spawn(ctx, source.Run)
+	d.spawn(ctx, failover.Run)
 	d.spawn(ctx, d.recorder.run)
 	return nil
 }

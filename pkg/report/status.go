@@ -72,6 +72,8 @@ type Source struct {
 	Kind SourceKind `json:"kind"`
 	// Location is the API server's URL or the manifests' path.
 	Location string `json:"location"`
+	// Via is set while Location does not answer, and says how an API server is reached instead.
+	Via string `json:"via,omitempty"`
 	// LastContact is the last answer of the API server, or the last good read.
 	LastContact time.Time `json:"lastContact,omitzero"`
 	// Error is the current failure; it is empty once the source has recovered.

@@ -110,6 +110,9 @@ func (s statusSheet) source() {
 		contact = Warn("%s", never)
 	}
 	s.line(label, Plain("%s", s.Source.Location), contact)
+	if s.Source.Via != "" {
+		s.line("", Warn("that address does not answer; the way in use is %s", s.Source.Via))
+	}
 	if s.Source.Error != "" {
 		s.line("", Bad("%s", s.Source.Error))
 	}

@@ -46,15 +46,20 @@ func services() kind {
 	}
 }
 
-func endpointSlices() kind {
+// endpointSlices shows each new or changed slice to saw, which must not keep it.
+func endpointSlices(saw func(*discoveryv1.EndpointSlice)) kind {
 	return kind{
 		resource: "endpointslices", labelSelector: kubeapi.SliceLabels,
 
 		newObject:  func() object { return &discoveryv1.EndpointSlice{} },
 		replace:    (*model.Update).ReplaceEndpointSlices,
 		setVersion: (*model.Update).SetEndpointSlicesVersion,
-		set:        func(u *model.Update, o object) { u.SetEndpointSlice(o.(*discoveryv1.EndpointSlice)) },
-		remove:     func(u *model.Update, o object) { u.DeleteEndpointSlice(o.GetNamespace(), o.GetName()) },
+		set: func(u *model.Update, o object) {
+			slice := o.(*discoveryv1.EndpointSlice)
+			saw(slice)
+			u.SetEndpointSlice(slice)
+		},
+		remove: func(u *model.Update, o object) { u.DeleteEndpointSlice(o.GetNamespace(), o.GetName()) },
 	}
 }
 

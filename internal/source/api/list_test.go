@@ -71,7 +71,7 @@ func samples(count, endpoints int) []sample {
 		serviceList.Items = append(serviceList.Items, *s.Object())
 		sliceList.Items = append(sliceList.Items, *s.Slices[0].Object())
 	}
-	return []sample{{services(), serviceList}, {endpointSlices(), sliceList}}
+	return []sample{{services(), serviceList}, {endpointSlices(new(Source).sawSlice), sliceList}}
 }
 
 // variedSamples adds the fields that the generated objects lack.

@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	discoveryv1 "k8s.io/api/discovery/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/rest"
@@ -61,6 +62,8 @@ type Source struct {
 	ServiceCIDRs bool
 	// NodeAddresses does the same for the addresses of all Nodes.
 	NodeAddresses bool
+	// Failover, if set before Run, is told of the endpoints of default/kubernetes.
+	Failover *Failover
 
 	host     string
 	logger   klog.Logger
@@ -86,7 +89,7 @@ func newSource(config *rest.Config, nodeName string, sink func(*model.Update), t
 	if err != nil {
 		return nil, fmt.Errorf("setting up the API client: %w", err)
 	}
-	for _, k := range []kind{services(), endpointSlices(), node(nodeName), serviceCIDRs(), nodeAddresses()} {
+	for _, k := range []kind{services(), endpointSlices(s.sawSlice), node(nodeName), serviceCIDRs(), nodeAddresses()} {
 		s.feeds = append(s.feeds, &feed{kind: k, client: client, sink: sink, source: s})
 	}
 	return s, nil
@@ -148,9 +151,18 @@ func (s *Source) Run(ctx context.Context) {
 	wg.Wait()
 }
 
+func (s *Source) sawSlice(slice *discoveryv1.EndpointSlice) {
+	if s.Failover != nil {
+		s.Failover.servers.learn(slice)
+	}
+}
+
 // Status describes the connection.
 func (s *Source) Status() report.Source {
 	status := report.Source{Kind: report.SourceAPI, Location: s.host, LastContact: s.watchdog.lastContact()}
 	status.StaleSince, status.Error = s.outage.state()
+	if s.Failover != nil {
+		status.Via = s.Failover.passage().via
+	}
 	return status
 }
