@@ -102,12 +102,13 @@ func (s *twoServers) addImpostor(name string) []byte {
 	go func() { _ = server.ServeTLS(listener, "", "") }() // It ends with Close.
 	s.Cleanup(func() { _ = server.Close() })
 
+	port := int32(listener.Addr().(*net.TCPAddr).Port)
 	_, err = s.cp.Client.DiscoveryV1().EndpointSlices("default").Create(s.Context(), &discoveryv1.EndpointSlice{
 		ObjectMeta: metav1.ObjectMeta{
 			GenerateName: "impostor-", Labels: map[string]string{discoveryv1.LabelServiceName: "kubernetes"},
 		},
 		AddressType: discoveryv1.AddressTypeIPv4,
-		Ports:       []discoveryv1.EndpointPort{{Name: new("https"), Port: new(int32(listener.Addr().(*net.TCPAddr).Port))}},
+		Ports:       []discoveryv1.EndpointPort{{Name: new("https"), Port: &port}},
 		Endpoints:   []discoveryv1.Endpoint{{Addresses: []string{lab.APIAddress.String()}}},
 	}, metav1.CreateOptions{})
 	s.must(err)

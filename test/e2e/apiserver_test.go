@@ -195,8 +195,9 @@ func TestAnAPIServerBehindAService(t *testing.T) {
 		w.setEndpoints(front, w.b1.Endpoint)
 		w.settle()
 		w.view.Disconnect()
-		w.awaitLog("Reached the API server only past the node's rules")
+		w.awaitLog("going on through another")
 		w.settle()
+		w.startOn(w.a, w.proxies[w.a].Options)
 	})
 }
 

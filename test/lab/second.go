@@ -15,7 +15,7 @@ import (
 func (cp *ControlPlane) StartSecondAPIServer(ctx context.Context) (*Process, netip.AddrPort, error) {
 	second := *cp
 	second.port += 3
-	second.options.APIServerFlags = slices.Concat(cp.options.APIServerFlags, []string{"--endpoint-reconciler-type=none"})
+	second.options.APIServerFlags = append(slices.Clone(cp.options.APIServerFlags), "--endpoint-reconciler-type=none")
 	address := netip.AddrPortFrom(APIAddress, uint16(second.port))
 	config := rest.CopyConfig(cp.Config)
 	config.Host = fmt.Sprint("https://", address)

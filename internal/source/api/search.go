@@ -37,7 +37,9 @@ func (f *Failover) ways(req *http.Request) []way {
 		return ways
 	}
 	for _, server := range f.servers.all() {
-		ways = append(ways, f.wayTo(server))
+		if server.String() != req.URL.Host {
+			ways = append(ways, f.wayTo(server))
+		}
 	}
 	// A new container knows no server, but the rules that are in the kernel do. The kubelet gives it their ClusterIP.
 	service, err := netip.ParseAddrPort(
