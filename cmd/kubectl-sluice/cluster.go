@@ -82,6 +82,7 @@ func (c *cluster) connect() (*fleet.Client, error) {
 		return nil, err
 	}
 	config.UserAgent = fmt.Sprintf("kubectl-sluice/%s (%s/%s)", cli.Version(version), runtime.GOOS, runtime.GOARCH)
+	o.Exec = c.capture
 	return fleet.New(config, o)
 }
 

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -55,12 +56,15 @@ kubectl's connection flags, such as --context and --namespace.`,
 
 func statusOf(err error) int {
 	_, stillThere := errors.AsType[fleet.StillThereError](err)
+	refusal, refused := errors.AsType[fleet.RefusalError](err)
 	switch {
+	case refused:
+		return cmp.Or(refusal.Code, cli.ExitUnreachable)
 	case stillThere:
 		return cli.ExitBadAnswer
 	case errors.Is(err, fleet.ErrNotAService):
 		return cli.ExitNotAService
-	case errors.Is(err, fleet.ErrCluster), errors.Is(err, context.Canceled):
+	case errors.Is(err, fleet.ErrCluster), errors.Is(err, fleet.ErrUpstream), errors.Is(err, context.Canceled):
 		return cli.ExitUnreachable
 	}
 	return cli.ExitBadInput

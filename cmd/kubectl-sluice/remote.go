@@ -24,6 +24,10 @@ type remote struct {
 	narrows bool
 	// visits is set if it can run beside any proxy, in a pod of its own.
 	visits bool
+	// everywhere, if set, asks all nodes when none is named.
+	everywhere func(*remoteRun, *cobra.Command, []string) error
+	// inPod, if set, takes the place of a plain run in the node's pod.
+	inPod func(*remoteRun, *cobra.Command, *fleet.Client, fleet.Pod, []string) error
 }
 
 var remoteCommands = []remote{
@@ -33,17 +37,19 @@ var remoteCommands = []remote{
 	},
 	{
 		use: "explain TARGET", short: "Tell where a connection goes on one node, and why", targets: true,
-		fromClient: true,
+		fromClient: true, inPod: (*remoteRun).explain,
 		example: "  kubectl sluice explain svc/web --from pod/client -n shop\n" +
 			"  kubectl sluice explain 30080 --node worker-1 --from 203.0.113.9 --probe",
 	},
 	{
-		use: "top [SERVICE]", short: "Rank the Services of one node by their traffic", targets: true, narrows: true,
-		example: "  kubectl sluice top --node worker-1\n  kubectl sluice top svc/web --from pod/client",
+		use: "top [SERVICE]", short: "Rank Services by their traffic, on all nodes or one", targets: true,
+		narrows: true, everywhere: (*remoteRun).topOfAll,
+		example: "  kubectl sluice top\n  kubectl sluice top --node worker-1\n  kubectl sluice top svc/web --from pod/client",
 	},
 	{
-		use: "doctor [CHECK...]", short: "Check one node for faults that break Services", visits: true,
-		example: "  kubectl sluice doctor --node worker-1\n" +
+		use: "doctor [CHECK...]", short: "Check all nodes, or one, for faults that break Services", visits: true,
+		everywhere: (*remoteRun).doctorOfAll,
+		example: "  kubectl sluice doctor\n  kubectl sluice doctor --node worker-1\n" +
 			"  kubectl sluice doctor --node worker-2 --image registry.example/sluice:v1",
 	},
 	{
@@ -56,7 +62,7 @@ const remoteHelp = `%s.
 
 This runs "sluice %s" on the node that --node names, or on that of the pod
 that --from names. Other flags, such as -o json, go to that command, and so does
-all that follows "--": "-- --help" lists them.
+all that follows "--": "-- --help" lists them.%s
 
 Exit status: that of "sluice %[2]s", or
   2  bad command line
@@ -75,7 +81,12 @@ func (r remote) command(c *cluster) *cobra.Command {
 		Use: r.use, Short: r.short, Example: r.example, Args: cobra.ArbitraryArgs, RunE: run.run,
 		DisableFlagParsing: true, // The node's sluice may have flags that this plugin has never heard of.
 	}
-	cmd.Long = fmt.Sprintf(remoteHelp, r.short, cmd.Name())
+	everywhere := ""
+	if r.everywhere != nil {
+		everywhere = "\n\nWithout --node or --from it asks all nodes, and merges their answers."
+		c.addFleetFlags(cmd)
+	}
+	cmd.Long = fmt.Sprintf(remoteHelp, r.short, cmd.Name(), everywhere)
 	from := "Ask the node of this pod, given as pod/NAME"
 	if r.fromClient {
 		from = "The client: pod/NAME, whose node is asked, or with --node an IP address"
@@ -112,19 +123,20 @@ func (r *remoteRun) run(cmd *cobra.Command, given []string) error {
 		return err
 	}
 	args := append([]string{cmd.Name()}, theirs...)
+	if r.node == "" {
+		return r.everywhere(r, cmd, args)
+	}
 	if r.image != "" {
 		return client.Visit(ctx, r.node, r.image, func(pod fleet.Pod) error { return r.exec(cmd, pod, args) })
 	}
-	pod, err := client.ProxyOn(ctx, r.node)
+	pod, err := client.SluiceOn(ctx, r.node)
 	if err != nil {
 		return err
 	}
-	err = r.exec(cmd, pod, args)
-	if errors.Is(err, fleet.ErrCluster) && client.RunsUpstream(ctx, pod) {
-		return fmt.Errorf("%w: node %s runs kube-proxy; compare and doctor work there, with --image", fleet.ErrCluster,
-			r.node)
+	if r.inPod != nil {
+		return r.inPod(r, cmd, client, pod, args)
 	}
-	return err
+	return r.exec(cmd, pod, args)
 }
 
 func cutPod(from string) (name string, found bool) { return cutKind(from, "pod", "pods", "po") }
@@ -137,7 +149,9 @@ func (r *remoteRun) checkPlace() error {
 		return fmt.Errorf("--from is %q: write pod/NAME", r.from)
 	case isPod && r.node != "":
 		return errors.New("--from pod/NAME chooses the node, so leave out --node")
-	case !isPod && r.node == "":
+	case r.options.NodeSelector != "" && r.node+r.from != "":
+		return errors.New("--selector is for many nodes, so leave out --node and --from")
+	case !isPod && r.node == "" && r.everywhere == nil:
 		return errors.New("say which node to ask, with --node NAME or --from pod/NAME")
 	}
 	return nil

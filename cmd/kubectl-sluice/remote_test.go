@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -15,6 +16,10 @@ import (
 
 // echoKubectl stands in for kubectl exec, which needs a kubelet. test/kind has both.
 const echoKubectl = `#!/bin/sh
+case "$*" in
+*--output=json) echo "{\"target\": \"$*\", \"frontends\": [{}]}"; exit ;;
+*stranger*) echo 'OCI runtime exec failed: exec: "sluice": executable file not found in $PATH' >&2; exit 1 ;;
+esac
 echo "$@"
 case "$*" in
 *unhealthy*) echo "command terminated with exit code 1" >&2; exit 1 ;;
@@ -22,15 +27,15 @@ case "$*" in
 esac
 `
 
-func useEchoKubectl(t *testing.T, w *world) {
+func useKubectl(t *testing.T, w *world, script string) {
 	dir := t.TempDir()
-	w.must(lab.WriteScript(filepath.Join(dir, "kubectl"), echoKubectl))
+	w.must(lab.WriteScript(filepath.Join(dir, "kubectl"), script))
 	t.Setenv("PATH", dir+":"+os.Getenv("PATH"))
 }
 
 func TestCommandsRunInTheRightPod(t *testing.T) {
 	w := newWorld(t)
-	useEchoKubectl(t, w)
+	useKubectl(t, w, echoKubectl)
 	w.addNode("a", newProxy(report.Versions{}))
 	w.addNode("b", upstream)
 	w.must(w.createPod("client", "a", silent, func(p *corev1.Pod) {
@@ -43,31 +48,33 @@ func TestCommandsRunInTheRightPod(t *testing.T) {
 		"status --from=pod/client":                           {0, inA + "status\n"},
 		"status --node=@-a --as-group=system:masters --as=x": {0, "--as=x --as-group=system:masters --kubeconfig="},
 		"explain svc/web:80 --from pod/client --probe": {0,
-			inA + "explain svc/web:80 --probe --namespace=@ --from=10.244.0.7\n"},
-		"explain [fd00::a]:53/udp --from pod/client":    {0, "--from=fd00::7\n"},
-		"explain 30080 --node @-a --from 203.0.113.9":   {0, "--from=203.0.113.9\n"},
+			inA + "explain svc/web:80 --probe --namespace=@ --from=10.244.0.7 --output"},
+		"explain [fd00::a]:53/udp --from pod/client":    {0, "--from=fd00::7 "},
+		"explain 30080 --node @-a --from 203.0.113.9":   {0, "--from=203.0.113.9 "},
 		"top --node @-a --once":                         {0, inA + "top --once --namespace=@\n"},
 		"doctor --node @-a -- --kubeconfig=/in/the/pod": {0, inA + "doctor --kubeconfig=/in/the/pod\n"},
 		"doctor --help":               {0, `This runs "sluice doctor"`},
 		"status --node @-a unhealthy": {1, "status unhealthy\n"},
 		"status --node @-a broken": {3,
 			"error: no connection\nError: cannot ask the cluster to run sluice in pod @/a"},
-		"status --node @-b broken": {3, "node @-b runs kube-proxy"},
+		"status --node @-b":          {3, "Error: node @-b runs kube-proxy"},
+		"status --node @-a stranger": {3, "Error: pod @/a has no sluice: it runs kube-proxy"},
 	} {
-		if err := w.run(line).is(want.code, want.text); err != nil {
-			t.Errorf("%s: %v", line, err)
+		got := w.run(line)
+		if err := got.is(want.code, want.text); err != nil || strings.Contains(got.text, "OCI") {
+			t.Errorf("%s: %v\n%s", line, err, got.text)
 		}
 	}
 }
 
 func TestTheContextsNamespaceNamesATargetAndNarrowsNothing(t *testing.T) {
 	w := newWorld(t)
-	useEchoKubectl(t, w)
+	useKubectl(t, w, echoKubectl)
 	w.addNode("a", newProxy(report.Versions{}))
 	for line, want := range map[string]string{
 		"top --node @-a --once web": "sluice top --once web --default-namespace=default\n",
 		"top --node @-a":            "sluice top --default-namespace=default\n",
-		"explain --node @-a web":    "sluice explain web --namespace=default\n",
+		"explain --node @-a web":    "sluice explain web --namespace=default ",
 	} {
 		if err := w.runWith(line).is(0, want); err != nil {
 			t.Errorf("%s: %v", line, err)

@@ -19,6 +19,7 @@ import (
 
 	"github.com/sluice/sluice/internal/ask/admin"
 	"github.com/sluice/sluice/internal/ask/cli"
+	"github.com/sluice/sluice/internal/ask/result"
 	"github.com/sluice/sluice/internal/ask/text"
 	"github.com/sluice/sluice/internal/ask/top"
 	"github.com/sluice/sluice/pkg/report"
@@ -74,18 +75,18 @@ func newTopCommand() *cobra.Command {
 	flags.StringVarP(&c.Namespace, "namespace", "n", "",
 		"Rank only this namespace's Services, or look for SERVICE there")
 	flags.StringVar(&c.defaultNamespace, "default-namespace", "", "Where to look for SERVICE if -n is not given")
-	flags.StringVar(&c.Sort, "sort", top.Orders[0], "The column to rank by: "+strings.Join(top.Orders, ", "))
+	flags.StringVar(&c.Sort, "sort", result.Orders[0], "The column to rank by: "+strings.Join(result.Orders, ", "))
 	flags.DurationVar(&c.Interval, "interval", 3*time.Second, "The length of a sample")
 	flags.IntVar(&c.limit, "limit", 20, "The most rows of text; 0 shows all")
 	flags.BoolVar(&c.once, "once", false, "Print one sample, even on a terminal")
-	cli.CompleteWith(cmd, "sort", top.Orders...)
+	cli.CompleteWith(cmd, "sort", result.Orders...)
 	return withExitCodes(cmd)
 }
 
 func (c *topCommand) run(cmd *cobra.Command, args []string) error {
 	switch {
-	case !slices.Contains(top.Orders, c.Sort):
-		return fmt.Errorf("--sort is %q: it must be one of %s", c.Sort, strings.Join(top.Orders, ", "))
+	case !slices.Contains(result.Orders, c.Sort):
+		return fmt.Errorf("--sort is %q: it must be one of %s", c.Sort, strings.Join(result.Orders, ", "))
 	case c.limit < 0:
 		return fmt.Errorf("--limit is %d: it must not be negative", c.limit)
 	}

@@ -98,6 +98,7 @@ type Client struct {
 // Endpoint is a backend that new connections can reach.
 type Endpoint struct {
 	Address netip.AddrPort `json:"address"`
+	Place
 	// Share is the fraction of new connections that it gets, from 0 to 1.
 	Share float64 `json:"share"`
 	// Masquerade is set if it sees the node's address in place of the client's.
@@ -113,7 +114,15 @@ type Endpoint struct {
 // LeftOut is an endpoint that gets no new connections.
 type LeftOut struct {
 	Address netip.AddrPort `json:"address"`
-	Reason  Exclusion      `json:"reason"`
+	Place
+	Reason Exclusion `json:"reason"`
+}
+
+// Place says what has an endpoint's address. The daemon keeps no such names:
+// the kubectl plugin adds them.
+type Place struct {
+	Pod  string `json:"pod,omitempty"`
+	Node string `json:"node,omitempty"`
 }
 
 // Exclusion is the reason why an endpoint is left out.

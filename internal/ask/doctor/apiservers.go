@@ -40,7 +40,7 @@ func checkAPIServersAnswer(ctx context.Context, e *exam) (Outcome, error) {
 		}, nil
 	}
 	details, err := unanswered(ctx, endpoints)
-	return Outcome{
+	return orPass(Outcome{
 		Result: Fail,
 		Finding: fmt.Sprintf("This node cannot reach %d of the kubernetes Service's %s.", len(details),
 			count(len(endpoints), "endpoint")),
@@ -50,7 +50,7 @@ func checkAPIServersAnswer(ctx context.Context, e *exam) (Outcome, error) {
 			"and another answers; kube-proxy does not.",
 		Fix: "If an API server should be there, start it or open the path to it. " +
 			"Otherwise its master lease is stale. " + staleLeaseFix,
-	}.orPass("Every endpoint of the kubernetes Service answers (%d).", len(endpoints)), err
+	}, "Every endpoint of the kubernetes Service answers (%d).", len(endpoints)), err
 }
 
 // unanswered describes the endpoints that complete no TCP handshake.

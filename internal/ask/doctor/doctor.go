@@ -33,7 +33,7 @@ var checks = []check{
 	{"kernel-matches", checkMatches},
 	{"backend", onIPTables(checkBackend)},
 	{"leftover-rules", checkLeftovers},
-	{"ipvs-rollback", checkIPVSRollback},
+	{"ipvs-rollback", checkRollback},
 	{"xtables-lock", onIPTables(checkLock)},
 	{"node-name", checkNodeName},
 	{"forwarding", checkForwarding},

@@ -109,7 +109,7 @@ func checkMatches(ctx context.Context, e *exam) (Outcome, error) {
 			outcome.Details = append(outcome.Details, fmt.Sprintf("%s (%s): %s", d.Feature, d.Family, d.Consequence))
 		}
 	}
-	return outcome.orPass("The kernel has every %s that the rules use.", needed), nil
+	return orPass(outcome, "The kernel has every %s that the rules use.", needed), nil
 }
 
 // probeIPTables returns what the rules must do without, or the fault that keeps them from being written.

@@ -13,6 +13,7 @@ import (
 
 	"k8s.io/utils/cpuset"
 
+	"github.com/sluice/sluice/internal/ask/checkup"
 	"github.com/sluice/sluice/internal/ask/running"
 )
 
@@ -164,7 +165,7 @@ func noConflict(nodePorts map[port]string, ownTargets map[port]bool) Outcome {
 	}
 	return pass("No other process listens on a NodePort (%d in use). "+
 		"Sluice leaves to a pod on the host's network those that are target ports too: %s.",
-		len(nodePorts), strings.Join(abridge(list), ", "))
+		len(nodePorts), strings.Join(checkup.Abridge(list), ", "))
 }
 
 func checkCloseWait(_ context.Context, e *exam) (Outcome, error) {
@@ -176,7 +177,7 @@ func checkCloseWait(_ context.Context, e *exam) (Outcome, error) {
 			details = append(details, fmt.Sprintf("%s of %s: %d sockets", p, ports[p], n))
 		}
 	}
-	return Outcome{
+	return orPass(Outcome{
 		Result:  Fail,
 		Finding: fmt.Sprintf("CLOSE_WAIT sockets have piled up on %s.", count(len(details), "NodePort")),
 		Details: details,
@@ -184,5 +185,5 @@ func checkCloseWait(_ context.Context, e *exam) (Outcome, error) {
 			"TCP health checks pass there while clients hang.",
 		Fix: "Restart the listener (`ss -tlpn` names it; kube-proxy before 1.24 is one), " +
 			"and see with `sluice explain PORT` that the port has rules.",
-	}.orPass("No NodePort has a pile of CLOSE_WAIT sockets."), cmp.Or(portsErr, err)
+	}, "No NodePort has a pile of CLOSE_WAIT sockets."), cmp.Or(portsErr, err)
 }

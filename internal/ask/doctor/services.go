@@ -43,14 +43,14 @@ func checkEmptyServices(_ context.Context, e *exam) (Outcome, error) {
 			details = append(details, fmt.Sprintf("%s (%s): %s, none ready", s.name, s.kind, count(listed, "endpoint")))
 		}
 	}
-	return Outcome{
+	return orPass(Outcome{
 		Result:      Warn,
 		Finding:     fmt.Sprintf("No endpoint serves %s.", count(len(details), "NodePort or LoadBalancer Service")),
 		Details:     details,
 		Consequence: "Connections to them are refused, and their load balancers mark every node as down.",
 		Fix: "Compare the selector in `kubectl -n NAMESPACE describe service NAME` with the pods' labels and " +
 			"readiness, or delete the Service if it is unused.",
-	}.orPass("Every NodePort and LoadBalancer Service has an endpoint."), err
+	}, "Every NodePort and LoadBalancer Service has an endpoint."), err
 }
 
 // checkTargetPorts relies on the EndpointSlice controller, which lists a pod that
@@ -72,14 +72,14 @@ func checkTargetPorts(_ context.Context, e *exam) (Outcome, error) {
 			}
 		}
 	}
-	return Outcome{
+	return orPass(Outcome{
 		Result:      Warn,
 		Finding:     fmt.Sprintf("No pod has the targetPort of %s.", count(len(details), "Service port")),
 		Details:     details,
 		Consequence: "Connections to them are refused, though the pods are ready.",
 		Fix: "Give a container's port that name, " +
 			"or change the Service's targetPort to a name or number that the pods have.",
-	}.orPass("Some pod has each named targetPort."), err
+	}, "Some pod has each named targetPort."), err
 }
 
 func checkFinalizers(_ context.Context, e *exam) (Outcome, error) {
@@ -91,7 +91,7 @@ func checkFinalizers(_ context.Context, e *exam) (Outcome, error) {
 				strings.Join(s.finalizers, ", ")))
 		}
 	}
-	return Outcome{
+	return orPass(Outcome{
 		Result:  Warn,
 		Finding: fmt.Sprintf("A finalizer holds up the deletion of %s.", count(len(details), "Service")),
 		Details: details,
@@ -100,7 +100,7 @@ func checkFinalizers(_ context.Context, e *exam) (Outcome, error) {
 		Fix: "Repair the controller that owns the finalizer. " +
 			"If it is gone for good, remove the load balancer by hand, then run " +
 			"`kubectl -n NAMESPACE patch service NAME --type=merge -p '{\"metadata\":{\"finalizers\":null}}'`.",
-	}.orPass("No Service has waited %.0f minutes for a finalizer.", finalizerPatience.Minutes()), err
+	}, "No Service has waited %.0f minutes for a finalizer.", finalizerPatience.Minutes()), err
 }
 
 func checkOrphanedSlices(_ context.Context, e *exam) (Outcome, error) {
@@ -119,7 +119,7 @@ func checkOrphanedSlices(_ context.Context, e *exam) (Outcome, error) {
 			details = append(details, fmt.Sprintf("%s: belongs to an earlier Service %s", slice.name, slice.service))
 		}
 	}
-	return Outcome{
+	return orPass(Outcome{
 		Result:  Warn,
 		Finding: fmt.Sprintf("Deleted Services left %s behind.", count(len(details), "EndpointSlice")),
 		Details: details,
@@ -129,5 +129,5 @@ func checkOrphanedSlices(_ context.Context, e *exam) (Outcome, error) {
 			"kube-proxy never does.",
 		Fix: "Run `kubectl -n NAMESPACE delete endpointslice NAME`. " +
 			"If more appear, look at kube-controller-manager's garbage collector.",
-	}.orPass("Every EndpointSlice has its Service."), cmp.Or(slicesErr, err)
+	}, "Every EndpointSlice has its Service."), cmp.Or(slicesErr, err)
 }

@@ -12,6 +12,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/sluice/sluice/internal/ask/checkup"
 	"github.com/sluice/sluice/internal/ask/text"
 	"github.com/sluice/sluice/test/lab"
 )
@@ -134,7 +135,7 @@ func TestLongListsAreReadWholeAndShownInPart(t *testing.T) {
 	var printed strings.Builder
 	Report{Checks: []Outcome{outcome}}.Print(text.NewPrinter(&printed))
 	got := printed.String()
-	if strings.Count(got, "there is no Service") != maxDetails || !strings.Contains(got, "and 490 more") {
-		t.Errorf("want %d details and a count of the rest in:\n%s", maxDetails, got)
+	if strings.Count(got, "there is no Service") != checkup.MaxDetails || !strings.Contains(got, "and 490 more") {
+		t.Errorf("want %d details and a count of the rest in:\n%s", checkup.MaxDetails, got)
 	}
 }

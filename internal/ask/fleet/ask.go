@@ -120,8 +120,8 @@ func denied(err error) error {
 	return nil
 }
 
-// RunsUpstream reports whether the pod's node answers as kube-proxy does.
-func (c *Client) RunsUpstream(ctx context.Context, pod Pod) bool {
+// runsUpstream reports whether the pod's node answers as kube-proxy does.
+func (c *Client) runsUpstream(ctx context.Context, pod Pod) bool {
 	a, err := c.ask(ctx, pod, "")
 	return err == nil && a.proxy == result.ProxyUpstream
 }

@@ -40,6 +40,8 @@ type Options struct {
 	Parallel int
 	// NodeTimeout is how long one node may take to answer.
 	NodeTimeout time.Duration
+	// Exec runs sluice in a pod.
+	Exec Exec
 	// OnProgress, if set, is told how many nodes are done.
 	OnProgress func(done, total int)
 }
@@ -57,7 +59,8 @@ func DefaultOptions() Options {
 type Client struct {
 	options Options
 	api     kubeapi.Client
-	slots   *semaphore.Weighted
+	// slots bound the requests to health ports, and execs the commands in pods.
+	slots, execs *semaphore.Weighted
 }
 
 // New returns a Client. It makes no request.
@@ -65,7 +68,8 @@ func New(config *rest.Config, options Options) (*Client, error) {
 	config = rest.CopyConfig(config)
 	config.Timeout, config.QPS = cmp.Or(config.Timeout, apiTimeout), -1 // The slots are limit enough.
 	api, err := kubeapi.New(config)
-	return &Client{options, api, semaphore.NewWeighted(int64(options.Parallel))}, err
+	parallel := int64(options.Parallel)
+	return &Client{options, api, semaphore.NewWeighted(parallel), semaphore.NewWeighted(min(parallel, maxExecs))}, err
 }
 
 // list visits the objects of a query, and returns the list's version.

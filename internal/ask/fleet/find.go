@@ -3,6 +3,7 @@ package fleet
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/netip"
@@ -17,6 +18,9 @@ import (
 
 	"github.com/sluice/sluice/internal/source/kubeapi"
 )
+
+// glanceTime is short because a command in the pod works even if a firewall hides the health port.
+const glanceTime = 2 * time.Second
 
 // node is a Node with the pods of its proxies, the one to ask first. There are
 // two during a surge, or while one proxy takes over from another.
@@ -50,6 +54,7 @@ func whyExempt(n *corev1.Node) string {
 type Pod struct {
 	Namespace, Name, Container string
 
+	spec    *corev1.PodSpec
 	tag     string
 	port    int
 	created time.Time
@@ -128,15 +133,19 @@ func (n *node) add(pod Pod) {
 	slices.SortFunc(n.pods, func(a, b Pod) int { return cmp.Or(a.rank()-b.rank(), a.created.Compare(b.created)) })
 }
 
-func (c *Client) newPod(p *corev1.Pod) Pod {
-	named := slices.IndexFunc(p.Spec.Containers, func(c corev1.Container) bool {
+func proxyContainer(spec *corev1.PodSpec) *corev1.Container {
+	named := slices.IndexFunc(spec.Containers, func(c corev1.Container) bool {
 		return c.Name == "sluice" || c.Name == "kube-proxy"
 	})
-	container := &p.Spec.Containers[max(named, 0)] // The API server wants at least one.
+	return &spec.Containers[max(named, 0)] // The API server wants at least one.
+}
+
+func (c *Client) newPod(p *corev1.Pod) Pod {
+	container := proxyContainer(&p.Spec)
 	pod := Pod{
 		Namespace: p.Namespace, Name: p.Name, Container: container.Name, tag: imageTag(container.Image),
 		port: cmp.Or(probedPort(container), c.options.HealthPort), created: p.CreationTimestamp.Time,
-		fault: string(p.Status.Phase), leaving: p.DeletionTimestamp != nil,
+		fault: string(p.Status.Phase), leaving: p.DeletionTimestamp != nil, spec: &p.Spec,
 	}
 	for _, status := range p.Status.ContainerStatuses {
 		switch state := status.State; {
@@ -181,14 +190,26 @@ func (c *Client) findOne(ctx context.Context, name string) (*node, error) {
 	return nodes[0], nil
 }
 
-// ProxyOn returns the running pod of a node's proxy.
-func (c *Client) ProxyOn(ctx context.Context, name string) (Pod, error) {
+// ErrUpstream says that a node has no sluice to run.
+var ErrUpstream = errors.New("runs kube-proxy")
+
+// SluiceOn returns the running pod of a node's Sluice.
+func (c *Client) SluiceOn(ctx context.Context, name string) (Pod, error) {
 	n, err := c.findOne(ctx, name)
 	if err != nil {
 		return Pod{}, err
 	}
+	return c.sluiceOn(ctx, n)
+}
+
+func (c *Client) sluiceOn(ctx context.Context, n *node) (Pod, error) {
 	if fault := n.fault(); fault != "" {
-		return Pod{}, fmt.Errorf("%w about node %s: %s", ErrCluster, name, fault)
+		return Pod{}, fmt.Errorf("%w about node %s: %s", ErrCluster, n.name, fault)
+	}
+	glance, cancel := context.WithTimeout(ctx, glanceTime)
+	defer cancel()
+	if c.runsUpstream(glance, n.pods[0]) {
+		return Pod{}, fmt.Errorf("node %s %w; compare and doctor work there, with --image", n.name, ErrUpstream)
 	}
 	return n.pods[0], nil
 }

@@ -1,14 +1,17 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
@@ -30,35 +33,58 @@ var hopeless = []string{
 // Visit runs work while an idle pod of Sluice's image is on a node, for a node
 // whose own proxy has no sluice binary. The pod has the rights that
 // "kubectl debug node --profile=sysadmin" gives, and is deleted afterwards.
-func (c *Client) Visit(ctx context.Context, nodeName, image string, work func(Pod) error) (err error) {
+func (c *Client) Visit(ctx context.Context, nodeName, image string, work func(Pod) error) error {
 	n, err := c.findOne(ctx, nodeName)
 	if err != nil {
 		return err
 	}
-	namespace := metav1.NamespaceSystem
-	if len(n.pods) > 0 {
-		namespace = n.pods[0].Namespace // It admits privileged pods.
-	}
-	pod := &corev1.Pod{}
-	err = c.api.Request(http.MethodPost, "pods", namespace).Body(visitor(nodeName, image)).Do(ctx).Into(pod)
-	if err != nil {
-		return fmt.Errorf("%w for a pod on node %s: %w", ErrCluster, nodeName, err)
-	}
-	visiting := c.newPod(pod)
-	defer func() {
-		failure := c.pod(http.MethodDelete, namespace, visiting.Name).Do(context.WithoutCancel(ctx)).Error()
-		if failure != nil {
-			// An answer's exit status must not hide a privileged pod that stays.
-			err = fmt.Errorf("%w to delete pod %s: %w", ErrCluster, visiting, failure)
-		}
-	}()
-	if err := c.awaitRunning(ctx, visiting); err != nil {
-		return fmt.Errorf("%w: pod %s of image %s did not start: %w", ErrCluster, visiting, image, err)
-	}
-	return work(visiting)
+	return c.visit(ctx, n, image, work)
 }
 
-func (c *Client) awaitRunning(ctx context.Context, visiting Pod) error {
+func (c *Client) visit(ctx context.Context, n *node, image string, work func(Pod) error) error {
+	wanted := visitor(n.name, image)
+	if len(n.pods) > 0 {
+		resemble(wanted, n.pods[0].Namespace, n.pods[0].spec)
+	}
+	pod, err := c.arrive(ctx, wanted)
+	if err != nil {
+		return err
+	}
+	err = c.awaitRunning(ctx, pod)
+	if err == nil {
+		err = work(pod)
+	}
+	// An answer's exit status must not hide a privileged pod that stays.
+	return cmp.Or(c.leave(ctx, pod), err)
+}
+
+// arrive creates a visitor. It is not interrupted, since then nobody would know of the pod.
+func (c *Client) arrive(ctx context.Context, wanted *corev1.Pod) (Pod, error) {
+	pod := &corev1.Pod{}
+	err := c.api.Request(http.MethodPost, "pods", wanted.Namespace).Body(wanted).Do(context.WithoutCancel(ctx)).
+		Into(pod)
+	if err != nil {
+		return Pod{}, fmt.Errorf("%w for a pod on node %s: %w", ErrCluster, wanted.Spec.NodeName, err)
+	}
+	return c.newPod(pod), nil
+}
+
+// leave deletes a visitor, even after an interrupt.
+func (c *Client) leave(ctx context.Context, pod Pod) error {
+	err := c.pod(http.MethodDelete, pod.Namespace, pod.Name).Do(context.WithoutCancel(ctx)).Error()
+	if err != nil && !apierrors.IsNotFound(err) {
+		return fmt.Errorf("%w to delete pod %s: %w", ErrCluster, pod, err)
+	}
+	return nil
+}
+
+func (c *Client) awaitRunning(ctx context.Context, visiting Pod) (err error) {
+	defer func() {
+		if err != nil {
+			err = fmt.Errorf("%w: pod %s of image %s did not start: %w", ErrCluster, visiting,
+				proxyContainer(visiting.spec).Image, err)
+		}
+	}()
 	ctx, cancel := context.WithTimeout(ctx, visitStart)
 	defer cancel()
 	for pace := retryPace; ; budget.Sleep(ctx, pace.Step()) {
@@ -70,7 +96,7 @@ func (c *Client) awaitRunning(ctx context.Context, visiting Pod) error {
 		switch {
 		case pod.Status.Phase == corev1.PodFailed, pod.Status.Phase == corev1.PodSucceeded,
 			slices.Contains(hopeless, visiting.fault):
-			return errors.New(visiting.fault)
+			return errors.New(strings.TrimSpace(visiting.fault + " " + pod.Status.Message))
 		case visiting.fault == "":
 			return nil
 		}
@@ -80,7 +106,8 @@ func (c *Client) awaitRunning(ctx context.Context, visiting Pod) error {
 func visitor(nodeName, image string) *corev1.Pod {
 	return &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{
-			GenerateName: "sluice-visit-", Labels: map[string]string{"app.kubernetes.io/name": "sluice-visit"},
+			GenerateName: "sluice-visit-", Namespace: metav1.NamespaceSystem,
+			Labels: map[string]string{"app.kubernetes.io/name": "sluice-visit"},
 		},
 		Spec: corev1.PodSpec{
 			NodeName: nodeName, HostNetwork: true, HostPID: true, RestartPolicy: corev1.RestartPolicyNever,
@@ -99,5 +126,18 @@ func visitor(nodeName, image string) *corev1.Pod {
 				Name: "host", VolumeSource: corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: "/"}},
 			}},
 		},
+	}
+}
+
+// resemble gives a visitor what it needs of a proxy's pod: a namespace that admits
+// privileged pods, the way to the registry, and Sluice's own options.
+func resemble(pod *corev1.Pod, namespace string, proxy *corev1.PodSpec) {
+	from, to := proxyContainer(proxy), proxyContainer(&pod.Spec)
+	pod.Namespace, pod.Spec.ImagePullSecrets = namespace, proxy.ImagePullSecrets
+	to.ImagePullPolicy, to.EnvFrom = from.ImagePullPolicy, from.EnvFrom
+	for _, variable := range from.Env {
+		if strings.HasPrefix(variable.Name, "SLUICE_") {
+			to.Env = append(to.Env, variable)
+		}
 	}
 }

@@ -1,7 +1,10 @@
 package result
 
 import (
+	"cmp"
 	"net/netip"
+	"slices"
+	"strings"
 	"time"
 )
 
@@ -14,6 +17,8 @@ type Top struct {
 	Services []Traffic `json:"services"`
 	// Endpoints are those of the Service that was named.
 	Endpoints []Traffic `json:"endpoints,omitempty"`
+	// Nodes are those whose samples the kubectl plugin has added up.
+	Nodes []string `json:"nodes,omitempty"`
 	// Notes say what the counts miss.
 	Notes []string `json:"notes,omitempty"`
 }
@@ -31,4 +36,38 @@ type Traffic struct {
 	Unanswered uint64 `json:"unanswered"`
 	// Refused counts the connections that an endpoint refused, or the node for want of one.
 	Refused uint64 `json:"refused"`
+}
+
+// Add adds another node's counts.
+func (t *Traffic) Add(other Traffic) {
+	t.New += other.New
+	t.NewPerSecond += other.NewPerSecond
+	t.Open += other.Open
+	t.Unanswered += other.Unanswered
+	t.Refused += other.Refused
+}
+
+var columns = map[string]func(Traffic) float64{
+	"new":        func(t Traffic) float64 { return t.NewPerSecond },
+	"open":       func(t Traffic) float64 { return float64(t.Open) },
+	"unanswered": func(t Traffic) float64 { return float64(t.Unanswered) },
+	"refused":    func(t Traffic) float64 { return float64(t.Refused) },
+}
+
+// Orders lists the columns to rank by, in the order in which they break ties.
+var Orders = []string{"new", "refused", "unanswered", "open"}
+
+// Rank sorts the rows by one of Orders, the busiest first.
+func (t *Top) Rank(by string) {
+	orders := append([]string{by}, Orders...)
+	busiestFirst := func(a, b Traffic) int {
+		for _, order := range orders {
+			if c := cmp.Compare(columns[order](b), columns[order](a)); c != 0 {
+				return c
+			}
+		}
+		return cmp.Or(strings.Compare(a.Service, b.Service), a.Endpoint.Compare(b.Endpoint))
+	}
+	slices.SortFunc(t.Services, busiestFirst)
+	slices.SortFunc(t.Endpoints, busiestFirst)
 }

@@ -96,11 +96,14 @@ func (p Proxy) IsSluice() bool {
 	return p.Socket != "" || p.name == "sluice" || filepath.Base(program) == "sluice"
 }
 
-// Describe names a process for people.
+// Describe names a process for people. Sluice goes by its own name, also when it runs under kube-proxy's.
 func Describe(p procfs.Proc) string {
 	name, err := p.Comm()
 	if err != nil {
 		return fmt.Sprintf("pid %d", p.PID)
+	}
+	if proxy, ok := As(p); ok && proxy.IsSluice() {
+		name = "sluice"
 	}
 	return fmt.Sprintf("%s (pid %d)", name, p.PID)
 }

@@ -131,13 +131,20 @@ func (s sheet) endpoints(f report.Frontend) {
 			facts = append(facts, "terminating")
 		}
 		return []Span{
-			Plain("%s", e.Address), Plain("%6s", percent(e.Share)), probeResult(e.Probe),
+			Plain("%s", e.Address), place(e.Place), Plain("%6s", percent(e.Share)), probeResult(e.Probe),
 			Plain("%s", strings.Join(facts, ", ")),
 		}
 	}))
 	s.rows("Left out", mapRows(f.LeftOut, func(e report.LeftOut) []Span {
-		return []Span{Plain("%s", e.Address), Warn("%s", e.Reason)}
+		return []Span{Plain("%s", e.Address), place(e.Place), Warn("%s", e.Reason)}
 	}))
+}
+
+func place(p report.Place) Span {
+	if p.Node == "" {
+		return Plain("%s", p.Pod)
+	}
+	return Plain("%s", strings.TrimSpace(p.Pod+" on "+p.Node))
 }
 
 func probeResult(p report.Probe) Span {

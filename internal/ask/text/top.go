@@ -8,7 +8,11 @@ import (
 
 // Top prints a sample of traffic, with at most limit rows unless that is 0.
 func (p *Printer) Top(top result.Top, limit int) {
-	p.Line(Plain("Connections through this node in %s", secondsLapse(top.Seconds)))
+	where := "this node"
+	if len(top.Nodes) > 0 {
+		where = Count(len(top.Nodes), "node")
+	}
+	p.Line(Plain("Connections through %s in %s", where, secondsLapse(top.Seconds)))
 	p.Line()
 	title, traffic := "SERVICE", top.Services
 	if len(top.Endpoints) > 0 {

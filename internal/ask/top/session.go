@@ -1,7 +1,6 @@
 package top
 
 import (
-	"cmp"
 	"context"
 	"net/netip"
 	"slices"
@@ -12,16 +11,6 @@ import (
 	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/pkg/report"
 )
-
-var columns = map[string]func(result.Traffic) float64{
-	"new":        func(t result.Traffic) float64 { return t.NewPerSecond },
-	"open":       func(t result.Traffic) float64 { return float64(t.Open) },
-	"unanswered": func(t result.Traffic) float64 { return float64(t.Unanswered) },
-	"refused":    func(t result.Traffic) float64 { return float64(t.Refused) },
-}
-
-// Orders lists the values of Options.Sort, in the order in which they break ties.
-var Orders = []string{"new", "refused", "unanswered", "open"}
 
 // reads is the share of the time for reading the conntrack table.
 var reads = &budget.Budget{Share: 0.1}
@@ -134,16 +123,6 @@ func (s *Session) rank(rows counts) result.Top {
 			top.Services = append(top.Services, *row)
 		}
 	}
-	orders := append([]string{s.Sort}, Orders...)
-	busiestFirst := func(a, b result.Traffic) int {
-		for _, order := range orders {
-			if c := cmp.Compare(columns[order](b), columns[order](a)); c != 0 {
-				return c
-			}
-		}
-		return cmp.Or(strings.Compare(a.Service, b.Service), a.Endpoint.Compare(b.Endpoint))
-	}
-	slices.SortFunc(top.Services, busiestFirst)
-	slices.SortFunc(top.Endpoints, busiestFirst)
+	top.Rank(s.Sort)
 	return top
 }

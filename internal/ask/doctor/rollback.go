@@ -2,13 +2,14 @@ package doctor
 
 import (
 	"context"
+	"fmt"
 
 	"github.com/sluice/sluice/internal/dataplane/takeover/ipvs"
 	"github.com/sluice/sluice/internal/plan"
 )
 
-// checkIPVSRollback names the steps that a return to the ipvs mode may need besides rollout undo.
-func checkIPVSRollback(_ context.Context, e *exam) (Outcome, error) {
+// checkRollback names the steps that a return to kube-proxy, in any mode, needs besides rollout undo.
+func checkRollback(_ context.Context, e *exam) (Outcome, error) {
 	stray, err := ipvs.StrayRoutes()
 	switch {
 	case err != nil:
@@ -25,14 +26,14 @@ func checkIPVSRollback(_ context.Context, e *exam) (Outcome, error) {
 			outcome.Details = append(outcome.Details, addr.String())
 		}
 		return outcome, nil
-	case e.nftables && e.mode == plan.ModeIPVS:
+	case e.status != nil && e.nftables != (e.mode == plan.ModeNFTables):
 		return Outcome{
 			Result:  Warn,
-			Finding: "The ipvs mode is served by nftables.",
-			Consequence: "In a rollback, kube-proxy deletes that table before it fills IPVS, " +
-				"and new connections fail for that moment.",
-			Fix: "To avoid that, first run `kubectl -n kube-system set env ds/kube-proxy " +
-				"SLUICE_DATAPLANE=iptables`, and then roll back with --to-revision.",
+			Finding: fmt.Sprintf("The %s mode is served by the %s data plane.", e.mode, e.status.Dataplane),
+			Consequence: "After a plain `kubectl rollout undo`, kube-proxy deletes those rules before it writes " +
+				"its own, and all new connections fail until it has.",
+			Fix: "Roll back with `kubectl sluice swap --undo`, which first moves the node to its mode's own " +
+				"data plane.",
 		}, nil
 	}
 	return pass("A rollback needs nothing else here."), nil
