@@ -51,7 +51,7 @@ func candidates(from []listing, v Viewpoint) []candidate {
 	for _, l := range from {
 		for i := range l.endpoints {
 			ep := &l.endpoints[i]
-			all = append(all, candidate{ep, l.port, here != 0 && ep.Node == here})
+			all = append(all, candidate{ep, l.port, here != noNode && ep.Node == here})
 		}
 	}
 	slices.SortFunc(all, func(a, b candidate) int {
@@ -72,7 +72,7 @@ func compareCopies(a, b candidate) int {
 		TrueFirst(a.Serving, b.Serving),
 		TrueFirst(!a.Terminating, !b.Terminating),
 		TrueFirst(a.local, b.local),
-		TrueFirst(a.Node == 0, b.Node == 0),
+		TrueFirst(a.Node == noNode, b.Node == noNode),
 		a.Hints.compare(b.Hints),
 	)
 }
@@ -88,24 +88,13 @@ func TrueFirst(a, b bool) int {
 	return 1
 }
 
-// survivors leaves out the endpoints that failed their probes. Where all that could
-// be used did, the probes are more likely wrong than the API, and it returns them all.
-func survivors(port ServicePort, all []candidate, ejected Ejected) []candidate {
-	if ejected == nil || port.Protocol != TCP {
-		return all
-	}
-	alive := filter(all, func(c candidate) bool { return !ejected(c.target()) })
-	if !slices.ContainsFunc(alive, candidate.usable) {
-		return all
-	}
-	return alive
-}
-
 // choose picks a port's endpoints from those that are alive. A Local policy has
 // nowhere else to go, so it falls back on the local ones that are not.
 func choose(port ServicePort, all, alive []candidate, v Viewpoint) Port {
 	cluster, local, serving := clusterSet(alive, v), localSet(alive), filter(alive, candidate.serving)
-	if len(local) == 0 && len(alive) < len(all) {
+	lostLocal := len(alive) < len(all) &&
+		(len(local) == 0 || !local[0].Ready && slices.ContainsFunc(localSet(all), candidate.ready))
+	if lostLocal {
 		local = localSet(all)
 		serving = slices.Concat(serving, local) // None of them is alive, so none is there twice.
 		slices.SortFunc(serving, func(a, b candidate) int { return a.target().Compare(b.target()) })
@@ -140,13 +129,7 @@ func hinted(ready []candidate, hints func(*Hints) []string, here string) []candi
 	return filter(ready, func(c candidate) bool { return slices.Contains(hints(c.Hints), here) })
 }
 
-func localSet(all []candidate) []candidate {
-	local := filter(all, candidate.isLocal)
-	if ready := filter(local, candidate.ready); len(ready) > 0 {
-		return ready
-	}
-	return filter(local, candidate.draining)
-}
+func localSet(all []candidate) []candidate { return inUse(filter(all, candidate.isLocal)) }
 
 func targets(set []candidate) []netip.AddrPort {
 	if len(set) == 0 {

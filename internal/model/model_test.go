@@ -11,6 +11,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/model/liveness"
 	mt "github.com/sluice/sluice/internal/model/modeltest"
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
@@ -27,6 +28,9 @@ func lastBytes(set []netip.AddrPort) string {
 }
 
 func TestEndpointSets(t *testing.T) {
+	causes := map[string]liveness.Cause{
+		"": liveness.FailsProbes, "dead": liveness.Dead, "refusing": liveness.Refusing, "silent": liveness.Silent,
+	}
 	for _, c := range []struct{ name, endpoints, ejected, cluster, local, serving string }{
 		{"ready ones", "1 on=here, 2, 3 unready, 4 draining", "", "1 2", "1", "1 2 4"},
 		{"draining ones if none is ready", "1 draining zone=b, 2 stopped, 3 unready", "", "1", "", "1"},
@@ -43,13 +47,25 @@ func TestEndpointSets(t *testing.T) {
 		{"all ejected, with local ones", "1 on=here, 2 on=here, 3", "1 2 3", "1 2 3", "1 2", "1 2 3"},
 		{"ejection leaves the zone", "1 zone=a, 2 zone=b", "1", "2", "", "2"},
 		{"all local ones ejected", "1 on=here, 2, 3", "1 3", "2", "1", "1 2"},
+		{"a draining one is no fall-back", "1, 2 draining", "1", "1", "", "1 2"},
+		{"nor is a local one", "1 on=here, 2 on=here draining, 3", "1=dead", "3", "1", "1 2 3"},
+		{"the only one stays", "1", "1=dead", "1", "", "1"},
+		{"two thirds may be dead", "1, 2, 3", "1=dead 2=refusing", "3", "", "3"},
+		{"and no more", "1, 2, 3, 4", "1=refusing 2=dead 3=dead", "1 4", "", "1 4"},
+		{"half may be silent", "1, 2, 3, 4", "1=silent 2=silent 3=silent", "3 4", "", "3 4"},
+		{"with the dead ones", "1, 2, 3", "1=silent 2=dead", "1 3", "", "1 3"},
 	} {
 		endpoints := strings.Split("10.0.0."+strings.ReplaceAll(c.endpoints, ", ", ",10.0.0."), ",")
 		for range 2 {
 			slices.Reverse(endpoints)
 			p := mt.Entry(mt.Service("web", "10.96.0.1"), mt.Slice("web", endpoints...)).
-				Resolve(here, func(e netip.AddrPort) bool {
-					return slices.Contains(strings.Fields(c.ejected), lastBytes([]netip.AddrPort{e}))
+				Resolve(here, func(_ model.Protocol, e netip.AddrPort) liveness.Ejection {
+					for _, word := range strings.Fields(c.ejected) {
+						if number, cause, _ := strings.Cut(word, "="); number == lastBytes([]netip.AddrPort{e}) {
+							return liveness.Ejection{Cause: causes[cause]}
+						}
+					}
+					return liveness.Ejection{}
 				}).Ports[0]
 			got, want := [3]string{lastBytes(p.Cluster), lastBytes(p.Local), lastBytes(p.Serving)}, [3]string{
 				c.cluster, c.local, c.serving,

@@ -40,9 +40,6 @@ type Port struct {
 	Serving []netip.AddrPort // may keep the flows that they have
 }
 
-// Ejected reports whether probing found a TCP endpoint dead. It may be nil.
-type Ejected func(netip.AddrPort) bool
-
 // Resolve returns nil if the Service does not exist in v's family.
 func (e Entry) Resolve(v Viewpoint, ejected Ejected) *Resolved {
 	if e.Service == nil {

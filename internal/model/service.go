@@ -54,6 +54,7 @@ type Service struct {
 	HealthCheckPort uint16
 	InternalLocal   bool
 	ExternalLocal   bool
+	NoFailover      bool // by AnnotationFailover
 	// ListsSourceRanges is set if it has any, whether they parse or not.
 	ListsSourceRanges bool
 
@@ -113,6 +114,7 @@ func NewService(in *corev1.Service) *Service {
 		ExternalIPs:     parseAddrs(spec.ExternalIPs),
 		Scheduler:       askedScheduler(in.Annotations),
 		AffinitySeconds: affinitySeconds(spec),
+		NoFailover:      strings.EqualFold(strings.TrimSpace(in.Annotations[AnnotationFailover]), "false"),
 		InternalLocal: spec.InternalTrafficPolicy != nil &&
 			*spec.InternalTrafficPolicy == corev1.ServiceInternalTrafficPolicyLocal,
 		ExternalLocal: spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal,

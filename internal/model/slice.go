@@ -1,10 +1,11 @@
 package model
 
 import (
-	"hash/maphash"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
+	"unique"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -24,6 +25,8 @@ type Slice struct {
 	Ports     []SlicePort
 	Endpoints []Endpoint
 	Triggered int64 // Unix nanoseconds of the change behind this version, or 0
+	// pods has the name of each endpoint's pod. One string takes half the memory of many.
+	pods string
 
 	// StrayLabel is set if it has the label that hides a Service. kube-proxy 1.34 then skips it.
 	StrayLabel bool
@@ -45,17 +48,34 @@ type Endpoint struct {
 	Ready, Serving, Terminating bool
 }
 
-// nodeID stands for a node's name, which is only ever compared with our own.
-// It is 0 for no name.
-type nodeID uint64
+// nodeID is a node's name in one word. It is noNode for no name.
+type nodeID unique.Handle[string]
 
-var nodeSeed = maphash.MakeSeed()
+var noNode nodeID
 
 func idOfNode(name string) nodeID {
 	if name == "" {
-		return 0
+		return noNode
 	}
-	return nodeID(maphash.String(nodeSeed, name) | 1)
+	return nodeID(unique.Make(name))
+}
+
+func (id nodeID) name() string {
+	if id == noNode {
+		return ""
+	}
+	return unique.Handle[string](id).Value()
+}
+
+// podSeparator can be in no object's name.
+const podSeparator = "/"
+
+// podName returns "" for an endpoint that is no pod.
+func podName(in *discoveryv1.Endpoint) string {
+	if in.TargetRef == nil || strings.Contains(in.TargetRef.Name, podSeparator) {
+		return ""
+	}
+	return in.TargetRef.Name
 }
 
 // Hints says which nodes or zones should use an endpoint.
@@ -92,11 +112,13 @@ func NewSlice(in *discoveryv1.EndpointSlice) *Slice {
 			s.Ports = append(s.Ports, port)
 		}
 	}
+	pods := make([]string, 0, len(in.Endpoints))
 	for i := range in.Endpoints {
 		if e, ok := newEndpoint(&in.Endpoints[i]); ok && ipfamily.Of(e.Addr) == family {
-			s.Endpoints = append(s.Endpoints, e)
+			s.Endpoints, pods = append(s.Endpoints, e), append(pods, podName(&in.Endpoints[i]))
 		}
 	}
+	s.pods = strings.Join(pods, podSeparator)
 	return s
 }
 

@@ -30,7 +30,9 @@ func (p *Proxier) ExplainContext(ctx context.Context, q Query) (Explanation, err
 	node := explain.Node{Objects: c.Snapshot, InterfaceTo: host.InterfaceTo}
 	for _, f := range p.families {
 		if s := f.state(); s.commit != nil {
-			ejected := func(name model.Name) model.Ejected { return p.settings.ejected(name, health) }
+			ejected := func(name model.Name) model.Ejected {
+				return c.Entry(name).Ejections(health, p.settings.probed[name])
+			}
 			node.Families = append(node.Families, explain.Family{
 				Plan: s.commit.Plan, Rules: s.commit.Rules, Ejected: ejected,
 				Notes: func(name model.Name) []string {

@@ -3,6 +3,7 @@ package proxier
 import (
 	"cmp"
 	"context"
+	"maps"
 	"net/netip"
 	"slices"
 	"time"
@@ -23,19 +24,13 @@ const (
 	unprobeablePause = 2 * time.Second
 )
 
-// ejected returns the test for a Service's dead endpoints, or nil if it is not probed.
-func (s *settings) ejected(name model.Name, health liveness.Snapshot) model.Ejected {
-	if !s.probed[name] {
-		return nil
-	}
-	return health.Ejected
-}
-
 // healthChanged has the Services that may use an endpoint resolved again.
-func (p *Proxier) healthChanged(endpoint netip.AddrPort) {
-	for name := range p.settings.probed {
-		p.family(ipfamily.Of(endpoint.Addr())).queue.requeue(name)
+func (p *Proxier) healthChanged(target liveness.Target) {
+	names := slices.Collect(maps.Keys(p.settings.probed))
+	if !target.Scheduled {
+		names = p.cluster.Load().ServicesAt(target.Addr)
 	}
+	p.family(ipfamily.Of(target.Addr)).queue.requeue(names)
 }
 
 func (f *family) startProbes(adopted dataplane.Adopted) {

@@ -109,10 +109,13 @@ func (q *queue) add(c *cluster, changes []model.Change, nodeChanged bool) {
 	})
 }
 
-// requeue makes the loop look at a Service whose objects have not changed.
-func (q *queue) requeue(name model.Name) {
+// requeue makes the loop look at Services whose objects have not changed.
+func (q *queue) requeue(names []model.Name) {
 	q.edit(func() {
-		if q.cluster != nil { // Otherwise the first write covers it.
+		if q.cluster == nil { // The first write covers them.
+			return
+		}
+		for _, name := range names {
 			q.note(model.Change{Service: name, Endpoints: true})
 		}
 	})
@@ -240,8 +243,8 @@ func (q *queue) resolveAll(c *cluster, health liveness.Snapshot, names iter.Seq[
 
 // resolve returns a Service as this node serves it, or nil. It is pure.
 func (f *family) resolve(c *cluster, name model.Name, v model.Viewpoint, health liveness.Snapshot) *model.Resolved {
-	s := f.proxier.settings
-	r := s.planner.Resolve(c.Entry(name), v, s.ejected(name, health))
+	s, entry := f.proxier.settings, c.Entry(name)
+	r := s.planner.Resolve(entry, v, entry.Ejections(health, s.probed[name]))
 	if r != nil && r.Service.AffinitySeconds > 0 && f.state().features.AffinityByHash {
 		r = r.WithoutAffinity()
 		r.Scheduler = model.SourceHash

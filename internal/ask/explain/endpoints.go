@@ -9,6 +9,7 @@ import (
 
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/model/liveness"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/report"
 )
@@ -70,7 +71,7 @@ func (s *service) describeEndpoints(
 }
 
 func (s *service) isEjected(port model.ServicePort, e netip.AddrPort) bool {
-	return s.ejected != nil && port.Protocol == model.TCP && s.ejected(e)
+	return s.ejected != nil && s.ejected(port.Protocol, e).Cause != liveness.None
 }
 
 // missingPort describes the slices that lack a port. For a named targetPort, the

@@ -104,7 +104,7 @@ func (p *Prober) Stats() Stats {
 	stats, health := Stats{Probed: len(p.probed), Ejections: p.ejections}, p.Health.Snapshot()
 	for _, service := range slices.SortedFunc(maps.Keys(p.services), Service.compare) {
 		for _, endpoint := range p.services[service] {
-			if e, out := health[endpoint]; out {
+			if e, out := health[liveness.Scheduled(endpoint)]; out {
 				stats.Ejected = append(stats.Ejected,
 					report.Ejection{
 						Service: service.Name.String(), Endpoint: endpoint, Since: e.Since, Error: e.Reason,
@@ -126,12 +126,12 @@ func (p *Prober) rebalance(leftOut []netip.AddrPort) {
 			stop()
 		}
 		delete(p.probed, endpoint)
-		p.Health.Restore(endpoint)
+		p.Health.Restore(liveness.Scheduled(endpoint))
 	}
 	for endpoint, service := range chosen {
 		stop, known := p.probed[endpoint]
 		if !known && model.Contains(leftOut, endpoint) {
-			p.Health.Eject(endpoint, "left out before the restart, and not yet probed")
+			p.eject(endpoint, "left out before the restart, and not yet probed")
 		}
 		if stop == nil && p.running != nil {
 			var ctx context.Context
@@ -153,7 +153,7 @@ func (p *Prober) choose(leftOut []netip.AddrPort) map[netip.AddrPort]Service {
 	// Endpoints that are out keep their places first, and then those that have one.
 	rank := func(e netip.AddrPort) int {
 		switch _, probed := p.probed[e]; {
-		case health.Ejected(e), model.Contains(leftOut, e):
+		case health.Out(liveness.Scheduled(e)), model.Contains(leftOut, e):
 			return 0
 		case probed:
 			return 1

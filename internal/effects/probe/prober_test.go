@@ -63,10 +63,10 @@ func (n *network) afterProbes(count int) {
 func simulate(t *testing.T, cfg Config, test func(*testing.T, *Prober, *network)) {
 	synctest.Test(t, func(t *testing.T) {
 		n := &network{faults: map[netip.AddrPort]error{}}
-		cfg.Health = liveness.NewStore(func(endpoint netip.AddrPort) {
+		cfg.Health = liveness.NewStore(func(target liveness.Target) {
 			n.mu.Lock()
 			defer n.mu.Unlock()
-			n.changes = append(n.changes, endpoint)
+			n.changes = append(n.changes, netip.AddrPortFrom(target.Addr, target.Port))
 		})
 		p := New(cfg)
 		p.connect = n.connect
@@ -84,8 +84,6 @@ func endpoints(count int) []netip.AddrPort {
 }
 
 func service(name string) Service { return Service{Name: model.Name{Namespace: "ns", Name: name}} }
-
-func (p *Prober) ejected(endpoint netip.AddrPort) bool { return p.Health.Snapshot().Ejected(endpoint) }
 
 var one = endpoints(1)
 

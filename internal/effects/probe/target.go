@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"k8s.io/klog/v2"
+
+	"github.com/sluice/sluice/internal/model/liveness"
 )
 
 // DefaultInterval makes 5,000 nodes send an endpoint 167 probes a second.
@@ -33,7 +35,7 @@ func (p *Prober) follow(ctx context.Context, endpoint netip.AddrPort) {
 	// against counts the results in a row that speak against the present state. One
 	// that an earlier process left out may simply be new, so one answer brings it in.
 	against := 0
-	if p.Health.Snapshot().Ejected(endpoint) {
+	if p.ejected(endpoint) {
 		against = successesToReturn - 1
 	}
 	interval := p.Interval
@@ -59,6 +61,14 @@ func (p *Prober) follow(ctx context.Context, endpoint netip.AddrPort) {
 	}
 }
 
+func (p *Prober) ejected(endpoint netip.AddrPort) bool {
+	return p.Health.Snapshot().Out(liveness.Scheduled(endpoint))
+}
+
+func (p *Prober) eject(endpoint netip.AddrPort, reason string) {
+	p.Health.Eject(liveness.Scheduled(endpoint), liveness.FailsProbes, reason)
+}
+
 func jitter(span time.Duration) time.Duration { return rand.N(span + 1) }
 
 // probe makes one attempt, and reports whether a failure awaits confirmation.
@@ -68,20 +78,20 @@ func (p *Prober) probe(ctx context.Context, endpoint netip.AddrPort, against *in
 	cancel()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	logger, failed, ejected := klog.FromContext(ctx), err != nil, p.Health.Snapshot().Ejected(endpoint)
+	logger, failed, ejected := klog.FromContext(ctx), err != nil, p.ejected(endpoint)
 	switch {
 	case ctx.Err() != nil:
 	case failed && !Unanswered(err):
 		logger.V(2).Info("Cannot probe an endpoint; its state stays", "err", err)
 	case failed && ejected:
 		*against = 0
-		p.Health.Eject(endpoint, err.Error())
+		p.eject(endpoint, err.Error())
 	case failed && *against+1 < failuresToEject:
 		*against++
 		return true
 	case failed:
 		*against, p.ejections = 0, p.ejections+1
-		p.Health.Eject(endpoint, err.Error())
+		p.eject(endpoint, err.Error())
 		logger.Error(err, "Ejected an endpoint that does not answer")
 	case !ejected:
 		*against = 0
@@ -89,7 +99,7 @@ func (p *Prober) probe(ctx context.Context, endpoint netip.AddrPort, against *in
 		*against++
 	default:
 		*against = 0
-		p.Health.Restore(endpoint)
+		p.Health.Restore(liveness.Scheduled(endpoint))
 		logger.Info("An ejected endpoint answers again")
 	}
 	return false
