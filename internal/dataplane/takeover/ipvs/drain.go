@@ -110,6 +110,13 @@ func (s *step) service(v VirtualService, owner owner) (open int, err error) {
 	if connections(v.Servers) == 0 || s.overdue() {
 		return 0, unlessGone(client.RemoveService(v.id))
 	}
+	hides, err := hidesListener(v.Frontend, owner)
+	if err != nil {
+		return 0, err
+	}
+	if hides {
+		return 0, unlessGone(client.RemoveService(v.id))
+	}
 	var members []netip.AddrPort
 	if claim, ok := owner.claim(v.Frontend); ok && v.Frontend.Protocol == model.UDP {
 		members = claim.Port.Serving // As for any UDP flow, which would never end by itself.
@@ -131,6 +138,23 @@ func (s *step) service(v VirtualService, owner owner) (open int, err error) {
 		err = errors.Join(err, unlessGone(client.RemoveService(v.id)))
 	}
 	return open, err
+}
+
+// hidesListener reports whether a program of the node has bound a ClusterIP and its port, as a node-local DNS
+// cache does. Such a program keeps its packets from conntrack, so no rule leads them past IPVS, which would refuse
+// them for as long as the drain lasts.
+func hidesListener(f plan.Frontend, owner owner) (bool, error) {
+	claim, ok := owner.claim(f)
+	if !ok || claim.Kind != plan.ClusterIP || !slices.Contains(owner.node, f.Addr) {
+		return false, nil
+	}
+	all, err := sockets.List()
+	for socket := range all {
+		if socket.Remote.Port() == 0 && socket.Local == netip.AddrPortFrom(f.Addr, f.Port) {
+			return true, nil
+		}
+	}
+	return false, err
 }
 
 // addresses removes those that neither IPVS nor a socket of the node still uses.
