@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds the Go programs that the neighbour tests run, unless the user's cache has them.
 #
-# Usage: hack/neighbours-build.sh [coredns|flannel]...
+# Usage: hack/neighbours-build.sh [coredns|flannel|speaker|kube-network-policies]...
 #
 # With no argument it builds all. Their folder is all that goes to standard output.
 #
@@ -15,6 +15,8 @@ export CGO_ENABLED=0
 declare -A modules=(
 	[coredns]=github.com/coredns/coredns@v1.15.0
 	[flannel]=github.com/flannel-io/flannel@v0.27.4
+	[speaker]=go.universe.tf/metallb@v0.16.2
+	[kube-network-policies]=sigs.k8s.io/kube-network-policies@v0.8.0
 )
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/sluice/neighbours
 work=$(mktemp -d)
@@ -66,11 +68,18 @@ build() {
 		echo 'package udp' >"$work/module/flannel/pkg/backend/udp/udp.go"
 		go mod edit -replace="$package=./flannel" "$work/module/go.mod"
 		;;
+	speaker) # which needs a newer OpenTelemetry, and a package packet that fits our package socket
+		go mod edit -dropreplace=go.opentelemetry.io/otel{,/trace} -require=github.com/mdlayher/packet@v1.1.2 \
+			"$work/module/go.mod"
+		cp -r --no-preserve=mode "$(source_of "$2")/config/crd/bases/." "$3/metallb-crds"
+		package+=/speaker
+		;;
+	kube-network-policies) package+=/cmd ;;
 	esac
 	compile "$package" "$3/$1"
 }
 
-[ $# -gt 0 ] || set -- coredns flannel
+[ $# -gt 0 ] || set -- coredns flannel speaker kube-network-policies
 mkdir -p "$cache/bin"
 for name; do
 	module=${modules[$name]:?is no program of this script; its top lists them}

@@ -209,10 +209,7 @@ func TestNeighbourKeepalived(t *testing.T) {
 		web := s.service("web", ready(s.a1, s.b1), asNodePort, externalLocal, func(service *corev1.Service) {
 			service.Spec.ExternalIPs = floatingService.Strings()
 		})
-		for _, ip := range append(floatingService.Strings(), floatingNode.Strings()...) {
-			_, err := s.outside.Output(exec.Command("ip", "route", "add", ip, "dev", "eth0"))
-			s.must(err)
-		}
+		s.askSegmentFor(floatingService, floatingNode)
 		roots := map[*lab.Node]chroot{}
 		for node, priority := range map[*lab.Node]int{s.a: 200, s.b: 100} {
 			s.listen(node.Namespace, sshPort)
@@ -228,7 +225,11 @@ func TestNeighbourKeepalived(t *testing.T) {
 		servesOn := func(pod *lab.Pod, other *lab.Node) {
 			s.Helper()
 			s.eventually(func() error { return s.holdsFloatingAddresses(pod.Node, other) })
-			s.settle() // kube-proxy's mode ipvs looks for new addresses only when it writes.
+			// kube-proxy looks for new addresses only when it writes, and in mode nftables only when it writes all.
+			if s.mode == modeNFTables && !s.isSluice(pod.Node) {
+				s.startOn(pod.Node, s.proxies[pod.Node].Options)
+			}
+			s.settle()
 			s.expectAnswerFrom(pod.Namespace, s.outside, at(floatingService, lab.ServicePort))
 			s.expectAnswerFrom(pod.Node.Namespace, s.outside, at(floatingNode, sshPort).over(lab.TCP))
 			s.expectAnswerFrom(pod.Namespace, s.outside, at(floatingNode, web.Spec.Ports[0].NodePort))

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"time"
@@ -18,13 +19,13 @@ import (
 )
 
 // built returns the path of something that hack/neighbours-build.sh makes.
-func (s *site) built(name string) string {
-	s.Helper()
+func (w *world) built(name string) string {
+	w.Helper()
 	cache, err := os.UserCacheDir()
-	s.must(err)
+	w.must(err)
 	path := filepath.Join(cache, "sluice/neighbours/bin", name)
 	if _, err := os.Stat(path); err != nil {
-		s.Fatalf("%v; hack/neighbours-build.sh makes it", err)
+		w.Fatalf("%v; hack/neighbours-build.sh makes it", err)
 	}
 	return path
 }
@@ -36,18 +37,18 @@ type program struct {
 }
 
 // startProgram runs a program on a node or in one of its pods, until the scenario ends. A failure shows its log.
-func (s *site) startProgram(node *lab.Node, in *lab.Namespace, p program) *lab.Process {
-	s.Helper()
-	tools, err := node.PlainTools(s.backend)
-	s.must(err)
-	cmd := node.Command(s.built(p.name), p.args...)
+func (w *world) startProgram(node *lab.Node, in *lab.Namespace, p program) *lab.Process {
+	w.Helper()
+	tools, err := node.PlainTools(w.backend)
+	w.must(err)
+	cmd := node.Command(w.built(p.name), p.args...)
 	cmd.Env = slices.Concat(cmd.Env, p.env, []string{"PATH=" + tools + ":" + os.Getenv("PATH")})
 	process, err := in.Start(cmd, node.Dir)
-	s.must(err)
-	s.Cleanup(func() {
+	w.must(err)
+	w.Cleanup(func() {
 		process.Kill()
-		if s.Failed() {
-			s.Logf("%s on %s logged:\n%s", p.name, in.Name, process.LogTail(15))
+		if w.Failed() {
+			w.Logf("%s on %s logged:\n%s", p.name, in.Name, process.LogTail(15))
 		}
 	})
 	return process
@@ -59,6 +60,17 @@ func (s *site) file(name, text string) string {
 	path := filepath.Join(s.TempDir(), name)
 	s.must(os.WriteFile(path, []byte(text), 0o600))
 	return path
+}
+
+// askSegmentFor makes the outside client ask who has these addresses, where it would send them to node a.
+func (s *site) askSegmentFor(addresses ...lab.IPs) {
+	s.Helper()
+	for _, ips := range addresses {
+		for _, ip := range ips.Strings() {
+			_, err := s.outside.Output(exec.Command("ip", "route", "add", ip, "dev", "eth0"))
+			s.must(err)
+		}
+	}
 }
 
 // sources has, for each backend, the client's address as that backend should see it.
