@@ -42,6 +42,12 @@ var remoteCommands = []remote{
 			"  kubectl sluice explain 30080 --node worker-1 --from 203.0.113.9 --probe",
 	},
 	{
+		use: "trace TARGET", short: "Follow a client's connections, and tell where they end", targets: true,
+		fromClient: true, inPod: (*remoteRun).trace,
+		example: "  kubectl sluice trace svc/web --from pod/client -n shop\n" +
+			"  kubectl sluice trace 30080 --node worker-1 --from 203.0.113.9 --duration 1m",
+	},
+	{
 		use: "top [SERVICE]", short: "Rank Services by their traffic, on all nodes or one", targets: true,
 		narrows: true, everywhere: (*remoteRun).topOfAll,
 		example: "  kubectl sluice top\n  kubectl sluice top --node worker-1\n  kubectl sluice top svc/web --from pod/client",

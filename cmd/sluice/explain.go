@@ -33,7 +33,8 @@ It asks the running daemon, as root. With -f it works from manifests instead,
 and takes the daemon's flags that shape rules.
 
 The rules cannot tell a wrong targetPort, or a Ready pod that does not listen.
---probe dials each TCP endpoint from here: answered, refused or silent.
+--probe dials each TCP endpoint from this node: answered, refused or silent.
+For the client's own connections, use "sluice trace".
 
 Exit status:
   0  forwarded, on every frontend

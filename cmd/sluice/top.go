@@ -3,9 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"os/signal"
 	"slices"
@@ -33,6 +31,8 @@ through this node:
   UNANSWERED  flows that have had no reply for half a second or more
   REFUSED     connections that an endpoint refused, or the node for want of
               one, since the command started
+  DROPPED     TCP connections that arrived, and that the node neither sent on
+              nor refused, since then; "sluice trace" names the rule
 
 On a terminal it is live until Ctrl-C. Otherwise it prints one sample, which an
 interrupt cuts short. Run it as root where the daemon runs.
@@ -100,12 +100,8 @@ func (c *topCommand) run(cmd *cobra.Command, args []string) error {
 	}
 	yieldCPU()
 	c.Owners = c.client.Owners
-	err := c.sample(cmd)
-	if errors.Is(err, fs.ErrPermission) {
-		err = fmt.Errorf("%w; run this as root", err)
-	}
-	if err != nil {
-		return cli.ExitError{Code: cli.ExitUnreachable, Err: err}
+	if err := c.sample(cmd); err != nil {
+		return kernelError(err)
 	}
 	return nil
 }
@@ -119,11 +115,7 @@ func (c *topCommand) findService(ctx context.Context, target string) error {
 	}
 	for _, f := range explanation.Frontends {
 		if f.Kind == "" {
-			message := fmt.Sprintf("%s: %s", explanation.Target, f.Reason)
-			if len(explanation.Suggestions) > 0 {
-				message += "; did you mean " + strings.Join(explanation.Suggestions, " or ") + "?"
-			}
-			return cli.ExitError{Code: cli.ExitNotAService, Err: errors.New(text.Escape(message))}
+			return notAService(explanation, f)
 		}
 		if c.Service != "" && c.Service != f.Service {
 			return fmt.Errorf("%s belongs to both %s and %s: name one", target, c.Service, f.Service)

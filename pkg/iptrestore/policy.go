@@ -1,27 +1,16 @@
 package iptrestore
 
-import (
-	"bytes"
-	"context"
-	"strings"
-)
+import "context"
 
 // Policies returns the policy of each built-in chain of a table, such as "DROP". It
 // takes no lock and creates no table.
 func (k *Kernel) Policies(ctx context.Context, table string) (map[string]string, error) {
-	if names, err := k.Chains(ctx, table); err != nil || len(names) == 0 {
-		return nil, err
-	}
-	var saved bytes.Buffer
-	save := command{path: k.save, args: []string{"-t", table}, stdout: &saved, timeout: readTimeout}
-	if _, err := save.run(ctx); err != nil {
-		return nil, err
-	}
+	chains, err := k.CountedTable(ctx, table)
 	policies := map[string]string{}
-	for line := range strings.Lines(saved.String()) {
-		if words := strings.Fields(line); line[0] == ':' && len(words) > 1 && words[1] != "-" {
-			policies[words[0][1:]] = words[1]
+	for name, chain := range chains {
+		if chain.Policy.Rule != "" {
+			policies[name] = chain.Policy.Rule
 		}
 	}
-	return policies, nil
+	return policies, err
 }

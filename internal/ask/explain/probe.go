@@ -5,8 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -45,9 +47,41 @@ func Probe(ctx context.Context, e *report.Explanation, timeout time.Duration) (a
 		})
 	}
 	_ = dials.Wait() // None returns an error.
-	return !slices.ContainsFunc(slices.Collect(maps.Values(uses)), func(u []*report.Endpoint) bool {
-		return u[0].Probe.Result != report.Answered
-	})
+	answered = true
+	sources := map[string]bool{}
+	for _, endpoints := range uses {
+		result := endpoints[0].Probe
+		answered = answered && result.Result == report.Answered
+		if result.From.IsValid() {
+			sources[result.From.String()] = true
+		}
+	}
+	if len(sources) > 0 {
+		e.Notes = append(e.Notes, fmt.Sprintf("the probes were dialled from this node (%s), straight to the endpoints. "+
+			"A client's path may differ: follow its own connections with \"sluice trace %s --from %s\"",
+			strings.Join(slices.Sorted(maps.Keys(sources)), ", "), e.Target, clientOf(e)))
+	}
+	return answered
+}
+
+// clientOf returns the address of the client that was asked about, or a placeholder.
+func clientOf(e *report.Explanation) string {
+	for _, f := range e.Frontends {
+		if f.From.Address.IsValid() && !f.From.Assumed {
+			return f.From.Address.String()
+		}
+	}
+	return "CLIENT"
+}
+
+// sourceFor returns the address that the routes choose, if there is a route. Connecting a UDP socket sends nothing.
+func sourceFor(endpoint netip.AddrPort) netip.Addr {
+	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(endpoint))
+	if err != nil {
+		return netip.Addr{}
+	}
+	defer conn.Close()
+	return conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()
 }
 
 func dial(ctx context.Context, endpoint netip.AddrPort, timeout time.Duration) report.Probe {
@@ -55,7 +89,7 @@ func dial(ctx context.Context, endpoint netip.AddrPort, timeout time.Duration) r
 	defer cancel()
 	began := time.Now()
 	err := probe.Handshake(ctx, endpoint)
-	result := report.Probe{Result: report.Silent, Seconds: time.Since(began).Seconds()}
+	result := report.Probe{Result: report.Silent, Seconds: time.Since(began).Seconds(), From: sourceFor(endpoint)}
 	switch errno, fromKernel := errors.AsType[unix.Errno](err); {
 	case err == nil:
 		result.Result = report.Answered

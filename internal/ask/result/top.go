@@ -36,6 +36,8 @@ type Traffic struct {
 	Unanswered uint64 `json:"unanswered"`
 	// Refused counts the connections that an endpoint refused, or the node for want of one.
 	Refused uint64 `json:"refused"`
+	// Dropped counts the TCP connections that arrived at the node, and were neither sent on nor refused.
+	Dropped uint64 `json:"dropped"`
 }
 
 // Add adds another node's counts.
@@ -45,6 +47,7 @@ func (t *Traffic) Add(other Traffic) {
 	t.Open += other.Open
 	t.Unanswered += other.Unanswered
 	t.Refused += other.Refused
+	t.Dropped += other.Dropped
 }
 
 var columns = map[string]func(Traffic) float64{
@@ -52,10 +55,11 @@ var columns = map[string]func(Traffic) float64{
 	"open":       func(t Traffic) float64 { return float64(t.Open) },
 	"unanswered": func(t Traffic) float64 { return float64(t.Unanswered) },
 	"refused":    func(t Traffic) float64 { return float64(t.Refused) },
+	"dropped":    func(t Traffic) float64 { return float64(t.Dropped) },
 }
 
 // Orders lists the columns to rank by, in the order in which they break ties.
-var Orders = []string{"new", "refused", "unanswered", "open"}
+var Orders = []string{"new", "refused", "dropped", "unanswered", "open"}
 
 // Rank sorts the rows by one of Orders, the busiest first.
 func (t *Top) Rank(by string) {

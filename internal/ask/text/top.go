@@ -24,6 +24,7 @@ func (p *Printer) Top(top result.Top, limit int) {
 	}
 	rows := [][]Span{{
 		Dim("%s", title), Dim("%9s", "NEW/S"), Dim("%9s", "OPEN"), Dim("%10s", "UNANSWERED"), Dim("%9s", "REFUSED"),
+		Dim("%9s", "DROPPED"),
 	}}
 	for _, line := range align(append(rows, mapRows(traffic, trafficRow)...)) {
 		p.Line(line...)
@@ -56,5 +57,6 @@ func trafficRow(t result.Traffic) []Span {
 	}
 	return []Span{
 		name, Plain("%9s", rate), Plain("%9s", number(t.Open)), trouble(10, t.Unanswered), trouble(9, t.Refused),
+		trouble(9, t.Dropped),
 	}
 }

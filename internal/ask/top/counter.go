@@ -8,25 +8,20 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
-	"strings"
 	"sync"
 	"time"
 
-	"github.com/mdlayher/socket"
-
 	"github.com/sluice/sluice/internal/effects/conntrack"
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/host/tap"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/report"
 )
 
-const eventsSysctl = "/proc/sys/net/netfilter/nf_conntrack_events"
-
 // counter feeds a tally from the kernel.
 type counter struct {
 	events  *conntrack.Events
-	tap     *socket.Conn // nil without the right to open one
+	tap     *tap.Tap // nil without the right to open one
 	readers sync.WaitGroup
 	// blind says what cannot be counted on this node.
 	blind []string
@@ -37,8 +32,9 @@ type counter struct {
 	failed error
 }
 
-func startCounter(list []report.Owner, byEndpoint bool) (c *counter, err error) {
-	c = &counter{tally: tally{counts: counts{}, byEndpoint: byEndpoint}}
+// startCounter counts drops only if asked to, since that reads every SYN that arrives.
+func startCounter(list []report.Owner, byEndpoint, drops bool) (c *counter, err error) {
+	c = &counter{tally: tally{counts: counts{}, byEndpoint: byEndpoint, arrivals: map[connection]arrival{}}}
 	if err := c.follow(list); err != nil {
 		return nil, err
 	}
@@ -47,12 +43,14 @@ func startCounter(list []report.Owner, byEndpoint bool) (c *counter, err error) 
 		return nil, err
 	}
 	c.readers.Go(c.readEvents)
-	if value, err := os.ReadFile(eventsSysctl); err != nil || strings.TrimSpace(string(value)) == "0" {
-		c.blind = append(c.blind, "new connections are not counted: net.netfilter.nf_conntrack_events is 0 or missing")
+	if !conntrack.MakesEvents() {
+		drops = false
+		c.blind = append(c.blind,
+			"new and dropped connections are not counted: net.netfilter.nf_conntrack_events is 0 or missing")
 	}
-	c.tap, err = openTap()
+	c.tap, err = tap.Open(tapFilter(drops))
 	if err != nil {
-		c.blind = append(c.blind, fmt.Sprint("only TCP refusals by endpoints are counted: ", err))
+		c.blind = append(c.blind, fmt.Sprint("only TCP refusals by endpoints are counted, and no drops: ", err))
 	} else {
 		c.readers.Go(c.readTap)
 	}
@@ -94,7 +92,10 @@ func (c *counter) readEvents() {
 		case err == nil:
 			c.locked(func() { c.tally.event(event, time.Now()) })
 		case errors.Is(err, conntrack.ErrEventsLost):
-			c.locked(func() { c.lost = true })
+			c.locked(func() {
+				c.lost = true
+				clear(c.tally.arrivals) // Those whose events were lost must not count as dropped.
+			})
 		default:
 			c.locked(func() { c.failed = err })
 			return
@@ -103,33 +104,38 @@ func (c *counter) readEvents() {
 }
 
 func (c *counter) readTap() {
-	for buffer := make([]byte, snapLength); ; {
-		n, err := c.tap.Read(buffer)
+	for {
+		p, err := c.tap.Read()
 		if err != nil {
 			c.locked(func() { c.failed = err })
 			return
 		}
-		if conn, attempt, ok := parseRefusal(buffer[:n]); ok {
-			c.locked(func() { c.tally.refusal(conn, attempt, time.Now()) })
-		}
+		c.locked(func() {
+			if refused, attempt, ok := p.Refusal(); ok {
+				c.tally.refusal(refused, attempt, time.Now())
+			} else if p.Connects() && !c.tally.connect(p.Flow, p.Seq, time.Now()) {
+				c.lost = true
+			}
+		})
 	}
 }
 
-// take returns the new and refused connections since its last call, and whether
-// some were missed.
+// take returns the new, refused and dropped connections since its last call, and
+// whether some were missed.
 func (c *counter) take() (taken counts, lost bool, err error) {
 	c.locked(func() {
 		taken, lost, err = c.tally.counts, c.lost, c.failed
 		c.tally.counts, c.lost = counts{}, false
 	})
-	return taken, c.tap != nil && tapDropped(c.tap) || lost, err
+	return taken, c.tap != nil && c.tap.Overflowed() || lost, err
 }
 
-// flows reads the whole table for the open and unanswered connections.
+// flows reads the whole table for the open and unanswered connections. That also shows which were dropped.
 func (c *counter) flows(ctx context.Context) (counts, error) {
 	flows, now := counts{}, time.Now()
 	err := conntrack.List(ctx, func(e conntrack.Entry) {
 		c.locked(func() { c.tally.flow(flows, e, now) })
 	})
+	c.locked(func() { c.tally.countDrops(now) })
 	return flows, err
 }

@@ -73,7 +73,7 @@ func (e *Exporter) Run(ctx context.Context, owners func() []report.Owner) {
 }
 
 func (e *Exporter) count(ctx context.Context, owners func() []report.Owner) error {
-	c, err := startCounter(nil, false)
+	c, err := startCounter(nil, false, false)
 	if err != nil {
 		return err
 	}

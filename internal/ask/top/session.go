@@ -46,7 +46,7 @@ func Start(ctx context.Context, options Options) (*Session, error) {
 	if err != nil {
 		return nil, err
 	}
-	s.counter, err = startCounter(list, s.Service != "")
+	s.counter, err = startCounter(list, s.Service != "", true)
 	if err != nil {
 		return nil, err
 	}
@@ -98,12 +98,12 @@ func (s *Session) Next(ctx context.Context, enough <-chan struct{}) (result.Top,
 	}
 	for key, t := range taken {
 		total := s.totals.at(key)
-		total.New, total.Refused = total.New+t.New, total.Refused+t.Refused
+		total.Add(*t)
 		rows.at(key).NewPerSecond = float64(t.New) / now.Sub(s.last).Seconds()
 	}
 	for key, total := range s.totals {
 		row := rows.at(key)
-		row.New, row.Refused = total.New, total.Refused
+		row.New, row.Refused, row.Dropped = total.New, total.Refused, total.Dropped
 	}
 	s.last, s.rest, s.lost = now, reads.Rest(now.Sub(began)), s.lost || lost
 	return s.rank(rows), nil
@@ -114,7 +114,7 @@ func (s *Session) rank(rows counts) result.Top {
 		Notes: slices.Clone(s.counter.blind)}
 	if s.lost {
 		top.Notes = append(top.Notes,
-			"connections came faster than they could be counted, so the new and refused ones are too few")
+			"connections came faster than they could be counted, so the new, refused and dropped ones are too few")
 	}
 	for _, row := range rows {
 		if row.Endpoint.IsValid() {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/sluice/sluice/internal/ask/result"
 	"github.com/sluice/sluice/internal/effects/conntrack"
+	"github.com/sluice/sluice/internal/host/tap"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/report"
@@ -47,20 +48,18 @@ func newOwners(list []report.Owner, local []netip.Addr) *owners {
 
 // of returns "" for traffic that is no Service's.
 func (o *owners) of(c connection) string {
-	service, found := o.services[frontend{c.protocol, c.to}]
-	if addr := c.to.Addr(); !found && (addr.IsLoopback() || slices.Contains(o.local, addr)) {
-		return o.services[frontend{c.protocol, netip.AddrPortFrom(ipfamily.Of(addr).Unspecified(), c.to.Port())}]
+	service, found := o.services[frontend{c.Protocol, c.To}]
+	if addr := c.To.Addr(); !found && (addr.IsLoopback() || slices.Contains(o.local, addr)) {
+		return o.services[frontend{c.Protocol, netip.AddrPortFrom(ipfamily.Of(addr).Unspecified(), c.To.Port())}]
 	}
 	return service
 }
 
-type connection struct {
-	protocol   uint8
-	client, to netip.AddrPort
-}
+// connection goes from the client to the address that it dialled.
+type connection = tap.Flow
 
 func connectionOf(e conntrack.Entry) connection {
-	return connection{e.Protocol, e.Client, e.Destination}
+	return connection{Protocol: e.Protocol, From: e.Client, To: e.Destination}
 }
 
 // memo is what is known of a recent connection.
@@ -99,6 +98,7 @@ type tally struct {
 
 	young, old map[connection]*memo
 	born       time.Time // of young
+	arrivals   map[connection]arrival
 }
 
 func (t *tally) recall(c connection) *memo {
@@ -108,7 +108,9 @@ func (t *tally) recall(c connection) *memo {
 	return t.old[c]
 }
 
+// remember takes a connection that the node has sent on or refused.
 func (t *tally) remember(c connection, now time.Time) *memo {
+	delete(t.arrivals, c)
 	if age := now.Sub(t.born); age > generationTime || len(t.young) >= generationSize {
 		t.young, t.old, t.born = map[connection]*memo{}, t.young, now
 		if age > 2*generationTime {
@@ -172,7 +174,7 @@ func (t *tally) refusal(c connection, attempt uint32, now time.Time) {
 	if m.tapped > m.tracked {
 		t.counts.at(subject{service: service}).Refused++
 	}
-	if c.protocol != unix.IPPROTO_TCP && m.backend.IsValid() {
+	if c.Protocol != unix.IPPROTO_TCP && m.backend.IsValid() {
 		t.endpoint(t.counts, service, m.backend).Refused++
 	}
 }
@@ -184,6 +186,7 @@ func (t *tally) flow(flows counts, e conntrack.Entry, now time.Time) {
 	if service == "" || e.Closed {
 		return
 	}
+	delete(t.arrivals, c)
 	if e.Replied {
 		flows.at(subject{service: service}).Open++
 		t.endpoint(flows, service, e.Backend).Open++

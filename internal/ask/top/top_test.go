@@ -21,7 +21,7 @@ func newTally() *tally {
 		{Service: "a/web", Address: front.Addr(), Port: 80, Protocol: "TCP"},
 		{Service: "a/web", Address: front.Addr(), Port: 80, Protocol: "UDP"},
 	}
-	return &tally{owners: newOwners(list, nil), counts: counts{}, byEndpoint: true}
+	return &tally{owners: newOwners(list, nil), counts: counts{}, byEndpoint: true, arrivals: map[connection]arrival{}}
 }
 
 func entry(protocol uint8, clientPort uint16) conntrack.Entry {
@@ -89,12 +89,30 @@ func TestAFloodTakesBoundedMemory(t *testing.T) {
 	}
 }
 
-func FuzzParseRefusal(f *testing.F) {
-	f.Add(append([]byte{0x45, 9: unix.IPPROTO_ICMP, 28: 0x4f}, make([]byte, 30)...))
-	f.Add(append([]byte{0x60, 6: unix.IPPROTO_TCP}, make([]byte, 42)...))
-	f.Fuzz(func(t *testing.T, packet []byte) {
-		if c, _, ok := parseRefusal(packet); ok && (!c.client.IsValid() || !c.to.IsValid()) {
-			t.Errorf("got %+v", c)
+// In a script, a digit is an attempt's SYN, n its entry's start, t its entry in the table,
+// r its refusal, and a space five seconds and a reading of the table.
+func TestADropCountsOnce(t *testing.T) {
+	for script, want := range map[string]uint64{
+		"1": 0, "1 ": 1, "11 1 1 ": 1, "1 2 ": 2, "1n ": 0, "n1 ": 0, "1r1 ": 0, "1t 1t ": 0,
+	} {
+		tally, e, now := newTally(), entry(unix.IPPROTO_TCP, 40000), time.Now()
+		for _, step := range script {
+			switch step {
+			case 'n':
+				tally.event(conntrack.Event{Entry: e}, now)
+			case 't':
+				tally.flow(counts{}, e, now)
+			case 'r':
+				tally.refusal(connectionOf(e), 1, now)
+			case ' ':
+				now = now.Add(5 * time.Second)
+				tally.countDrops(now)
+			default:
+				tally.connect(connectionOf(e), uint32(step-'0'), now)
+			}
 		}
-	})
+		if got := tally.counts.at(subject{service: "a/web"}).Dropped; got != want {
+			t.Errorf("%q: %d were dropped, want %d", script, got, want)
+		}
+	}
 }

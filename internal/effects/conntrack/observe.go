@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
+	"strings"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
@@ -18,6 +20,8 @@ type Entry struct {
 	// Client sends to Destination, and Backend answers.
 	Client, Destination, Backend netip.AddrPort
 	Replied                      bool
+	// Source is the client as Backend sees it.
+	Source netip.AddrPort
 	// Closed marks a TCP connection that has ended, and whose entry lingers.
 	Closed bool
 }
@@ -27,7 +31,7 @@ func entryOf(a nfnetlink.Attrs) (Entry, bool) {
 	state := a.Get(nl.CTA_PROTOINFO).Get(nl.CTA_PROTOINFO_TCP).Uint8(nl.CTA_PROTOINFO_TCP_STATE)
 	return Entry{
 		Protocol: f.protocol, Destination: f.dst, Backend: f.backend, Replied: f.replied,
-		Client: a.Get(nl.CTA_TUPLE_ORIG).Source(),
+		Client: a.Get(nl.CTA_TUPLE_ORIG).Source(), Source: a.Get(nl.CTA_TUPLE_REPLY).Destination(),
 		Closed: state >= nl.TCP_CONNTRACK_LAST_ACK && state <= nl.TCP_CONNTRACK_CLOSE,
 	}, ok
 }
@@ -60,6 +64,12 @@ var ErrEventsLost = errors.New("conntrack events were lost")
 type Events struct {
 	socket nfnetlink.Conn
 	buffer [8 << 10]byte
+}
+
+// MakesEvents reports whether the sysctl net.netfilter.nf_conntrack_events lets the kernel make any.
+func MakesEvents() bool {
+	value, err := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_events")
+	return err == nil && strings.TrimSpace(string(value)) != "0"
 }
 
 // Subscribe starts to collect events.
