@@ -60,6 +60,7 @@ func newRootCommand() *cobra.Command {
 		cli.CompleteWith(root, flag, values...)
 	}
 
+	root.AddCommand(newTraceCommand())
 	root.AddCommand(newStatusCommand(), newExplainCommand(), newTopCommand(), newDoctorCommand(), newCompareCommand(),
 		newRenderCommand())
 	root.SetGlobalNormalizationFunc(cliflag.WordSepNormalizeFunc)
