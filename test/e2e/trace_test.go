@@ -109,7 +109,7 @@ func (w *world) checkTrace(c traceCase, family lab.Family, trace tracing) {
 	}
 	if c.endpoint != nil && o.Endpoint.Addr() != c.endpoint.IPs[family] || !strings.Contains(o.Reason, c.reason) ||
 		!strings.Contains(rules, c.rule) || c.rule != "" && len(o.Rules) != 1 {
-		w.Errorf("%s: want the rule %q and the reason %q, and the right endpoint; got %s", c.name, c.rule, c.reason, out)
+		w.Errorf("%s: want the rule %q, the reason %q and the endpoint; got %s", c.name, c.rule, c.reason, out)
 	}
 }
 
@@ -154,7 +154,7 @@ func TestTraceTellsWhatTheEndpointDid(t *testing.T) {
 			traceCase{name: "closed", from: w.client, to: clusterIP(closed), verdict: result.Refused, endpoint: w.a2},
 		)
 		w.expectTraces(
-			traceCase{name: "silent", from: w.client, to: clusterIP(silent), verdict: result.Unanswered, endpoint: w.b2},
+			traceCase{name: "lost", from: w.client, to: clusterIP(silent), verdict: result.Unanswered, endpoint: w.b2},
 			traceCase{name: "node, silent", from: node, to: tcp(silent), verdict: result.Unanswered, endpoint: w.b2},
 			traceCase{name: "empty", from: w.client, to: tcp(empty), verdict: result.Refused, reason: "no usable"},
 			traceCase{name: "node, empty", from: node, to: tcp(empty), verdict: result.Refused, reason: "no usable"},
@@ -178,7 +178,10 @@ func TestTraceNamesTheRule(t *testing.T) {
 		port := untracked.Spec.Ports[0].NodePort
 		w.plant(fmt.Sprintf("-t raw -A PREROUTING -p tcp --dport %d -j CT --notrack", port))
 		w.expectTraces(
-			traceCase{name: "policy", from: w.client, to: clusterIP(denied), verdict: result.Dropped, rule: "filter POLICY 2 -s"},
+			traceCase{
+				name: "policy", from: w.client, to: clusterIP(denied),
+				verdict: result.Dropped, rule: "filter POLICY 2 -s",
+			},
 			traceCase{
 				name: "other client", from: w.a1.Namespace, to: clusterIP(denied).over(lab.TCP),
 				verdict: result.Dropped, rule: "filter POLICY 1 -s",

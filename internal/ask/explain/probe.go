@@ -57,9 +57,10 @@ func Probe(ctx context.Context, e *report.Explanation, timeout time.Duration) (a
 		}
 	}
 	if len(sources) > 0 {
-		e.Notes = append(e.Notes, fmt.Sprintf("the probes were dialled from this node (%s), straight to the endpoints. "+
-			"A client's path may differ: follow its own connections with \"sluice trace %s --from %s\"",
-			strings.Join(slices.Sorted(maps.Keys(sources)), ", "), e.Target, clientOf(e)))
+		const note = "the probes were dialled from this node (%s), straight to the endpoints. " +
+			`A client's path may differ: follow its own connections with "sluice trace %s --from %s"`
+		from := strings.Join(slices.Sorted(maps.Keys(sources)), ", ")
+		e.Notes = append(e.Notes, fmt.Sprintf(note, from, e.Target, clientOf(e)))
 	}
 	return answered
 }

@@ -70,7 +70,7 @@ func (e *evidence) judge(c *connection, complete bool, now time.Time) finding {
 	case isService && c.entry != nil && c.entry.Backend == c.To:
 		return finding{
 			verdict: result.Unanswered,
-			reason:  "No Service rule translated them. Look for a rule ahead of Sluice's in nat, and run sluice doctor.",
+			reason:  "No Service rule translated them. Look in nat for a rule ahead of Sluice's.",
 		}
 	}
 	return finding{verdict: result.Unanswered}
@@ -112,8 +112,7 @@ func judgeExchange(up, down *half, now time.Time) finding {
 	case waits(down, up, ended):
 		return stalled(lost("endpoint", "client", down.end-up.acked))
 	case asked && !down.data && firstOf(ended, up.finishedAt, down.finishedAt).Sub(up.sentAt) >= stallTime:
-		return stalled("The endpoint took the client's data, and nothing came back: it is slow, or its answer is lost. " +
-			mtuHint)
+		return stalled("The endpoint took the request, but is slow, or its answer is lost. " + mtuHint)
 	case !down.data && !down.brokeAt.IsZero():
 		return finding{verdict: result.Refused, reason: "It took the connection, and then reset it.", final: true}
 	}

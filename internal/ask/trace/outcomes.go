@@ -34,7 +34,7 @@ func (s *Session) outcomes(ctx context.Context, ended time.Time) []result.Outcom
 			o.ByCounters = o.Rules != nil
 		}
 		if f.verdict == result.Dropped && o.Rules == nil && o.Reason == "" {
-			o.Reason = "No rule was seen to do it. Check forwarding, rp_filter, routes, a full conntrack table and eBPF."
+			o.Reason = "No rule was seen to do it. Check forwarding, routes, rp_filter, conntrack's fill and eBPF."
 		}
 		key := fmt.Sprint(o)
 		if _, found := indexes[key]; !found {

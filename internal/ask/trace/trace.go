@@ -187,7 +187,8 @@ func (s *Session) Finish(ctx, enough context.Context) (result.Trace, error) {
 	}
 	if !conntrack.MakesEvents() {
 		s.missed = true
-		s.notes = append(s.notes, "net.netfilter.nf_conntrack_events is 0, so an endpoint's refusal looks like the node's")
+		s.notes = append(s.notes,
+			"net.netfilter.nf_conntrack_events is 0, so an endpoint's refusal looks like the node's")
 	}
 	trace.Outcomes, trace.Verdict = s.outcomes(ctx, ended), result.NeverArrived
 	if len(trace.Outcomes) > 0 {

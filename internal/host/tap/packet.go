@@ -79,7 +79,8 @@ func Parse(b []byte) (p Packet, ok bool) {
 // Connects reports whether the packet is the first of a TCP handshake.
 func (p Packet) Connects() bool { return p.Flags&(SYN|ACK) == SYN }
 
-// Unreachable returns the packet that an ICMP error says cannot be delivered. One that is only too large does not count.
+// Unreachable returns the packet that an ICMP error says cannot be delivered.
+// One that is only too large does not count.
 func (p Packet) Unreachable() (quoted Packet, ok bool) {
 	const unreachable4, needsFragments, unreachable6 = 3, 4, 1
 	kind, code := p.payload[0], p.payload[1]
