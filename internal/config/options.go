@@ -173,6 +173,8 @@ func (o *Options) defineOwn(fs *pflag.FlagSet) {
 			"accept-close (listen, and close what arrives), reserve (only bind) or off.")
 	fs.StringVar(&own.neverHold, "nodeport-never-hold", "",
 		"NodePorts to serve without holding them, such as 30080,31000-31099.")
+	fs.BoolVar(&own.Failover, "failover", true,
+		"Stop using endpoints that fail their clients while the API still calls them ready, until they answer again.")
 	fs.BoolVar(&own.ProbeEndpoints, "probe-endpoints", true,
 		"Probe the endpoints of default/kubernetes and of --probe-services over TCP, and leave out the dead ones.")
 	fs.StringSliceVar(&own.ProbeServices, "probe-services", nil, "More Services to probe, as namespace/name.")

@@ -1,6 +1,6 @@
 // Package effects is all that follows the rules on a node: held NodePorts,
-// health-check ports, local routes, conntrack entries and probes. It works from committed plans,
-// on goroutines of its own, so that a slow socket call cannot stall the writes.
+// health-check ports, local routes, conntrack entries, probes and failover. It works from committed
+// plans, on goroutines of its own, so that a slow socket call cannot stall the writes.
 package effects
 
 import (
@@ -13,6 +13,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/effects/conntrack"
+	"github.com/sluice/sluice/internal/effects/failover"
 	"github.com/sluice/sluice/internal/effects/healthport"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/host/localroute"
@@ -32,6 +33,8 @@ type Config struct {
 	Holder   *nodeport.Holder
 	// Firewall is nil if the data plane has all the rules.
 	Firewall *Firewall
+	// Failover is nil if that is off.
+	Failover *failover.Monitor
 	// ProxyHealthy is what health-check ports say of the proxy itself.
 	ProxyHealthy func() bool
 	// OnListenError is told when a health-check port cannot be bound.
@@ -169,6 +172,9 @@ func (e *Effects) follow(ctx context.Context, c *reconciler.Commit) {
 	}
 	e.routeAddresses(ctx, c)
 	e.cleanFlows(c)
+	if e.config.Failover != nil && e.config.Failover.Follow(c) {
+		e.flows.Urgent()
+	}
 	e.serveHealthChecks(c)
 	e.held.follow(c.Plan, c.Touched)
 	e.last = c.Plan

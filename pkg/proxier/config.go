@@ -44,6 +44,9 @@ type Config struct {
 	// endpoint do not wait for it. With 0, writes are paced by their cost alone.
 	MinSyncPeriod time.Duration
 
+	// Failover takes endpoints out of use that fail their clients, and resets
+	// connections that hang on an endpoint that has left.
+	Failover bool
 	// ProbeServices lists, as namespace/name, the Services whose TCP endpoints
 	// are probed. ProbeInterval and ProbeLimit have defaults.
 	ProbeServices []string
@@ -63,7 +66,7 @@ func DefaultConfig(nodeName string) Config {
 			NodeName: nodeName, DetectLocalMode: "ClusterCIDR", LocalhostNodePorts: true, MasqueradeBit: 14,
 		},
 		NodePortHold: nodeport.AcceptClose, SyncPeriod: 30 * time.Second,
-		WaitForOtherProxy: true, RetireLeftovers: true, IPVSDrainLimit: 24 * time.Hour,
+		WaitForOtherProxy: true, RetireLeftovers: true, IPVSDrainLimit: 24 * time.Hour, Failover: true,
 	}
 }
 

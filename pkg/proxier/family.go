@@ -15,6 +15,7 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/planes"
 	"github.com/sluice/sluice/internal/dataplane/takeover/ipvs"
 	"github.com/sluice/sluice/internal/effects"
+	"github.com/sluice/sluice/internal/effects/failover"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/reconciler"
 	"github.com/sluice/sluice/pkg/ipfamily"
@@ -31,6 +32,7 @@ type family struct {
 	name      ipfamily.Family
 	queue     *queue
 	firewall  *effects.Firewall // nil if the data plane has all the rules
+	failover  *failover.Monitor // nil if that is off
 	hit       chan struct{}     // traffic reached a held port
 	published atomic.Pointer[state]
 	serving   atomic.Bool // the first lists are committed, and their ports are open
@@ -47,7 +49,7 @@ type family struct {
 }
 
 func newFamily(p *Proxier, name ipfamily.Family) *family {
-	f := &family{proxier: p, name: name, hit: make(chan struct{}, 1)}
+	f := &family{proxier: p, name: name, failover: p.newFailover(name), hit: make(chan struct{}, 1)}
 	f.queue = newQueue(f)
 	f.published.Store(&state{})
 	return f
@@ -109,13 +111,14 @@ func (f *family) run(ctx context.Context, holder *nodeport.Holder) {
 	ctx, p := f.logging(ctx), f.proxier
 	f.effects = effects.New(ctx, effects.Config{
 		Family: f.name, Holder: holder, ProxyHealthy: func() bool { return p.Health().Healthy() },
-		Behavior: p.settings.planner.Policy(f.name).Behavior, Firewall: f.firewall,
+		Behavior: p.settings.planner.Policy(f.name).Behavior, Firewall: f.firewall, Failover: f.failover,
 		OnListenError: p.healthPortFailed, OnConntrackPass: f.metrics.ConntrackPass,
 		OnServing: func() { f.serving.Store(true) },
 	})
 	var workers sync.WaitGroup
 	defer workers.Wait()
 	workers.Go(func() { f.effects.Run(ctx) })
+	workers.Go(func() { f.runFailover(ctx) })
 	workers.Go(func() { f.followAddresses(ctx) })
 	f.queue.restartClock() // A wait for another proxy made nothing late.
 	f.leaveIPVS(ctx)

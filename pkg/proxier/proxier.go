@@ -77,7 +77,9 @@ func New(ctx context.Context, config Config) (*Proxier, error) {
 	}
 	p.cluster.Store(&cluster{Snapshot: p.store.Copy(), fallbacks: p.fallbacks.Snapshot()})
 	p.health = liveness.NewStore(p.healthChanged)
-	p.probes = probe.New(probe.Config{Interval: s.ProbeInterval, Limit: s.ProbeLimit, Health: p.health})
+	p.probes = probe.New(probe.Config{
+		Interval: s.ProbeInterval, Limit: s.ProbeLimit, Health: p.health, OnSilent: p.silentToProbes,
+	})
 	for _, name := range ipfamily.All() {
 		p.families = append(p.families, newFamily(p, name))
 	}

@@ -33,7 +33,7 @@ func (p *Proxier) Health() Health {
 			}
 			continue
 		}
-		h.Ready = h.Ready && (f.serving.Load() && f.firewall.Tried() || idle && !f.primary())
+		h.Ready = h.Ready && (f.serving.Load() && f.firewall.Tried() && f.failover.Tried() || idle && !f.primary())
 		h.Families = append(h.Families, report.FamilyHealth{
 			Family: string(f.name), LastUpdated: s.committedAt,
 			Healthy: idle || waiting || oldest.IsZero() || time.Since(oldest) < 2*p.settings.SyncPeriod,
@@ -54,19 +54,18 @@ func (f *family) stranded(c *cluster) bool {
 func (p *Proxier) Status() Status { return p.snapshot().Status }
 
 func (p *Proxier) snapshot() (s metrics.Snapshot) {
-	c, h, probes := p.cluster.Load(), p.Health(), p.probes.Stats()
+	c, h := p.cluster.Load(), p.Health()
 	scheduler := p.settings.planner.Scheduling.Default
 	s.Status = Status{
 		Time: time.Now(), Started: p.started, Node: p.settings.NodeName, NodeMissing: c.NodeMissing(),
 		Backend: p.driver.Backend(),
 		Healthy: h.Healthy(), Synced: h.Ready, Ports: report.Ports{Mode: string(p.settings.NodePortHold)},
-		Ejected: probes.Ejected,
-		Mode:    p.settings.planner.Mode, Dataplane: p.driver.Name(), Scheduler: scheduler.String(),
+		Mode: p.settings.planner.Mode, Dataplane: p.driver.Name(), Scheduler: scheduler.String(),
 		SchedulerFallbacks: c.fallbacks.Values(),
 	}
 	s.Committed = p.committedVersions(c) // Before the quarantines, which qualify it.
 	p.takeover.Describe(&s.Status)
-	s.Probed, s.Ejections = probes.Probed, probes.Ejections
+	p.describeHealth(c, &s)
 	s.Unprobeable = p.unprobeable(c)
 	s.Ports.Hit, s.PortHits = p.hits.List()
 	for _, f := range p.families {

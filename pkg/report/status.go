@@ -158,14 +158,6 @@ type HitPort struct {
 	Last     time.Time `json:"last,omitzero"`
 }
 
-// Ejection is an endpoint left out because it fails its probes.
-type Ejection struct {
-	Service  string         `json:"service"`
-	Endpoint netip.AddrPort `json:"endpoint"`
-	Since    time.Time      `json:"since,omitzero"`
-	Error    string         `json:"error,omitempty"`
-}
-
 // Quarantine is a Service whose rules the kernel rejects.
 type Quarantine struct {
 	Service string    `json:"service"`

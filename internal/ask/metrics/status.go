@@ -15,6 +15,7 @@ type Snapshot struct {
 	PortsLeftOut, Probed           int
 	ServicesPending, SlicesPending int
 	PortHits, Ejections            uint64
+	FailoverProbes, Resets         uint64
 	// From the kernel's nfacct objects; nil without them.
 	InvalidDropped, LocalhostAccepted *uint64
 }
@@ -62,6 +63,12 @@ func (s Snapshot) readings() []reading {
 	committed := map[string]float64{
 		"services": float64(s.Committed.Services), "endpointslices": float64(s.Committed.EndpointSlices),
 	}
+	unreachable := map[string]float64{}
+	for _, e := range s.Ejected {
+		if e.Cause == report.DeadAddress {
+			unreachable[e.Node]++
+		}
+	}
 	var lockWait float64
 	if s.Lock != nil {
 		lockWait = s.age(s.Lock.WaitingSince)
@@ -91,7 +98,14 @@ func (s Snapshot) readings() []reading {
 		counter("sluice_nodeport_hits_total",
 			"Connections and datagrams that passed the rules and reached a held port.", &s.PortHits),
 		gauge("sluice_probed_endpoints", "Endpoints that are probed.", s.Probed),
-		gauge("sluice_ejected_endpoints", "Endpoints that fail their probes.", len(s.Ejected)),
+		gauge("sluice_ejected_endpoints", "Endpoints that fail their clients or their probes, once for each Service.",
+			len(s.Ejected)),
+		gauges("sluice_unreachable_endpoints", "Those of them whose whole address is dead, by the node that they are on.",
+			"endpoint_node", unreachable),
+		counter("sluice_failover_probes_total", "Probes that failover has sent. Healthy traffic causes none.",
+			&s.FailoverProbes),
+		counter("sluice_failover_resets_total", "Connections reset because their endpoint had left and was silent.",
+			&s.Resets),
 		counter("sluice_ejections_total", "Times that an endpoint was ejected.", &s.Ejections),
 		counter("kubeproxy_iptables_ct_state_invalid_dropped_packets_total",
 			"Forwarded packets dropped because conntrack found them invalid.", s.InvalidDropped),

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/sluice/sluice/internal/dataplane/iptables/rules"
+	"github.com/sluice/sluice/internal/dataplane/sensor"
 	"github.com/sluice/sluice/internal/dataplane/takeover/ipvs"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/host/ipset"
@@ -134,7 +135,7 @@ func Cleanup(ctx context.Context, only iptrestore.Backend, exclude []netip.Prefi
 			}
 		}
 		if only == "" {
-			failures = append(failures, deleteNftablesTable(family), destroyClientSets(family))
+			failures = append(failures, deleteNftablesTable(family), destroyClientSets(family), sensor.Remove(family))
 		}
 	}
 	if only == "" {

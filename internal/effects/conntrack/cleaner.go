@@ -43,6 +43,7 @@ type Cleaner struct {
 	table    table
 	wake     chan struct{}
 	skipRest chan struct{} // The next pass finishes an earlier one's work, and does not rest first.
+	urgent   chan struct{} // Clients wait for the next pass.
 }
 
 // New returns a Cleaner that does nothing until Run and Commit were called.
@@ -54,6 +55,7 @@ func New(ctx context.Context, cfg Config) *Cleaner {
 		table:    table{family: nfnetlink.Protocol(cfg.Family), log: log},
 		wake:     make(chan struct{}, 1),
 		skipRest: make(chan struct{}, 1),
+		urgent:   make(chan struct{}, 1),
 	}
 }
 
@@ -63,6 +65,9 @@ func (c *Cleaner) Commit() {
 		wakeup.Send(c.wake)
 	}
 }
+
+// Urgent lets the next pass out of turn, since clients are waiting for a dead endpoint.
+func (c *Cleaner) Urgent() { wakeup.Send(c.urgent) }
 
 // Writing says that the kernel may get endpoints before Set does, so that their
 // first flows are not taken for stale ones. Call recorded once the write is over
@@ -92,14 +97,15 @@ func (c *Cleaner) Run(ctx context.Context) {
 		case <-c.wake:
 		case <-again:
 		}
-		select {
-		case <-ctx.Done():
+		urgent := c.rest(ctx, pace)
+		if ctx.Err() != nil {
 			return
-		case <-c.skipRest:
-		case <-time.After(time.Until(pace.next)):
 		}
 		cost, err := c.pass(ctx)
 		pace.charge(cost, err != nil)
+		if urgent {
+			pace.nextUrgent = pace.urgentShare.Spend(cost)
+		}
 		if err != nil && pace.retry.Step == firstBackoff && ctx.Err() == nil {
 			c.table.log.Error(err, "Cannot clean stale conntrack entries; will keep trying")
 		}
@@ -107,6 +113,23 @@ func (c *Cleaner) Run(ctx context.Context) {
 		if c.unsettled() {
 			again = time.After(settleTime)
 		}
+	}
+}
+
+// rest waits for a pass's turn, and reports whether Urgent has cut that short.
+func (c *Cleaner) rest(ctx context.Context, pace *pacer) (urgent bool) {
+	for next := pace.next; ; {
+		select {
+		case <-c.urgent:
+			if pace.nextUrgent.Before(next) {
+				next, urgent = pace.nextUrgent, true
+			}
+			continue
+		case <-ctx.Done():
+		case <-c.skipRest:
+		case <-time.After(time.Until(next)):
+		}
+		return urgent
 	}
 }
 

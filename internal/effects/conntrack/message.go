@@ -40,7 +40,8 @@ type flow struct {
 type filter struct {
 	protocol uint8
 	port     uint16 // 0: any.
-	without  uint32 // Status bits that must not be set.
+	// Status bits that must be set, and that must not.
+	with, without uint32
 }
 
 func (f filter) encode() []byte {
@@ -51,10 +52,11 @@ func (f filter) encode() []byte {
 	fields := nfnetlink.Attr(ctaFilterOrigFlags, binary.NativeEndian.AppendUint32(nil, flags)...)
 	encoded := slices.Concat(nfnetlink.Nested(nl.CTA_TUPLE_ORIG, nfnetlink.Nested(nl.CTA_TUPLE_PROTO, tuple)),
 		nfnetlink.Nested(ctaFilter, fields))
-	if f.without == 0 {
+	if f.with|f.without == 0 {
 		return encoded
 	}
-	return slices.Concat(encoded, nfnetlink.Uint32(nl.CTA_STATUS, 0), nfnetlink.Uint32(ctaStatusMask, f.without))
+	return slices.Concat(encoded, nfnetlink.Uint32(nl.CTA_STATUS, f.with),
+		nfnetlink.Uint32(ctaStatusMask, f.with|f.without))
 }
 
 // flowOf decodes an entry. It fails for protocols without ports.

@@ -24,15 +24,21 @@ type Entry struct {
 	Source netip.AddrPort
 	// Closed marks a TCP connection that has ended, and whose entry lingers.
 	Closed bool
+	// Unacknowledged says that a TCP client has sent more than its server has acknowledged.
+	Unacknowledged bool
 }
 
 func entryOf(a nfnetlink.Attrs) (Entry, bool) {
 	f, ok := flowOf(a)
-	state := a.Get(nl.CTA_PROTOINFO).Get(nl.CTA_PROTOINFO_TCP).Uint8(nl.CTA_PROTOINFO_TCP_STATE)
+	const dataUnacknowledged = 0x10 << 8 // The flags come before their mask.
+	tcp := a.Get(nl.CTA_PROTOINFO).Get(nl.CTA_PROTOINFO_TCP)
+	state := tcp.Uint8(nl.CTA_PROTOINFO_TCP_STATE)
 	return Entry{
 		Protocol: f.protocol, Destination: f.dst, Backend: f.backend, Replied: f.replied,
 		Client: a.Get(nl.CTA_TUPLE_ORIG).Source(), Source: a.Get(nl.CTA_TUPLE_REPLY).Destination(),
 		Closed: state >= nl.TCP_CONNTRACK_LAST_ACK && state <= nl.TCP_CONNTRACK_CLOSE,
+
+		Unacknowledged: tcp.Uint16(nl.CTA_PROTOINFO_TCP_FLAGS_ORIGINAL)&dataUnacknowledged != 0,
 	}, ok
 }
 

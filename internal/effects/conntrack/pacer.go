@@ -17,6 +17,10 @@ type pacer struct {
 	share *budget.Budget
 	retry budget.Backoff
 	next  time.Time // the earliest start of a pass
+
+	// Urgent passes have a share of their own.
+	urgentShare *budget.Budget
+	nextUrgent  time.Time
 }
 
 func newPacer() *pacer {
@@ -24,6 +28,8 @@ func newPacer() *pacer {
 		// With the burst, the passes for a few isolated changes start at once.
 		share: &budget.Budget{Share: 0.02, Burst: 15 * time.Second, MaxRest: maxRest},
 		retry: budget.Backoff{First: firstBackoff, Last: maxRest},
+
+		urgentShare: &budget.Budget{Share: 0.03, Burst: 15 * time.Second},
 	}
 }
 

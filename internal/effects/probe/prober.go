@@ -27,6 +27,8 @@ type Config struct {
 	Limit    int           // DefaultLimit if 0.
 	// Health gets the verdicts.
 	Health *liveness.Store
+	// OnSilent, if set, is told each time that an endpoint which is out gives no answer at all.
+	OnSilent func(netip.AddrPort)
 }
 
 // Service is a Service in one IP family.
@@ -49,7 +51,7 @@ type Stats struct {
 // Prober probes the endpoints of Services. Its methods are safe for concurrent use.
 type Prober struct {
 	Config
-	connect func(context.Context, netip.AddrPort) error
+	connect Method
 	workers sync.WaitGroup
 
 	mu       sync.Mutex
@@ -108,6 +110,7 @@ func (p *Prober) Stats() Stats {
 				stats.Ejected = append(stats.Ejected,
 					report.Ejection{
 						Service: service.Name.String(), Endpoint: endpoint, Since: e.Since, Error: e.Reason,
+						Cause: e.Cause.Report(),
 					})
 			}
 		}

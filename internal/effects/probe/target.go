@@ -69,6 +69,13 @@ func (p *Prober) eject(endpoint netip.AddrPort, reason string) {
 	p.Health.Eject(liveness.Scheduled(endpoint), liveness.FailsProbes, reason)
 }
 
+func (p *Prober) convict(endpoint netip.AddrPort, err error) {
+	p.eject(endpoint, err.Error())
+	if p.OnSilent != nil && !refused(err) {
+		p.OnSilent(endpoint)
+	}
+}
+
 func jitter(span time.Duration) time.Duration { return rand.N(span + 1) }
 
 // probe makes one attempt, and reports whether a failure awaits confirmation.
@@ -85,13 +92,13 @@ func (p *Prober) probe(ctx context.Context, endpoint netip.AddrPort, against *in
 		logger.V(2).Info("Cannot probe an endpoint; its state stays", "err", err)
 	case failed && ejected:
 		*against = 0
-		p.eject(endpoint, err.Error())
+		p.convict(endpoint, err)
 	case failed && *against+1 < failuresToEject:
 		*against++
 		return true
 	case failed:
 		*against, p.ejections = 0, p.ejections+1
-		p.eject(endpoint, err.Error())
+		p.convict(endpoint, err)
 		logger.Error(err, "Ejected an endpoint that does not answer")
 	case !ejected:
 		*against = 0

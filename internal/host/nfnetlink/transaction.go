@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
@@ -42,9 +43,53 @@ func (c *Conn) MakeRoom(size int) (int, error) {
 	return size - keptBack - 2*frameSize, err
 }
 
-// Generation returns the number that nf_tables raises with each commit that
-// changes something, in any table of the network namespace.
+// aside counts this process's calls of CommitAside.
+var aside struct {
+	sync.RWMutex
+	commits uint32
+}
+
+// CommitAside is Transact for a table that those who watch the Generation need not
+// care about.
+func (c *Conn) CommitAside(messages [][]byte) error {
+	aside.Lock()
+	defer aside.Unlock()
+	changed, err := c.commit(messages)
+	if changed {
+		aside.commits++
+	}
+	return err
+}
+
+// Commit is Transact, and reports whether the Generation has grown. It stays if nothing changes.
+func (c *Conn) Commit(messages [][]byte) (changed bool, err error) {
+	aside.RLock()
+	defer aside.RUnlock()
+	return c.commit(messages)
+}
+
+func (c *Conn) commit(messages [][]byte) (changed bool, err error) {
+	before, err := c.generation()
+	if err != nil {
+		return false, err
+	}
+	if err := c.Transact(messages, true); err != nil {
+		return false, err
+	}
+	after, err := c.generation()
+	return err == nil && after != before, nil
+}
+
+// Generation returns a number that grows with each commit that changes something,
+// in any table of the network namespace, except by CommitAside.
 func (c *Conn) Generation() (uint32, error) {
+	aside.RLock()
+	defer aside.RUnlock()
+	generation, err := c.generation()
+	return generation - aside.commits, err
+}
+
+func (c *Conn) generation() (uint32, error) {
 	reply, err := c.Get(Request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETGEN, unix.AF_UNSPEC, 0), make([]byte, 256))
 	if err != nil {
 		return 0, fmt.Errorf("read the generation of nftables: %w", err)

@@ -9,6 +9,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // Target is what is out: one port of an address, or without Protocol and Port the whole address.
@@ -43,6 +45,13 @@ const (
 	Refusing
 	Silent // on this port alone, as an overloaded server is too
 )
+
+// Report returns the Cause as status names it.
+func (c Cause) Report() report.EjectionCause {
+	return [...]report.EjectionCause{
+		"", report.FailsProbes, report.DeadAddress, report.RefusingPort, report.SilentPort,
+	}[c]
+}
 
 // Ejection says since when an endpoint is out, and on what evidence. It is zero for one that is in.
 type Ejection struct {

@@ -7,6 +7,7 @@
 package kernel
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"slices"
@@ -167,24 +168,31 @@ func (b *Batch) SetRules(chain string, rules []ruleset.Rule) {
 	b.mayCut()
 }
 
+// directedKeys need a direction, which the library leaves out or writes in the wrong size.
+var directedKeys = []expr.CtKey{
+	unix.NFT_CT_SRC_IP, unix.NFT_CT_DST_IP, unix.NFT_CT_SRC_IP6, unix.NFT_CT_DST_IP6,
+	unix.NFT_CT_PROTO_SRC, unix.NFT_CT_PROTO_DST,
+}
+
 func (b *Batch) expression(x expr.Any) {
 	e, family := &b.open, nfnetlink.Protocol(b.table.Family)
 	add := func(encoded []byte, err error) { *e, b.err = append(*e, encoded...), errors.Join(b.err, err) }
-	// complete adds an attribute that the library leaves out.
-	complete := func(name string, attribute func()) {
-		e.Name(unix.NFTA_EXPR_NAME, name)
-		e.Nested(unix.NFTA_EXPR_DATA, func() {
-			add(expr.MarshalExprData(family, x))
-			attribute()
-		})
-	}
 	write, _ := x.(*expr.Payload)
 	switch ct, _ := x.(*expr.Ct); {
 	case write != nil && write.CsumFlags != 0 && write.CsumType == expr.CsumTypeNone:
-		// The transport's checksum, where the header has none of its own, as in IPv6.
-		complete("payload", func() { e.Uint32(unix.NFTA_PAYLOAD_CSUM_FLAGS, write.CsumFlags) })
-	case ct != nil && (ct.Key == unix.NFT_CT_DST_IP || ct.Key == unix.NFT_CT_DST_IP6):
-		complete("ct", func() { e.Bytes(unix.NFTA_CT_DIRECTION, string([]byte{byte(ct.Direction)})) })
+		// The library leaves out the transport's checksum where the header has none of its own, as in IPv6.
+		e.Name(unix.NFTA_EXPR_NAME, "payload")
+		e.Nested(unix.NFTA_EXPR_DATA, func() {
+			add(expr.MarshalExprData(family, x))
+			e.Uint32(unix.NFTA_PAYLOAD_CSUM_FLAGS, write.CsumFlags)
+		})
+	case ct != nil && slices.Contains(directedKeys, ct.Key):
+		e.Name(unix.NFTA_EXPR_NAME, "ct")
+		e.Nested(unix.NFTA_EXPR_DATA, func() {
+			e.Uint32(unix.NFTA_CT_KEY, uint32(ct.Key))
+			e.Uint32(unix.NFTA_CT_DREG, ct.Register)
+			e.Bytes(unix.NFTA_CT_DIRECTION, string([]byte{byte(ct.Direction)}))
+		})
 	default:
 		add(expr.Marshal(family, x))
 	}
@@ -231,7 +239,7 @@ func (b *Batch) AddSet(set *ruleset.Set) {
 			e.Bytes(unix.NFTA_SET_USERDATA, string(data))
 		}
 		if shape.capacity > 0 {
-			e.Uint32(unix.NFTA_SET_GC_INTERVAL, uint32(gcInterval.Milliseconds()))
+			e.Uint32(unix.NFTA_SET_GC_INTERVAL, uint32(cmp.Or(set.CollectEvery, gcInterval).Milliseconds()))
 			e.Nested(unix.NFTA_SET_DESC, func() { e.Uint32(unix.NFTA_SET_DESC_SIZE, shape.capacity) })
 		}
 	})

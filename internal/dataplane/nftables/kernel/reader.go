@@ -205,6 +205,12 @@ func (r *Reader) Has(set, key string) (bool, error) {
 	return element != nil, err
 }
 
+// Left returns the time that an entry has left, or 0 if there is none.
+func (r *Reader) Left(set, key string) (time.Duration, error) {
+	element, err := r.element(set, key)
+	return time.Duration(element.Uint64(unix.NFTA_SET_ELEM_EXPIRATION)) * time.Millisecond, err
+}
+
 // Counters reads the counter of one element. It returns nil if there is none.
 func (r *Reader) Counters(set, key string) (*report.Counters, error) {
 	element, err := r.element(set, key)

@@ -26,6 +26,7 @@ type Session struct {
 	conn  nfnetlink.Conn
 	limit int    // of one transaction, in bytes
 	own   uint32 // commits that have raised the generation
+	aside bool
 }
 
 // Dial opens a Session in the calling thread's network namespace. With a
@@ -37,6 +38,15 @@ func Dial(sendBuffer int) (s *Session, err error) {
 		return nil, errors.Join(fmt.Errorf("open a netfilter socket: %w", err), s.Close())
 	}
 	return s, nil
+}
+
+// DialAside opens a Session for tables that no data plane owns: see nfnetlink.Conn.CommitAside.
+func DialAside() (*Session, error) {
+	s, err := Dial(0)
+	if err == nil {
+		s.aside = true
+	}
+	return s, err
 }
 
 // Close closes the socket.
@@ -64,18 +74,14 @@ func (s *Session) Commit(b *Batch) (transactions int, err error) {
 func (s *Session) commit(pieces []piece) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	before, err := s.conn.Generation()
-	if err != nil {
-		return err
+	if s.aside {
+		return explain(s.conn.CommitAside(buffersOf(pieces)))
 	}
-	if err := s.send(pieces, true); err != nil {
-		return err
-	}
-	// A commit that changes nothing leaves the generation. To count it would hide one of another program.
-	if after, err := s.conn.Generation(); err == nil && after != before {
+	changed, err := s.conn.Commit(buffersOf(pieces))
+	if changed { // To count any other would hide a commit of another program.
 		s.own++
 	}
-	return nil
+	return explain(err)
 }
 
 // Try has the kernel check a Batch, and then undo it. It changes nothing. Of a
@@ -88,7 +94,7 @@ func (s *Session) Try(b *Batch) (whole bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	n := s.fitting(pieces, true) // What is undone makes no events.
-	return n == len(pieces), s.send(pieces[:n], false)
+	return n == len(pieces), explain(s.conn.Transact(buffersOf(pieces[:n]), false))
 }
 
 // piecesOf returns a Batch's pieces, if each of them can be sent.
@@ -115,12 +121,15 @@ func (s *Session) fitting(pieces []piece, atomic bool) int {
 	return len(pieces)
 }
 
-func (s *Session) send(pieces []piece, commit bool) error {
+func buffersOf(pieces []piece) [][]byte {
 	buffers := make([][]byte, len(pieces))
 	for i, p := range pieces {
 		buffers[i] = p.data
 	}
-	err := s.conn.Transact(buffers, commit)
+	return buffers
+}
+
+func explain(err error) error {
 	if _, rejected := errors.AsType[*nfnetlink.Rejection](err); err != nil && !rejected {
 		return fmt.Errorf("send a transaction to nftables: %w", err)
 	}

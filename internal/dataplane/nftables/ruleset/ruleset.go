@@ -9,6 +9,7 @@ import (
 	"hash/fnv"
 	"net/netip"
 	"strings"
+	"time"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -89,6 +90,8 @@ type Set struct {
 	Counts bool
 	// Capacity, if set, makes a set that packets fill, with entries that expire.
 	Capacity uint32
+	// CollectEvery, if set, is how often the kernel frees the room of expired entries.
+	CollectEvery time.Duration
 }
 
 // Element is an entry of a Set. Key and Value are the kernel's bytes, except
