@@ -28,8 +28,9 @@ type reported struct {
 		}
 	}
 	Ejected []struct {
-		Service  string
-		Endpoint netip.AddrPort
+		Service, Pod, Node, Cause string
+		Endpoint                  netip.AddrPort
+		InUse                     bool
 	}
 	Quarantined []struct{ Service, Error string }
 	Repairs     []struct{ What string }

@@ -58,6 +58,8 @@ type Request struct {
 	FromPort uint16
 	// Timeout replaces the default waits for the handshake and the answer.
 	Timeout time.Duration
+	// Patient lets a repeated SYN succeed, as an application does.
+	Patient bool
 }
 
 func (r Request) String() string {
@@ -77,7 +79,9 @@ type Result struct {
 	Client netip.AddrPort
 	// Handshake is how long a TCP connect took.
 	Handshake time.Duration
-	Err       error
+	// Slowed says that it took more than one SYN.
+	Slowed bool
+	Err    error
 }
 
 func (r Result) String() string {
@@ -132,7 +136,7 @@ func (f *Flow) KeepWaiting(limit time.Duration) Result { return f.await(limit) }
 // Ask makes one more request on the flow.
 func (f *Flow) Ask() Result {
 	f.connecting = time.Time{} // A repeated SYN was the loss of an earlier request.
-	if _, err := unix.SendmsgN(f.fd, []byte{'?'}, nil, nil, unix.MSG_NOSIGNAL); err != nil {
+	if err := f.Send(); err != nil {
 		// A local DROP and a local REJECT both fail the send; only one answers.
 		if !errors.Is(err, unix.EPERM) {
 			return f.broken(err)
@@ -140,6 +144,12 @@ func (f *Flow) Ask() Result {
 	}
 	f.connecting = time.Time{} // The send has shown that the handshake is over, however long it took.
 	return f.await(f.request.Timeout)
+}
+
+// Send is Ask without the wait.
+func (f *Flow) Send() error {
+	_, err := unix.SendmsgN(f.fd, []byte{'?'}, nil, nil, unix.MSG_NOSIGNAL)
+	return err
 }
 
 // Close resets a TCP connection, so that neither side keeps any state.
@@ -240,10 +250,11 @@ func (f *Flow) handshake(limit time.Duration) error {
 		return err
 	}
 	errno, err := unix.GetsockoptInt(f.fd, unix.SOL_SOCKET, unix.SO_ERROR)
-	switch {
-	case info.Total_retrans > 0 && unix.Errno(errno) == unix.ECONNREFUSED:
+	f.base.Slowed = info.Total_retrans > 0
+	switch lost := f.base.Slowed && !f.request.Patient; {
+	case lost && unix.Errno(errno) == unix.ECONNREFUSED:
 		return ErrSlowRefusal
-	case info.Total_retrans > 0:
+	case lost:
 		return errors.New("the SYN was retransmitted")
 	case errno != 0:
 		return unix.Errno(errno)

@@ -76,6 +76,7 @@ func (p *Pod) Endpoint(family Family) discoveryv1.Endpoint {
 	return discoveryv1.Endpoint{
 		Addresses:  []string{p.IPs[family].String()},
 		NodeName:   new(p.Node.Name),
+		TargetRef:  &corev1.ObjectReference{Kind: "Pod", Name: p.Name},
 		Conditions: discoveryv1.EndpointConditions{Ready: new(true), Serving: new(true), Terminating: new(false)},
 	}
 }

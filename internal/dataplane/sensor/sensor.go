@@ -238,6 +238,12 @@ func (s *Sensor) notedAt(set *ruleset.Set, key string, life time.Duration) (at t
 	return at, err
 }
 
+// Complains reports whether there is a Complaint of a client about an endpoint.
+func (s *Sensor) Complains(e Endpoint, client netip.Addr) (bool, error) {
+	at, err := s.notedAt(s.layout.complaints, pairKey(e, client), complaintLife)
+	return !at.IsZero(), err
+}
+
 // Refused reports whether a Complaint is of a refusal or an ICMP error, and not of silence.
 func (s *Sensor) Refused(c Complaint) (bool, error) {
 	at, err := s.notedAt(s.layout.refusals, pairKey(c.Endpoint, c.Client), complaintLife)

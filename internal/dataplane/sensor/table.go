@@ -99,7 +99,7 @@ func newLayout(family ipfamily.Family) *layout {
 	l.answers, l.clients = l.set("answers", large, endpoint...), l.set("answered-clients", large, pair...)
 	l.complaints, l.refusals = l.set("complaints", small, pair...), l.set("refusals", small, pair...)
 	l.addresses = l.set("retried-ips", 0, original.Destination, original.DestinationPort)
-	l.nodePorts = l.set("retried-nodeports", 0, original.DestinationPort)
+	l.nodePorts = l.set("retried-nodeports", 0, ruleset.FlowProtocol, original.DestinationPort)
 	l.lease = l.set("lease", large, ruleset.FlowProtocol)
 	// The first window ends the wait of a connection that meets one refusing endpoint after
 	// another. The second lets a client that is always refused know at once.
@@ -161,11 +161,11 @@ func (l *layout) handshakes() string {
 			ruleset.Note(l.complaints, complaintLife)),
 		// A reset in answer to a SYN ends the entry. If it is dropped, the next SYN draws an endpoint again.
 		ruleset.Join(ruleset.Flags(mask, ruleset.RST|ruleset.ACK), ruleset.Reply.Flows(), ruleset.Dying,
-			ruleset.Goto(l.refused("reset", tcp))))
+			ruleset.Goto(l.refused("tcp-refusals", tcp))))
 }
 
 func (l *layout) errors() string {
-	refused := ruleset.Goto(l.refused("unreachable", ruleset.OfProtocol(l.ip.ICMP())))
+	refused := ruleset.Goto(l.refused("icmp-refusals", ruleset.OfProtocol(l.ip.ICMP())))
 	network, host, port := l.ip.Unreachable()
 	return l.chain("errors", noHook,
 		ruleset.Join(ruleset.OfFlowProtocol(ruleset.Is, unix.IPPROTO_TCP), ruleset.Replied, ruleset.Accept),
@@ -193,7 +193,7 @@ func (l *layout) refused(name string, protocol ruleset.Rule) string {
 }
 
 // leaseKey is the one element of the lease. Only TCP repeats a packet by itself.
-var leaseKey = string(ruleset.Bytes{}.Protocol(unix.IPPROTO_TCP))
+const leaseKey = string(rune(unix.IPPROTO_TCP))
 
 func endpointKey(e Endpoint) ruleset.Bytes {
 	return ruleset.Bytes{}.Addr(e.Addr()).Protocol(uint8(e.Protocol)).Port(e.Port())
@@ -211,7 +211,7 @@ func (l *layout) parsePair(key string) (e Endpoint, client netip.Addr) {
 // element returns a frontend's element, and its set.
 func (l *layout) element(f plan.Frontend) (*ruleset.Set, ruleset.Element) {
 	if !f.Addr.IsValid() {
-		return l.nodePorts, ruleset.Element{Key: string(ruleset.Bytes{}.Port(f.Port))}
+		return l.nodePorts, ruleset.Element{Key: string(ruleset.Bytes{}.Protocol(uint8(f.Protocol)).Port(f.Port))}
 	}
 	return l.addresses, ruleset.Element{Key: string(ruleset.Bytes{}.Addr(f.Addr).Port(f.Port))}
 }

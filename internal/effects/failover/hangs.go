@@ -25,8 +25,8 @@ import (
 
 const (
 	// A connection is found in one round, listened to during the next, and reset after a second
-	// round of silence: 21 s after it began to hang, and one more if the search has to rest.
-	hangRound    = 7 * time.Second
+	// round of silence: 18 s after it began to hang, and one more if the search has to rest.
+	hangRound    = 6 * time.Second
 	silentRounds = 2
 	// maxOrphans bounds the connections that are followed, each at a request to the kernel in every round.
 	maxOrphans = 8192

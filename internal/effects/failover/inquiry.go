@@ -36,7 +36,7 @@ type inquiry struct {
 	endpoint sensor.Endpoint
 	opened   time.Time // by the first complaint
 	refused  bool      // that was of a refusal or an ICMP error
-	// clients have complained. An invalid address stands for a scheduled probe. Monitor.mu guards it.
+	// clients have complained. The unspecified address stands for a scheduled probe. Monitor.mu guards it.
 	clients []netip.Addr
 
 	uses     []model.Use // all of the address's, in Services with failover
@@ -250,7 +250,7 @@ func (i *inquiry) complainers() []netip.Addr {
 func (i *inquiry) answered() bool {
 	const margin = 100 * time.Millisecond // An answer may have been on its way at the moment of death.
 	last, err := i.sensor.LastAnswer(i.endpoint)
-	if last.Sub(i.opened) > margin {
+	if last.Sub(i.opened) > margin && i.endpoint.Protocol == model.TCP {
 		i.markSelective(i.endpoint)
 	}
 	if last.IsZero() && err == nil && i.endpoint.Protocol == model.UDP { // That record is brief.
@@ -280,7 +280,7 @@ func (i *inquiry) look() {
 		e.addressLives = e.addressLives || last.After(i.opened)
 	}
 	for _, client := range i.complainers() {
-		if !client.IsValid() { // The operator has asked for these probes, so they used to be answered.
+		if client.IsUnspecified() { // The operator has asked for these probes, so they used to be answered.
 			e.formerClient = true
 			continue
 		}
@@ -289,11 +289,21 @@ func (i *inquiry) look() {
 		// A network policy lets the node reach its own pods, and may deny it all others.
 		favoured := node.IsLocal(client) && !e.local && e.hadClients && last.IsZero()
 		e.servedElsewhere = e.servedElsewhere || slices.ContainsFunc(i.siblings, func(s model.Member) bool {
-			last, _ := i.sensor.LastAnswerTo(sensor.Endpoint{Protocol: i.endpoint.Protocol, AddrPort: s.Endpoint}, client)
-			return last.After(i.opened) && (!s.Local || !favoured)
+			return (!s.Local || !favoured) && i.serves(s.Endpoint, client)
 		})
 	}
 	i.mu.Lock()
 	defer i.mu.Unlock()
 	_, e.selective = i.selective[i.endpoint]
+}
+
+// serves reports whether a sibling has answered a client since the first complaint. One that
+// keeps it waiting too does not count: the client's path may be slow.
+func (i *inquiry) serves(sibling netip.AddrPort, client netip.Addr) bool {
+	e := sensor.Endpoint{Protocol: i.endpoint.Protocol, AddrPort: sibling}
+	if last, _ := i.sensor.LastAnswerTo(e, client); !last.After(i.opened) {
+		return false
+	}
+	complains, err := i.sensor.Complains(e, client)
+	return err == nil && (!complains || e.Protocol != model.TCP)
 }

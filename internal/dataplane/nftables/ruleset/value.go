@@ -41,6 +41,9 @@ func (t Tuple) Type() (id, size uint32) {
 	for _, v := range t {
 		id, size = id<<nftables.SetConcatTypeBits|v.kind.GetNFTMagic(), size+4*v.registers()
 	}
+	if len(t) == 1 { // Only the fields of a concatenation are padded.
+		size = t[0].kind.Bytes
+	}
 	return id, size
 }
 
