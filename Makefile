@@ -9,7 +9,7 @@ PREFIX ?= /usr/local
 IMAGE  ?= sluice:dev
 ARCH   ?= amd64
 
-.PHONY: build plugin manifests install test demo scale chaos lint image dist e2e-kind test-kernels test-neighbours clean help
+.PHONY: build plugin manifests install test demo scale failover chaos lint image dist e2e-kind test-kernels test-neighbours clean help
 
 build: ## Build the static binary bin/sluice
 	$(GO_BUILD) -o bin/sluice ./cmd/sluice
@@ -32,6 +32,10 @@ demo: build ## Show Sluice at work in throw-away namespaces
 
 scale: build ## Measure against upstream kube-proxy (options in ARGS)
 	hack/scale.sh $(ARGS)
+
+failover: build ## Measure failover against kube-proxy and HAProxy (options in ARGS)
+	hack/deps.sh iptables tools haproxy
+	KUBEBUILDER_ASSETS=$$(hack/deps.sh apiserver) CGO_ENABLED=0 go run ./test/failover $(ARGS)
 
 chaos: build ## Run churn and faults under traffic (options in ARGS)
 	hack/chaos.sh $(ARGS)

@@ -4,6 +4,7 @@
 #   iptables    both backends, iproute2 and util-linux
 #   tools       conntrack, nft and ipset
 #   gcc         a C compiler, which the race detector needs
+#   haproxy     the peer in the benchmark of failover
 #   modules     the Go modules, since tests run without a network
 #   debian      three releases of iptables and nft, CNI plugins and firewalld, unpacked
 #   daemons     ufw, Docker and keepalived, unpacked
@@ -18,7 +19,7 @@
 #   kubernetes  those, and the rest of a cluster
 #   test        all that "make test" needs
 #
-# The first three are system packages (apt or dnf, by sudo if need be). Programs
+# The first four are system packages (apt or dnf, by sudo if need be). Programs
 # of the last eight are linked into one folder in the user's cache, whose name is
 # all that goes to standard output. SLUICE_TEST_KUBERNETES chooses another release
 # for "apiserver".
@@ -228,6 +229,7 @@ group() {
 		;;
 	tools) packages "conntrack nft ipset" "conntrack nftables ipset" "conntrack-tools nftables ipset" ;;
 	gcc) packages gcc "gcc libc6-dev" gcc ;;
+	haproxy) packages haproxy haproxy haproxy ;;
 	modules) go mod download ;;
 	debian) debian tools-{bullseye,bookworm,trixie} neighbours ;;
 	daemons) debian ufw docker keepalived ;;

@@ -66,6 +66,7 @@ func (w *world) storm(ctx context.Context) error {
 		defer close(faultsOver)
 		streams, ctx := errgroup.WithContext(ctx)
 		streams.Go(func() error { return w.inject(ctx, "API server", w.apiFaults()) })
+		streams.Go(func() error { return w.inject(ctx, "endpoints", w.endpointFaults()) })
 		for _, n := range w.nodes {
 			streams.Go(func() error { return w.inject(ctx, n.Name+" process", n.processFaults()) })
 			streams.Go(func() error { return w.inject(ctx, n.Name+" writes", n.writeFaults()) })

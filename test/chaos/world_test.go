@@ -26,6 +26,9 @@ type world struct {
 	api     *lab.ControlPlane
 	cluster *lab.Cluster
 	nodes   []*node
+	// mortal is the pod that dies, and toMortal the ways to its Service.
+	mortal   *lab.Pod
+	toMortal []route
 	// mark is the last number that settle wrote.
 	mark int32
 	// failures counts the requests that evidence was asked for.
@@ -61,6 +64,7 @@ func newWorld(t *testing.T) *world {
 	}
 	t.Cleanup(w.keepLogs)
 	w.createUntouched()
+	w.createMortal()
 	for _, n := range w.nodes {
 		w.must(n.start())
 	}

@@ -37,6 +37,7 @@ func main() {
 type demo struct {
 	node            *lab.Node
 	client, outside *lab.Namespace
+	victim          *lab.Pod // the last backend
 	proxy           *lab.Proxy
 	// manifests is a copy of the examples, which the demo edits.
 	manifests string
@@ -68,9 +69,11 @@ func run(binary, examples string) error {
 
 func (d *demo) addPods() error {
 	for _, name := range backends {
-		if _, _, err := d.node.AddServer(name); err != nil {
+		pod, _, err := d.node.AddServer(name)
+		if err != nil {
 			return err
 		}
+		d.victim = pod
 	}
 	pod, err := d.node.AddPod("client")
 	if err != nil {

@@ -33,6 +33,7 @@ var steps = []struct {
 	{"Connections are spread over the endpoints", (*demo).spread},
 	{"A NodePort without endpoints refuses at once, every time", (*demo).refuse},
 	{"NodePorts are held, so no other program can take them", (*demo).hold},
+	{"A pod is killed under load, and no connection fails", (*demo).kill},
 	{"An endpoint change takes effect under traffic", (*demo).change},
 	{"The node can say what it does, and why", (*demo).explain},
 }
@@ -80,6 +81,54 @@ func (d *demo) hold(context.Context) error {
 	}
 	fmt.Println("   another program on the node:", err)
 	return nil
+}
+
+func (d *demo) kill(ctx context.Context) error {
+	request := webClusterIP
+	request.Patient, request.Timeout = true, patience
+	var streams []*lab.Traffic
+	for range 4 {
+		streams = append(streams, d.client.Traffic(request, 10*time.Millisecond))
+		defer streams[len(streams)-1].Stop()
+	}
+	showsEjection := func(want bool) (out string, err error) {
+		err = lab.Eventually(ctx, patience, func() error {
+			out, _ = d.node.Run(d.proxy.Options.Binary, "status") // Its exit status follows the node's health.
+			if strings.Contains(out, d.victim.IPs[lab.IPv4].String()) != want {
+				return fmt.Errorf("sluice status says:\n%s", out)
+			}
+			return nil
+		})
+		return out, err
+	}
+	fmt.Printf("   %s now refuses every connect, as a killed process does; web.yaml still calls it ready\n", d.victim.Name)
+	if err := d.victim.Filter(lab.Refusal); err != nil {
+		return err
+	}
+	status, err := showsEjection(true)
+	if err != nil {
+		return err
+	}
+	for line := range strings.Lines(status) {
+		if strings.Contains(line, "Ejected") {
+			fmt.Print("   $ sluice status | grep Ejected\n   ", line)
+		}
+	}
+	if err := d.victim.Filter(); err != nil {
+		return err
+	}
+	if _, err := showsEjection(false); err != nil {
+		return err
+	}
+	total := 0
+	for _, stream := range streams {
+		tally := stream.Stop()
+		total, err = total+tally.Total, cmp.Or(err, tally.Only(lab.Served))
+	}
+	if err == nil {
+		fmt.Printf("   it answers again, and is back in use; of %d connections meanwhile, none failed\n", total)
+	}
+	return err
 }
 
 func (d *demo) change(ctx context.Context) error {

@@ -68,7 +68,7 @@ func newCluster(nodeNames []string, rootless bool) (*Cluster, error) {
 		return nil, err
 	}
 	c := &Cluster{dir: dir, rootless: rootless}
-	c.onClose(func() { _ = os.RemoveAll(dir) })
+	c.OnClose(func() { _ = os.RemoveAll(dir) })
 	if err := c.build(nodeNames); err != nil {
 		c.Close()
 		return nil, err
@@ -86,7 +86,8 @@ func (c *Cluster) Close() {
 	c.closers = nil
 }
 
-func (c *Cluster) onClose(f func()) {
+// OnClose has Close call a function, the latest first.
+func (c *Cluster) OnClose(f func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.closers = append(c.closers, f)
@@ -119,7 +120,7 @@ func (c *Cluster) newNamespace(name string, ips IPs, create creator) (*Namespace
 		return nil, err
 	}
 	ns.IPs = ips
-	c.onClose(ns.Close)
+	c.OnClose(ns.Close)
 	return ns, nil
 }
 
@@ -248,7 +249,7 @@ func (n *Node) RefuseEveryDatagram() error {
 func (p *Pod) Serve(ports ...int32) (*Server, error) {
 	server, err := p.Namespace.Serve(ports...)
 	if err == nil {
-		p.Node.cluster.onClose(server.Close)
+		p.Node.cluster.OnClose(server.Close)
 	}
 	return server, err
 }

@@ -48,7 +48,7 @@ func (n *Node) DelayPods(delay time.Duration) error {
 	if err != nil {
 		return err
 	}
-	n.cluster.onClose(func() { _ = tun.Fds[0].Close() }) // Nothing is buffered.
+	n.cluster.OnClose(func() { _ = tun.Fds[0].Close() }) // Nothing is buffered.
 	go echoLater(tun.Fds[0], delay)
 	errs := []error{
 		n.linkUp(tun.Name), n.Sysctl("net/ipv4/conf/all/rp_filter=0", "net/ipv4/conf/slow0/rp_filter=0"),

@@ -89,7 +89,7 @@ func (n *Node) StartProxy(options ProxyOptions) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	n.cluster.onClose(process.Kill)
+	n.cluster.OnClose(process.Kill)
 	return &Proxy{process, n, options, IsSluice(options.Binary)}, nil
 }
 

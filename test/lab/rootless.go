@@ -22,7 +22,7 @@ func (n *Node) createRootless() (netns.NsHandle, error) {
 	if err := holder.Start(); err != nil {
 		return netns.None(), fmt.Errorf("create a user namespace: %w", err)
 	}
-	n.cluster.onClose(func() {
+	n.cluster.OnClose(func() {
 		_ = holder.Process.Kill() // It fails only if the child is gone.
 		_ = holder.Wait()         // It reports the signal.
 	})

@@ -19,7 +19,8 @@ const (
 	rowHeight   = 19
 	panelExtra  = 38 // A panel's title and the gap below it.
 
-	chartStyle = `text{font:12px system-ui,-apple-system,"Segoe UI",Helvetica,Arial,sans-serif;fill:#1f2328}` +
+	// ChartStyle is the style sheet of all the project's charts.
+	ChartStyle = `text{font:12px system-ui,-apple-system,"Segoe UI",Helvetica,Arial,sans-serif;fill:#1f2328}` +
 		`.head{font-size:18px;font-weight:600}.title{font-size:13px;font-weight:600}` +
 		`.dim{fill:#59636e}.ratio{font-weight:600}` +
 		`.card{fill:#fff;stroke:#d1d9e0}.upstream{fill:#9aa4af}.other{fill:#0969da}` +
@@ -88,7 +89,7 @@ func (s *Set) chart(title string, panels []panel) string {
 	fmt.Fprintf(&b,
 		`<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" viewBox="0 0 %[1]d %[2]d" role="img">`+"\n",
 		chartWidth, y)
-	fmt.Fprintf(&b, "<title>%s</title>\n<style>%s</style>\n", html.EscapeString(title), chartStyle)
+	fmt.Fprintf(&b, "<title>%s</title>\n<style>%s</style>\n", html.EscapeString(title), ChartStyle)
 	fmt.Fprintf(&b, `<rect class="card" x=".5" y=".5" width="%d" height="%d" rx="8"/>`+"\n", chartWidth-1, y-1)
 	drawText(&b, "head", chartMargin, 34, title)
 	drawText(&b, "dim", chartMargin, 54,
