@@ -63,8 +63,16 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Listed endpoints fail their probes on {{ $value }} node(s).
+          summary: Listed endpoints fail their clients or probes on {{ $value }} node(s).
           description: "`sluice status` names them. For the kubernetes Service, run `sluice doctor apiserver-reachable`."
+
+      - alert: SluiceNodeUnreachable
+        expr: count by (job, endpoint_node) (sluice_unreachable_endpoints{endpoint_node!=""} > 0) > 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} nodes cannot reach pods of {{ $labels.endpoint_node }}."
+          description: The API still calls them ready, so check that node's pod network. `kubectl sluice nodes` says more.
 
       - alert: SluiceAddressConflict
         expr: max by (job) (sluice_conflicts) > 0

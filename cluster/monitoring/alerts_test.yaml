@@ -123,8 +123,26 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: sluice}
             exp_annotations:
-              summary: Listed endpoints fail their probes on 1 node(s).
+              summary: Listed endpoints fail their clients or probes on 1 node(s).
               description: "`sluice status` names them. For the kubernetes Service, run `sluice doctor apiserver-reachable`."
+
+  - name: SluiceNodeUnreachable fires for a node that several cannot reach, and not for one that the API soon drops
+    interval: 1m
+    input_series:
+      - {series: 'sluice_unreachable_endpoints{job="sluice", instance="a", endpoint_node="cut-off"}', values: 3x9}
+      - {series: 'sluice_unreachable_endpoints{job="sluice", instance="b", endpoint_node="cut-off"}', values: 1x9}
+      - {series: 'sluice_unreachable_endpoints{job="sluice", instance="a", endpoint_node="dead"}', values: 3 stale}
+      - {series: 'sluice_unreachable_endpoints{job="sluice", instance="b", endpoint_node="dead"}', values: 3 stale}
+      - {series: 'sluice_unreachable_endpoints{job="sluice", instance="a", endpoint_node="seen-by-one"}', values: 3x9}
+    alert_rule_test:
+      - {alertname: SluiceNodeUnreachable, eval_time: 1m}
+      - alertname: SluiceNodeUnreachable
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: sluice, endpoint_node: cut-off}
+            exp_annotations:
+              summary: 2 nodes cannot reach pods of cut-off.
+              description: The API still calls them ready, so check that node's pod network. `kubectl sluice nodes` says more.
 
   - name: SluiceAddressConflict fires once for the cluster
     interval: 1m

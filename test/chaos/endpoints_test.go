@@ -20,7 +20,7 @@ func (w *world) createMortal() {
 	w.mortal, _, err = w.nodes[0].AddServer("mortal")
 	w.must(err)
 	service := lab.Service(metav1.NamespaceDefault, "mortal", corev1.ServiceTypeClusterIP, lab.TCP)
-	service.Spec.ClusterIPs = clusterIPs(addressPool + 1)
+	service.Spec.ClusterIPs = clusterIPs(-1)
 	service.Spec.ClusterIP = service.Spec.ClusterIPs[0]
 	w.must(w.applyService(w.t.Context(), service))
 	for _, family := range lab.Families {
