@@ -146,6 +146,9 @@ func (c *topCommand) sample(cmd *cobra.Command) error {
 		if err != nil {
 			return err
 		}
+		if status, err := c.client.Status(cmd.Context()); err == nil { // The counts hold without it.
+			sample.Notes = append(sample.Notes, report.EjectionNotes(status.Ejected, c.shows)...)
+		}
 		limit := c.limit
 		if live {
 			limit = c.clear(cmd, screen, len(sample.Notes))
@@ -155,6 +158,13 @@ func (c *topCommand) sample(cmd *cobra.Command) error {
 			return err
 		}
 	}
+}
+
+func (c *topCommand) shows(service string) bool {
+	if c.Service != "" {
+		return service == c.Service
+	}
+	return c.Namespace == "" || strings.HasPrefix(service, c.Namespace+"/")
 }
 
 // clear empties the screen, and returns how many rows to show.

@@ -1,7 +1,9 @@
 package report
 
 import (
+	"fmt"
 	"net/netip"
+	"strings"
 	"time"
 )
 
@@ -20,6 +22,20 @@ type Ejection struct {
 	InUse bool `json:"inUse,omitempty"`
 }
 
+// String says who is out of which Service, since when and why.
+func (e Ejection) String() string {
+	who, state := e.Endpoint.String(), "is out of "+e.Service
+	if where := strings.TrimPrefix(e.Pod+" on "+e.Node, " "); e.Node != "" {
+		who += " (" + where + ")"
+	} else if e.Pod != "" {
+		who += " (" + e.Pod + ")"
+	}
+	if e.InUse {
+		state = "would be out of " + e.Service + ", which cannot spare it,"
+	}
+	return fmt.Sprintf("%s %s since %s: %s", who, state, e.Since.UTC().Format(time.TimeOnly+" MST"), e.Error)
+}
+
 // EjectionCause is what is wrong with an endpoint.
 type EjectionCause string
 
@@ -30,3 +46,21 @@ const (
 	RefusingPort EjectionCause = "refusing-port"
 	SilentPort   EjectionCause = "silent-port"
 )
+
+// EjectionNotes puts into words the first few of the ejections that concern a reader.
+func EjectionNotes(all []Ejection, concerns func(service string) bool) (notes []string) {
+	const most = 5
+	count := 0
+	for _, e := range all {
+		if !concerns(e.Service) {
+			continue
+		}
+		if count++; count <= most {
+			notes = append(notes, e.String())
+		}
+	}
+	if count > most {
+		notes = append(notes, fmt.Sprintf("%d more endpoints are ejected; sluice status lists them", count-most))
+	}
+	return notes
+}

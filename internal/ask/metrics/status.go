@@ -63,7 +63,7 @@ func (s Snapshot) readings() []reading {
 	committed := map[string]float64{
 		"services": float64(s.Committed.Services), "endpointslices": float64(s.Committed.EndpointSlices),
 	}
-	unreachable := map[string]float64{}
+	unreachable := map[string]float64{"": 0}
 	for _, e := range s.Ejected {
 		if e.Cause == report.DeadAddress {
 			unreachable[e.Node]++
