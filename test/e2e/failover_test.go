@@ -238,6 +238,7 @@ func TestAConnectionThatHangsOnARemovedEndpointIsReset(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
 		dead, deleted := w.service("dead", ready(w.b1), asNodePort), w.service("deleted", ready(w.b1))
 		alive, listed := w.service("alive", ready(w.b2)), w.service("listed", ready(w.b1))
+		w.must(w.b2.Filter(sources("drop", w.a.IPs)...)) // Only its own packets can show that it is there.
 		w.start()
 		open := func(from *lab.Namespace, to target) []*lab.Flow {
 			flows := w.openFlows(from, to.over(lab.TCP))
@@ -249,8 +250,19 @@ func TestAConnectionThatHangsOnARemovedEndpointIsReset(t *testing.T) {
 		hanging := append(open(w.client, clusterIP(dead)), open(w.a.Namespace, clusterIP(dead))...)
 		hanging = append(append(hanging, open(w.outside, nodePort(w.a, dead))...), open(w.client, clusterIP(deleted))...)
 		idle, stillListed := open(w.client, clusterIP(dead)), open(w.client, clusterIP(listed))
+		// Over a slow path, a client that keeps sending is always owed an acknowledgement.
+		uploads := open(w.client, clusterIP(alive))
+		w.must(w.b.DelayPods(300 * time.Millisecond))
 		busy := w.newLoad()
-		busy.converse(w.client, clusterIP(alive).over(lab.TCP))
+		for i, flow := range uploads {
+			w.must(flow.NoDelay())
+			busy.add(fmt.Sprint("upload ", i), func() lab.Result {
+				if err := flow.Send(); err != nil {
+					return lab.Result{Outcome: lab.Closed, Err: err}
+				}
+				return lab.Result{Outcome: lab.Served}
+			})
+		}
 
 		w.must(w.b1.Filter(lab.Silence))
 		for _, flow := range append(stillListed, hanging...) {

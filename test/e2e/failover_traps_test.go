@@ -16,25 +16,19 @@ func TestADeniedClientTakesNoEndpointFromOthers(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			sluiceScenario(t, func(w *world) {
 				web := w.service("web", ready(w.a1, w.b1, w.b2), asNodePort)
+				tcp := clusterIP(web).over(lab.TCP)
+				w.start()
+				w.expect(w.client, tcp, servedBy(w.a1, w.b1, w.b2)) // It was not always denied.
 				w.must(w.a1.Filter(sources(verdict, w.client.IPs)...))
 				w.must(w.b1.Filter(sources(verdict, w.client.IPs, w.a.IPs)...))
 				w.must(w.b2.Filter(sources(verdict, w.client.IPs, w.a.IPs)...))
-				w.start()
-				tcp := clusterIP(web).over(lab.TCP)
 
-				// With nobody else to show that the pods are well.
-				denied := w.newVisitors(2*time.Second).connect(w.client, clusterIP(web))
+				// No other client shows that the pods are well. Masqueraded ones get to the local pod, and to no other.
+				w.newVisitors(2*time.Second).connect(w.client, clusterIP(web)).
+					connect(w.outside, nodePort(w.a, web).over(lab.TCP))
 				w.awaitInquiries()
+				w.expect(w.a2.Namespace, clusterIP(web), servedBy(w.a1, w.b1, w.b2))
 				w.expectSeries(ejections, 0)
-
-				// Masqueraded clients get through to the local pod, and to no other.
-				admitted := w.newVisitors(patience).connect(w.a2.Namespace, tcp)
-				admitted.await(120)
-				denied.connect(w.outside, nodePort(w.a, web).over(lab.TCP))
-				w.awaitInquiries()
-				w.await(w.a2.Namespace, clusterIP(web), servedBy(w.a1, w.b1, w.b2))
-				admitted.expectServed(time.Time{})
-				w.awaitEjected("web", "")
 			})
 		})
 	}
@@ -76,6 +70,12 @@ func TestUDPThatGetsNoAnswerEjectsNothing(t *testing.T) {
 		w.expect(w.client, game, servedBy(w.a1, w.b1))
 		w.must(w.b1.Filter("meta l4proto udp drop"))
 		traffic.connect(w.client, game)
+		w.awaitInquiries()
+		w.expectSeries(ejections, 0)
+
+		// And a policy may admit nothing but its UDP port.
+		w.must(w.a1.Filter("meta l4proto tcp drop"))
+		w.must(w.b1.Filter("meta l4proto { tcp, udp } drop"))
 		w.awaitInquiries()
 		w.expectSeries(ejections, 0)
 	})

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -48,6 +49,7 @@ func (b *bench) faults(ctx context.Context) error {
 	}
 	printHeader(header...)
 	var lines []line
+	var missed []error
 	for _, f := range faults {
 		row := []string{f.name}
 		for _, p := range proxies {
@@ -60,16 +62,24 @@ func (b *bench) faults(ctx context.Context) error {
 				return fmt.Errorf("%s, %s: %w", f.name, p.name, err)
 			}
 			row = append(row, summarize(attempts))
+			if p.binary == *sluice && slices.ContainsFunc(attempts, f.misses) {
+				missed = append(missed, fmt.Errorf("%s misses its target: %s", p.name, f.name))
+			}
 			if f == faults[0] && (p.binary == b.upstream || p.backend == lab.NFT) {
 				lines = append(lines, line{p.name, attempts})
 			}
 		}
 		printRow(row...)
 	}
-	if *chart == "" {
-		return nil
+	if *chart != "" {
+		missed = append(missed, os.WriteFile(*chart, []byte(draw(lines)), 0o600))
 	}
-	return os.WriteFile(*chart, []byte(draw(lines)), 0o600)
+	return errors.Join(missed...)
+}
+
+// misses holds for a connect that fails, and for anything that fails or is slowed from 3 s after the fault on.
+func (f fault) misses(a attempt) bool {
+	return a.failed && !f.dns || (a.failed || a.slowed) && a.began >= 3*time.Second
 }
 
 func summarize(attempts []attempt) string {

@@ -19,8 +19,11 @@ const (
 	floodTime               = 20 * time.Second
 	floodRate               = 4000 // connects a second, each of which repeats its SYN once
 	floodServices, deadPods = 50, 110
+	floodClients            = 8
 	changes                 = 9
 )
+
+var sources = netip.MustParsePrefix("10.244.200.0/24")
 
 // flood sends connects that fail. It measures what that costs Sluice, and whether it delays changes.
 func (b *bench) flood(ctx context.Context) error {
@@ -52,7 +55,8 @@ func (b *bench) flood(ctx context.Context) error {
 
 func (s *site) flood(ctx context.Context, rule string, pods, living int) ([]string, error) {
 	dead, alive := netip.MustParsePrefix("10.245.0.0/20"), netip.MustParsePrefix("10.246.0.0/20")
-	if err := errors.Join(s.pods[1].Attract(dead), s.pods[2].Attract(alive), s.pods[1].Filter(rule)); err != nil {
+	if err := errors.Join(s.pods[1].Attract(dead), s.pods[2].Attract(alive), s.client.Attract(sources),
+		s.pods[1].Filter(rule)); err != nil {
 		return nil, err
 	}
 	members := make([][]discoveryv1.Endpoint, floodServices)
@@ -146,6 +150,14 @@ func connectBlindly(ctx context.Context, targets []netip.AddrPort) error {
 		}
 		release(open[i%len(open)])
 		open[i%len(open)] = fd
+		from := sources.Addr()
+		for range i / len(targets) % floodClients {
+			from = from.Next()
+		}
+		if err := errors.Join(unix.SetsockoptInt(fd, unix.SOL_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1),
+			unix.Bind(fd, lab.Sockaddr(netip.AddrPortFrom(from.Next(), 0)))); err != nil {
+			return err
+		}
 		_ = unix.Connect(fd, lab.Sockaddr(targets[i%len(targets)])) // It is meant to fail.
 	}
 	return ctx.Err()

@@ -13,6 +13,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/sluice/sluice/pkg/report"
 	"github.com/sluice/sluice/test/lab"
 )
 
@@ -31,7 +32,8 @@ func TestPackets(t *testing.T) {
 			}{
 				{"routing", world.routing}, {"hairpin", world.hairpin}, {"policies", world.policies},
 				{"affinity", world.affinity}, {"empty", world.emptyService}, {"held", world.heldPorts},
-				{"flows", world.staleFlows}, {"probes", world.probes}, {"sctp", world.sctp},
+				{"flows", world.staleFlows}, {"probes", world.probes}, {"failover", world.failover},
+				{"sctp", world.sctp},
 				{"many", world.manyNodePorts}, {"restart", world.restart}, {"drift", world.drift},
 				{"cleanup", world.cleanup},
 			} {
@@ -153,6 +155,35 @@ func (w world) probes(service) {
 	w.must(err)
 	w.awaitServed(w.client, s.clusterIP, sees{w.a1: w.client.IPs, late: w.client.IPs})
 	w.put(s) // Probes are costly here.
+}
+
+// A pod's process is not there yet. Only the clients' own packets can tell.
+func (w world) failover(service) {
+	crashed, err := w.b.AddPod("crashed")
+	w.must(err)
+	s := w.put(w.newService("fails-over"), w.a1, crashed)
+	for _, request := range s.clusterIP.requests(lab.TCP) {
+		request.Patient, request.Timeout = true, patience
+		w.eventually(func() error {
+			if result := w.client.Ask(request); !result.Slowed {
+				return fmt.Errorf("%s was %s at its first SYN, want a refusal to be held back", request, result)
+			}
+			return nil
+		})
+		w.eventually(func() error {
+			w.client.Ask(request)
+			if !slices.ContainsFunc(w.status().Ejected, func(e report.Ejection) bool {
+				return e.Endpoint.Addr() == crashed.IPs[lab.FamilyOf(request.To.Addr())]
+			}) {
+				return fmt.Errorf("%s is not ejected", crashed.Name)
+			}
+			return nil
+		})
+	}
+	if listed := w.run("nft", "list", "table", "ip6", "sluice-failover"); !strings.Contains(listed, "@complaints") {
+		w.Errorf("this release's nft does not show the table:\n%s", listed)
+	}
+	w.put(s)
 }
 
 // With this many ports the rules pick among ranges of them.

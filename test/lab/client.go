@@ -152,6 +152,9 @@ func (f *Flow) Send() error {
 	return err
 }
 
+// NoDelay has a TCP flow send each request at once, even while an earlier one is unacknowledged.
+func (f *Flow) NoDelay() error { return unix.SetsockoptInt(f.fd, unix.SOL_TCP, unix.TCP_NODELAY, 1) }
+
 // Close resets a TCP connection, so that neither side keeps any state.
 func (f *Flow) Close() {
 	if f.fd >= 0 {

@@ -29,7 +29,7 @@ func (c Connection) key() string {
 }
 
 // Resets listens for the endpoints of single connections, and resets those that hang.
-// It belongs to one goroutine.
+// It belongs to one goroutine. Sensor.Close removes its table too.
 type Resets struct {
 	content
 	table                  kernel.Table
@@ -64,7 +64,8 @@ func (r *Resets) Set(watched, doomed []Connection) error {
 	case idle && r.usedAt.IsZero():
 		return nil
 	case idle && time.Since(r.usedAt) > entryLife:
-		return r.Close()
+		r.usedAt = time.Time{}
+		return commit(removal(r.table))
 	case idle: // The hooks stay for a while: the kernel drops queued packets whenever one goes.
 	case r.usedAt.IsZero():
 		b = r.replace(r.table)
@@ -111,13 +112,4 @@ func (r *Resets) Unheard(watched []Connection) (map[Connection]bool, error) {
 		unheard[c] = listened && !heard
 	}
 	return unheard, nil
-}
-
-// Close removes the table, if there is one.
-func (r *Resets) Close() error {
-	if r.usedAt.IsZero() {
-		return nil
-	}
-	r.usedAt = time.Time{}
-	return commit(removal(r.table))
 }

@@ -11,11 +11,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 	"sync"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/dataplane/nftables/kernel"
 	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
@@ -158,14 +155,10 @@ func (s *Sensor) whole() (bool, error) {
 // InKernel reports whether the last Keep has worked.
 func (s *Sensor) InKernel() bool { return s.written }
 
-// Close removes the table.
-func (s *Sensor) Close() error {
-	var err error
-	if s.written {
-		_, err = s.session.Commit(removal(s.table))
-	}
+// Close removes the family's tables.
+func (s *Sensor) Close() (err error) {
 	if s.session != nil {
-		err = errors.Join(err, s.session.Close())
+		err = errors.Join(Remove(s.table.Family), s.session.Close())
 	}
 	s.reading.Lock()
 	defer s.reading.Unlock()
@@ -175,16 +168,24 @@ func (s *Sensor) Close() error {
 	return err
 }
 
-// Remove deletes the tables that a killed Sluice has left in a family.
+// Remove deletes a family's tables, if it has any.
 func Remove(family ipfamily.Family) error {
-	chains, err := nfnetlink.Chains()
-	for _, name := range []string{Table, resetTable} {
-		ours := func(chain nfnetlink.Reply) bool {
-			return chain.Protocol == nfnetlink.Protocol(family) && chain.Name(unix.NFTA_CHAIN_TABLE) == name
-		}
-		if slices.ContainsFunc(chains, ours) {
-			err = errors.Join(err, commit(removal(kernel.Table{Family: family, Name: name})))
-		}
+	return errors.Join(remove(kernel.Table{Family: family, Name: Table}),
+		remove(kernel.Table{Family: family, Name: resetTable}))
+}
+
+func remove(table kernel.Table) error {
+	exists := false
+	reader, err := kernel.NewReader(table)
+	if err == nil {
+		defer reader.Close()
+		exists, _, err = reader.State()
+	}
+	switch {
+	case exists:
+		return commit(removal(table))
+	case nfnetlink.Absent(err):
+		return nil
 	}
 	return err
 }

@@ -21,8 +21,8 @@ const (
 	// Quiet is how long a UDP endpoint must have answered nobody, for a datagram to count as a complaint.
 	Quiet = 500 * time.Millisecond
 
-	// holdFor is how long refusals are held back. It ends before the SYN that every client repeats at 3 s.
-	holdFor = 2500 * time.Millisecond
+	// HoldFor is how long refusals are held back. It ends before the SYN that every client repeats at 3 s.
+	HoldFor = 2500 * time.Millisecond
 	// holdAgainAfter is how long refusals must have stopped, for the next ones to be held back too.
 	holdAgainAfter = 10 * time.Second
 
@@ -180,7 +180,7 @@ func (l *layout) refused(name string, protocol ruleset.Rule) string {
 	for _, w := range l.windows {
 		hold = append(hold,
 			ruleset.Join(protocol, member(w.known, ruleset.IsNot), ruleset.Note(w.known, holdAgainAfter),
-				ruleset.Note(w.open, holdFor)),
+				ruleset.Note(w.open, HoldFor)),
 			ruleset.Join(protocol, ruleset.Refresh(w.known, holdAgainAfter)),
 			ruleset.Join(protocol, member(w.open, ruleset.IsNot), ruleset.Accept))
 	}

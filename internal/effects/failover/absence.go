@@ -68,6 +68,10 @@ func (i *inquiry) eject(ctx context.Context) {
 
 // awaitReturn waits until the ejection should end, and says why.
 func (i *inquiry) awaitReturn(ctx context.Context, target liveness.Target) string {
+	longest := longestAbsence
+	if i.endpoint.Protocol != model.TCP && !i.evidence.siblingAnswers { // Only its clients can try it.
+		longest = trialAfter
+	}
 	retry := budget.Backoff{First: firstRetry, Last: lastRetry}
 	for retry.Fail(); ctx.Err() == nil; budget.Sleep(ctx, time.Second) {
 		i.mu.Lock()
@@ -81,8 +85,8 @@ func (i *inquiry) awaitReturn(ctx context.Context, target liveness.Target) strin
 			return "the endpoint has left the API" // Its address may soon be another pod's.
 		case i.answersClients(a):
 			return "the endpoint answers clients"
-		case lasted > longestAbsence:
-			return "nothing has confirmed it for " + longestAbsence.String()
+		case lasted > longest:
+			return "nothing has confirmed it for " + longest.String()
 		case lasted > trialAfter && !a.certain && !i.Health.Snapshot()[target].OnTrial:
 			i.Health.Try(target)
 		case time.Now().Before(retry.Until):
@@ -112,7 +116,9 @@ func (i *inquiry) answersProbe(ctx context.Context) bool {
 		return i.ask(ctx, nil, i.endpoint.AddrPort, returnTimeout) == report.Answered &&
 			i.ask(ctx, i.method(), i.endpoint.AddrPort, secondTimeout) != report.Refused
 	}
-	return i.ask(ctx, methodFor(i.own[0]), i.endpoint.AddrPort, returnTimeout) == report.Answered
+	// If the address is back and this port is not, the next verdict is on the port alone.
+	result := i.ask(ctx, methodFor(i.own[0]), i.endpoint.AddrPort, returnTimeout)
+	return result == report.Answered || result == report.Refused && i.evidence.cause() == liveness.Dead
 }
 
 func (m *Monitor) restore(target liveness.Target) {
@@ -125,12 +131,12 @@ func (m *Monitor) restore(target liveness.Target) {
 	m.Health.Restore(target)
 }
 
-// usesOfAbsent returns those of an endpoint that is out.
-func (m *Monitor) usesOfAbsent(e sensor.Endpoint) (uses []model.Use) {
+// usesOfAbsent returns those of an endpoint whose last verdict is at least so old.
+func (m *Monitor) usesOfAbsent(e sensor.Endpoint, age time.Duration) (uses []model.Use) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, target := range []liveness.Target{{Addr: e.Addr()}, liveness.Port(uint8(e.Protocol), e.AddrPort)} {
-		if a := m.absent[target]; a != nil {
+		if a := m.absent[target]; a != nil && time.Since(a.convicted) > age {
 			uses = append(uses, a.uses...)
 		}
 	}

@@ -25,7 +25,7 @@ import (
 
 const (
 	// A connection is found in one round, listened to during the next, and reset after a second
-	// round of silence: 18 s after it began to hang, and one more if the search has to rest.
+	// round of silence: 18 s after it began to hang, plus any rest that the search needs.
 	hangRound    = 6 * time.Second
 	silentRounds = 2
 	// maxOrphans bounds the connections that are followed, each at a request to the kernel in every round.
@@ -69,7 +69,7 @@ func (h *hangs) follow(before *plan.Plan, c *reconciler.Commit) {
 
 func (h *hangs) run(ctx context.Context) {
 	logger := klog.FromContext(ctx)
-	share := budget.Budget{Share: 0.005, Burst: 30 * time.Second, MaxRest: hangRound}
+	share := budget.Budget{Share: 0.015, Burst: 30 * time.Second}
 	var searchAt time.Time
 	h.searched = h.plan.Load()
 	for budget.Sleep(ctx, hangRound); ctx.Err() == nil; budget.Sleep(ctx, hangRound) {
@@ -80,9 +80,6 @@ func (h *hangs) run(ctx context.Context) {
 		if err = errors.Join(err, h.round(ctx)); err != nil && ctx.Err() == nil {
 			logger.V(1).Info("Cannot look for connections that hang", "err", err)
 		}
-	}
-	if err := h.rules.Close(); err != nil {
-		logger.Error(err, "Cannot remove the table that resets connections. It stops doing so within minutes")
 	}
 }
 

@@ -136,7 +136,7 @@ func (m *Monitor) Run(ctx context.Context) {
 	defer func() {
 		m.workers.Wait()
 		if err := m.sensor.Close(); err != nil {
-			logger.Error(err, "Cannot remove failover's table. It stops acting on packets within a minute")
+			logger.Error(err, "Cannot remove failover's tables. They stop acting on packets within three minutes")
 		}
 	}()
 	select {
@@ -144,6 +144,7 @@ func (m *Monitor) Run(ctx context.Context) {
 		return
 	case <-m.started:
 	}
+	_ = sensor.Remove(m.Family) // What a killed Sluice has left. If that fails, so does the first round.
 	m.workers.Go(func() { m.hangs.run(ctx) })
 	share := budget.Budget{Share: pollShare, Burst: 5 * time.Second, MaxRest: 2 * time.Second}
 	retry := budget.Backoff{First: time.Second, Last: 5 * time.Minute}

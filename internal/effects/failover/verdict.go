@@ -24,6 +24,11 @@ type evidence struct {
 	// servedElsewhere says that another endpoint answers a client that complains.
 	servedElsewhere bool
 
+	// pinned says that those clients cannot show that, since they do not get to another endpoint.
+	pinned bool
+	// maybeLate says that the complaint is of one moment's datagrams, whose answers may still come.
+	maybeLate bool
+
 	// formerClient says that it used to answer a client that complains, and hadClients that
 	// it used to answer any. selective says that it lately did so while others complained.
 	formerClient, hadClients, selective bool
@@ -50,8 +55,15 @@ func (e evidence) probesCount() bool { return e.likeSibling || e.local && e.sibl
 // convicts reports whether the fault is the endpoint's. If it were the client's, a policy's or
 // the node's own, the siblings would fail in the same way.
 func (e evidence) convicts() bool {
-	return e.cause() != liveness.None &&
-		(e.probesCount() || e.servedElsewhere || e.formerClient && e.siblingAnswers && !e.mute)
+	switch {
+	case e.cause() == liveness.None:
+		return false
+	case e.probesCount():
+		return true
+	case e.mute, e.maybeLate: // Silence may be all that clients can expect.
+		return false
+	}
+	return e.servedElsewhere || e.pinned && e.formerClient && e.siblingAnswers
 }
 
 // patience is how long other clients get to show that the endpoint still answers them.
