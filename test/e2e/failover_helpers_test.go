@@ -33,7 +33,7 @@ func asDNS(s *corev1.Service) {
 	}
 }
 
-func withoutFailover(s *corev1.Service) {
+func optOut(s *corev1.Service) {
 	s.Annotations = map[string]string{"sluice/failover": "false"}
 }
 

@@ -21,7 +21,7 @@ func TestADeadEndpointCostsNoConnection(t *testing.T) {
 			sluiceScenario(t, func(w *world) {
 				pods := ready(w.a1, w.b1, w.b2)
 				web, other := w.service("web", pods, asNodePort), clusterIP(w.service("other", pods, toOtherPort))
-				optedOut := clusterIP(w.service("opted-out", pods, withoutFailover))
+				optedOut := clusterIP(w.service("opted-out", pods, optOut))
 				w.start()
 				tcp := clusterIP(web).over(lab.TCP)
 				traffic := w.newVisitors(patience).connect(w.client, tcp).connect(w.a.Namespace, tcp).
@@ -129,7 +129,7 @@ func TestOnlyTheClientsOfADeadEndpointMove(t *testing.T) {
 func TestARefusalStillReachesItsClient(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
 		single := clusterIP(w.service("single", ready(w.b1))).over(lab.TCP)
-		optedOut := clusterIP(w.service("opted-out", ready(w.b1, w.b2), withoutFailover)).over(lab.TCP)
+		optedOut := clusterIP(w.service("opted-out", ready(w.b1, w.b2), optOut)).over(lab.TCP)
 		all := clusterIP(w.service("all", ready(w.a1, w.b1, w.b2))).over(lab.TCP)
 		for _, pod := range []*lab.Pod{w.a1, w.b1, w.b2} {
 			w.must(pod.Filter(lab.Refusal))
