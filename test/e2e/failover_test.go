@@ -104,7 +104,7 @@ func TestAnAddressThatFailsScheduledProbesIsOutForUDPToo(t *testing.T) {
 		w.start(w.probing()...)
 
 		w.awaitEjected("web", "dead-address", w.b1)
-		w.expect(w.client, web, servedBy(w.a1))
+		w.await(w.client, web, servedBy(w.a1))
 	})
 }
 

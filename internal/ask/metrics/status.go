@@ -141,7 +141,11 @@ func (c *collector) DescribeWithStability(out chan<- *metrics.Desc) {
 func (c *collector) CollectWithStability(out chan<- metrics.Metric) {
 	for i, r := range c.snapshot().readings() {
 		for label, value := range r.values {
-			out <- metrics.NewLazyConstMetric(c.descs[i], r.kind, value, strings.Fields(label)...)
+			var labels []string
+			if r.label != "" {
+				labels = []string{strings.ToValidUTF8(label, "?")}
+			}
+			out <- metrics.NewLazyConstMetric(c.descs[i], r.kind, value, labels...)
 		}
 	}
 }
