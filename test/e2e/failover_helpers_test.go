@@ -165,6 +165,22 @@ func (w *world) awaitEjected(service, cause string, pods ...*lab.Pod) {
 	})
 }
 
+// revive ends a pod's fault once no connect waits for it any more. A handshake that ends
+// just as its conntrack entry is deleted would hang.
+func (w *world) revive(pod *lab.Pod, rules ...string) {
+	w.Helper()
+	for _, addr := range pod.IPs {
+		w.eventually(func() error {
+			out, err := w.a.Run("conntrack", "-L", "-p", "tcp", "--state", "SYN_SENT", "--dst-nat", "-r", addr.String())
+			if strings.Contains(out, "UNREPLIED") {
+				return fmt.Errorf("connects wait for %s:\n%s", pod.Name, out)
+			}
+			return err
+		})
+	}
+	w.must(pod.Filter(rules...))
+}
+
 // awaitInquiries waits until failover has had time to reach a verdict, more than once.
 func (w *world) awaitInquiries() {
 	w.Helper()

@@ -45,7 +45,7 @@ func TestADeadEndpointCostsNoConnection(t *testing.T) {
 				}
 				w.expectEvenShares(optedOut.over(lab.TCP), 3)
 
-				w.must(w.b1.Filter())
+				w.revive(w.b1)
 				w.awaitEjected("web", "")
 				w.await(w.client, clusterIP(web), servedBy(w.a1, w.b1, w.b2))
 				traffic.expectServed(fault)

@@ -46,7 +46,7 @@ func TestAPodThatDeniesTheProbesIsStillEjectedAndReturns(t *testing.T) {
 
 		w.must(w.b1.Filter(lab.Silence))
 		w.awaitEjected("web", "dead-address", w.b1)
-		w.must(w.b1.Filter(policy...))
+		w.revive(w.b1, policy...)
 		w.awaitLog(`(?s)(An ejection has ended.*answers clients.*){2}`)
 		w.await(w.client, web, servedBy(w.b1, w.b2))
 		traffic.expectServed(time.Time{})

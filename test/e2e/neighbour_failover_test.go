@@ -50,7 +50,7 @@ func TestNeighbourFailoverUnderNetworkPolicies(t *testing.T) {
 
 		s.must(s.b1.Filter(lab.Silence))
 		s.awaitSeries(ejections, 1)
-		s.must(s.b1.Filter())
+		s.revive(s.b1)
 		s.awaitLog("An ejection has ended.*answers clients")
 		for _, stream := range friends {
 			s.must(stream.Stop().Only(lab.Served))
