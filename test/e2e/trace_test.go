@@ -187,7 +187,7 @@ func TestTraceNamesTheRule(t *testing.T) {
 				verdict: result.Dropped, rule: "filter POLICY 1 -s",
 			},
 			traceCase{
-				name: "answer", from: w.client, to: clusterIP(oneWay).over(lab.TCP),
+				name: "answer", from: w.client, to: clusterIP(oneWay),
 				verdict: result.Dropped, rule: "filter POLICY 3 -s", endpoint: w.b2, reason: "its answer",
 			},
 			traceCase{
@@ -223,6 +223,47 @@ func TestTraceNamesARuleOfNFTables(t *testing.T) {
 			traceCase{name: "drop", from: w.client, to: tcp, verdict: result.Dropped, rule: "inet wall deny 2 no web"},
 			traceCase{name: "reject", from: w.client, to: udp, verdict: result.Refused, rule: "inet wall deny 3"},
 			traceCase{name: "node", from: w.a.Namespace, to: tcp, verdict: result.Dropped, rule: "inet wall own 1"},
+		)
+	})
+}
+
+func TestTraceInTheIPVSMode(t *testing.T) {
+	modeScenario(t, ipvsMode, func(w modeWorld) {
+		web, untracked := w.service("web", ready(w.b1)), w.service("untracked", ready(w.b1))
+		w.run()
+		w.settle()
+		for family, addr := range clusterIP(untracked).ips {
+			w.command(family, "-t raw -A PREROUTING -d %s -j NOTRACK", addr)
+		}
+		tcp := clusterIP(web).over(lab.TCP)
+		w.expectTraces(
+			traceCase{name: "pod", from: w.client, to: tcp, verdict: result.Answered, endpoint: w.b1},
+			traceCase{name: "node", from: w.a.Namespace, to: tcp, verdict: result.Answered, endpoint: w.b1},
+			traceCase{
+				name: "NOTRACK", from: w.client, to: clusterIP(untracked).over(lab.TCP),
+				verdict: result.Untracked, rule: "raw PREROUTING 1",
+			},
+		)
+	})
+}
+
+func TestTraceOfDropsThatAreNoVerdictOfARule(t *testing.T) {
+	backendScenario(t, lab.NFT, func(w *world) {
+		queued, unrouted := w.service("queued", ready(w.b1)), w.service("unrouted", ready(w.b2))
+		w.start()
+		w.plant("-I FORWARD -d B1 -j NFQUEUE --queue-num 7") // Nothing listens there.
+		for _, addr := range w.b2.IPs {
+			w.ip("route", "add", "blackhole", addr.String())
+		}
+		w.expectTraces(
+			traceCase{
+				name: "queue", from: w.client, to: clusterIP(queued).over(lab.TCP),
+				verdict: result.Dropped, rule: "-j NFQUEUE", reason: "queued them for a program",
+			},
+			traceCase{
+				name: "route", from: w.client, to: clusterIP(unrouted).over(lab.TCP),
+				verdict: result.Dropped, reason: "No rule was seen",
+			},
 		)
 	})
 }
@@ -306,7 +347,7 @@ func TestTraceChangesNothingAndLeavesNothing(t *testing.T) {
 
 		trace = w.startTrace(name, client, "--count=10000")
 		w.expect(w.client, clusterIP(web), servedBy(w.a1))
-		if !inGuest && tables() == before {
+		if tables() == before {
 			w.Errorf("the trace has no table to leave behind")
 		}
 		trace.Kill()

@@ -34,6 +34,8 @@ type connection struct {
 	tap.Flow
 	// entry is nil as long as conntrack is not known to have one. It takes one only after the last rule.
 	entry *conntrack.Entry
+	// fresh is set if that entry was made during the trace, so that all it knows is recent.
+	fresh bool
 	// unreachableFrom is the sender of an ICMP error about the connection.
 	unreachableFrom netip.Addr
 
@@ -142,7 +144,7 @@ func flowOf(entry conntrack.Entry) tap.Flow {
 // tracked takes an entry that conntrack has just made.
 func (e *evidence) tracked(entry conntrack.Entry) {
 	if c := e.begin(flowOf(entry)); c != nil {
-		c.entry = &entry
+		c.entry, c.fresh = &entry, true
 	}
 }
 

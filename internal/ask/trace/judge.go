@@ -60,7 +60,7 @@ func (e *evidence) judge(c *connection, complete bool, now time.Time) finding {
 			f.reason = "A rule queued them for a program, such as a network policy's agent, which did not pass them."
 		}
 		return f
-	case c.answerDropped != nil, c.entry != nil && c.entry.Replied && c.Protocol == unix.IPPROTO_TCP && !e.fromNode:
+	case c.answerDropped != nil, c.entry != nil && c.entry.Replied && c.fresh && !e.fromNode:
 		return finding{
 			verdict: result.Dropped, onNode: true, cause: c.answerDropped, ofAnswer: true,
 			reason: "The endpoint answered, but its answer did not get through to the client.",
