@@ -42,6 +42,8 @@ type Failover struct {
 
 	mu      sync.Mutex
 	current *passage
+	// fruitless spaces the searches that find no other way: all nodes make them while the servers are overloaded.
+	fruitless budget.Backoff
 }
 
 // A way leads to an API server.
@@ -65,7 +67,7 @@ type passage struct {
 func NewFailover(config *rest.Config, file string, sink func(*model.Update)) *Failover {
 	f := &Failover{config: rest.CopyConfig(config), routes: routes{sink: sink}, servers: loadServers(file, config.Host)}
 	f.ordinary = way{dial: f.routes.dial}
-	f.current = newPassage(f.ordinary)
+	f.current, f.fruitless = newPassage(f.ordinary), budget.Backoff{First: time.Second, Last: 8 * time.Second}
 	return f
 }
 
@@ -97,6 +99,7 @@ func (f *Failover) move(from *passage, to way) (moved bool) {
 		return false
 	}
 	f.current = newPassage(to)
+	f.fruitless.Reset()
 	from.end()
 	from.conns.CloseAll()
 	return true
@@ -137,6 +140,9 @@ func (f *Failover) leave(req *http.Request, p *passage) {
 	search := f.searches.DoChan("", func() (any, error) {
 		found := f.search(p.lasts, f.ways(req))
 		if found == nil || found.via == p.via || !f.move(p, *found) {
+			f.mu.Lock()
+			defer f.mu.Unlock()
+			f.fruitless.Fail()
 			return nil, nil
 		}
 		logger := klog.Background().WithValues("server", f.config.Host)
@@ -157,6 +163,13 @@ func (f *Failover) leave(req *http.Request, p *passage) {
 	}
 }
 
+// searchPause returns how long it is until the next search is due.
+func (f *Failover) searchPause() time.Duration {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return time.Until(f.fruitless.Until)
+}
+
 type failoverTransport struct {
 	failover *Failover
 	next     http.RoundTripper
@@ -166,7 +179,7 @@ type failoverTransport struct {
 func (t failoverTransport) RoundTrip(req *http.Request) (*http.Response, error) {
 	f, p := t.failover, t.failover.passage()
 	leave := sync.OnceFunc(func() { f.leave(req, p) })
-	slow := time.AfterFunc(connectPatience, leave)
+	slow := time.AfterFunc(max(connectPatience, f.searchPause()), leave)
 	var connected atomic.Bool
 	trace := &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) {
 		slow.Stop()
@@ -180,7 +193,7 @@ func (t failoverTransport) RoundTrip(req *http.Request) (*http.Response, error) 
 	if err == nil || req.Context().Err() != nil {
 		return resp, err
 	}
-	if !connected.Load() {
+	if !connected.Load() && f.searchPause() <= 0 {
 		leave()
 	}
 	if f.passage() == p || req.Body != nil {
