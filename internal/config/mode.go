@@ -24,10 +24,13 @@ const (
 const defaultSyncPeriod = 30 * time.Second
 
 // ipvsSchedulers maps those of IPVS that Sluice has. kube-proxy gives all
-// endpoints the same weight, so wrr is rr.
+// endpoints the same weight, so wrr is rr, and wlc is lc.
+// sed and nq then also pick the endpoint with the fewest connections.
 var ipvsSchedulers = map[string]model.Scheduler{
 	"": model.RoundRobin, "rr": model.RoundRobin, "wrr": model.RoundRobin,
 	"sh": model.SourceHash, "mh": model.SourceHash,
+	"lc": model.LeastConnection, "wlc": model.LeastConnection, "sed": model.LeastConnection,
+	"nq": model.LeastConnection,
 }
 
 // section points at the settings whose place in the file depends on the mode.

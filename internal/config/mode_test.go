@@ -38,9 +38,14 @@ func TestIPVSSchedulers(t *testing.T) {
 		equal(t, name, s.Proxier().Scheduler, want)
 		expectWarnings(t, s)
 	}
-	s := mustLoad(t, "--proxy-mode=ipvs", "--ipvs-scheduler=lc")
-	equal(t, "lc", s.Proxier().Scheduler, "round-robin")
-	expectWarnings(t, s, `no scheduler like "lc"`)
+	s := mustLoad(t, "--proxy-mode=ipvs", "--ipvs-scheduler=lblc")
+	equal(t, "lblc", s.Proxier().Scheduler, "round-robin")
+	expectWarnings(t, s, `no scheduler like "lblc"`)
+	for _, name := range []string{"lc", "wlc", "sed", "nq"} {
+		s := mustLoad(t, "--proxy-mode=ipvs", "--ipvs-scheduler="+name)
+		equal(t, name, s.Proxier().Scheduler, "least-connection")
+		expectWarnings(t, s)
+	}
 }
 
 func TestIPVSSettingsWithoutEffectAreNamedOnce(t *testing.T) {

@@ -95,6 +95,8 @@ type Features struct {
 	Writes *budget.Budget
 	// CheapDeletes says that a write which only deletes costs far less than any other.
 	CheapDeletes bool
+	// CheapChanges says that a write costs by what it changes, and not by the size of the table.
+	CheapChanges bool
 }
 
 // Adopted is what the kernel's rules did before the first write.

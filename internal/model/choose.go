@@ -74,6 +74,7 @@ func compareCopies(a, b candidate) int {
 		TrueFirst(a.local, b.local),
 		TrueFirst(a.Node == noNode, b.Node == noNode),
 		a.Hints.compare(b.Hints),
+		cmp.Compare(b.Weight, a.Weight),
 	)
 }
 
@@ -99,7 +100,7 @@ func choose(port ServicePort, all, alive []candidate, v Viewpoint) Port {
 		serving = slices.Concat(serving, local) // None of them is alive, so none is there twice.
 		slices.SortFunc(serving, func(a, b candidate) int { return a.target().Compare(b.target()) })
 	}
-	p := Port{ServicePort: port, Serving: targets(serving), Local: targets(local)}
+	p := Port{ServicePort: port, Serving: targets(serving), Local: targets(local), Given: givenWeights(all)}
 	p.Cluster = p.Serving
 	if len(cluster) != len(serving) {
 		p.Cluster = targets(cluster)
@@ -108,9 +109,9 @@ func choose(port ServicePort, all, alive []candidate, v Viewpoint) Port {
 }
 
 func clusterSet(all []candidate, v Viewpoint) []candidate {
-	ready := filter(all, candidate.ready)
+	ready := wanted(filter(all, candidate.ready))
 	if len(ready) == 0 {
-		return filter(all, candidate.draining)
+		return wanted(filter(all, candidate.draining))
 	}
 	if set := hinted(ready, (*Hints).nodes, v.NodeName); len(set) > 0 {
 		return set
@@ -129,7 +130,7 @@ func hinted(ready []candidate, hints func(*Hints) []string, here string) []candi
 	return filter(ready, func(c candidate) bool { return slices.Contains(hints(c.Hints), here) })
 }
 
-func localSet(all []candidate) []candidate { return inUse(filter(all, candidate.isLocal)) }
+func localSet(all []candidate) []candidate { return wanted(inUse(filter(all, candidate.isLocal))) }
 
 func targets(set []candidate) []netip.AddrPort {
 	if len(set) == 0 {

@@ -13,6 +13,7 @@ type Description struct {
 	Usable      bool // ready, or still serving while it terminates
 	Terminating bool
 	Local       bool
+	Weightless  bool // its slice has the weight 0
 	ForThisNode bool // its hints name this node
 	Stale       bool // it is only in slices of an earlier Service that are set aside
 }
@@ -32,6 +33,7 @@ func (e Entry) Describe(port ServicePort, v Viewpoint) []Description {
 		all = append(all, Description{
 			Target: c.target(), Ready: c.Ready, Usable: c.usable(), Terminating: c.Terminating, Local: c.local,
 			ForThisNode: slices.Contains(c.Hints.nodes(), v.NodeName), Stale: i >= len(current),
+			Weightless: !c.weighs(),
 		})
 	}
 	return all

@@ -24,7 +24,7 @@ type Resolved struct {
 	RestrictsSources bool
 	SourceRanges     []netip.Prefix
 	Ports            []Port // in the order of the Service's
-	LocalReady       int    // distinct addresses on this node that are ready, and not left out as dead
+	LocalReady       int    // distinct addresses on this node that are ready, and not left out as dead or by weight
 	// APIServers are the API servers among its frontends. It leaves them alone while their port has no endpoints.
 	APIServers []netip.AddrPort
 	Scheduler  Scheduler
@@ -38,6 +38,10 @@ type Port struct {
 	Cluster []netip.AddrPort // used under the Cluster policy; empty only if Local is too
 	Local   []netip.AddrPort // used under the Local policy
 	Serving []netip.AddrPort // may keep the flows that they have
+
+	// Given has the weights that the slices give. Weigh makes those of Cluster and Local from them.
+	Given, ClusterWeights, LocalWeights Weights
+	Turn                                Turn
 }
 
 // Resolve returns nil if the Service does not exist in v's family.
@@ -63,8 +67,8 @@ func (e Entry) Resolve(v Viewpoint, ejected Ejected) *Resolved {
 		port, all := e.Service.Ports[i], candidates(listed, v)
 		alive := survivors(port, all, ejected)
 		r.Ports[i] = choose(port, all, alive, v)
-		for _, c := range alive {
-			if c.local && c.Ready {
+		for _, c := range wanted(filter(alive, candidate.ready)) {
+			if c.local {
 				localReady = append(localReady, c.Addr)
 			}
 		}
@@ -105,7 +109,7 @@ func (r *Resolved) Restrict(keep func(ServicePort, netip.AddrPort) bool) *Resolv
 		kept := func(e netip.AddrPort) bool { return keep(p.ServicePort, e) }
 		p.Cluster, p.Local, p.Serving = filter(p.Cluster, kept), filter(p.Local, kept), filter(p.Serving, kept)
 		if len(p.Cluster) == 0 {
-			p.Cluster = p.Local
+			p.Cluster, p.ClusterWeights = p.Local, p.LocalWeights
 		}
 		for _, e := range p.Local {
 			local[e.Addr()] = true

@@ -13,12 +13,13 @@ type Scheduler uint8
 
 // The schedulers.
 const (
-	Random     Scheduler = iota
-	RoundRobin           // each endpoint in turn
-	SourceHash           // by the client's address, the same on every node
+	Random          Scheduler = iota
+	RoundRobin                // each endpoint in turn
+	SourceHash                // by the client's address, the same on every node
+	LeastConnection           // mostly the endpoints with the fewest open connections
 )
 
-var schedulerNames = []string{"random", "round-robin", "source-hash"}
+var schedulerNames = []string{"random", "round-robin", "source-hash", "least-connection"}
 
 func (s Scheduler) String() string { return schedulerNames[s] }
 
@@ -28,11 +29,8 @@ func ParseScheduler(name string) (Scheduler, bool) {
 	return Scheduler(max(i, 0)), i >= 0
 }
 
-// askedScheduler cuts the annotation short: a wrong one is kept only to be shown.
 func askedScheduler(annotations map[string]string) string {
-	const maxLength = 32
-	asked := strings.TrimSpace(annotations[AnnotationScheduler])
-	return intern(asked[:min(len(asked), maxLength)])
+	return intern(annotation(annotations, AnnotationScheduler))
 }
 
 // Scheduling is what a node offers.

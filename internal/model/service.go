@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -49,6 +50,9 @@ type Service struct {
 
 	// Scheduler is the value of AnnotationScheduler, right or wrong.
 	Scheduler string
+	// SlowStart is the value of AnnotationSlowStart, and WrongSlowStart its text if that is wrong.
+	SlowStart      time.Duration
+	WrongSlowStart string
 
 	AffinitySeconds int32 // 0 without ClientIP affinity
 	HealthCheckPort uint16
@@ -123,6 +127,7 @@ func NewService(in *corev1.Service) *Service {
 		return nil
 	}
 	s.setPorts(spec)
+	s.SlowStart, s.WrongSlowStart = parseSlowStart(in.Annotations)
 	_, s.StrayLabel = in.Labels[corev1.IsHeadlessService]
 	if spec.Type == corev1.ServiceTypeLoadBalancer {
 		s.LoadBalancerIPs = loadBalancerIPs(in.Status.LoadBalancer.Ingress)

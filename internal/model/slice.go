@@ -28,6 +28,9 @@ type Slice struct {
 	// pods has the name of each endpoint's pod. One string takes half the memory of many.
 	pods string
 
+	// WrongWeight is the value of AnnotationWeight, if that is wrong.
+	WrongWeight string
+
 	// StrayLabel is set if it has the label that hides a Service. kube-proxy 1.34 then skips it.
 	StrayLabel bool
 }
@@ -41,9 +44,10 @@ type SlicePort struct {
 
 // Endpoint is one address of a slice.
 type Endpoint struct {
-	Addr  netip.Addr
-	Node  nodeID
-	Hints *Hints
+	Addr   netip.Addr
+	Node   nodeID
+	Hints  *Hints
+	Weight uint16
 
 	Ready, Serving, Terminating bool
 }
@@ -112,9 +116,12 @@ func NewSlice(in *discoveryv1.EndpointSlice) *Slice {
 			s.Ports = append(s.Ports, port)
 		}
 	}
+	weight, wrong := parseWeight(in.Annotations)
+	s.WrongWeight = wrong
 	pods := make([]string, 0, len(in.Endpoints))
 	for i := range in.Endpoints {
 		if e, ok := newEndpoint(&in.Endpoints[i]); ok && ipfamily.Of(e.Addr) == family {
+			e.Weight = weight
 			s.Endpoints, pods = append(s.Endpoints, e), append(pods, podName(&in.Endpoints[i]))
 		}
 	}

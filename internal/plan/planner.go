@@ -147,6 +147,7 @@ func (s *Planner) Resolve(entry model.Entry, v model.Viewpoint, ejected model.Ej
 	}
 	r.InternalFallsBack = BehaviorOf(s.Mode).InternalFallsBack
 	r.Scheduler, _ = s.Scheduling.Choose(r.Service.Scheduler)
+	r.Weigh(model.Observed{})
 	return r
 }
 

@@ -41,6 +41,7 @@ type Verdict struct {
 	Reason Reason // for any Action but Forward
 	// Endpoints are those that share the connections, sorted.
 	Endpoints []netip.AddrPort
+	Weights   model.Weights
 	// LocalOnly says that a Local traffic policy applies to this client.
 	LocalOnly bool
 	// Masquerade hides the client behind the node's address. An endpoint that is
@@ -80,7 +81,7 @@ func (p *Plan) Verdict(conn Connection) Verdict {
 
 func (p Policy) forward(claim Claim, from Client) Verdict {
 	fromPod := p.Pods.IsPod(from.Addr, from.Interface)
-	v := Verdict{Action: Forward, Endpoints: claim.Port.Cluster}
+	v := Verdict{Action: Forward, Endpoints: claim.Port.Cluster, Weights: claim.Port.ClusterWeights}
 	switch {
 	case claim.Kind == ClusterIP:
 		// Replies to anyone but a pod might not come back through this node.
@@ -96,7 +97,7 @@ func (p Policy) forward(claim Claim, from Client) Verdict {
 		v.LocalOnly = !p.SendsAllToCluster(len(claim.Port.Local))
 	}
 	if v.LocalOnly {
-		v.Endpoints = claim.Port.Local
+		v.Endpoints, v.Weights = claim.Port.Local, claim.Port.LocalWeights
 		if len(v.Endpoints) == 0 {
 			return Verdict{Action: Drop, Reason: NoLocalEndpoints, LocalOnly: true}
 		}

@@ -39,6 +39,8 @@ type world struct {
 	wanted  map[model.Name]*model.Resolved
 	queued  map[model.Name]bool // true until seen
 
+	weights WeightQueue
+
 	kernel map[model.Name]*model.Resolved
 	// rejects says which Services the kernel does not take, and rejectsInPlace which
 	// it takes in a trial but not in a write.
@@ -85,6 +87,7 @@ func (w *world) start() {
 	ctx, cancel := context.WithCancel(klog.NewContext(context.Background(), klog.Logger{}))
 	r := New(Config{
 		Queue: w, Plane: w, Observer: w, SyncPeriod: w.syncPeriod, MinSyncPeriod: w.minSyncPeriod, Hits: w.hits,
+		Weights: w.weights,
 	})
 	var running sync.WaitGroup
 	running.Go(func() { r.Run(ctx) })

@@ -75,6 +75,7 @@ type Kind string
 const (
 	Rewrite  Kind = "rewrite"  // brings Services up to date, or repairs
 	Withdraw Kind = "withdraw" // only takes endpoints out
+	Reweigh  Kind = "reweigh"  // only changes weights
 	Collect  Kind = "collect"  // deletes what is no longer used
 )
 
@@ -85,6 +86,8 @@ type Result struct {
 	Full     bool      // it covered every Service
 	Began    time.Time // once it had the lock
 	LockWait time.Duration
+	// Pause is how long the weights of a Reweigh stay at least.
+	Pause time.Duration
 
 	// Failure is set if the write failed, and Commit if the kernel now has all
 	// that was taken from the Queue, apart from Services that are set aside.

@@ -27,6 +27,7 @@ const (
 	write
 	trial // ask the kernel about some Services' rules, out of the traffic's way
 	collect
+	reweigh // write new weights alone
 )
 
 // situation is the state of the queue, the plane and the search at one moment.
@@ -34,6 +35,7 @@ type situation struct {
 	Backlog
 	started    bool // the first write has begun
 	unfinished bool // the kernel lacks something that is no longer in the queue
+	weights    bool // some Services need new weights
 
 	garbage   bool
 	garbageAt time.Time
@@ -50,11 +52,13 @@ type pacer struct {
 	// programs get the lock. Withdrawals, and the writes that the removal of an
 	// endpoint forces out of turn, do not wait for it and have shares of their own.
 	writes, withdrawals, urgentWrites *budget.Budget
+	weights                           *budget.Budget
 	// A deletion that keeps failing delays no change, so it has a backoff of its own.
 	retry, collectRetry, lockWait budget.Backoff
 
 	// The earliest times of steps. periodAt is for MinSyncPeriod.
 	restUntil, withdrawAt, urgentAt, periodAt, rebalanceAt, trialAt time.Time
+	weightsAt                                                       time.Time
 	trialTook                                                       time.Duration
 	// garbageSince is when unused rules were first left.
 	garbageSince time.Time
@@ -63,13 +67,15 @@ type pacer struct {
 	urgent    bool // an endpoint has left, and only a rewrite can take it out
 	// trialWentLast keeps trials from going ahead of changes twice in a row.
 	trialWentLast bool
+	// weightsWentLast does the same for weights.
+	weightsWentLast bool
 	// resume says that the next write is of what is staged alone, and comes at once.
 	resume bool
 }
 
 func newPacer(features dataplane.Features) *pacer {
 	return &pacer{
-		cheapDeletes: features.CheapDeletes, writes: features.Writes,
+		cheapDeletes: features.CheapDeletes, writes: features.Writes, weights: weightBudget(features),
 		withdrawals: &budget.Budget{Share: 0.075}, urgentWrites: &budget.Budget{Share: 0.05},
 		retry:        budget.Backoff{First: 100 * time.Millisecond, Last: 15 * time.Second},
 		collectRetry: budget.Backoff{First: time.Second, Last: time.Minute},
@@ -123,11 +129,13 @@ func (p *pacer) next(s situation, now time.Time) (step, time.Time) {
 	offer(s.Unseen && p.cheapDeletes, examine, p.withdrawAt)
 	offer(trying && !p.trialWentLast, trial, trialAt.Add(trialDelay*p.trialTook), notBefore)
 	offer(collecting && overdue, collect, collectAt)
+	offer(s.weights && !p.weightsWentLast, reweigh, p.weightsAt)
 	offer(!s.Empty(), write, p.writeAt(s))
 	offer(s.Unseen, examine, p.withdrawAt)
 	offer(trying, trial, trialAt, notBefore)
 	offer(collecting && p.cheapDeletes, collect, collectAt)
 	offer(collecting, collect, collectAt, notBefore)
+	offer(s.weights && s.Empty(), reweigh, p.weightsAt)
 	return best, bestAt
 }
 
@@ -161,6 +169,7 @@ func (p *pacer) rest(cost dataplane.Cost) {
 func (p *pacer) wrote(result Result, minSyncPeriod time.Duration) {
 	now := time.Now()
 	p.trialWentLast = false
+	p.weightsWentLast = p.weightsWentLast && result.Kind == Withdraw
 	if result.Kind == Rewrite && p.cheapDeletes && result.Began.Before(p.restUntil) {
 		p.urgentAt = p.urgentWrites.Spend(result.CPU)
 	} else {

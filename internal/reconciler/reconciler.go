@@ -24,6 +24,7 @@ import (
 // Config is what a Reconciler works with.
 type Config struct {
 	Queue    Queue
+	Weights  WeightQueue // may be nil
 	Plane    dataplane.Plane
 	Observer Observer
 	// SyncPeriod is the least time between routine comparisons with the kernel.
@@ -113,6 +114,7 @@ func (r *Reconciler) situation() situation {
 		searching: r.search.underWay(), blocked: r.search.blocksWrites(),
 	}
 	s.Unseen = s.Unseen && r.committed != nil // Until then, every write takes all there is.
+	s.weights = r.Weights != nil && r.committed != nil && r.Weights.Pending()
 	_, s.retrialAt = r.quarantined.nextDue()
 	s.garbageAt, s.garbage = r.Plane.GarbageAt()
 	return s
@@ -140,7 +142,7 @@ func (r *Reconciler) take(ctx context.Context, next step) {
 	}
 	r.pacer.gotLock()
 	// Changes may have come during the wait, and they go first.
-	if (next == trial || next == collect) && r.pacer.writeGoesFirst(r.situation(), time.Now()) {
+	if (next == trial || next == collect || next == reweigh) && r.pacer.writeGoesFirst(r.situation(), time.Now()) {
 		next = write
 	}
 	switch next {
@@ -148,6 +150,10 @@ func (r *Reconciler) take(ctx context.Context, next step) {
 		result.Kind = Withdraw
 		r.write(ctx, result)
 	case write:
+		r.write(ctx, result)
+	case reweigh:
+		result.Kind = Reweigh
+		r.stageWeights(ctx)
 		r.write(ctx, result)
 	case trial:
 		r.tryNext(ctx)

@@ -89,7 +89,11 @@ func (r *Reconciler) write(ctx context.Context, result Result) {
 		}
 	}
 	result.Cost = r.Plane.Unlock()
-	r.pacer.wrote(result, r.MinSyncPeriod)
+	if result.Kind == Reweigh {
+		result.Pause = r.pacer.reweighed(result)
+	} else {
+		r.pacer.wrote(result, r.MinSyncPeriod)
+	}
 	r.finish(ctx, result, applied, err)
 }
 

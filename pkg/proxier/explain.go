@@ -34,11 +34,11 @@ func (p *Proxier) ExplainContext(ctx context.Context, q Query) (Explanation, err
 				return c.Entry(name).Ejections(health, p.settings.probed[name])
 			}
 			node.Families = append(node.Families, explain.Family{
-				Plan: s.commit.Plan, Rules: s.commit.Rules, Ejected: ejected,
+				Plan: s.commit.Plan, Rules: s.commit.Rules, Ejected: ejected, Observed: f.observed,
 				Notes: func(name model.Name) []string {
 					entry := c.Entry(name)
 					return append(s.notes(name, f.resolve(c, name, s.commit.Plan.Node.Viewpoint, health)),
-						p.settings.schedulerNotes(entry.Service)...)
+						p.settings.schedulerNotes(entry)...)
 				},
 			})
 		}
@@ -65,7 +65,7 @@ func (s *state) notes(name model.Name, wanted *model.Resolved) (notes []string) 
 	case slices.Contains(s.commit.SetAside, name):
 		notes = append(notes,
 			"a change to this Service is set aside, while the proxy looks for a Service that the kernel rejects")
-	case !reflect.DeepEqual(wanted, s.commit.Plan.Service(name)):
+	case !reflect.DeepEqual(wanted.WithoutWeights(), s.commit.Plan.Service(name).WithoutWeights()):
 		notes = append(notes, "a change to this Service is waiting for the next write")
 	}
 	return notes

@@ -17,6 +17,7 @@ import (
 	"github.com/sluice/sluice/internal/effects"
 	"github.com/sluice/sluice/internal/effects/failover"
 	"github.com/sluice/sluice/internal/host"
+	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/reconciler"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/nodeport"
@@ -31,6 +32,8 @@ type family struct {
 	proxier   *Proxier
 	name      ipfamily.Family
 	queue     *queue
+	weights   *weightQueue
+	balancer  *balancer
 	firewall  *effects.Firewall // nil if the data plane has all the rules
 	failover  *failover.Monitor // nil if that is off
 	hit       chan struct{}     // traffic reached a held port
@@ -51,6 +54,7 @@ type family struct {
 func newFamily(p *Proxier, name ipfamily.Family) *family {
 	f := &family{proxier: p, name: name, failover: p.newFailover(name), hit: make(chan struct{}, 1)}
 	f.queue = newQueue(f)
+	f.weights, f.balancer = &weightQueue{family: f, needs: map[model.Name]need{}}, newBalancer(f)
 	f.published.Store(&state{})
 	return f
 }
@@ -120,11 +124,12 @@ func (f *family) run(ctx context.Context, holder *nodeport.Holder) {
 	workers.Go(func() { f.effects.Run(ctx) })
 	workers.Go(func() { f.runFailover(ctx) })
 	workers.Go(func() { f.followAddresses(ctx) })
+	workers.Go(func() { f.balancer.run(ctx) })
 	f.queue.restartClock() // A wait for another proxy made nothing late.
 	f.leaveIPVS(ctx)
 	f.logger = klog.FromContext(ctx)
 	reconciler.New(reconciler.Config{
-		Queue: f.queue, Plane: f.plane, Observer: f, Hits: f.hit,
+		Queue: f.queue, Weights: f.weights, Plane: f.plane, Observer: f, Hits: f.hit,
 		SyncPeriod: p.settings.SyncPeriod, MinSyncPeriod: p.settings.MinSyncPeriod,
 	}).Run(ctx)
 }

@@ -40,7 +40,7 @@ func ExplainOffline(config Config, u *Update, q Query) (Explanation, error) {
 		p := s.planner.Plan(objects, family, addressesOf(objects.Node()))
 		node.Families = append(node.Families, explain.Family{
 			Plan: p, Rules: planes.Offline(s.choice()).Preview(p),
-			Notes: func(name model.Name) []string { return s.schedulerNotes(objects.Entry(name).Service) },
+			Notes: func(name model.Name) []string { return s.schedulerNotes(objects.Entry(name)) },
 		})
 	}
 	return node.Explain(context.Background(), q)

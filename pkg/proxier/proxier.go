@@ -45,6 +45,7 @@ type Proxier struct {
 	health   *liveness.Store
 	probes   *probe.Prober
 	hits     effects.Hits
+	warmups  *warmups
 	families []*family // in the order of ipfamily.All
 	nodeNews chan struct{}
 
@@ -73,7 +74,7 @@ func New(ctx context.Context, config Config) (*Proxier, error) {
 	p := &Proxier{
 		settings: s, started: time.Now(), logger: klog.FromContext(ctx), metrics: metrics.New(s.Registry),
 		store: model.NewStore(), hostPorts: model.NewHostPorts(s.ClusterCIDRs), nodeNews: make(chan struct{}, 1),
-		fallbacks: cow.New[model.Name, report.SchedulerFallback](model.CompareNames),
+		fallbacks: cow.New[model.Name, []report.SchedulerFallback](model.CompareNames), warmups: newWarmups(),
 	}
 	p.cluster.Store(&cluster{Snapshot: p.store.Copy(), fallbacks: p.fallbacks.Snapshot()})
 	p.health = liveness.NewStore(p.healthChanged)
@@ -135,6 +136,7 @@ func (p *Proxier) Run(ctx context.Context) error {
 	workers.Go(func() { p.probes.Run(ctx) })
 	workers.Go(func() { p.reportUnprobeable(ctx) })
 	workers.Go(func() { p.survey(ctx) })
+	workers.Go(func() { p.warmups.run(ctx, p.families) })
 	p.takeover.Run(ctx, func() {
 		var loops sync.WaitGroup
 		for _, f := range p.families {
@@ -156,6 +158,7 @@ func (p *Proxier) Apply(u *Update) {
 		effects.ExemptHostPorts(holder, ports)
 	}
 	p.followSchedulers(changes)
+	p.warmups.follow(p.store.Snapshot, changes, p.cluster.Load().Complete())
 	c := &cluster{p.store.Copy(), p.store.Node().After(p.cluster.Load().lastNode), p.fallbacks.Snapshot()}
 	p.cluster.Store(c)
 	if nodeChanged {

@@ -241,13 +241,17 @@ func (q *queue) resolveAll(c *cluster, health liveness.Snapshot, names iter.Seq[
 	return services
 }
 
-// resolve returns a Service as this node serves it, or nil. It is pure.
+// resolve returns a Service as this node serves it, or nil.
 func (f *family) resolve(c *cluster, name model.Name, v model.Viewpoint, health liveness.Snapshot) *model.Resolved {
 	s, entry := f.proxier.settings, c.Entry(name)
 	r := s.planner.Resolve(entry, v, entry.Ejections(health, s.probed[name]))
 	if r != nil && r.Service.AffinitySeconds > 0 && f.state().features.AffinityByHash {
 		r = r.WithoutAffinity()
 		r.Scheduler = model.SourceHash
+		r.Weigh(model.Observed{})
+	}
+	if r != nil {
+		f.share(r)
 	}
 	return r
 }

@@ -124,6 +124,7 @@ func (f *family) commit(r reconciler.Result) {
 	if !before.repairSince.IsZero() {
 		logger.Info("The rules are repaired", "took", time.Since(before.repairSince).Round(time.Millisecond))
 	}
+	f.balancer.committed(r)
 	// Last, since this makes the proxy ready. By then the takeover, status and metrics must know of the commit.
 	f.effects.Committed(c)
 }

@@ -1,51 +1,46 @@
 package proxier
 
 import (
+	"slices"
+
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/model/cow"
 	"github.com/sluice/sluice/pkg/report"
 )
 
-// fallbacks has the Services that do not get the scheduler that they ask for.
-type fallbacks = cow.Map[model.Name, report.SchedulerFallback]
-
-// fallback says why a Service, which may be nil, does not get its wish.
-func (s *settings) fallback(service *model.Service) (report.SchedulerFallback, bool) {
-	if service == nil || service.Scheduler == "" {
-		return report.SchedulerFallback{}, false
-	}
-	used, reason := s.planner.Scheduling.Choose(service.Scheduler)
-	if reason == "" {
-		return report.SchedulerFallback{}, false
-	}
-	return report.SchedulerFallback{
-		Service: service.Name.String(), Asked: service.Scheduler, Used: used.String(), Reason: reason,
-	}, true
-}
+// fallbacks has the Services that do not get the scheduler, slow start or weights that they ask for.
+type fallbacks = cow.Map[model.Name, []report.SchedulerFallback]
 
 // followSchedulers brings the fallbacks up to date, and logs the new ones.
 func (p *Proxier) followSchedulers(changes []model.Change) {
 	for _, change := range changes {
-		if change.Endpoints {
+		if !change.MayChangeFallbacks() {
 			continue
 		}
 		known, _ := p.fallbacks.Get(change.Service)
-		switch fallback, falls := p.settings.fallback(p.store.Entry(change.Service).Service); {
-		case !falls:
+		current := p.settings.planner.Scheduling.Fallbacks(p.store.Entry(change.Service))
+		if len(current) == 0 {
 			p.fallbacks.Delete(change.Service)
-		case fallback != known:
-			p.fallbacks.Set(change.Service, fallback)
-			p.logger.Error(nil, "A Service cannot have the scheduler that it asks for", "service", fallback.Service,
-				"asked", fallback.Asked, "used", fallback.Used, "reason", fallback.Reason)
+			continue
+		}
+		p.fallbacks.Set(change.Service, current)
+		for _, f := range current {
+			switch {
+			case slices.Contains(known, f):
+			case f.Annotation == "":
+				p.logger.Error(nil, "A Service cannot have the scheduler that it asks for", "service", f.Service,
+					"asked", f.Asked, "used", f.Used, "reason", f.Reason)
+			default:
+				p.logger.Error(nil, "An annotation has a wrong value", "service", f.Service, "problem", f.String())
+			}
 		}
 	}
 }
 
-// schedulerNotes returns explain's notes on a Service, which may be nil.
-func (s *settings) schedulerNotes(service *model.Service) []string {
-	fallback, falls := s.fallback(service)
-	if !falls {
-		return nil
+// schedulerNotes returns explain's notes on a Service.
+func (s *settings) schedulerNotes(entry model.Entry) (notes []string) {
+	for _, fallback := range s.planner.Scheduling.Fallbacks(entry) {
+		notes = append(notes, fallback.String())
 	}
-	return []string{fallback.String()}
+	return notes
 }

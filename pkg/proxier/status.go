@@ -61,7 +61,7 @@ func (p *Proxier) snapshot() (s metrics.Snapshot) {
 		Backend: p.driver.Backend(),
 		Healthy: h.Healthy(), Synced: h.Ready, Ports: report.Ports{Mode: string(p.settings.NodePortHold)},
 		Mode: p.settings.planner.Mode, Dataplane: p.driver.Name(), Scheduler: scheduler.String(),
-		SchedulerFallbacks: c.fallbacks.Values(),
+		SchedulerFallbacks: slices.Concat(c.fallbacks.Values()...),
 	}
 	s.Committed = p.committedVersions(c) // Before the quarantines, which qualify it.
 	p.takeover.Describe(&s.Status)
@@ -103,7 +103,7 @@ func (f *family) describe(c *cluster, out *metrics.Snapshot) {
 	out.Families = append(out.Families, family)
 	out.Conflicts = append(out.Conflicts, s.conflicts...)
 	out.Closed = append(out.Closed, s.closed...)
-	out.Degraded = append(out.Degraded, s.features.Degraded...)
+	out.Degraded = slices.Concat(out.Degraded, s.features.Degraded, f.balancer.degraded())
 	out.Repairs = append(out.Repairs, s.repairs...)
 	out.Lock = cmp.Or(s.lock, out.Lock)
 	out.ServicesPending, out.SlicesPending = out.ServicesPending+queued.services, out.SlicesPending+queued.slices

@@ -66,7 +66,7 @@ type Frontend struct {
 	Reason string `json:"reason,omitempty"`
 	// AffinitySeconds is the ClientIP affinity timeout, or 0 without affinity.
 	AffinitySeconds int `json:"affinitySeconds,omitempty"`
-	// Scheduler is "random", "round-robin" or "source-hash", for a forwarded connection.
+	// Scheduler is "random", "round-robin", "source-hash" or "least-connection", for a forwarded connection.
 	Scheduler string `json:"scheduler,omitempty"`
 
 	Endpoints []Endpoint `json:"endpoints,omitempty"`
@@ -101,6 +101,10 @@ type Endpoint struct {
 	Place
 	// Share is the fraction of new connections that it gets, from 0 to 1.
 	Share float64 `json:"share"`
+	// Why names what the Share follows from, such as "weight 3, slow start at 40%". It is empty for a plain one.
+	Why string `json:"why,omitempty"`
+	// Open is the number of its connections through this node, under least-connection.
+	Open int `json:"open,omitempty"`
 	// Masquerade is set if it sees the node's address in place of the client's.
 	Masquerade bool `json:"masquerade"`
 	// Local is set if it runs on this node.
@@ -136,6 +140,7 @@ const (
 	OtherNode      Exclusion = "hinted for another node"
 	NotLocal       Exclusion = "not local"
 	Ejected        Exclusion = "ejected"
+	ZeroWeight     Exclusion = "weight 0"
 	EarlierService Exclusion = "slice of an earlier Service"
 )
 

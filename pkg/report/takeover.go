@@ -37,15 +37,25 @@ type Drain struct {
 	Addresses int `json:"addresses"`
 }
 
-// SchedulerFallback is a wish for a scheduler that is not met.
+// SchedulerFallback is a wish for a scheduler, a slow start or a weight that is not met.
 type SchedulerFallback struct {
 	// Service is namespace/name, or empty for the node's default.
 	Service string `json:"service,omitempty"`
-	Asked   string `json:"asked"`
-	Used    string `json:"used"`
-	Reason  string `json:"reason"`
+	// Annotation is empty for a scheduler. Slice names the EndpointSlice, if the annotation is on one.
+	Annotation string `json:"annotation,omitempty"`
+	Slice      string `json:"slice,omitempty"`
+	Asked      string `json:"asked"`
+	Used       string `json:"used"`
+	Reason     string `json:"reason"`
 }
 
 func (f SchedulerFallback) String() string {
-	return fmt.Sprintf("the scheduler is %s, not %q: %s", f.Used, f.Asked, f.Reason)
+	subject := "the scheduler"
+	if f.Annotation != "" {
+		subject = f.Annotation
+	}
+	if f.Slice != "" {
+		subject += " of slice " + f.Slice
+	}
+	return fmt.Sprintf("%s is %s, not %q: %s", subject, f.Used, f.Asked, f.Reason)
 }

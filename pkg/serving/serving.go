@@ -14,8 +14,8 @@ type Options struct {
 	// Empty is iptables, but allows nftables on a node that has nothing else. It
 	// does not change the other fields' defaults.
 	Mode string
-	// Scheduler is random (the default), round-robin or source-hash, for Services
-	// without the annotation sluice/scheduler.
+	// Scheduler is random (the default), round-robin, source-hash or least-connection,
+	// for Services without the annotation sluice/scheduler.
 	Scheduler string
 
 	// DetectLocalMode is ClusterCIDR (the default), NodeCIDR, BridgeInterface

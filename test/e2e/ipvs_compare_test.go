@@ -49,12 +49,12 @@ func TestGuestCompareNamesWhatOnlyIPVSHas(t *testing.T) {
 		t.Fatal(err)
 	}
 	w := newWorld(t, binary, lab.NFT)
-	_, err = w.a.Run("modprobe", "-a", "ip_vs", "ip_vs_lc", "dummy")
+	_, err = w.a.Run("modprobe", "-a", "ip_vs", "ip_vs_lblc", "dummy")
 	w.must(err)
 	w.service("web", ready(w.b1))
 	w.iptables("-A", "FORWARD", "-p", "tcp", "-j", "DROP")
-	w.start("--proxy-mode=ipvs", "--ipvs-scheduler=lc", "--ipvs-udp-timeout=1m")
+	w.start("--proxy-mode=ipvs", "--ipvs-scheduler=lblc", "--ipvs-udp-timeout=1m")
 	w.expectPhrases(w.runSluice(1, "compare", "--settle=1m"),
-		"3 major deliberate differences", "ipvs.scheduler is lc", "ipvs.udpTimeout is 1m0s",
+		"3 major deliberate differences", "ipvs.scheduler is lblc", "ipvs.udpTimeout is 1m0s",
 		"-A FORWARD -p tcp -j DROP")
 }

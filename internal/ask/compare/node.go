@@ -31,7 +31,7 @@ var nodeRows = []struct {
 	find func(context.Context, node) ([]string, error)
 }{
 	{
-		"Schedulers other than `rr`, `wrr`, `sh` and `mh`",
+		"The schedulers `lblc`, `lblcr`, `dh`, `fo`, `ovf` and `twos`",
 		"Sluice takes the endpoints in turn", modeIPVS, lackingScheduler,
 	},
 	{

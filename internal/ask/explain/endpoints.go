@@ -16,8 +16,9 @@ import (
 
 // reached returns the endpoints that get a share of such connections.
 func reached(verdict plan.Verdict, path dataplane.Path, client netip.Addr) (endpoints []report.Endpoint) {
+	sum := verdict.Weights.Sum(verdict.Endpoints)
 	for _, e := range verdict.Endpoints {
-		share := 1 / float64(len(verdict.Endpoints))
+		share := float64(verdict.Weights.Of(e)) / float64(sum)
 		if path.Shares != nil {
 			share = path.Shares[e]
 		}
@@ -120,6 +121,8 @@ func exclusion(d model.Description, ejected, localPolicy, byNodeHints bool) repo
 		return report.Ejected
 	case !d.Ready:
 		return report.Terminating
+	case d.Weightless:
+		return report.ZeroWeight
 	case byNodeHints:
 		return report.OtherNode
 	}

@@ -34,6 +34,8 @@ type Family struct {
 	// being up to date.
 	Ejected func(model.Name) model.Ejected
 	Notes   func(model.Name) []string
+	// Observed may be nil too.
+	Observed func(*model.Resolved) model.Observed
 
 	services map[model.Name]*service
 }
@@ -147,6 +149,11 @@ func (n Node) follow(m match, from netip.Addr) (report.Frontend, error) {
 	}
 	if verdict.Action != plan.Ignore && verdict.Reason != plan.SourceNotAllowed {
 		out.Endpoints = reached(verdict, path, conn.From.Addr)
+		var observed model.Observed
+		if f.Observed != nil {
+			observed = f.Observed(claim.Resolved)
+		}
+		explainShares(out.Endpoints, claim.Port, verdict, observed)
 		s.describeEndpoints(&out, f.Plan.Node.Viewpoint, claim.Port.ServicePort, verdict)
 	}
 	return out, nil

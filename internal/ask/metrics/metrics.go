@@ -75,7 +75,7 @@ func New(registry metrics.KubeRegistry) *Metrics {
 	m.BatchRules = m.histogram("sluice_batch_rules", "Rules added or deleted by a write.",
 		metrics.ExponentialBuckets(1, 4, 11))
 	m.Writes = m.counter("sluice_writes_total",
-		"Writes that changed the kernel, by kind: rewrite, withdraw or collect.", FamilyLabel, "kind")
+		"Writes that changed the kernel, by kind: rewrite, withdraw, reweigh or collect.", FamilyLabel, "kind")
 	m.Failures = m.counter("sluice_restore_failures_total",
 		"Failed writes by cause. The cause lock counts warnings about a long wait.", FamilyLabel, "cause")
 	m.Checks = m.counter("sluice_drift_checks_total",

@@ -24,7 +24,9 @@ type Writes struct {
 // ForFamily makes each of a family's series exist, so that its first increase shows.
 func (m *Metrics) ForFamily(family ipfamily.Family, nftables bool) *Writes {
 	label := string(family)
-	for _, kind := range []reconciler.Kind{reconciler.Rewrite, reconciler.Withdraw, reconciler.Collect} {
+	for _, kind := range []reconciler.Kind{
+		reconciler.Rewrite, reconciler.Withdraw, reconciler.Reweigh, reconciler.Collect,
+	} {
 		m.Writes.WithLabelValues(label, string(kind))
 	}
 	for _, cause := range []string{"lock", "rejected", "too_long", "timeout", "system"} {

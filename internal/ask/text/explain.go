@@ -91,8 +91,9 @@ func (s sheet) outcome(target string, f report.Frontend) {
 
 // schedulers describes those that are not the usual one, random.
 var schedulers = map[string]string{
-	"round-robin": "each endpoint in turn",
-	"source-hash": "the client's address decides, the same on every node",
+	"round-robin":      "each endpoint in turn",
+	"source-hash":      "the client's address decides, the same on every node",
+	"least-connection": "mostly the endpoints with the fewest open connections through this node",
 }
 
 func client(c report.Client) []Span {
@@ -129,6 +130,9 @@ func (s sheet) endpoints(f report.Frontend) {
 		}
 		if e.Terminating {
 			facts = append(facts, "terminating")
+		}
+		if e.Why != "" {
+			facts = append(facts, e.Why)
 		}
 		return []Span{
 			Plain("%s", e.Address), place(e.Place), Plain("%6s", percent(e.Share)), probeResult(e.Probe),

@@ -49,7 +49,9 @@ func newPlane(s session, table kernel.Table, reader *kernel.Reader, release func
 		session: s, ready: make(chan struct{}, 1), release: release, table: table, layout: l, mirror: m,
 		drift: drift{mirror: m, session: s}, garbage: garbage{released: map[string]time.Time{}},
 		// Even a short rest gathers a storm of changes into batches, and lets other programs commit.
-		features: dataplane.Features{Writes: &budget.Budget{Share: 0.5, MaxRest: 20 * time.Millisecond}},
+		features: dataplane.Features{
+			Writes: &budget.Budget{Share: 0.5, MaxRest: 20 * time.Millisecond}, CheapChanges: true,
+		},
 	}
 }
 

@@ -40,10 +40,11 @@ type picker struct {
 	service   *model.Service
 	scheduler model.Scheduler
 	port      *model.Port
+	weights   model.Weights // of the list that is rendered
 	chains    chainSet
 }
 
-// render writes chain with an even spread over set, less the rules of the
+// render writes chain with a spread over set by weight, less the rules of the
 // endpoints that are no longer in current.
 func (p picker) render(chain string, head []string, set, current []netip.AddrPort) {
 	hashed := p.hashes(p.scheduler)
@@ -55,7 +56,7 @@ func (p picker) render(chain string, head []string, set, current []netip.AddrPor
 		rules = append(rules, p.recall(model.Intersect(set, current))...)
 	}
 	if hashed { // Without buckets, since most clients would move when their number changes.
-		for _, d := range p.hashDraws(set) {
+		for _, d := range p.hashDraws(set, p.weights) {
 			rules = p.addDraw(rules, d, !model.Contains(current, d.endpoint))
 		}
 		p.chains[chain] = rules
@@ -63,10 +64,10 @@ func (p picker) render(chain string, head []string, set, current []netip.AddrPor
 	}
 	split := buckets(set)
 	if len(split) == 1 {
-		p.chains[chain] = p.spread(rules, chain, set, current)
+		p.chains[chain] = p.spread(rules, p.shares(chain, set), set, current)
 		return
 	}
-	left := len(set)
+	left := p.weights.Sum(set)
 	for i, bucket := range split {
 		if len(bucket) == 0 {
 			continue
@@ -74,10 +75,12 @@ func (p picker) render(chain string, head []string, set, current []netip.AddrPor
 		// The names outlast a change in the number of buckets, or the old ones would
 		// be in the table beside the new ones, and need a write of their own to go.
 		name := bucketPrefix + hash(chain + "/" + strconv.Itoa(i))[1:]
-		p.chains[name] = p.spread(nil, name, bucket, current)
-		// By chance under every scheduler: nth cannot take unequal shares.
-		rules = append(rules, chance(len(bucket), left)+"-j "+name)
-		left -= len(bucket)
+		// By chance under every scheduler: nth cannot take unequal shares. Nor could
+		// a bucket's count start somewhere else without a rewrite of all the buckets.
+		p.chains[name] = p.spread(nil, p.chances(bucket), bucket, current)
+		weight := p.weights.Sum(bucket)
+		rules = append(rules, chance(weight, left)+"-j "+name)
+		left -= weight
 	}
 	p.chains[chain] = rules
 }
@@ -117,8 +120,7 @@ func (p picker) take(matches string, e netip.AddrPort) string {
 }
 
 // spread appends a rule for each endpoint that takes its share of what is left.
-func (p picker) spread(rules []string, chain string, set, current []netip.AddrPort) []string {
-	share := p.shares(chain, len(set))
+func (p picker) spread(rules []string, share func(i int) string, set, current []netip.AddrPort) []string {
 	for i, e := range set {
 		rules = p.add(rules, share(i), e, current)
 	}
@@ -128,15 +130,27 @@ func (p picker) spread(rules []string, chain string, set, current []netip.AddrPo
 	return rules
 }
 
-// shares returns, for the ith of a chain's n endpoints, the match that passes one
-// in every n-i packets.
-func (p picker) shares(chain string, n int) func(i int) string {
-	if p.scheduler != model.RoundRobin {
-		return func(i int) string { return chance(1, n-i) }
+// chances returns, for the ith endpoint of a set, the match that passes its part of what is left.
+func (p picker) chances(set []netip.AddrPort) func(i int) string {
+	if p.weights == nil {
+		return func(i int) string { return chance(1, len(set)-i) }
 	}
-	// The counters start again whenever the chain is loaded. Each node begins at
-	// another endpoint, or after a change all would send to the same one.
-	first := int(crc32.ChecksumIEEE(append(p.NodeIP.AsSlice(), chain...)) % uint32(n))
+	left := make([]int, len(set)+1)
+	for i, e := range slices.Backward(set) {
+		left[i] = left[i+1] + p.weights.Of(e)
+	}
+	return func(i int) string { return chance(left[i]-left[i+1], left[i]) }
+}
+
+// shares is chances, but counts for a round-robin without weights.
+func (p picker) shares(chain string, set []netip.AddrPort) func(i int) string {
+	if p.scheduler != model.RoundRobin || p.weights != nil {
+		return p.chances(set)
+	}
+	// The counters start again whenever the chain is loaded. Each node and each change
+	// begins at another endpoint, or the same few would get all connections under churn.
+	n := len(set)
+	first := (int(crc32.ChecksumIEEE(append(p.NodeIP.AsSlice(), chain...))%uint32(n)) + p.port.Turn.Start(n)) % n
 	return func(i int) string {
 		if i == n-1 {
 			return ""

@@ -22,9 +22,11 @@ func (chains chainSet) addPort(o Options, v Version, index int) {
 		clusterHead = clusterIPMasquerade(o, r)
 	}
 	if plan.UsesCluster(r, p) {
+		pick.weights = p.ClusterWeights
 		pick.render(ClusterPrefix+suffix, clusterHead, p.Cluster, now.Cluster)
 	}
 	if plan.UsesLocal(r, p) {
+		pick.weights = p.LocalWeights
 		pick.render(LocalPrefix+suffix, localHead, p.Local, now.Local)
 	}
 	if len(p.Cluster) > 0 && r.External(p) {

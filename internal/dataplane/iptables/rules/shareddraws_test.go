@@ -77,7 +77,7 @@ func TestASharedChainStaysUntilItsLastUserGoes(t *testing.T) {
 // winners6 runs the programs of a set's draws for each client.
 func winners6(t *testing.T, set []netip.AddrPort, clients []netip.Addr) []netip.AddrPort {
 	won := make([]netip.AddrPort, len(clients))
-	for _, d := range ipv6.hashDraws(set) {
+	for _, d := range ipv6.hashDraws(set, nil) {
 		program := []bpf.Instruction{bpf.RetConstant{Val: 1}}
 		if d.matches != "" {
 			program = nil

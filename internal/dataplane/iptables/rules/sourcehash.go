@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
@@ -39,25 +40,25 @@ type contender struct {
 
 // contenders returns a set in an order that has nothing to do with the age of pods.
 // A seed leaves the port out, so that a client gets one pod on all of a Service's ports.
-func contenders(set []netip.AddrPort) []contender {
-	all, twin := make([]contender, len(set)), 0
+func contenders(set []netip.AddrPort, weights model.Weights) []contender {
+	all, twin, total := make([]contender, len(set)), 0, weights.Sum(set)
 	for i, e := range set {
 		twin++
 		if i == 0 || set[i-1].Addr() != e.Addr() {
 			twin = 0
 		}
 		sum := sha256.Sum256(binary.BigEndian.AppendUint32(e.Addr().AsSlice(), uint32(twin)))
-		all[i] = contender{e, binary.BigEndian.Uint32(sum[:]), 1 / float64(len(set))}
+		all[i] = contender{e, binary.BigEndian.Uint32(sum[:]), float64(weights.Of(e)) / float64(total)}
 	}
 	slices.SortStableFunc(all, func(a, b contender) int { return cmp.Compare(a.seed, b.seed) })
 	return all
 }
 
 // hashDraws returns the draws for a set. The last one is unconditional, and so is a spare one after it.
-func (o Options) hashDraws(set []netip.AddrPort) []draw {
+func (o Options) hashDraws(set []netip.AddrPort, weights model.Weights) []draw {
 	const negligible = 1e-9
 	var draws []draw
-	waiting, left := contenders(set), 1.0
+	waiting, left := contenders(set, weights), 1.0
 	for round, chance := range roundChances {
 		var next []contender
 		seeds := seedPool{round, map[uint64]bool{}}

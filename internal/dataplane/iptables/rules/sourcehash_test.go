@@ -26,7 +26,7 @@ func TestTheSourceHashIsEvenWithFewRules(t *testing.T) {
 		var o Options
 		o.Family = family
 		for _, n := range []int{1, 2, 3, 5, 15, 16, 17, 33, 128, 129, 1000, 5000} {
-			draws, shares, left := o.hashDraws(pods(n)), map[netip.AddrPort]float64{}, 1.0
+			draws, shares, left := o.hashDraws(pods(n), nil), map[netip.AddrPort]float64{}, 1.0
 			for _, d := range draws {
 				shares[d.endpoint] += left * d.part
 				left *= 1 - d.part
@@ -75,11 +75,11 @@ func TestFewClientsLeaveAnEndpointThatStays(t *testing.T) {
 	const clients = 5000
 	for _, n := range []int{2, 3, 4, 5, 6, 7, 8, 10, 15, 17, 25, 33, 40, 50, 65, 129} {
 		var o Options
-		before, order, most := winners(o.hashDraws(pods(n)), clients), contenders(pods(n)), 0
+		before, order, most := winners(o.hashDraws(pods(n), nil), clients), contenders(pods(n), nil), 0
 		for _, gone := range []int{0, 1, n / 2, n - 1} { // The ends are the worst.
 			staying := slices.DeleteFunc(pods(n), func(e netip.AddrPort) bool { return e == order[gone].endpoint })
 			moved := 0
-			for client, e := range winners(o.hashDraws(staying), clients) {
+			for client, e := range winners(o.hashDraws(staying, nil), clients) {
 				if e != before[client] && model.Contains(staying, before[client]) {
 					moved++
 				}
@@ -94,7 +94,8 @@ func TestFewClientsLeaveAnEndpointThatStays(t *testing.T) {
 }
 
 func TestTwoPortsOfOneAddressHaveDrawsOfTheirOwn(t *testing.T) {
-	both := contenders([]netip.AddrPort{netip.MustParseAddrPort("10.0.0.1:80"), netip.MustParseAddrPort("10.0.0.1:81")})
+	set := []netip.AddrPort{netip.MustParseAddrPort("10.0.0.1:80"), netip.MustParseAddrPort("10.0.0.1:81")}
+	both := contenders(set, nil)
 	if both[0].seed == both[1].seed {
 		t.Errorf("got %+v", both)
 	}

@@ -45,23 +45,24 @@ func (o Options) Withdraw(v Version, next *model.Resolved) (Version, Withdrawal)
 	kept.Ports = slices.Clone(kept.Ports)
 	kept.LocalReady = min(kept.LocalReady, next.LocalReady)
 	result := NoneLeave
-	narrow := func(set *[]netip.AddrPort, base, next []netip.AddrPort) {
+	narrow := func(set *[]netip.AddrPort, base, next []netip.AddrPort, weights model.Weights) {
 		staying := model.Intersect(*set, next)
 		if len(staying) == len(*set) {
 			return
 		}
 		*set, result = staying, max(result, Withdrawn)
-		if o.Lacks.Statistic || o.largestShare(v.base.Scheduler, base, staying) > 2/float64(max(len(next), 1))+1e-9 {
+		twiceFair := 2/float64(max(weights.Sum(next), 1)) + 1e-9
+		if o.Lacks.Statistic || o.largestShare(v.base.Scheduler, base, staying, weights) > twiceFair {
 			result = MustRewrite
 		}
 	}
 	for i := range kept.Ports {
 		p, base, n := &kept.Ports[i], &v.base.Ports[i], &next.Ports[i]
 		if plan.UsesCluster(v.base, base) {
-			narrow(&p.Cluster, base.Cluster, n.Cluster)
+			narrow(&p.Cluster, base.Cluster, n.Cluster, base.ClusterWeights)
 		}
 		if plan.UsesLocal(v.base, base) {
-			narrow(&p.Local, base.Local, n.Local)
+			narrow(&p.Local, base.Local, n.Local, base.LocalWeights)
 		}
 		p.Serving = model.Intersect(p.Serving, n.Serving)
 	}
@@ -72,20 +73,22 @@ func (o Options) Withdraw(v Version, next *model.Resolved) (Version, Withdrawal)
 	return Version{Current: &kept, base: v.base}, result
 }
 
-// largestShare follows a packet through the rules that picker.render leaves. It
-// returns more than any share can be if the packet may pass them all.
-func (o Options) largestShare(scheduler model.Scheduler, base, staying []netip.AddrPort) float64 {
+// largestShare follows a packet through the rules that picker.render leaves, and returns the
+// largest share for a unit of weight. That is more than any can be if the packet may pass them all.
+func (o Options) largestShare(
+	scheduler model.Scheduler, base, staying []netip.AddrPort, weights model.Weights,
+) float64 {
 	const fallsThrough = 3
 	shares, largest := make(map[netip.AddrPort]float64, len(staying)), 0.0
 	groups, drawsOf := [][]netip.AddrPort{base}, o.hashDraws
 	if !o.hashes(scheduler) {
-		groups, drawsOf = buckets(base), o.evenDraws
+		groups, drawsOf = buckets(base), o.spreadDraws
 	}
 	for _, group := range groups {
-		left := float64(len(group)) / float64(len(base))
-		for _, d := range drawsOf(group) {
+		left := float64(weights.Sum(group)) / float64(weights.Sum(base))
+		for _, d := range drawsOf(group, weights) {
 			if model.Contains(staying, d.endpoint) {
-				shares[d.endpoint] += left * d.part
+				shares[d.endpoint] += left * d.part / float64(weights.Of(d.endpoint))
 				largest, left = max(largest, shares[d.endpoint]), left*(1-d.part)
 			}
 		}
@@ -96,10 +99,12 @@ func (o Options) largestShare(scheduler model.Scheduler, base, staying []netip.A
 	return largest
 }
 
-// evenDraws describes the rules of picker.spread.
-func (o Options) evenDraws(set []netip.AddrPort) (draws []draw) {
-	for i, e := range set {
-		draws = append(draws, draw{endpoint: e, part: 1 / float64(len(set)-i)})
+// spreadDraws describes the rules of picker.spread.
+func (o Options) spreadDraws(set []netip.AddrPort, weights model.Weights) (draws []draw) {
+	left := weights.Sum(set)
+	for _, e := range set {
+		draws = append(draws, draw{endpoint: e, part: float64(weights.Of(e)) / float64(left)})
+		left -= weights.Of(e)
 	}
 	if o.CatchAll && len(set) > 1 {
 		draws = append(draws, draw{endpoint: set[0], part: 1})

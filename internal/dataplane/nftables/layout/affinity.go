@@ -19,8 +19,7 @@ import (
 // only if those links lead to it. An endpoint that leaves thus loses its clients
 // at once, and no entry has to be found and deleted.
 type sticky struct {
-	list  *list
-	scope scope
+	list *list
 	*listShard
 	Memory
 
@@ -44,7 +43,7 @@ const (
 	byOwnAddress
 )
 
-func (s *sticky) name(role string) string { return s.list.ownName(string(s.scope) + "-" + role) }
+func (s *sticky) name(role string) string { return s.list.ownName(string(s.list.scope) + "-" + role) }
 
 func (s *sticky) sets() []*Set { return []*Set{s.slots, s.links, s.members, s.High, s.low, s.tokens} }
 
@@ -57,12 +56,12 @@ func (s *sticky) chains() []ruleset.Chain {
 	)
 }
 
-func (s *sticky) listTrail() trail { return s.Memory.listTrail(s.list.claim.Port, s.scope) }
+func (s *sticky) listTrail() trail { return s.Memory.listTrail(s.list.claim.Port, s.list.scope) }
 
 // memberTokens returns a token for each endpoint.
 func (s *sticky) memberTokens() []token {
 	if s.cached == nil {
-		s.cached = s.listTokens(s.list.claim.Port, s.scope)
+		s.cached = s.listTokens(s.list.claim.Port, s.list.scope)
 	}
 	return s.cached
 }
@@ -113,7 +112,7 @@ func (s *sticky) fallback() []ruleset.Rule {
 // another port, or else a drawn one. A trail that leads nowhere is forgotten, so
 // that an endpoint which returns does not take its clients back.
 func (s *sticky) chooseRules() (rules []ruleset.Rule) {
-	found := ruleset.Join(ruleset.Equals(s.layout.ip.Destination, ruleset.IsNot, s.layout.addr(0)), ruleset.Return)
+	found := s.returnIfParked()
 	recall := func(t trail, walk string) {
 		for _, order := range []string{rising, falling} {
 			rules = append(rules, ruleset.Join(s.park(t), ruleset.Jump(s.findChain(order))), ruleset.Jump(walk), found)
@@ -139,10 +138,22 @@ func (s *sticky) walk(kind listID, with token) []ruleset.Rule {
 	return append(rules, s.park(0))
 }
 
+func (s *sticky) returnIfParked() ruleset.Rule {
+	return ruleset.Join(ruleset.Equals(s.layout.ip.Destination, ruleset.IsNot, s.layout.addr(0)), ruleset.Return)
+}
+
+// draw parks the token of a slot, and returns, unless the slot is empty.
+func (s *sticky) draw(slot ruleset.Value) ruleset.Rule {
+	return ruleset.Join(s.layout.ip.ReaddressBy(s.list.id.tuple().With(slot), &s.slots.Set), ruleset.Return)
+}
+
 func (s *sticky) drawRules() (rules []ruleset.Rule) {
+	if s.list.scheduler == model.RoundRobin {
+		try := []ruleset.Rule{ruleset.Jump(s.list.turnChain().Name), s.returnIfParked()}
+		rules = append([]ruleset.Rule{s.park(0)}, slices.Repeat(try, turnTries)...)
+	}
 	for _, d := range s.list.draws() {
-		key := s.list.id.tuple().With(s.list.value(d, s.layout.ip.Source))
-		rules = append(rules, ruleset.Join(s.layout.ip.ReaddressBy(key, &s.slots.Set), ruleset.Return))
+		rules = append(rules, s.draw(s.list.value(d, s.layout.ip.Source)))
 	}
 	return rules
 }

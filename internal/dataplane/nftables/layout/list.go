@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"net/netip"
+	"slices"
 	"strconv"
 
 	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
@@ -24,6 +25,13 @@ func (s scope) of(port *model.Port) []netip.AddrPort {
 		return port.Local
 	}
 	return port.Cluster
+}
+
+func (s scope) weightsOf(port *model.Port) model.Weights {
+	if s == localScope {
+		return port.LocalWeights
+	}
+	return port.ClusterWeights
 }
 
 // scopesOf returns those to which some frontend of a port leads.
@@ -70,7 +78,8 @@ func (id listID) bytes() ruleset.Bytes {
 type list struct {
 	*route
 	schedule
-	name string // of the chain
+	scope scope
+	name  string // of the chain
 	// prelude returns the rules that come first. It may be nil.
 	prelude func() []ruleset.Rule
 
@@ -81,7 +90,8 @@ type list struct {
 
 // newList returns a list that has endpoints. The role names the prelude of a shared chain.
 func (r *route) newList(role string, s scope) *list {
-	l := &list{route: r, schedule: schedule{r.claim.Scheduler, s.of(r.claim.Port)}}
+	port := r.claim.Port
+	l := &list{route: r, scope: s, schedule: schedule{r.claim.Scheduler, s.of(port), s.weightsOf(port), port.Turn}}
 	if l.scheduler == model.SourceHash && r.layout.NoHash {
 		l.scheduler = model.Random
 	}
@@ -94,7 +104,7 @@ func (r *route) newList(role string, s scope) *list {
 	}
 	l.id, l.name = listIDOf(r.owner, s), r.ownName(string(s)+"-endpoints")
 	if shard := r.layout.lists[l.id/listKinds%listShards]; affinity {
-		l.sticky = &sticky{list: l, scope: s, listShard: shard, Memory: r.layout.MemoryOf(r.claim.Resolved)}
+		l.sticky = &sticky{list: l, listShard: shard, Memory: r.layout.MemoryOf(r.claim.Resolved)}
 	} else {
 		l.set = shard.endpoints
 	}
@@ -102,11 +112,24 @@ func (r *route) newList(role string, s scope) *list {
 }
 
 func (l *list) chains() []ruleset.Chain {
-	own := ruleset.Chain{Name: l.name, Rules: l.rules}
-	if l.sticky != nil {
-		return append(l.sticky.chains(), own)
+	var chains []ruleset.Chain
+	if l.scheduler == model.RoundRobin {
+		chains = append(chains, l.turnChain())
 	}
-	return []ruleset.Chain{own}
+	if l.sticky != nil {
+		chains = append(chains, l.sticky.chains()...)
+	}
+	return append(chains, ruleset.Chain{Name: l.name, Rules: l.rules})
+}
+
+// turnChain has round-robin's count.
+func (l *list) turnChain() ruleset.Chain {
+	return ruleset.Chain{Name: l.ownName(string(l.scope) + "-turn"), Rules: func() []ruleset.Rule {
+		if l.sticky != nil {
+			return []ruleset.Rule{l.sticky.draw(l.inTurn())}
+		}
+		return []ruleset.Rule{l.send(l.id.tuple().With(l.inTurn()), l.set)}
+	}}
 }
 
 func (l *list) sets() []*Set {
@@ -127,6 +150,9 @@ func (l *list) rules() []ruleset.Rule {
 	rules := l.opening()
 	if l.sticky != nil {
 		return append(rules, l.sticky.rules()...)
+	}
+	if l.scheduler == model.RoundRobin {
+		rules = append(rules, slices.Repeat([]ruleset.Rule{ruleset.Jump(l.turnChain().Name)}, turnTries)...)
 	}
 	for _, d := range l.draws() {
 		slot := l.value(d, l.layout.ip.Source)

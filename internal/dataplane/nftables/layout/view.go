@@ -70,14 +70,18 @@ func (l *list) follow(client netip.Addr, path *dataplane.Path) {
 		endpoint, drawn = l.hashed(client)
 		path.Shares = map[netip.AddrPort]float64{endpoint: 1}
 	}
+	var turn []report.Rule
+	if l.scheduler == model.RoundRobin {
+		turn = listed(l.turnChain())
+	}
 	if l.sticky == nil {
-		path.Rules = append(append(path.Rules, rules[:opening]...), rules[opening+drawn])
+		path.Rules = slices.Concat(path.Rules, rules[:opening], rules[opening+drawn:][:1], turn)
 		return
 	}
 	// The way of a new client, up to the first attempt to send it.
 	draws := listed(ruleset.Chain{Name: l.sticky.name("draw"), Rules: l.sticky.drawRules})
 	end := len(rules) - len(l.sticky.fallback())
-	path.Rules = slices.Concat(path.Rules, rules[:opening+1], draws[drawn:drawn+1], rules[opening+1:end])
+	path.Rules = slices.Concat(path.Rules, rules[:opening+1], draws[drawn:][:1+len(turn)], turn, rules[opening+1:end])
 }
 
 func listed(chain ruleset.Chain) (rules []report.Rule) {
