@@ -103,9 +103,11 @@ func (d *delta) compare(old, next *plan.Plan, affected map[plan.Frontend]bool) {
 			d.want(l.Part(next, f), true, true)
 		}
 	}
+	// Every table has the refusals. A new Service leaves them, and should not cost a search for garbage.
+	unused := func(s *layout.Set) bool { return s.Role != layout.Refusals && !d.of(s).used }
 	for _, part := range before {
 		if slices.ContainsFunc(part.Chains, func(c ruleset.Chain) bool { return !d.chains[c.Name] }) ||
-			slices.ContainsFunc(part.Sets, func(s *layout.Set) bool { return !d.of(s).used }) {
+			slices.ContainsFunc(part.Sets, unused) {
 			d.released = append(d.released, namesOf(part)...)
 		}
 	}
@@ -221,9 +223,7 @@ func (d *delta) fill(change, finish *kernel.Batch) {
 	for _, name := range d.strayHooks() {
 		finish.DeleteChain(name)
 	}
-	rerouted := len(d.rewrites) > 0 || slices.ContainsFunc(sets, func(set *layout.Set) bool {
-		return set.Role == layout.Dispatch && len(d.sets[set].replace)+len(d.sets[set].unwanted) > 0
-	})
+	rerouted := d.reroutes()
 	for _, set := range slices.Backward(sets) {
 		var unwanted []ruleset.Element
 		for key := range d.sets[set].unwanted {
@@ -235,6 +235,16 @@ func (d *delta) fill(change, finish *kernel.Batch) {
 			change.DeleteElements(&set.Set, unwanted)
 		}
 	}
+}
+
+// reroutes reports whether some frontend's packets meet other rules afterwards.
+func (d *delta) reroutes() bool {
+	for set, s := range d.sets {
+		if set.Role == layout.Dispatch && len(s.replace)+len(s.unwanted) > 0 {
+			return true
+		}
+	}
+	return len(d.rewrites) > 0
 }
 
 // fillNewData gives each new set of data a few elements in turn. The kernel grows a set's hash

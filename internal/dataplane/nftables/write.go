@@ -84,7 +84,7 @@ func (p *plane) send(ctx context.Context, d *delta, next dataplane.Change) error
 	if err := p.commit(change); err != nil {
 		return err
 	}
-	if len(d.rewrites) > 0 { // A time-out is part of a rule.
+	if d.reroutes() { // A time-out is part of a rule.
 		p.shortenAffinity(ctx, next)
 	}
 	return p.commit(finish)

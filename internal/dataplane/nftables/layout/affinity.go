@@ -4,6 +4,7 @@ import (
 	"math/bits"
 	"net/netip"
 	"slices"
+	"strconv"
 
 	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
 	"github.com/sluice/sluice/internal/model"
@@ -18,12 +19,28 @@ import (
 // The tokens of one bucket are linked by elements, and a remembered token counts
 // only if those links lead to it. An endpoint that leaves thus loses its clients
 // at once, and no entry has to be found and deleted.
+//
+// Lists without a listID share their chains. Conntrack's record of the destination
+// then starts their keys, and their trails are elements too.
 type sticky struct {
 	list *list
 	*listShard
 	Memory
 
 	cached []token
+	// variant is the same for lists that can share their chains. It is empty for a list with its own.
+	variant string
+}
+
+// makeSticky gives a list affinity. The role is as in newList.
+func (l *list) makeSticky(role string) {
+	s := &sticky{list: l, listShard: l.shard(), Memory: l.layout.MemoryOf(l.claim.Resolved)}
+	l.sticky = s
+	if l.id == 0 {
+		s.listShard = s.lists
+		s.variant = l.frontend.Protocol.String() + "-" + l.drawsName() + "-" + strconv.Itoa(s.steps())
+		l.name = s.name(role) + "-" + strconv.Itoa(int(l.claim.Service.AffinitySeconds)) + "s"
+	}
 }
 
 // A list's kinds of element in the links, added to its listID.
@@ -35,6 +52,9 @@ const (
 	// From a token to its endpoint's address. DNAT leaves a packet as it is if the
 	// endpoint is the frontend itself, so it must have that address by then.
 	ownAddress
+	// Under shared chains, from zero and from each bucket to the same on the list's trail, or on the pod's.
+	onListTrail
+	onPodTrail
 )
 
 // A list's kinds of element in the members.
@@ -43,7 +63,32 @@ const (
 	byOwnAddress
 )
 
-func (s *sticky) name(role string) string { return s.list.ownName(string(s.list.scope) + "-" + role) }
+func (s *sticky) name(role string) string {
+	if s.variant != "" {
+		return s.chainName(role + "-" + s.variant)
+	}
+	return s.list.ownName(string(s.list.scope) + "-" + role)
+}
+
+// key starts the keys of one kind of element, and keyBytes is its value.
+func (s *sticky) key(kind listID) ruleset.Tuple {
+	if s.variant == "" {
+		return (s.list.id + kind).tuple()
+	}
+	return ruleset.Tuple{s.layout.ip.OriginalDestination, ruleset.Port, ruleset.Constant(s.protocolAnd(kind))}
+}
+
+func (s *sticky) keyBytes(kind listID) ruleset.Bytes {
+	if s.variant == "" {
+		return (s.list.id + kind).bytes()
+	}
+	f := s.list.frontend
+	return make(ruleset.Bytes, 0, 64).Addr(f.Addr).Port(f.Port).Number(s.protocolAnd(kind))
+}
+
+func (s *sticky) protocolAnd(kind listID) uint32 {
+	return uint32(s.list.frontend.Protocol)<<8 | uint32(kind)
+}
 
 func (s *sticky) sets() []*Set { return []*Set{s.slots, s.links, s.members, s.High, s.low, s.tokens} }
 
@@ -56,7 +101,32 @@ func (s *sticky) chains() []ruleset.Chain {
 	)
 }
 
-func (s *sticky) listTrail() trail { return s.Memory.listTrail(s.list.claim.Port, s.list.scope) }
+// trail returns the one that onListTrail or onPodTrail stands for.
+func (s *sticky) trail(kind listID) trail {
+	if kind == onPodTrail {
+		return s.podTrail()
+	}
+	return s.listTrail(s.list.claim.Port, s.list.scope)
+}
+
+func (s *sticky) parkTrail(kind listID) ruleset.Rule {
+	if s.variant == "" {
+		return s.park(s.trail(kind))
+	}
+	return ruleset.Join(s.park(0), s.followLink(kind))
+}
+
+// rememberBucket puts the parked token's bucket on both trails.
+func (s *sticky) rememberBucket() (rules []ruleset.Rule) {
+	remember := func(t trail) ruleset.Rule { return ruleset.Join(s.remember(s.low, t), s.remember(s.High, t|lowDigit)) }
+	if s.variant == "" {
+		return []ruleset.Rule{s.keepBucket(), remember(s.trail(onListTrail)), remember(s.trail(onPodTrail))}
+	}
+	for _, kind := range []listID{onListTrail, onPodTrail} {
+		rules = append(rules, s.keepBucket(), ruleset.Join(s.followLink(kind), remember(0)))
+	}
+	return rules
+}
 
 // memberTokens returns a token for each endpoint.
 func (s *sticky) memberTokens() []token {
@@ -76,7 +146,7 @@ func (s *sticky) keepBucket() ruleset.Rule {
 
 // parkedKey is the key of one kind of element for what is parked.
 func (s *sticky) parkedKey(kind listID) ruleset.Tuple {
-	return (s.list.id + kind).tuple().With(s.layout.ip.Destination)
+	return s.key(kind).With(s.layout.ip.Destination)
 }
 
 func (s *sticky) followLink(kind listID) ruleset.Rule {
@@ -85,11 +155,10 @@ func (s *sticky) followLink(kind listID) ruleset.Rule {
 
 // rules are those of the list's chain.
 func (s *sticky) rules() []ruleset.Rule {
-	bucket := func(t trail) ruleset.Rule { return ruleset.Join(s.remember(s.low, t), s.remember(s.High, t|lowDigit)) }
 	return slices.Concat([]ruleset.Rule{
 		ruleset.Jump(s.name("choose")),
 		ruleset.Join(s.remember(s.tokens, 0), s.remember(s.tokens, portBits)),
-		s.keepBucket(), bucket(s.listTrail()), bucket(s.podTrail()),
+	}, s.rememberBucket(), []ruleset.Rule{
 		ruleset.Jump(s.name("known-endpoint")), // It leads from the bucket back to the token.
 	}, s.send(), s.fallback())
 }
@@ -113,28 +182,32 @@ func (s *sticky) fallback() []ruleset.Rule {
 // that an endpoint which returns does not take its clients back.
 func (s *sticky) chooseRules() (rules []ruleset.Rule) {
 	found := s.returnIfParked()
-	recall := func(t trail, walk string) {
+	recall := func(kind listID, walk string) {
+		park := s.parkTrail(kind)
 		for _, order := range []string{rising, falling} {
-			rules = append(rules, ruleset.Join(s.park(t), ruleset.Jump(s.findChain(order))), ruleset.Jump(walk), found)
+			rules = append(rules, ruleset.Join(park, ruleset.Jump(s.findChain(order))), ruleset.Jump(walk), found)
 		}
-		rules = append(rules, ruleset.Join(s.park(t), ruleset.Jump(s.forgetChain())))
+		rules = append(rules, ruleset.Join(park, ruleset.Jump(s.forgetChain())))
 	}
-	recall(s.listTrail(), s.name("known-endpoint"))
-	recall(s.podTrail(), s.name("known-pod"))
+	recall(onListTrail, s.name("known-endpoint"))
+	recall(onPodTrail, s.name("known-pod"))
 	return append(rules, ruleset.Goto(s.name("draw")))
+}
+
+// steps is how many tokens a walk tries. It is rounded up, so that few changes of endpoints change it.
+func (s *sticky) steps() int {
+	var sizes [bucketBits + 1]uint
+	for _, t := range s.memberTokens() {
+		sizes[t&bucketBits]++
+	}
+	return max(smallestClass, 1<<bits.Len(slices.Max(sizes[:])-1))
 }
 
 // walk goes from the parked bucket to the token in it for which the client has an
 // entry, with those bits set. It parks zero if there is none.
 func (s *sticky) walk(kind listID, with token) []ruleset.Rule {
-	var sizes [bucketBits + 1]uint
-	for _, t := range s.memberTokens() {
-		sizes[t&bucketBits]++
-	}
-	// The number of steps is rounded up, so that few changes of endpoints change it.
-	steps := max(smallestClass, 1<<bits.Len(slices.Max(sizes[:])-1))
 	step := ruleset.Join(s.followLink(kind), ruleset.In(s.entry(with), ruleset.Is, &s.tokens.Set), ruleset.Return)
-	rules := append([]ruleset.Rule{s.keepBucket()}, slices.Repeat([]ruleset.Rule{step}, steps)...)
+	rules := append([]ruleset.Rule{s.keepBucket()}, slices.Repeat([]ruleset.Rule{step}, s.steps())...)
 	return append(rules, s.park(0))
 }
 
@@ -144,7 +217,7 @@ func (s *sticky) returnIfParked() ruleset.Rule {
 
 // draw parks the token of a slot, and returns, unless the slot is empty.
 func (s *sticky) draw(slot ruleset.Value) ruleset.Rule {
-	return ruleset.Join(s.layout.ip.ReaddressBy(s.list.id.tuple().With(slot), &s.slots.Set), ruleset.Return)
+	return ruleset.Join(s.layout.ip.ReaddressBy(s.key(0).With(slot), &s.slots.Set), ruleset.Return)
 }
 
 func (s *sticky) drawRules() (rules []ruleset.Rule) {
@@ -159,20 +232,20 @@ func (s *sticky) drawRules() (rules []ruleset.Rule) {
 }
 
 func (s *sticky) elements(set *Set, yield func(ruleset.Element)) {
-	id, addr := s.list.id, s.layout.addr
+	addr := s.layout.addr
 	switch set {
 	case s.slots:
 		for slot, i := range s.list.slots() {
-			key := id.bytes().Number(slot)
+			key := s.keyBytes(0).Number(slot)
 			yield(element(key, key.Addr(addr(s.memberTokens()[i]))))
 		}
 	case s.links:
 		s.linkElements(yield)
 	case s.members:
 		for i, e := range s.list.endpoints {
-			key := (id + byToken).bytes().Addr(addr(s.memberTokens()[i]))
+			key := s.keyBytes(byToken).Addr(addr(s.memberTokens()[i]))
 			if s.mayBeFrontend(i) {
-				key = (id + byOwnAddress).bytes().Addr(e.Addr())
+				key = s.keyBytes(byOwnAddress).Addr(e.Addr())
 			}
 			yield(element(key, key.Addr(e.Addr()).Port(e.Port())))
 		}
@@ -180,11 +253,11 @@ func (s *sticky) elements(set *Set, yield func(ruleset.Element)) {
 }
 
 func (s *sticky) linkElements(yield func(ruleset.Element)) {
-	id, addr, endpoints := s.list.id, s.layout.addr, s.list.endpoints
+	addr, endpoints := s.layout.addr, s.list.endpoints
 	var last [nextPod + 1][bucketBits + 1]token
 	link := func(kind listID, t token) {
 		previous := &last[kind][t&bucketBits]
-		key := (id + kind).bytes().Addr(addr(max(*previous, t&bucketBits)))
+		key := s.keyBytes(kind).Addr(addr(max(*previous, t&bucketBits)))
 		yield(element(key, key.Addr(addr(t))))
 		*previous = t
 	}
@@ -195,8 +268,20 @@ func (s *sticky) linkElements(yield func(ruleset.Element)) {
 			link(nextPod, t)
 		}
 		if s.mayBeFrontend(i) {
-			key := (id + ownAddress).bytes().Addr(addr(t))
+			key := s.keyBytes(ownAddress).Addr(addr(t))
 			yield(element(key, key.Addr(own)))
+		}
+	}
+	if s.variant == "" {
+		return
+	}
+	for _, kind := range []listID{onListTrail, onPodTrail} {
+		t := s.trail(kind)
+		for bucket, lastToken := range last[nextEndpoint] {
+			if bucket == 0 || lastToken != 0 {
+				key := s.keyBytes(kind).Addr(addr(token(bucket)))
+				yield(element(key, key.Addr(addr(t|token(bucket)))))
+			}
 		}
 	}
 }

@@ -75,6 +75,9 @@ type Layout struct {
 	byAddress [addressShards]*Set // frontend and slot to endpoint
 	lists     [listShards]*listShard
 	clients   [clientShards]clientShard
+	// stickyKey is a frontend's address and port, and a number for its protocol and a kind of
+	// element. Those share a field since nft 1.0.6 cannot describe a key of more than four.
+	stickyKey ruleset.Tuple
 }
 
 // frontendSets has the sets for frontends with an address, or for NodePorts.
@@ -91,7 +94,7 @@ func (s *frontendSets) lookUp() ruleset.Rule {
 	return ruleset.Join(ruleset.In(s.key, ruleset.Is, &s.counters.Set), ruleset.Dispatch(&s.dispatch.Set))
 }
 
-// listShard has maps whose keys start with a listID.
+// listShard has maps whose keys start with a listID. In a clientShard they start with a frontend.
 type listShard struct {
 	endpoints *Set // slot to endpoint
 	// In its place, a list with affinity has:
@@ -112,6 +115,7 @@ func New(family ipfamily.Family) *Layout {
 	// kube-proxy may delete its own set, nodeport-ips, and fails while a rule of ours uses that.
 	l.nodePortIPs = l.add(Data, ruleset.Set{Name: "nodeport-addresses", Key: address})
 	l.sameDigit = l.add(Data, ruleset.Set{Name: "same-digit", Key: address.With(address...)})
+	l.stickyKey = address.With(ruleset.Port, ruleset.Constant(0))
 	l.addShards()
 	l.addFormerSets()
 	return l
@@ -148,7 +152,11 @@ func (l *Layout) addShards() {
 		}
 	}
 	for i := range l.clients {
-		l.clients[i] = clientShard{i, clients("high", i), clients("low", i), clients("token", i)}
+		l.clients[i] = clientShard{i, clients("high", i), clients("low", i), clients("token", i), &listShard{
+			slots:   data("frontend-token-slots", i, l.stickyKey.With(number), address),
+			links:   data("frontend-token-links", i, l.stickyKey.With(address...), address),
+			members: data("frontend-token-endpoints", i, l.stickyKey.With(address...), endpoint),
+		}}
 	}
 }
 

@@ -95,21 +95,26 @@ func (r *route) newList(role string, s scope) *list {
 	if l.scheduler == model.SourceHash && r.layout.NoHash {
 		l.scheduler = model.Random
 	}
-	affinity := r.claim.Service.AffinitySeconds > 0
 	// Round-robin keeps its count in the rule.
-	if !affinity && l.scheduler != model.RoundRobin && !r.claim.External(r.claim.Port) {
-		l.set = r.layout.byAddress[r.hash%addressShards]
-		l.name = ownPrefix + role + "/" + l.scheduler.String() + "-" + strconv.Itoa(int(l.class())) + "/" + l.set.Name
-		return l
+	if l.scheduler == model.RoundRobin || r.claim.External(port) {
+		l.id, l.name = listIDOf(r.owner, s), r.ownName(string(s)+"-endpoints")
 	}
-	l.id, l.name = listIDOf(r.owner, s), r.ownName(string(s)+"-endpoints")
-	if shard := r.layout.lists[l.id/listKinds%listShards]; affinity {
-		l.sticky = &sticky{list: l, listShard: shard, Memory: r.layout.MemoryOf(r.claim.Resolved)}
-	} else {
-		l.set = shard.endpoints
+	switch {
+	case r.claim.Service.AffinitySeconds > 0:
+		l.makeSticky(role)
+	case l.id == 0:
+		l.set = r.layout.byAddress[r.hash%addressShards]
+		l.name = ownPrefix + role + "/" + l.drawsName() + "/" + l.set.Name
+	default:
+		l.set = l.shard().endpoints
 	}
 	return l
 }
+
+func (l *list) shard() *listShard { return l.layout.lists[l.id/listKinds%listShards] }
+
+// drawsName is the same for lists that have the same draws.
+func (l *list) drawsName() string { return l.scheduler.String() + "-" + strconv.Itoa(int(l.class())) }
 
 func (l *list) chains() []ruleset.Chain {
 	var chains []ruleset.Chain

@@ -35,6 +35,8 @@ type clientShard struct {
 	High   *Set
 	low    *Set // a trail with the whole bucket
 	tokens *Set
+	// lists has the endpoints of the ports whose chains are shared.
+	lists *listShard
 }
 
 // trail tells apart a client's buckets in one shard. Its bucketBits are zero.

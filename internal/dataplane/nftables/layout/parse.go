@@ -25,6 +25,10 @@ func ownerIn(chain string) (plan.Frontend, bool) {
 
 // FrontendOf returns the frontend that a key of one of its sets starts with.
 func (l *Layout) FrontendOf(set *Set, key string) plan.Frontend {
+	if set.Key[0].Text != ruleset.Protocol.Text && set.Key[1].Text == ruleset.Port.Text {
+		f := l.stickyKey.Parse(key)
+		return plan.Frontend{Addr: f.Addr, Port: f.Port, Protocol: model.Protocol(f.Number >> 8)}
+	}
 	tuple := l.addresses.key
 	if set.Key[0].Text == ruleset.Protocol.Text {
 		tuple = l.nodePorts.key

@@ -1,0 +1,94 @@
+package nftables
+
+import (
+	"flag"
+	"testing"
+
+	"github.com/sluice/sluice/internal/dataplane/nftables/layout"
+	"github.com/sluice/sluice/internal/host/cputime"
+	"github.com/sluice/sluice/internal/model"
+)
+
+var benchServices = flag.Int("services", 10_000, "size of the cluster in BenchmarkChange")
+
+// ways has the edits that make a Service choose its endpoints in each way.
+var ways = []struct {
+	name string
+	edit func(*model.Resolved)
+}{
+	{"random", func(*model.Resolved) {}},
+	{"round-robin", func(r *model.Resolved) { r.Scheduler = model.RoundRobin }},
+	{"affinity", func(r *model.Resolved) { r.Service.AffinitySeconds = 10800 }},
+}
+
+func edited(edit func(*model.Resolved), number, endpoints int) *model.Resolved {
+	r := service(number, span(16*number, endpoints)...)
+	edit(r)
+	return r
+}
+
+// A new rule or verdict would make the kernel check the whole table.
+func TestAnEndpointIsDataInEveryWay(t *testing.T) {
+	for _, way := range ways {
+		n := newNode(t)
+		n.open(0)
+		before := n.write(edited(way.edit, 0, 14)).Rules.(layout.View)
+		d := n.plane.(*plane)
+		n.set(edited(way.edit, 0, 15))
+		n.change.Plan = n.plan.Snapshot()
+		for f := range before.Plan.Frontends() {
+			n.change.Frontends[f] = true
+		}
+		if delta := d.delta(n.change); delta.reroutes() || len(delta.written) > 0 {
+			t.Errorf("%s: one more endpoint writes the chains %v, or a verdict", way.name, delta.written)
+		}
+		n.write(edited(way.edit, 0, 1))
+		n.expect(0, 0)
+	}
+}
+
+func TestServicesWithAffinityShareTheirChains(t *testing.T) {
+	n := newNode(t)
+	n.open(0)
+	add := func(first int) int {
+		for _, number := range span(first, 1500) {
+			n.set(edited(ways[2].edit, number, 1))
+		}
+		n.write()
+		return len(n.plane.(*plane).mirror.chains)
+	}
+	if before, after := add(0), add(1500); after != before {
+		t.Errorf("twice the Services have %d chains in place of %d", after, before)
+	}
+	n.expect(7, 16*7)
+	n.expect(2999, 16*2999)
+}
+
+// BenchmarkChange times one write among Services of 15 endpoints that all choose in one way.
+func BenchmarkChange(b *testing.B) {
+	for _, way := range ways {
+		b.Run(way.name, func(b *testing.B) {
+			n, next := newNode(b), *benchServices
+			for number := range next {
+				n.set(edited(way.edit, number, 15))
+			}
+			n.open(0)
+			n.write()
+			measure := func(name string, change func(i int) *model.Resolved) {
+				b.Run(name, func(b *testing.B) {
+					cpu := cputime.Of(func() {
+						for i := 0; b.Loop(); i++ {
+							n.write(change(i))
+						}
+					})
+					b.ReportMetric(float64(cpu)/float64(b.N), "cpu-ns/op")
+				})
+			}
+			measure("endpoint", func(i int) *model.Resolved { return edited(way.edit, 0, 14+i%2) })
+			measure("service", func(int) *model.Resolved {
+				next++
+				return edited(way.edit, next, 15)
+			})
+		})
+	}
+}
