@@ -1,7 +1,7 @@
 version: "2"
 run:
   timeout: 15m
-  build-tags: [kind, chaos, kernels, neighbours]
+  build-tags: [kind, chaos, kernels, neighbours, measure]
 linters:
   default: standard
   enable:

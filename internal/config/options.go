@@ -125,7 +125,7 @@ func (o *Options) defineRules(fs *pflag.FlagSet) {
 	fs.StringVar((*string)(&c.Mode), "proxy-mode", "",
 		"kube-proxy's mode to stand in for: iptables (if unset), nftables or ipvs.")
 	fs.StringVar(&c.IPVS.Scheduler, "ipvs-scheduler", "",
-		"In the ipvs mode: sh and mh hash the client's address. All others, and unset, mean round-robin.")
+		"In the ipvs mode: sh and mh mean source-hash; lc, wlc, sed and nq least-connection; all else round-robin.")
 	fs.StringVar(&c.HostnameOverride, "hostname-override", "",
 		"The name of this machine's Node, if that is not its host name.")
 	fs.StringVar(&c.BindAddress, "bind-address", c.BindAddress,

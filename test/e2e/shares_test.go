@@ -225,7 +225,7 @@ func (w *world) hold(request lab.Request, n int) (endpoints []netip.Addr, closeA
 	return endpoints, closeAll
 }
 
-// No bound here depends on how soon the weights follow. BenchmarkLeastConnectionFollows has those that do.
+// No bound here depends on how soon the weights follow. Those that do are in shares_measure_test.go.
 func (w *world) playLeastConnection(to target, web *corev1.Service, family lab.Family, flags ...string) {
 	members, request := w.replicas(3), firstRequest(to, family)
 	w.start(flags...)

@@ -65,6 +65,8 @@ func applies(metric results.Metric, proxy string) bool {
 	switch metric {
 	case results.LockShare, results.LockRelease, results.LockRival:
 		return proxy == results.SluiceLegacy
+	case results.BalanceCPU, results.BalancePause:
+		return strings.HasSuffix(proxy, "+lc")
 	case results.StallRejected, results.RejectedReturn:
 		return proxy != results.SluiceNFTables
 	case results.RepairElement, results.RepairInChurn, results.RepairBesideNeighbour, results.FlushNoticed,

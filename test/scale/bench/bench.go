@@ -41,6 +41,7 @@ var steps = []step{
 	{"roll", (*session).measureRoll, func(s *session) bool { return len(s.data.Services[0].Slices) > 1 }},
 	{"lock", (*session).measureLock, func(s *session) bool { return s.proxy.Mode == modeLegacy }},
 	{"conntrack", (*session).measureConntrack, nil},
+	{"balance", (*session).measureBalance, (*session).balances},
 	{"api", (*session).measureAPI, nil},
 }
 

@@ -1,6 +1,7 @@
 package probe
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"time"
@@ -56,6 +57,12 @@ func passes(from, to int, timeout time.Duration) bool {
 func (c *Conn) Close() {
 	reset(c.client)
 	unix.Close(c.server)
+}
+
+// Abandon frees both ends without a packet, so that conntrack goes on counting the connection as open.
+func (c *Conn) Abandon() error {
+	silence := func(fd int) error { return unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_REPAIR, 1) }
+	return errors.Join(silence(c.client), silence(c.server), unix.Close(c.client), unix.Close(c.server))
 }
 
 // SendUDP sends one datagram to each target, all from one port of the calling

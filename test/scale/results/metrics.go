@@ -46,6 +46,9 @@ const (
 	ConntrackRest   Metric = "conntrack-rest"
 	ConntrackTop    Metric = "conntrack-top"
 
+	BalanceCPU   Metric = "balance-cpu"
+	BalancePause Metric = "balance-pause"
+
 	APIStartRequests   Metric = "api-start-requests"
 	APIStartBytes      Metric = "api-start-bytes"
 	APIRestRequests    Metric = "api-rest-requests"
@@ -133,6 +136,8 @@ var descriptions = []description{
 	{ConntrackPeak, bytes, "Full conntrack table: peak memory with children", true},
 	{ConntrackRest, seconds, "Full conntrack table: worst lag at rest", false},
 	{ConntrackTop, seconds, "Full conntrack table: worst lag beside `sluice top`", false},
+	{BalanceCPU, cores, "Least-connection under load: CPU", false},
+	{BalancePause, seconds, "Least-connection under load: time between new weights", false},
 	{APIStartRequests, count, "API requests at start", false},
 	{APIStartBytes, bytes, "API traffic at start", true},
 	{APIRestRequests, count, "API requests a minute at rest", false},
