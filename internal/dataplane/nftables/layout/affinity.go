@@ -223,7 +223,7 @@ func (s *sticky) draw(slot ruleset.Value) ruleset.Rule {
 func (s *sticky) drawRules() (rules []ruleset.Rule) {
 	if s.list.scheduler == model.RoundRobin {
 		try := []ruleset.Rule{ruleset.Jump(s.list.turnChain().Name), s.returnIfParked()}
-		rules = append([]ruleset.Rule{s.park(0)}, slices.Repeat(try, turnTries)...)
+		rules = append([]ruleset.Rule{s.park(0)}, slices.Repeat(try, s.list.turnTries())...)
 	}
 	for _, d := range s.list.draws() {
 		rules = append(rules, s.draw(s.list.value(d, s.layout.ip.Source)))

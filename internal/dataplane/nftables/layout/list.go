@@ -157,7 +157,7 @@ func (l *list) rules() []ruleset.Rule {
 		return append(rules, l.sticky.rules()...)
 	}
 	if l.scheduler == model.RoundRobin {
-		rules = append(rules, slices.Repeat([]ruleset.Rule{ruleset.Jump(l.turnChain().Name)}, turnTries)...)
+		rules = append(rules, slices.Repeat([]ruleset.Rule{ruleset.Jump(l.turnChain().Name)}, l.turnTries())...)
 	}
 	for _, d := range l.draws() {
 		slot := l.value(d, l.layout.ip.Source)

@@ -35,9 +35,6 @@ const (
 	// maxDraws bounds a run of draws. More than half of a class's slots are
 	// filled, so that many misses are rarer than any one value of the generator.
 	maxDraws = 32
-	// turnTries is how often a packet takes the next count. Two empty slots are never
-	// neighbours, but a packet on another CPU may take the one between them.
-	turnTries = 3
 
 	// Weights are halved until they fit into this many slots, or slotsPerEndpoint for each.
 	maxSlots, slotsPerEndpoint = 4096, 16
@@ -102,6 +99,16 @@ func evenDraws(class uint32) (draws []draw) {
 // inTurn is round-robin's draw. A rule has a count of its own, so the draw stands
 // in a chain of its own, which is called turnTries times.
 func (s schedule) inTurn() ruleset.Value { return ruleset.InTurn(s.class(), 0) }
+
+// turnTries is how often a packet takes the next count. Two empty slots are never neighbours,
+// but a packet on another CPU may take the one between them. The last draw then serves it.
+// That is rare, but would be much for one of many endpoints.
+func (s schedule) turnTries() int {
+	if s.class() <= 64 {
+		return 2
+	}
+	return 3
+}
 
 func (s schedule) value(d draw, source ruleset.Value) ruleset.Value {
 	switch {
