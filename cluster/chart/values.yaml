@@ -15,6 +15,11 @@ clusterCIDR: ""
 # In place of the two above: a ConfigMap with apiHost, apiPort and clusterCIDR.
 existingConfigMap: ""
 
+# A whole KubeProxyConfiguration, as a map or as text (--set-file config=FILE).
+# Its clientConnection.kubeconfig is left out. With it, existingConfigMap gives
+# only the API server, and flags in extraArgs that have a key in it are ignored.
+config: null
+
 # Whose behaviour to keep: that of kube-proxy in mode iptables, nftables or ipvs.
 # Empty is iptables, where the node has it.
 mode: ""
@@ -25,7 +30,6 @@ extraArgs: []
 # More variables, for both containers, such as {name: SLUICE_NODEPORT_HOLD, value: "off"}.
 extraEnv: []
 
-# Add a label here to run on some nodes only, as a canary.
 nodeSelector:
   kubernetes.io/os: linux
 affinity: {}

@@ -169,12 +169,15 @@ func TestBadValuesAreNamed(t *testing.T) {
 		"apiServer: {host: 'https://api'}":    "/apiServer/host",
 		"apiServer: {host: '10.0.0.1:6443'}":  "/apiServer/host",
 		"apiServer: {host: api, port: 70000}": "/apiServer/port",
-		"{apiServer: {host: api}, existingConfigMap: sluice}":    "set one or the others",
-		"{apiServer: {host: api}, dataplane: ebpf}":              "/dataplane",
-		"{apiServer: {host: api}, dataPlane: nftables}":          "dataPlane",
-		"{apiServer: {host: api}, clusterCIDR: 10.244.0.0}":      "/clusterCIDR",
-		"{apiServer: {host: api}, nodeSelector: {canary: true}}": "/nodeSelector/canary",
-		"{apiServer: {host: api}, image: {tag: 1.10}}":           "/image/tag",
+		"{apiServer: {host: api}, existingConfigMap: sluice}":            "set one or the others",
+		"{apiServer: {host: api}, mode: ipvs, config: {mode: nftables}}": "mode and config.mode differ",
+		"{apiServer: {host: api}, config: {kind: ConfigMap}}":            "not a ConfigMap",
+		"{apiServer: {host: api}, config: config.conf}":                  "config is no KubeProxyConfiguration",
+		"{apiServer: {host: api}, dataplane: ebpf}":                      "/dataplane",
+		"{apiServer: {host: api}, dataPlane: nftables}":                  "dataPlane",
+		"{apiServer: {host: api}, clusterCIDR: 10.244.0.0}":              "/clusterCIDR",
+		"{apiServer: {host: api}, nodeSelector: {canary: true}}":         "/nodeSelector/canary",
+		"{apiServer: {host: api}, image: {tag: 1.10}}":                   "/image/tag",
 	} {
 		if _, err := render(t, chart, values); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want an error with %q", values, err, want)

@@ -27,6 +27,10 @@ spec:
         {{- end }}
       annotations:
         kubectl.kubernetes.io/default-container: sluice
+        {{- if .Values.config }}
+        # A new configuration rolls the pods.
+        sluice/config: {{ include "sluice.config" . | sha256sum | quote }}
+        {{- end }}
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -70,17 +74,23 @@ spec:
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
+          {{- if .Values.config }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/sluice, readOnly: true}
+          {{- end }}
       {{- end }}
       containers:
         - name: sluice
           {{- include "sluice.program" . | nindent 10 }}
           args:
             - --hostname-override=$(NODE_NAME)
+            {{- if not .Values.config }}
             - --cluster-cidr=$(CLUSTER_CIDR)
             # What the kubelet gives this priority class; less takes SYS_RESOURCE.
             - --oom-score-adj=-997
             {{- if .Values.monitoring.podMonitor.enabled }}
             - --metrics-bind-address=0.0.0.0:10249
+            {{- end }}
             {{- end }}
             {{- with include "sluice.args" . | trim }}
             {{- . | nindent 12 }}
@@ -89,8 +99,10 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            {{- if not .Values.config }}
             - name: CLUSTER_CIDR
               {{- include "sluice.setting" (list . "clusterCIDR" .Values.clusterCIDR) | nindent 14 }}
+            {{- end }}
             # The API server's real address: its ClusterIP leads nowhere until
             # Sluice has written the rules for it.
             - name: KUBERNETES_SERVICE_HOST
@@ -101,11 +113,11 @@ spec:
             {{- . | nindent 12 }}
             {{- end }}
           readinessProbe:
-            httpGet: {path: /readyz, port: 10256}
+            httpGet: {path: /readyz, {{ include "sluice.health" . }}}
             periodSeconds: 2
             timeoutSeconds: 2
           livenessProbe:
-            httpGet: {path: /livez, port: 10256}
+            httpGet: {path: /livez, {{ include "sluice.health" . }}}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
@@ -127,7 +139,14 @@ spec:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: run, mountPath: /run/sluice}
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.config }}
+            - {name: config, mountPath: /etc/sluice, readOnly: true}
+            {{- end }}
       volumes:
+        {{- if .Values.config }}
+        - name: config
+          configMap: {name: {{ .Release.Name }}-config}
+        {{- end }}
         - name: xtables-lock
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
         - name: run
