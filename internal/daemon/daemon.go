@@ -167,6 +167,9 @@ func (d *Daemon) startServers(ctx context.Context) error {
 				return err
 			}
 			klog.FromContext(ctx).Error(err, "Cannot bind an address; retrying until it is free")
+			if e.name == "health" {
+				e.bound = d.standBy(ctx, e)
+			}
 		}
 		d.spawn(ctx, e.serve)
 	}

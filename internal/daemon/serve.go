@@ -22,6 +22,8 @@ type endpoint struct {
 	handler http.Handler
 	// failureReason names the event for a bind that ends the daemon.
 	failureReason string
+	// bound, if set, is called when the address has come free.
+	bound func()
 
 	listener net.Listener
 }
@@ -55,6 +57,9 @@ func (e *endpoint) serve(ctx context.Context) {
 		}
 		if e.listen() == nil {
 			logger.Info("The address is free now")
+			if e.bound != nil {
+				e.bound()
+			}
 		}
 	}
 }
