@@ -22,6 +22,7 @@ var version string
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // A second signal does not wait for the tidying up.
 	code := cli.Execute(ctx, newRootCommand())
 	stop()
 	os.Exit(code)
@@ -31,9 +32,10 @@ func newRootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:         "kubectl-sluice",
 		Annotations: map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl sluice"},
-		Long: `See Sluice across a cluster's nodes, with your own credentials. It takes
-kubectl's connection flags, such as --context and --namespace.`,
-		Example: `  kubectl sluice nodes
+		Long: `Swap Sluice in, and see it across a cluster's nodes, with your own credentials.
+It takes kubectl's connection flags, such as --context and --namespace.`,
+		Example: `  kubectl sluice swap --image registry.example/sluice:v1
+  kubectl sluice nodes
   kubectl sluice wait svc/web --timeout=1m
   kubectl sluice explain svc/web --from pod/client`,
 		Version:           cli.Version(version),
@@ -44,7 +46,7 @@ kubectl's connection flags, such as --context and --namespace.`,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 	}
 	c := addClusterFlags(root.PersistentFlags())
-	root.AddCommand(newNodesCommand(c), newWaitCommand(c))
+	root.AddCommand(newSwapCommand(c), newNodesCommand(c), newWaitCommand(c))
 	for _, r := range remoteCommands {
 		root.AddCommand(r.command(c))
 	}

@@ -77,8 +77,9 @@ func TestExplainNamesPodsAndNodes(t *testing.T) {
 	w.addNode("a", newProxy(report.Versions{}))
 	endpoint := func(address, pod string, ready bool) discoveryv1.Endpoint {
 		return discoveryv1.Endpoint{
-			Addresses: []string{address}, NodeName: new("far"), Conditions: discoveryv1.EndpointConditions{Ready: &ready},
-			TargetRef: &corev1.ObjectReference{Kind: "Pod", Name: pod},
+			Addresses: []string{address}, NodeName: new("far"),
+			Conditions: discoveryv1.EndpointConditions{Ready: &ready},
+			TargetRef:  &corev1.ObjectReference{Kind: "Pod", Name: pod},
 		}
 	}
 	_, err := api.Client.DiscoveryV1().EndpointSlices(w.name).Create(t.Context(), &discoveryv1.EndpointSlice{

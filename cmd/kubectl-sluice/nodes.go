@@ -26,7 +26,7 @@ Exit status:
   2  bad command line
   3  the API server does not answer, or refuses`,
 		Example: `  kubectl sluice nodes
-  kubectl sluice nodes -l node-proxy=sluice
+  kubectl sluice nodes -l topology.kubernetes.io/zone=a
   kubectl sluice nodes -o json | jq -r '.nodes[] | select(.health == "no proxy") | .name'`,
 		Args: cobra.NoArgs,
 	}

@@ -5,12 +5,14 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/sluice/sluice/internal/ask/result"
+	"github.com/sluice/sluice/internal/ask/text"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -92,4 +94,27 @@ func TestMistakesAreNamed(t *testing.T) {
 			t.Errorf("%s: %v", line, err)
 		}
 	}
+}
+
+func TestNodesAndStatusAgreeOnWarnings(t *testing.T) {
+	w := newWorld(t)
+	for name, change := range map[string]func(*report.Status){
+		"none":     func(*report.Status) {},
+		"busy":     func(s *report.Status) { s.Ports.Busy = make([]report.BusyPort, 1) },
+		"ejected":  func(s *report.Status) { s.Ejected = make([]report.Ejection, 1) },
+		"conflict": func(s *report.Status) { s.Conflicts = make([]report.Conflict, 1) },
+		"degraded": func(s *report.Status) { s.Degraded = make([]report.Degradation, 1) },
+		"leftover": func(s *report.Status) { s.Leftovers = make([]report.Leftover, 1) },
+		"lock":     func(s *report.Status) { s.Lock = &report.Lock{} },
+		"repair":   func(s *report.Status) { s.Families[0].Repairing = true },
+	} {
+		node := newProxy(w.now()).with(change)
+		w.addNode(name, node)
+		var status strings.Builder
+		text.NewPrinter(&status).Status(node.status, false)
+		if strings.Contains(status.String(), "with warnings") != (name != "none") {
+			t.Errorf("%s: %s", name, &status)
+		}
+	}
+	w.must(w.run("nodes -l world=@ --node-timeout=1m").is(1, "@-none sluice v1.2.3 - healthy", "7 in trouble"))
 }

@@ -50,7 +50,8 @@ var remoteCommands = []remote{
 	{
 		use: "top [SERVICE]", short: "Rank Services by their traffic, on all nodes or one", targets: true,
 		narrows: true, everywhere: (*remoteRun).topOfAll,
-		example: "  kubectl sluice top\n  kubectl sluice top --node worker-1\n  kubectl sluice top svc/web --from pod/client",
+		example: "  kubectl sluice top\n  kubectl sluice top --node worker-1\n" +
+			"  kubectl sluice top svc/web --from pod/client",
 	},
 	{
 		use: "doctor [CHECK...]", short: "Check all nodes, or one, for faults that break Services", visits: true,

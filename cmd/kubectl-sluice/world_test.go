@@ -30,7 +30,13 @@ const patience = 2 * time.Minute
 // api is a real API server, whose pod proxy leads to simulated nodes.
 var api *lab.ControlPlane
 
+// pluginEnv makes the test binary run as the plugin.
+const pluginEnv = "SLUICE_TEST_AS_PLUGIN"
+
 func TestMain(m *testing.M) {
+	if os.Getenv(pluginEnv) != "" {
+		main()
+	}
 	lab.Enter()
 	options := lab.Thrifty
 	options.APIServerFlags = append([]string{"--allow-privileged"}, options.APIServerFlags...)
@@ -221,6 +227,7 @@ func (w *world) run(line string) outcome { return w.runWith(line, "-n", w.name) 
 func (w *world) runWith(line string, flags ...string) outcome {
 	var out, errs bytes.Buffer
 	root := newRootCommand()
+	root.SetIn(strings.NewReader(""))
 	root.SetOut(&out)
 	root.SetErr(&errs)
 	args := strings.Fields(strings.ReplaceAll(line, "@", w.name))

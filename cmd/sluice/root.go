@@ -62,7 +62,7 @@ func newRootCommand() *cobra.Command {
 
 	root.AddCommand(newTraceCommand())
 	root.AddCommand(newStatusCommand(), newExplainCommand(), newTopCommand(), newDoctorCommand(), newCompareCommand(),
-		newRenderCommand())
+		newRenderCommand(), newDialCommand())
 	root.SetGlobalNormalizationFunc(cliflag.WordSepNormalizeFunc)
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w\nSee '%s --help'", err, cmd.CommandPath())

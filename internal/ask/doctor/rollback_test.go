@@ -16,7 +16,8 @@ func TestARollbackFromAnotherPlaneThanTheModesIsWarnedOf(t *testing.T) {
 		{"iptables", "nftables"}: Warn, {"ipvs", "nftables"}: Warn, {"nftables", "iptables"}: Warn,
 	} {
 		mode, plane := setting[0], setting[1]
-		e := &exam{settings: settings{mode: mode, nftables: plane == "nftables", status: &report.Status{Dataplane: plane}}}
+		status := &report.Status{Dataplane: plane}
+		e := &exam{settings: settings{mode: mode, nftables: plane == "nftables", status: status}}
 		if got, err := checkRollback(t.Context(), e); err != nil || got.Result != want {
 			t.Errorf("mode %s on %s: got %+v, %v; want %s", mode, plane, got, err, want)
 		}

@@ -15,6 +15,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/sluice/sluice/internal/source/kubeapi"
 )
@@ -25,9 +26,12 @@ const glanceTime = 2 * time.Second
 // node is a Node with the pods of its proxies, the one to ask first. There are
 // two during a surge, or while one proxy takes over from another.
 type node struct {
-	name  string
-	ready bool
-	pods  []Pod
+	name   string
+	ready  bool
+	pods   []Pod
+	labels map[string]string
+	// addresses are the internal ones.
+	addresses []string
 	// exempt says why this kind of node cannot run Sluice, or is empty.
 	exempt string
 }
@@ -61,6 +65,12 @@ type Pod struct {
 	// fault says why the proxy's container is not running.
 	fault          string
 	ready, leaving bool
+	// exited says that the container has done so at least once.
+	exited bool
+	// uid is the pod's, and owner its controller's.
+	uid, owner types.UID
+	// stamp is set by a swap.
+	stamp string
 }
 
 func (p Pod) String() string { return p.Namespace + "/" + p.Name }
@@ -87,7 +97,12 @@ func (c *Client) find(ctx context.Context, name string) ([]*node, error) {
 		ready := slices.ContainsFunc(n.Status.Conditions, func(c corev1.NodeCondition) bool {
 			return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
 		})
-		byName[n.Name] = &node{name: n.Name, ready: ready, exempt: whyExempt(n)}
+		byName[n.Name] = &node{name: n.Name, ready: ready, exempt: whyExempt(n), labels: n.Labels}
+		for _, address := range n.Status.Addresses {
+			if address.Type == corev1.NodeInternalIP {
+				byName[n.Name].addresses = append(byName[n.Name].addresses, address.Address)
+			}
+		}
 		found = append(found, byName[n.Name])
 	})
 	if err != nil {
@@ -146,8 +161,14 @@ func (c *Client) newPod(p *corev1.Pod) Pod {
 		Namespace: p.Namespace, Name: p.Name, Container: container.Name, tag: imageTag(container.Image),
 		port: cmp.Or(probedPort(container), c.options.HealthPort), created: p.CreationTimestamp.Time,
 		fault: string(p.Status.Phase), leaving: p.DeletionTimestamp != nil, spec: &p.Spec,
+		uid: p.UID, stamp: p.Annotations[swapKey],
+	}
+	if owner := metav1.GetControllerOfNoCopy(p); owner != nil {
+		pod.owner = owner.UID
 	}
 	for _, status := range p.Status.ContainerStatuses {
+		pod.exited = pod.exited ||
+			status.Name == container.Name && (status.RestartCount > 0 || status.State.Terminated != nil)
 		switch state := status.State; {
 		case status.Name != container.Name:
 		case state.Running != nil:

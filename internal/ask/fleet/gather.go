@@ -128,7 +128,8 @@ func (c *Client) Doctor(ctx context.Context, image string, args []string) (merge
 			Consequence: "Any fault may be there unseen.", Fix: "See `kubectl sluice nodes`.",
 		}
 		if errors.Is(r.err, ErrUpstream) {
-			unasked.Finding, unasked.Fix = "The node runs kube-proxy.", "Give --image, to check it from a pod of Sluice's."
+			unasked.Finding = "The node runs kube-proxy."
+			unasked.Fix = "Give --image, to check it from a pod of Sluice's."
 		}
 		merged.Merge(r.node, unasked)
 	}
@@ -152,7 +153,8 @@ func (c *Client) Top(ctx context.Context, args []string) (sum result.Top, whole 
 		case r.err != nil:
 			r.value.Notes, whole = []string{"not counted: " + r.err.Error()}, false
 		default:
-			sum.Nodes, sum.Time, sum.Seconds = append(sum.Nodes, r.node), r.value.Time, max(sum.Seconds, r.value.Seconds)
+			sum.Nodes = append(sum.Nodes, r.node)
+			sum.Time, sum.Seconds = r.value.Time, max(sum.Seconds, r.value.Seconds)
 		}
 		for _, note := range r.value.Notes {
 			noted[note] = append(noted[note], r.node)

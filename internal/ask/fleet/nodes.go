@@ -23,8 +23,6 @@ const (
 		"application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 	// hearingTime is how long a change may take from the API server to a node.
 	hearingTime = time.Second
-	// slowWrite is the age of a pending change from which a node counts as troubled.
-	slowWrite = 10 * time.Second
 )
 
 // worstFirst orders the nodes.
@@ -103,7 +101,7 @@ func (c *Client) describe(ctx context.Context, n *node, cluster *census) (result
 			Objects: cluster.after(a.Committed), Seconds: a.PendingSeconds, Committed: a.Committed,
 		}
 	}
-	faults := a.faults()
+	faults := a.Faults()
 	if cluster.unheard(a) {
 		faults = append(faults, "has not heard of the latest changes")
 	}
@@ -122,17 +120,6 @@ func (c *Client) describe(ctx context.Context, n *node, cluster *census) (result
 }
 
 const notReady = "the Node is not Ready"
-
-// faults returns what the node itself knows to be wrong.
-func (a answer) faults() (faults []string) {
-	for _, trouble := range a.Troubles {
-		faults = append(faults, string(trouble))
-	}
-	if a.PendingSeconds > slowWrite.Seconds() {
-		faults = append(faults, fmt.Sprintf("a change has waited %.0fs", a.PendingSeconds))
-	}
-	return faults
-}
 
 // census has the version of every object that the nodes follow, in order.
 type census struct {

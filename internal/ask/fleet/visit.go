@@ -55,7 +55,7 @@ func (c *Client) visit(ctx context.Context, n *node, image string, work func(Pod
 		err = work(pod)
 	}
 	// An answer's exit status must not hide a privileged pod that stays.
-	return cmp.Or(c.leave(ctx, pod), err)
+	return cmp.Or(c.deletePod(ctx, pod), err)
 }
 
 // arrive creates a visitor. It is not interrupted, since then nobody would know of the pod.
@@ -69,8 +69,8 @@ func (c *Client) arrive(ctx context.Context, wanted *corev1.Pod) (Pod, error) {
 	return c.newPod(pod), nil
 }
 
-// leave deletes a visitor, even after an interrupt.
-func (c *Client) leave(ctx context.Context, pod Pod) error {
+// deletePod works even after an interrupt.
+func (c *Client) deletePod(ctx context.Context, pod Pod) error {
 	err := c.pod(http.MethodDelete, pod.Namespace, pod.Name).Do(context.WithoutCancel(ctx)).Error()
 	if err != nil && !apierrors.IsNotFound(err) {
 		return fmt.Errorf("%w to delete pod %s: %w", ErrCluster, pod, err)

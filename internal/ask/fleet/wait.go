@@ -229,7 +229,7 @@ func (w *waiter) judge(ctx context.Context, a answer) verdict {
 		return verdict{unknown, reason}
 	}
 	if reason := w.target.missingFrom(ctx, a); reason != "" {
-		return verdict{lagging, strings.Join(append([]string{reason}, a.faults()...), "; ")}
+		return verdict{lagging, strings.Join(append([]string{reason}, a.Faults()...), "; ")}
 	}
 	return verdict{standing: confirmed}
 }

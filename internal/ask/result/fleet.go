@@ -4,41 +4,6 @@ package result
 
 import "github.com/sluice/sluice/pkg/report"
 
-// Progress is what a node tells anyone on its health port. It holds no name,
-// address or count of Services.
-type Progress struct {
-	Version   string            `json:"version"`
-	Dataplane string            `json:"dataplane,omitempty"`
-	Source    report.SourceKind `json:"source,omitempty"`
-	// Healthy is what /livez would say. Synced is false until the first write.
-	Healthy bool `json:"healthy"`
-	Synced  bool `json:"synced"`
-	// Families are those that the node serves.
-	Families []string `json:"families,omitempty"`
-	// Committed is as in report.Status.
-	Committed report.Versions `json:"committed,omitzero"`
-	// PendingSeconds is the age of the oldest change that is not yet written.
-	PendingSeconds float64   `json:"pendingSeconds"`
-	Troubles       []Trouble `json:"troubles,omitempty"`
-	// Quarantined is set if the request gave the UID of a Service in quarantine.
-	// Only someone who may read a Service knows its UID.
-	Quarantined bool `json:"quarantined,omitempty"`
-}
-
-// Trouble is a kind of fault. The node's Status has the details.
-type Trouble string
-
-// The kinds of fault.
-const (
-	TroubleSource      Trouble = "source failing"
-	TroubleNodeMissing Trouble = "wrong node name"
-	TroubleWrites      Trouble = "writes failing"
-	TroubleLock        Trouble = "xtables lock busy"
-	TroubleRepair      Trouble = "repairing rules"
-	TroubleQuarantine  Trouble = "quarantine"
-	TroubleOtherProxy  Trouble = "second proxy"
-)
-
 // Fleet is what "kubectl sluice nodes" prints.
 type Fleet struct {
 	// Nodes has the troubled ones first.

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sluice/sluice/internal/ask/result"
 	"github.com/sluice/sluice/pkg/report"
 )
 
@@ -60,7 +61,7 @@ func (s statusSheet) headline() {
 		state = Warn("starting")
 	case !s.Source.StaleSince.IsZero():
 		state = Warn("%s", s.Source.Staleness())
-	case needsAttention(s.Status):
+	case len(result.ProgressOf(s.Status).Faults()) > 0:
 		state = Warn("healthy, with warnings")
 	}
 	spans := []Span{Plain("%s on ", strings.TrimSpace("Sluice "+s.Version)), Bold("%s", s.Node), Plain(": "), state}
@@ -68,13 +69,6 @@ func (s statusSheet) headline() {
 		spans = append(spans, Plain(", up %s", s.since(s.Started)))
 	}
 	s.Line(spans...)
-}
-
-func needsAttention(s report.Status) bool {
-	failing := slices.ContainsFunc(s.Families, func(f report.Family) bool { return f.Backoff != nil })
-	return failing || s.NodeMissing || s.Source.Error != "" ||
-		len(s.Ports.Busy)+len(s.Ejected)+len(s.Unprobeable)+len(s.Quarantined)+len(s.Conflicts)+
-			len(s.Closed)+len(s.Degraded)+len(s.Leftovers)+len(s.SchedulerFallbacks) > 0
 }
 
 // dataplane shows the mode and the scheduler only where they are not the obvious ones.
