@@ -2,7 +2,7 @@
 #
 #   kind create cluster --config cluster/kind.yaml
 #   make image && kind load docker-image sluice:dev
-#   kubectl -n kube-system set image ds/kube-proxy kube-proxy=sluice:dev
+#   make plugin && bin/kubectl-sluice swap --image sluice:dev
 kind: Cluster
 apiVersion: kind.x-k8s.io/v1alpha4
 nodes:

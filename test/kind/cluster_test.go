@@ -24,6 +24,7 @@ type cluster struct {
 	controlPlane, worker      *node
 	outside                   client // on the nodes' network, but no part of the cluster
 	nftables                  bool   // the proxies' mode
+	stockSpec                 string // kube-proxy's DaemonSet before the first swap
 }
 
 // node is a kind node. Its name is also that of its Docker container.

@@ -5,7 +5,6 @@ package kind
 import (
 	"fmt"
 	"regexp"
-	"slices"
 	"strings"
 	"testing"
 )
@@ -42,34 +41,10 @@ func (c *cluster) debugNode(t *testing.T, n *node, args ...string) string {
 	return pod
 }
 
-func (c *cluster) helm(t *testing.T, verb string, args ...string) {
-	t.Helper()
-	_, tag, _ := strings.Cut(c.sluiceImage, ":")
-	values := fmt.Sprintf("{image: {tag: %q}, apiServer: {host: %q}, clusterCIDR: %q, mode: nftables, extraArgs: "+
-		"[--conntrack-max-per-core=0]}",
-		tag, c.controlPlane.ip, podCIDR)
-	run(t, slices.Concat([]string{
-		"helm", verb, "sluice", "../../cluster/chart", "-n", "kube-system", "-f",
-		writeFile(t, t.TempDir(), "values.yaml", values),
-	}, args)...)
-}
-
-func (c *cluster) startCanary(t *testing.T) {
-	c.seamlessly(t, func() {
-		kubectl(t, "-n", "kube-system", "patch", "ds/kube-proxy", "--patch-file",
-			"../../cluster/canary/kube-proxy.yaml")
-		awaitRollout(t, "kube-system", "ds/kube-proxy")
-		c.helm(t, "install", "--set", "nodeSelector.node-proxy=sluice")
-		kubectl(t, "label", "node", c.worker.name, "node-proxy=sluice")
-		eventually(t, func() error { return contains(c.worker.rules(t), "goto service-sluice/") })
-		awaitRollout(t, "kube-system", "ds/sluice")
-	})
-}
-
 func (c *cluster) askMixedFleet(t *testing.T) {
 	nodes := plugin(t, 0, "nodes")
 	for _, row := range []string{
-		c.worker.name + ` +sluice .* nftables +healthy`, c.controlPlane.name + ` +kube-proxy .* healthy`,
+		c.worker.name + ` +sluice .* iptables +healthy`, c.controlPlane.name + ` +kube-proxy .* healthy`,
 	} {
 		if !regexp.MustCompile(row).MatchString(nodes) {
 			t.Errorf("no row matches %s", row)
@@ -77,27 +52,11 @@ func (c *cluster) askMixedFleet(t *testing.T) {
 	}
 	plugin(t, 3, "wait", "svc/web")
 	plugin(t, 0, "wait", "svc/web", "--sluice-only")
-}
-
-func (c *cluster) canaryBack(t *testing.T) {
-	c.back(t, func() {
-		kubectl(t, "label", "node", c.worker.name, "--overwrite", "node-proxy=none")
-		kubectl(t, "-n", "kube-system", "wait", "pods", "--for=delete", "--timeout", patience.String(), "-l",
-			standalonePods, "--field-selector", "spec.nodeName="+c.worker.name)
-		kubectl(t, "label", "node", c.worker.name, "node-proxy-")
-		c.awaitNoRule(t, sluiceChain)
-	})
-}
-
-func (c *cluster) canaryForward(t *testing.T) {
-	c.seamlessly(t, func() {
-		kubectl(t, "label", "nodes", "--all", "--overwrite", "node-proxy=sluice")
-		c.awaitNoRule(t, upstreamChain)
-		awaitRollout(t, "kube-system", "ds/sluice")
-		c.helm(t, "upgrade", "--reset-values")
-		kubectl(t, "-n", "kube-system", "delete", "ds/kube-proxy")
-		c.awaitSluice(t, "ds/sluice", standalonePods)
-	})
+	must(t, contains(plugin(t, 3, "doctor", "node-name"), "The node runs kube-proxy. (on "+c.controlPlane.name))
+	_, err := try("kubectl", "sluice", "status", "--node", c.controlPlane.name)
+	if message := fmt.Sprint(err); !strings.Contains(message, "runs kube-proxy") || strings.Contains(message, "OCI") {
+		t.Errorf("status on kube-proxy's node: %s", message)
+	}
 }
 
 func (c *cluster) askFleet(t *testing.T) {
@@ -114,9 +73,10 @@ func (c *cluster) askFleet(t *testing.T) {
 	}
 	client := "pod/" + podOn(t, c.worker, "default", "app=pod")
 	must(t, contains(plugin(t, 0, "status", "--node", c.worker.name), "nftables"))
-	must(t, contains(plugin(t, 0, "explain", "svc/web", "--from", client), c.worker.pod.ip, "forwarded"))
-	plugin(t, 0, "doctor", "--from", client)
+	must(t, contains(plugin(t, 0, "explain", "svc/web", "--from", client), c.worker.pod.ip, "forwarded",
+		podOn(t, c.controlPlane, "default", "app=web")+" on "+c.controlPlane.name))
+	must(t, contains(plugin(t, 0, "doctor"), "(2 nodes)"))
 	underTraffic(t, []flow{{c.worker.pod, []string{clusterIP("tcp", webIP)}}}, func() {
-		must(t, contains(plugin(t, 0, "top", "--node", c.worker.name), "default/web"))
+		must(t, contains(plugin(t, 0, "top"), "through 2 nodes", "default/web"))
 	})
 }

@@ -32,7 +32,10 @@ func TestDropIn(t *testing.T) {
 		{"wait for stock kube-proxy", c.awaitServices},
 		{"Services under stock kube-proxy", c.checkServices},
 		{"compare", c.compare},
-		{"swap the image", c.swap},
+		{"canary", c.canary},
+		{"the plugin beside kube-proxy", c.askMixedFleet},
+		{"a planted fault stops the swap", c.swapIntoAFault},
+		{"swap the rest", c.swapTheRest},
 		{"Services under Sluice", c.checkServices},
 		{"status, explain and doctor", func(t *testing.T) { c.askTheNode(t, kubeProxyPods) }},
 		{"rolling update of the backends", c.rollBackends},
@@ -40,19 +43,18 @@ func TestDropIn(t *testing.T) {
 		{"deletion with a finalizer", c.addAndDeleteService},
 		{"roll back", c.rollBack},
 		{"Services after the rollback", c.checkServices},
-		{"kustomize patch", c.patch},
+		{"kustomize patch, with maxSurge", c.patch},
+		{"undo from the other data plane", c.undoFromNFTables},
 		{"installers' invocations", c.checkInvocations}, // While kubeadm's file still has the iptables mode.
 		{"stock kube-proxy in the nftables mode", c.switchToNFTables},
 		{"compare in that mode", c.compare},
 		{"swap the image in that mode", c.swap},
 		{"Services under Sluice on nftables", c.checkServices},
 		{"status, explain and doctor on nftables", func(t *testing.T) { c.askTheNode(t, kubeProxyPods) }},
+		{"nodes, wait and the nodes' commands", c.askFleet},
+		{"trace", c.trace},
 		{"roll back to that mode", c.rollBack},
-		{"canary from the chart", c.startCanary},
-		{"nodes and wait beside kube-proxy", c.askMixedFleet},
-		{"canary back", c.canaryBack},
-		{"canary forward", c.canaryForward},
-		{"nodes, wait and one node's commands", c.askFleet},
+		{"the chart with kube-proxy's configuration", c.installChart},
 		{"clean the nodes", c.cleanNodes},
 		{"stand-alone DaemonSet", c.startStandalone},
 		{"Services under the stand-alone DaemonSet", c.checkServices},
@@ -87,6 +89,9 @@ func (c *cluster) rollBack(t *testing.T) {
 }
 
 func (c *cluster) patch(t *testing.T) {
+	// kube-proxy then stays until Sluice is ready, and has the port of Sluice's probe.
+	kubectl(t, "-n", "kube-system", "patch", "ds/kube-proxy", "-p",
+		`{"spec": {"updateStrategy": {"rollingUpdate": {"maxSurge": "100%", "maxUnavailable": 0}}}}`)
 	dir := c.kustomization(t, "patched.yaml")
 	writeFile(t, dir, "kube-proxy.yaml", kubectl(t, "-n", "kube-system", "get", "ds/kube-proxy", "-o", "yaml"))
 	c.seamlessly(t, func() {
@@ -96,18 +101,30 @@ func (c *cluster) patch(t *testing.T) {
 	must(t, contains(kubectl(t, "-n", "kube-system", "describe", "pods", "-l", kubeProxyPods), ":10256/readyz"))
 }
 
-// switchToNFTables undoes the patch too. kube-proxy changes its mode with a gap.
+// switchToNFTables has no traffic, as kube-proxy changes its mode with a gap.
 func (c *cluster) switchToNFTables(t *testing.T) {
 	config := kubectl(t, "-n", "kube-system", "get", "configmap/kube-proxy", "-o", "yaml")
 	config = regexp.MustCompile(`(?m)^( +mode:) (iptables|"")$`).ReplaceAllString(config, "$1 nftables")
 	kubectl(t, "replace", "-f", writeFile(t, t.TempDir(), "config.yaml", config))
-	kubectl(t, "-n", "kube-system", "rollout", "undo", "ds/kube-proxy")
+	kubectl(t, "-n", "kube-system", "delete", "pods", "-l", kubeProxyPods)
 	awaitRollout(t, "kube-system", "ds/kube-proxy")
 	for _, n := range c.nodes() {
 		eventually(t, func() error { return contains(n.rules(t), "chain endpoint-") })
 	}
 	c.nftables = true
 	c.awaitServices(t)
+}
+
+func (c *cluster) installChart(t *testing.T) {
+	config := kubectl(t, "-n", "kube-system", "get", "configmap/kube-proxy", "-o", `jsonpath={.data.config\.conf}`)
+	_, tag, _ := strings.Cut(c.sluiceImage, ":")
+	c.seamlessly(t, func() {
+		kubectl(t, "-n", "kube-system", "delete", "ds/kube-proxy")
+		run(t, "helm", "install", "sluice", "../../cluster/chart", "-n", "kube-system", "--set-string=image.tag="+tag,
+			"--set=apiServer.host="+c.controlPlane.ip, "--set-file=config="+writeFile(t, t.TempDir(), "config", config))
+		c.awaitSluice(t, "ds/sluice", standalonePods)
+	})
+	must(t, contains(c.worker.rules(t), "goto service-sluice/")) // Only the file names the mode.
 }
 
 // cleanNodes leaves the nodes as if no proxy had ever run.
@@ -159,7 +176,7 @@ func (c *cluster) askTheNode(t *testing.T, label string) {
 	must(t, contains(sluice("status"), c.worker.name, "IPv4"))
 	endpoints := strings.Fields(kubectl(t, "get", "pods", "-l", "app=web", "-o", "jsonpath={.items[*].status.podIP}"))
 	must(t, contains(sluice("explain", "default/web"), append(endpoints, webIP)...))
-	must(t, contains(sluice("doctor"), " 0 failed, 0 could not check"))
+	must(t, contains(sluice("doctor"), "settings of sluice (pid", " 0 failed, 0 could not check"))
 }
 
 // seamlessly changes the proxy under traffic. No request may be lost, open
@@ -195,9 +212,9 @@ func (c *cluster) awaitSluice(t *testing.T, daemonSet, label string) {
 	t.Helper()
 	awaitRollout(t, "kube-system", daemonSet)
 	for _, n := range c.nodes() {
-		readyz := "/api/v1/namespaces/kube-system/pods/" + podOn(t, n, "kube-system", label) + ":10256/proxy/readyz"
-		eventually(t, func() error {
-			_, err := try("kubectl", "get", "--raw", readyz)
+		eventually(t, func() error { // After a surge, the pod that is found may be the one that leaves.
+			pod := podOn(t, n, "kube-system", label)
+			_, err := try("kubectl", "get", "--raw", "/api/v1/namespaces/kube-system/pods/"+pod+":10256/proxy/readyz")
 			return err
 		})
 	}

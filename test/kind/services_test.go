@@ -16,6 +16,7 @@ const (
 	localIP, localNodePort   = "10.96.0.102", 30012
 	singleIP, singleNodePort = "10.96.0.103", 30013
 	lateIP, lateNodePort     = "10.96.0.104", 30014
+	fragileNodePort          = 30015
 )
 
 // many requests miss one of two endpoints with a chance of 2^-39.

@@ -1,5 +1,6 @@
 # The test fills in the ${...} names. Addresses are fixed so that it can spell
 # them out; they lie in the part of kind's Service range kept for that.
+# Without a request for CPU, a pod on a busy machine can stall until a request is lost.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {name: web}
@@ -17,6 +18,7 @@ spec:
         - name: traffic
           image: ${TRAFFIC_IMAGE}
           command: [/traffic, serve]
+          resources: {requests: {cpu: 100m}}
           readinessProbe:
             tcpSocket: {port: 8080}
             periodSeconds: 1
@@ -38,6 +40,7 @@ spec:
         - name: traffic
           image: ${TRAFFIC_IMAGE}
           command: [/traffic, serve]
+          resources: {requests: {cpu: 100m}}
           readinessProbe:
             tcpSocket: {port: 8080}
             periodSeconds: 1
@@ -55,7 +58,8 @@ spec:
       labels: {app: pod}
     spec:
       tolerations: [{operator: Exists}]
-      containers: [{name: traffic, image: "${TRAFFIC_IMAGE}", command: [/traffic, serve]}]
+      containers:
+        - {name: traffic, image: "${TRAFFIC_IMAGE}", command: [/traffic, serve], resources: {requests: {cpu: 100m}}}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -69,7 +73,8 @@ spec:
     spec:
       hostNetwork: true
       tolerations: [{operator: Exists}]
-      containers: [{name: traffic, image: "${TRAFFIC_IMAGE}", command: [/traffic, serve]}]
+      containers:
+        - {name: traffic, image: "${TRAFFIC_IMAGE}", command: [/traffic, serve], resources: {requests: {cpu: 100m}}}
 ---
 apiVersion: v1
 kind: Service
@@ -123,3 +128,12 @@ spec:
   clusterIP: 10.96.0.103
   selector: {app: single}
   ports: [{port: 80, targetPort: 8080, nodePort: 30013}]
+---
+# No flow uses it, so a planted fault may break it.
+apiVersion: v1
+kind: Service
+metadata: {name: fragile}
+spec:
+  type: NodePort
+  selector: {app: web}
+  ports: [{port: 80, targetPort: 8080, nodePort: 30015}]
