@@ -110,7 +110,7 @@ func (r *tally) allFailed(reason string) error {
 // flow is the continuous traffic of one client.
 type flow struct {
 	from    client
-	targets []string
+	targets []string // after any flags
 }
 
 // underTraffic runs change while every flow sends, fails the test on any lost
@@ -149,7 +149,7 @@ func (f flow) start(t *testing.T) (stop func() map[string]*tally) {
 	must(t, err)
 	must(t, cmd.Start())
 
-	results := map[string]*tally{}
+	results, targets := map[string]*tally{}, strings.Count(strings.Join(f.targets, " "), "://")
 	started, ended := make(chan struct{}), make(chan struct{})
 	signalStart := sync.OnceFunc(func() { close(started) })
 	go func() {
@@ -161,7 +161,7 @@ func (f flow) start(t *testing.T) (stop func() map[string]*tally) {
 				results[target] = newTally(f.from, target)
 			}
 			results[target].add(outcome)
-			if len(results) == len(f.targets) {
+			if len(results) == targets {
 				signalStart()
 			}
 		}

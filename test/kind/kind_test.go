@@ -60,6 +60,7 @@ func TestDropIn(t *testing.T) {
 		{"Services under the stand-alone DaemonSet", c.checkServices},
 		{"status, explain and doctor, unprivileged", func(t *testing.T) { c.askTheNode(t, standalonePods) }},
 		{"upgrade the stand-alone DaemonSet", c.upgradeStandalone},
+		{"a node is cut off", c.cutOffANode},
 	} {
 		if !t.Run(step.name, step.run) {
 			c.logState(t)

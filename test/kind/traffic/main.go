@@ -1,7 +1,7 @@
 // Traffic is the workload of the kind test, both server and client.
 //
 //	traffic serve
-//	traffic send [options] {tcp,udp,stream}://ADDRESS:PORT...
+//	traffic send [options] {tcp,udp,stream,dns,http}://ADDRESS:PORT...
 //
 // The server answers each request with its host name and the client's address
 // as it sees it. The client prints one line per request, "TARGET ok NAME

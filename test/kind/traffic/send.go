@@ -24,6 +24,7 @@ type sender struct {
 	interval   time.Duration
 	timeout    time.Duration
 	sourcePort int
+	overlap    bool
 	ports      *freshPorts
 }
 
@@ -34,6 +35,7 @@ func send(args []string) error {
 	flags.DurationVar(&s.interval, "interval", 0, "pause between requests")
 	flags.DurationVar(&s.timeout, "timeout", 5*time.Second, "time after which a request is lost")
 	flags.IntVar(&s.sourcePort, "source-port", 0, "source port of UDP requests")
+	flags.BoolVar(&s.overlap, "overlap", false, "do not wait for a request before the next")
 	untilEOF := flags.Bool("until-eof", false, "stop early when standard input ends")
 	if err := flags.Parse(args); err != nil {
 		return err
@@ -65,7 +67,12 @@ func (s sender) run(ctx context.Context, target string) {
 		defer conn.Close()
 		return s.exchange(conn)
 	}
-	if scheme == "stream" {
+	switch scheme {
+	case "dns":
+		request = func() (string, error) { return s.lookUp(address) }
+	case "http":
+		request = func() (string, error) { return s.get(target) }
+	case "stream":
 		conn, err := s.dial("tcp", address)
 		if err != nil {
 			fmt.Println(target, "lost", err)
@@ -75,11 +82,18 @@ func (s sender) run(ctx context.Context, target string) {
 		request = func() (string, error) { return s.exchange(conn) }
 	}
 
+	var requests sync.WaitGroup
+	defer requests.Wait()
 	for sent := 0; sent < s.count && ctx.Err() == nil; sent++ {
-		if answer, err := request(); err != nil {
-			fmt.Println(target, "lost", err)
-		} else {
-			fmt.Println(target, "ok", answer)
+		requests.Go(func() {
+			if answer, err := request(); err != nil {
+				fmt.Println(target, "lost", err)
+			} else {
+				fmt.Println(target, "ok", answer)
+			}
+		})
+		if !s.overlap {
+			requests.Wait()
 		}
 		time.Sleep(s.interval)
 	}

@@ -36,9 +36,11 @@ func serve() error {
 		return err
 	}
 
-	failed := make(chan error, 2)
+	failed := make(chan error, 4)
 	go func() { failed <- serveTCP(tcp, answer) }()
 	go func() { failed <- serveUDP(udp, answer) }()
+	go func() { failed <- serveDNS(name) }()
+	go func() { failed <- serveHTTP(name) }()
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGTERM)
 	select {
