@@ -21,7 +21,6 @@ import (
 // where it asks the nodes for JSON, and prints by itself.
 type layout struct {
 	output cli.Format
-	all    bool
 	limit  int
 	sort   string
 }
@@ -32,7 +31,6 @@ func layoutOf(args []string) (layout, error) {
 	flags.SetOutput(io.Discard)
 	flags.ParseErrorsAllowlist.UnknownFlags = true
 	flags.VarP(&l.output, "output", "o", "")
-	flags.BoolVarP(&l.all, "all", "a", false, "")
 	flags.IntVar(&l.limit, "limit", 20, "")
 	flags.StringVar(&l.sort, "sort", result.Orders[0], "")
 	err := flags.Parse(args)
@@ -42,20 +40,6 @@ func layoutOf(args []string) (layout, error) {
 		err = fmt.Errorf("--sort is %q: it must be one of %v", l.sort, result.Orders)
 	}
 	return l, err
-}
-
-func (r *remoteRun) explain(cmd *cobra.Command, client *fleet.Client, pod fleet.Pod, args []string) error {
-	l, err := layoutOf(args)
-	if err != nil { // The node has the help, and the better message.
-		return r.exec(cmd, pod, args)
-	}
-	explanation, output, err := client.Explain(cmd.Context(), pod, args)
-	if err != nil {
-		return err
-	}
-	cmd.PrintErr(text.EscapeLines(output.Stderr))
-	return cmp.Or(l.output.Print(cmd, explanation, func(p *text.Printer) { p.Explanation(explanation, l.all) }),
-		cli.ExitIf(output.Code != 0, output.Code))
 }
 
 func (r *remoteRun) doctorOfAll(cmd *cobra.Command, args []string) error {

@@ -4,10 +4,6 @@ import (
 	"reflect"
 	"testing"
 
-	corev1 "k8s.io/api/core/v1"
-	discoveryv1 "k8s.io/api/discovery/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
 	"github.com/sluice/sluice/internal/ask/result"
 	"github.com/sluice/sluice/pkg/report"
 )
@@ -25,10 +21,6 @@ case "$*" in
 *" a "*top*) echo '{"seconds": 3, "services": [{"service": "x/db", "newPerSecond": 5, "refused": 9},
 	{"service": "x/web", "newPerSecond": 4, "open": 1}]}' ;;
 *" b "*top*) echo '{"seconds": 3, "services": [{"service": "x/web", "newPerSecond": 3, "open": 2}]}' ;;
-*explain*) echo '{"frontends": [{"service": "'$WORLD'/web", "verdict": "forwarded",
-	"endpoints": [{"address": "10.244.0.2:80", "share": 1}],
-	"leftOut": [{"address": "10.244.0.3:80", "reason": "not ready"}]}]}'
-	echo "command terminated with exit code 1" >&2; exit 1 ;;
 *) echo "error: no connection" >&2; exit 1 ;;
 esac
 `
@@ -68,29 +60,4 @@ func TestTheSumOfNodesMissesNoColumn(t *testing.T) {
 	if sum.Add(row); sum != row {
 		t.Errorf("got %+v, want %+v", sum, row)
 	}
-}
-
-func TestExplainNamesPodsAndNodes(t *testing.T) {
-	w := newWorld(t)
-	useKubectl(t, w, cannedKubectl)
-	t.Setenv("WORLD", w.name)
-	w.addNode("a", newProxy(report.Versions{}))
-	endpoint := func(address, pod string, ready bool) discoveryv1.Endpoint {
-		return discoveryv1.Endpoint{
-			Addresses: []string{address}, NodeName: new("far"),
-			Conditions: discoveryv1.EndpointConditions{Ready: &ready},
-			TargetRef:  &corev1.ObjectReference{Kind: "Pod", Name: pod},
-		}
-	}
-	_, err := api.Client.DiscoveryV1().EndpointSlices(w.name).Create(t.Context(), &discoveryv1.EndpointSlice{
-		ObjectMeta:  metav1.ObjectMeta{Name: "web", Labels: map[string]string{discoveryv1.LabelServiceName: "web"}},
-		AddressType: discoveryv1.AddressTypeIPv4,
-		Endpoints: []discoveryv1.Endpoint{
-			endpoint("10.244.0.2", "web-1", true), endpoint("10.244.0.2", "ended", false),
-			endpoint("10.244.0.3", "web-2", false),
-		},
-	}, metav1.CreateOptions{})
-	w.must(err)
-	w.must(w.run("explain web --node @-a").is(1, "10.244.0.2:80 web-1 on far 100.0%", ":80 web-2 on far not ready"))
-	w.must(w.run("explain web --node @-a -o json").is(1, `"pod": "web-1"`, `"node": "far"`))
 }

@@ -118,3 +118,18 @@ func TestNodesAndStatusAgreeOnWarnings(t *testing.T) {
 	}
 	w.must(w.run("nodes -l world=@ --node-timeout=1m").is(1, "@-none sluice v1.2.3 - healthy", "7 in trouble"))
 }
+
+func TestNodesAddsUpWhosePodsCannotBeReached(t *testing.T) {
+	w := newWorld(t)
+	ejects := func(cause report.EjectionCause) func(*report.Status) {
+		return func(s *report.Status) {
+			e := report.Ejection{Place: report.Place{Node: w.name + "-dead"}, Cause: cause}
+			s.Ejected = []report.Ejection{e, e}
+		}
+	}
+	w.addNode("dead", newProxy(w.now()))
+	w.addNode("a", newProxy(w.now()).with(ejects(report.DeadAddress)))
+	w.addNode("b", newProxy(w.now()).with(ejects(report.DeadAddress)))
+	w.addNode("c", newProxy(w.now()).with(ejects(report.RefusingPort)))
+	w.must(w.run("nodes -l world=@ --node-timeout=1m").is(1, "2 nodes cannot reach the pods of @-dead"))
+}

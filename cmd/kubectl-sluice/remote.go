@@ -37,7 +37,7 @@ var remoteCommands = []remote{
 	},
 	{
 		use: "explain TARGET", short: "Tell where a connection goes on one node, and why", targets: true,
-		fromClient: true, inPod: (*remoteRun).explain,
+		fromClient: true,
 		example: "  kubectl sluice explain svc/web --from pod/client -n shop\n" +
 			"  kubectl sluice explain 30080 --node worker-1 --from 203.0.113.9 --probe",
 	},

@@ -17,7 +17,6 @@ import (
 // echoKubectl stands in for kubectl exec, which needs a kubelet. test/kind has both.
 const echoKubectl = `#!/bin/sh
 case "$*" in
-*--output=json) echo "{\"target\": \"$*\", \"frontends\": [{}]}"; exit ;;
 *stranger*) echo 'OCI runtime exec failed: exec: "sluice": executable file not found in $PATH' >&2; exit 1 ;;
 esac
 echo "$@"
@@ -48,9 +47,9 @@ func TestCommandsRunInTheRightPod(t *testing.T) {
 		"status --from=pod/client":                           {0, inA + "status\n"},
 		"status --node=@-a --as-group=system:masters --as=x": {0, "--as=x --as-group=system:masters --kubeconfig="},
 		"explain svc/web:80 --from pod/client --probe": {0,
-			inA + "explain svc/web:80 --probe --namespace=@ --from=10.244.0.7 --output"},
-		"explain [fd00::a]:53/udp --from pod/client":    {0, "--from=fd00::7 "},
-		"explain 30080 --node @-a --from 203.0.113.9":   {0, "--from=203.0.113.9 "},
+			inA + "explain svc/web:80 --probe --namespace=@ --from=10.244.0.7\n"},
+		"explain [fd00::a]:53/udp --from pod/client":    {0, "--from=fd00::7\n"},
+		"explain 30080 --node @-a --from 203.0.113.9":   {0, "--from=203.0.113.9\n"},
 		"top --node @-a --once":                         {0, inA + "top --once --namespace=@\n"},
 		"doctor --node @-a -- --kubeconfig=/in/the/pod": {0, inA + "doctor --kubeconfig=/in/the/pod\n"},
 		"doctor --help":               {0, `This runs "sluice doctor"`},
@@ -74,7 +73,7 @@ func TestTheContextsNamespaceNamesATargetAndNarrowsNothing(t *testing.T) {
 	for line, want := range map[string]string{
 		"top --node @-a --once web": "sluice top --once web --default-namespace=default\n",
 		"top --node @-a":            "sluice top --default-namespace=default\n",
-		"explain --node @-a web":    "sluice explain web --namespace=default ",
+		"explain --node @-a web":    "sluice explain web --namespace=default\n",
 	} {
 		if err := w.runWith(line).is(0, want); err != nil {
 			t.Errorf("%s: %v", line, err)

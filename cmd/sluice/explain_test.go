@@ -28,7 +28,7 @@ import (
 
 func TestExplainOffline(t *testing.T) {
 	for _, c := range []commandCase{
-		{"default/web", 0, "10.244.0.5:8080  100.0%"},
+		{"default/web", 0, "10.244.0.5:8080  on n2  100.0%"},
 		{"10.96.0.10:80/tcp", 0, "10.244.0.6:8080  not ready"},
 		{"10.96.0.10:80 --cluster-cidr=10.244.0.0/16 --from=10.244.3.3", 0, "source kept"},
 		{"10.96.0.10:80 --cluster-cidr=10.244.0.0/16 --from=203.0.113.9", 0, "masqueraded"},

@@ -76,7 +76,7 @@ const podSeparator = "/"
 
 // podName returns "" for an endpoint that is no pod.
 func podName(in *discoveryv1.Endpoint) string {
-	if in.TargetRef == nil || strings.Contains(in.TargetRef.Name, podSeparator) {
+	if in.TargetRef == nil || in.TargetRef.Kind != "Pod" || strings.Contains(in.TargetRef.Name, podSeparator) {
 		return ""
 	}
 	return in.TargetRef.Name

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/sluice/sluice/pkg/ipfamily"
+	"github.com/sluice/sluice/pkg/report"
 )
 
 // This file leads from an endpoint's address back to its Services. It keeps no index:
@@ -72,15 +73,19 @@ func (e Entry) Uses(addr netip.Addr, nodeName string) (uses []Use) {
 	return uses
 }
 
-// PodAt returns the names of the pod at one of the Service's endpoints, and of its node. Either may be empty.
-func (e Entry) PodAt(addr netip.Addr) (pod, node string) {
+// Places returns the pod and the node at each address of the Service.
+func (e Entry) Places() map[netip.Addr]report.Place {
+	places := map[netip.Addr]report.Place{}
 	for _, s := range e.Slices {
-		if i := slices.IndexFunc(s.Endpoints, func(ep Endpoint) bool { return ep.Addr == addr }); i >= 0 {
-			if pods := strings.Split(s.pods, podSeparator); i < len(pods) {
-				pod = pods[i]
+		pods := s.pods
+		for _, endpoint := range s.Endpoints {
+			place := report.Place{Node: endpoint.Node.name()}
+			place.Pod, pods, _ = strings.Cut(pods, podSeparator)
+			// A new pod can have the address of one that has ended.
+			if _, taken := places[endpoint.Addr]; !taken || endpoint.Ready {
+				places[endpoint.Addr] = place
 			}
-			return pod, s.Endpoints[i].Node.name()
 		}
 	}
-	return "", ""
+	return places
 }

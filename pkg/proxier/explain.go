@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/sluice/sluice/internal/ask/explain"
+	"github.com/sluice/sluice/internal/ask/metrics"
 	"github.com/sluice/sluice/internal/host"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/pkg/report"
@@ -47,6 +48,11 @@ func (p *Proxier) ExplainContext(ctx context.Context, q Query) (Explanation, err
 		return Explanation{}, errors.New("no rules have been written yet; sluice status says what the proxy waits for")
 	}
 	answer, err := node.Explain(ctx, q)
+	var ejections metrics.Snapshot
+	p.describeHealth(c, &ejections)
+	answer.Notes = append(answer.Notes, report.EjectionNotes(ejections.Ejected, func(service string) bool {
+		return slices.ContainsFunc(answer.Frontends, func(f report.Frontend) bool { return f.Service == service })
+	})...)
 	answer.Backend, answer.Notes = p.driver.Backend(), append(answer.Notes, p.takeover.Notes()...)
 	return answer, err
 }

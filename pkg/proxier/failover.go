@@ -55,8 +55,11 @@ func (p *Proxier) describeHealth(c *cluster, s *metrics.Snapshot) {
 	s.Ejected = append(s.Ejected, probes.Ejected...)
 	slices.SortStableFunc(s.Ejected, order)
 	s.Ejected = slices.CompactFunc(s.Ejected, func(a, b report.Ejection) bool { return order(a, b) == 0 })
-	for i := range s.Ejected {
-		e := &s.Ejected[i]
-		e.Pod, e.Node = c.Entry(model.ParseName(e.Service)).PodAt(e.Endpoint.Addr())
+	var places map[netip.Addr]report.Place
+	for i, e := range s.Ejected {
+		if i == 0 || e.Service != s.Ejected[i-1].Service {
+			places = c.Entry(model.ParseName(e.Service)).Places()
+		}
+		s.Ejected[i].Place = places[e.Endpoint.Addr()]
 	}
 }

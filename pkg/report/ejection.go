@@ -3,7 +3,6 @@ package report
 import (
 	"fmt"
 	"net/netip"
-	"strings"
 	"time"
 )
 
@@ -11,9 +10,7 @@ import (
 type Ejection struct {
 	Service  string         `json:"service"`
 	Endpoint netip.AddrPort `json:"endpoint"`
-	// Pod and Node are as the EndpointSlice names them.
-	Pod   string        `json:"pod,omitempty"`
-	Node  string        `json:"node,omitempty"`
+	Place
 	Since time.Time     `json:"since,omitzero"`
 	Cause EjectionCause `json:"cause,omitempty"`
 	// Error is the evidence.
@@ -25,10 +22,8 @@ type Ejection struct {
 // String says who is out of which Service, since when and why.
 func (e Ejection) String() string {
 	who, state := e.Endpoint.String(), "is out of "+e.Service
-	if where := strings.TrimPrefix(e.Pod+" on "+e.Node, " "); e.Node != "" {
-		who += " (" + where + ")"
-	} else if e.Pod != "" {
-		who += " (" + e.Pod + ")"
+	if e.Place != (Place{}) {
+		who += " (" + e.Text() + ")"
 	}
 	if e.InUse {
 		state = "would be out of " + e.Service + ", which cannot spare it,"

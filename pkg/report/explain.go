@@ -1,6 +1,9 @@
 package report
 
-import "net/netip"
+import (
+	"net/netip"
+	"strings"
+)
 
 // Query asks what happens to a new connection.
 type Query struct {
@@ -122,11 +125,18 @@ type LeftOut struct {
 	Reason Exclusion `json:"reason"`
 }
 
-// Place says what has an endpoint's address. The daemon keeps no such names:
-// the kubectl plugin adds them.
+// Place says what has an endpoint's address, as its EndpointSlice names it.
 type Place struct {
 	Pod  string `json:"pod,omitempty"`
 	Node string `json:"node,omitempty"`
+}
+
+// Text returns such as "web-1 on worker-7".
+func (p Place) Text() string {
+	if p.Node == "" {
+		return p.Pod
+	}
+	return strings.TrimSpace(p.Pod + " on " + p.Node)
 }
 
 // Exclusion is the reason why an endpoint is left out.

@@ -33,10 +33,6 @@ func asDNS(s *corev1.Service) {
 	}
 }
 
-func optOut(s *corev1.Service) {
-	s.Annotations = map[string]string{"sluice/failover": "false"}
-}
-
 // sources returns the nft rules that apply a verdict to the packets of some hosts.
 func sources(verdict string, hosts ...lab.IPs) (rules []string) {
 	for _, ips := range hosts {

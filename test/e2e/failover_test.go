@@ -21,7 +21,7 @@ func TestADeadEndpointCostsNoConnection(t *testing.T) {
 			sluiceScenario(t, func(w *world) {
 				pods := ready(w.a1, w.b1, w.b2)
 				web, other := w.service("web", pods, asNodePort), clusterIP(w.service("other", pods, toOtherPort))
-				optedOut := clusterIP(w.service("opted-out", pods, optOut))
+				optedOut := clusterIP(w.service("opted-out", pods, withoutFailover))
 				w.start()
 				tcp := clusterIP(web).over(lab.TCP)
 				traffic := w.newVisitors(patience).connect(w.client, tcp).connect(w.a.Namespace, tcp).
@@ -34,6 +34,12 @@ func TestADeadEndpointCostsNoConnection(t *testing.T) {
 				w.awaitEjected("web", c.cause, w.b1)
 				w.expect(w.client, tcp, servedBy(w.a1, w.b2))
 				w.expectLeftOut(w.client, tcp, w.b1, "ejected")
+				for _, command := range [][]string{{"status"}, {"explain", w.namespace + "/web"}, {"top", "--interval=10ms"}} {
+					out, _ := w.a.Run(w.binary, command...) // The exit status is another test's.
+					if !strings.Contains(out, "b1 on "+w.b.Name) || !strings.Contains(out, "clients") {
+						w.Errorf("%s does not say who is out, and why:\n%s", command[0], out)
+					}
+				}
 				if c.cause == "dead-address" {
 					w.awaitEjected("other", c.cause, w.b1)
 					w.expect(w.client, other, servedBy(w.a1, w.b2))
@@ -129,7 +135,7 @@ func TestOnlyTheClientsOfADeadEndpointMove(t *testing.T) {
 func TestARefusalStillReachesItsClient(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
 		single := clusterIP(w.service("single", ready(w.b1))).over(lab.TCP)
-		optedOut := clusterIP(w.service("opted-out", ready(w.b1, w.b2), optOut)).over(lab.TCP)
+		optedOut := clusterIP(w.service("opted-out", ready(w.b1, w.b2), withoutFailover)).over(lab.TCP)
 		all := clusterIP(w.service("all", ready(w.a1, w.b1, w.b2))).over(lab.TCP)
 		for _, pod := range []*lab.Pod{w.a1, w.b1, w.b2} {
 			w.must(pod.Filter(lab.Refusal))

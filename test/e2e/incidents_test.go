@@ -95,7 +95,7 @@ func TestExplainFindsTheFaultsThatRulesCannotShow(t *testing.T) {
 		w.expectPhrases(w.runSluice(0, "doctor", "service-target-ports"), "warn",
 			w.namespace+`/named: no pod has a TCP port named "htpp"`)
 
-		w.awaitCommand(0, "all endpoints fail their probes, so all are used", "explain",
+		w.awaitCommand(0, "endpoints that fail are used all the same", "explain",
 			w.namespace+"/"+dead.Name+":tcp")
 		w.awaitLog(`No Service to probe.*` + w.namespace + "/typo")
 		w.awaitCommand(0, w.namespace+"/typo", "status")

@@ -44,6 +44,7 @@ func (s *service) describeEndpoints(
 	for i := range out.Endpoints {
 		e := &out.Endpoints[i]
 		d := listed[e.Address]
+		e.Place = s.places[e.Address.Addr()]
 		e.Local, e.Terminating, byNodeHints = d.Local, d.Usable && !d.Ready, byNodeHints && d.ForThisNode
 	}
 
@@ -60,13 +61,14 @@ func (s *service) describeEndpoints(
 			out.Notes = append(out.Notes, fmt.Sprintf("%v is usable, and not in the rules yet", d.Target))
 		default:
 			out.LeftOut = append(out.LeftOut, report.LeftOut{
-				Address: d.Target, Reason: exclusion(d, s.isEjected(port, d.Target), verdict.LocalOnly, byNodeHints),
+				Address: d.Target, Place: s.places[d.Target.Addr()],
+				Reason: exclusion(d, s.isEjected(port, d.Target), verdict.LocalOnly, byNodeHints),
 			})
 		}
 	}
 	ejected := func(e netip.AddrPort) bool { return s.isEjected(port, e) }
 	if i := slices.IndexFunc(verdict.Endpoints, ejected); i >= 0 && model.Contains(due, verdict.Endpoints[i]) {
-		out.Notes = append(out.Notes, "all endpoints fail their probes, so all are used")
+		out.Notes = append(out.Notes, "endpoints that fail are used all the same, since too few others are left")
 	}
 	out.Notes = append(out.Notes, missingPort(s.SlicesWithout(port, v), port, len(descriptions) > 0)...)
 }

@@ -45,6 +45,7 @@ type service struct {
 	model.Entry
 	ejected model.Ejected
 	wanted  map[model.ServicePort]*model.Port // what the rules will reach once they are up to date
+	places  map[netip.Addr]report.Place
 	notes   []string
 }
 
@@ -54,6 +55,7 @@ func (n Node) service(f *Family, name model.Name) *service {
 		return s
 	}
 	s := &service{Entry: n.Objects.Entry(name), wanted: map[model.ServicePort]*model.Port{}}
+	s.places = s.Places()
 	if f.Ejected != nil {
 		s.ejected = f.Ejected(name)
 	}

@@ -61,7 +61,25 @@ func (c *Client) Nodes(ctx context.Context) (result.Fleet, error) {
 		return cmp.Or(slices.Index(worstFirst, a.Health)-slices.Index(worstFirst, b.Health),
 			y.Objects-x.Objects, cmp.Compare(y.Seconds, x.Seconds))
 	})
-	return result.Fleet{Nodes: rows}, nil
+	return result.Fleet{Nodes: rows, Unreachable: unreachable(rows)}, nil
+}
+
+// unreachable adds up which nodes cannot reach whose pods.
+func unreachable(rows []result.FleetNode) (list []result.UnreachableNode) {
+	names, from := map[string]string{}, map[string][]string{}
+	for _, row := range rows {
+		names[result.NodeDigest(row.Name)] = row.Name
+		for _, digest := range row.Unreachable {
+			from[digest] = append(from[digest], row.Name)
+		}
+	}
+	for digest, nodes := range from {
+		list = append(list, result.UnreachableNode{Name: names[digest], From: slices.Sorted(slices.Values(nodes))})
+	}
+	slices.SortFunc(list, func(a, b result.UnreachableNode) int {
+		return cmp.Or(len(b.From)-len(a.From), cmp.Compare(a.Name, b.Name))
+	})
+	return list
 }
 
 func (c *Client) describe(ctx context.Context, n *node, cluster *census) (result.FleetNode, error) {
@@ -96,6 +114,7 @@ func (c *Client) describe(ctx context.Context, n *node, cluster *census) (result
 	}
 
 	row.Proxy, row.Version, row.Dataplane = a.proxy, cmp.Or(a.Version, row.Version), a.Dataplane
+	row.Unreachable = a.Unreachable
 	if a.Committed != (report.Versions{}) {
 		row.Behind = &result.Behind{
 			Objects: cluster.after(a.Committed), Seconds: a.PendingSeconds, Committed: a.Committed,

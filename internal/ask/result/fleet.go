@@ -8,6 +8,16 @@ import "github.com/sluice/sluice/pkg/report"
 type Fleet struct {
 	// Nodes has the troubled ones first.
 	Nodes []FleetNode `json:"nodes"`
+	// Unreachable has the nodes whose pods others have ejected as dead, the worst first.
+	Unreachable []UnreachableNode `json:"unreachable,omitempty"`
+}
+
+// UnreachableNode is a node with pods that the API calls ready, and that other nodes cannot reach.
+type UnreachableNode struct {
+	// Name is empty for a node that was not selected.
+	Name string `json:"name"`
+	// From has the nodes that say so.
+	From []string `json:"from"`
 }
 
 // The proxies that a node can run.
@@ -45,6 +55,8 @@ type FleetNode struct {
 	// Behind is nil if the node publishes no versions.
 	Behind *Behind  `json:"behind,omitempty"`
 	Notes  []string `json:"notes,omitempty"`
+	// Unreachable is as in Progress.
+	Unreachable []string `json:"-"`
 }
 
 // Behind says how far a node's kernel is behind the API server.

@@ -1,6 +1,8 @@
 package result
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
 	"fmt"
 	"slices"
 	"time"
@@ -28,6 +30,8 @@ type Progress struct {
 	// PendingSeconds is the age of the oldest change that is not yet written.
 	PendingSeconds float64   `json:"pendingSeconds"`
 	Troubles       []Trouble `json:"troubles,omitempty"`
+	// Unreachable has a NodeDigest for each node on which a pod's whole address is dead, as seen from here.
+	Unreachable []string `json:"unreachable,omitempty"`
 	// Quarantined is set if the request gave the UID of a Service in quarantine.
 	// Only someone who may read a Service knows its UID.
 	Quarantined bool `json:"quarantined,omitempty"`
@@ -94,7 +98,20 @@ func ProgressOf(s report.Status) Progress {
 		}
 	}
 	slices.Sort(p.Troubles)
+	for _, e := range s.Ejected {
+		if e.Cause == report.DeadAddress && e.Node != "" {
+			p.Unreachable = append(p.Unreachable, NodeDigest(e.Node))
+		}
+	}
+	slices.Sort(p.Unreachable)
+	p.Unreachable = slices.Compact(p.Unreachable)
 	return p
+}
+
+// NodeDigest stands for a node's name. It means something only to someone who knows that name.
+func NodeDigest(name string) string {
+	sum := sha256.Sum256([]byte(name))
+	return hex.EncodeToString(sum[:8])
 }
 
 // Faults returns what the node itself knows to be wrong. With any, both "sluice status"

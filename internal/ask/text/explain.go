@@ -144,12 +144,7 @@ func (s sheet) endpoints(f report.Frontend) {
 	}))
 }
 
-func place(p report.Place) Span {
-	if p.Node == "" {
-		return Plain("%s", p.Pod)
-	}
-	return Plain("%s", strings.TrimSpace(p.Pod+" on "+p.Node))
-}
+func place(p report.Place) Span { return Plain("%s", p.Text()) }
 
 func probeResult(p report.Probe) Span {
 	switch {

@@ -50,6 +50,9 @@ func (p *Printer) Fleet(fleet result.Fleet) {
 		verdict = Bad("none can run Sluice")
 	}
 	p.Line()
+	for _, n := range fleet.Unreachable[:min(len(fleet.Unreachable), stragglerRows)] {
+		p.Line(Bad("%s cannot reach the pods of %s", Count(len(n.From), "node"), cmp.Or(n.Name, "an unlisted node")))
+	}
 	p.Line(append(summary, Plain(": "), verdict)...)
 }
 

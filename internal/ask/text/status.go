@@ -156,7 +156,13 @@ func (s statusSheet) ports() {
 
 func (s statusSheet) faults() {
 	s.rowsOrNone("Ejected", mapRows(s.Ejected, func(e report.Ejection) []Span {
-		return []Span{Warn("%s", e.Endpoint), Plain("%s", e.Service), s.ago("", e.Since), Plain("%s", e.Error)}
+		evidence := e.Error
+		if e.InUse {
+			evidence += "; still in use, as the Service cannot spare it"
+		}
+		return []Span{
+			Warn("%s", e.Endpoint), Plain("%s", e.Service), place(e.Place), s.ago("", e.Since), Plain("%s", evidence),
+		}
 	}))
 	s.rows("Not probed", mapRows(s.Unprobeable, func(service string) []Span {
 		return []Span{Warn("%s", service), Plain("no such Service has a TCP port; check --probe-services")}

@@ -54,9 +54,9 @@ func (i *inquiry) eject(ctx context.Context) {
 	}
 	i.ejections.Add(1)
 	service := i.own[0].Service.Name
-	pod, node := i.Objects().Entry(service).PodAt(target.Addr)
+	place := i.Objects().Entry(service).Places()[target.Addr]
 	logger := klog.FromContext(ctx).WithValues("service", service.String(), "endpoint", i.endpoint.AddrPort,
-		"pod", pod, "node", node)
+		"pod", place.Pod, "node", place.Node)
 	logger.Error(nil, "Ejected an endpoint that fails its clients", "evidence", i.evidence.reason())
 	i.workers.Go(func() {
 		if why := i.awaitReturn(ctx, target); ctx.Err() == nil {

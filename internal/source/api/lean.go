@@ -13,8 +13,8 @@ type unread map[protowire.Number]unread
 var (
 	// metadata.managedFields and spec.selector
 	unreadInService = unread{1: {17: nil}, 2: {2: nil}}
-	// metadata.managedFields, and each endpoint's hostname, deprecatedTopology, zone and targetRef but for its name
-	unreadInSlice = unread{1: {17: nil}, 2: {3: nil, 4: {1: nil, 2: nil, 4: nil, 6: nil}, 5: nil, 7: nil}}
+	// metadata.managedFields, and each endpoint's hostname, deprecatedTopology, zone and most of its targetRef
+	unreadInSlice = unread{1: {17: nil}, 2: {3: nil, 4: {2: nil, 4: nil, 6: nil}, 5: nil, 7: nil}}
 )
 
 // leanDecoder decodes objects without their unread fields, which would take most of the time: see BenchmarkDecode.

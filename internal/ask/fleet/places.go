@@ -12,30 +12,6 @@ import (
 	"github.com/sluice/sluice/pkg/report"
 )
 
-// Explain runs the command line of "sluice explain" in a pod, and adds each endpoint's pod and node.
-func (c *Client) Explain(ctx context.Context, pod Pod, args []string) (report.Explanation, Output, error) {
-	e, output, err := query[report.Explanation](ctx, c, pod, "", args...)
-	byService := map[string]map[netip.Addr]report.Place{}
-	for _, f := range e.Frontends {
-		places, known := byService[f.Service]
-		if !known && len(f.Endpoints)+len(f.LeftOut) > 0 {
-			var failure error
-			places, failure = c.Places(ctx, f.Service)
-			if failure != nil {
-				e.Notes = append(e.Notes, "the endpoints' pods are not named: "+failure.Error())
-			}
-			byService[f.Service] = places
-		}
-		for i, endpoint := range f.Endpoints {
-			f.Endpoints[i].Place = places[endpoint.Address.Addr()]
-		}
-		for i, endpoint := range f.LeftOut {
-			f.LeftOut[i].Place = places[endpoint.Address.Addr()]
-		}
-	}
-	return e, output, err
-}
-
 // Places returns what a Service's slices say of each address. The Service is namespace/name.
 func (c *Client) Places(ctx context.Context, service string) (map[netip.Addr]report.Place, error) {
 	namespace, name, _ := strings.Cut(service, "/")
