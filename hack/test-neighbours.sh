@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs bin/sluice beside the programs that real clusters run. Run it through
 # "make test-neighbours"; arguments go to each "go test".
-#   PARTS  only these, of the functions part_* below
+#   PARTS  only these, of the functions part_* below, one after the other
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -15,12 +15,15 @@ here() {
 	go test -count=1 -timeout=25m -vet=off -tags neighbours ./test/e2e -parallel 6 -run "$1" "${arguments[@]}"
 }
 
-# guest PATTERN runs them on Linux 6.1, which has IPVS.
+# guest PATTERN [PATH...] runs them on Linux 6.1, which has IPVS and "nft queue", with copies of those paths.
 guest() {
-	hack/guest.sh --api 6.1 -tags neighbours ./test/e2e -parallel 1 -run "$1" "${arguments[@]}"
+	SLUICE_TEST_FILES=$(IFS=: && echo "${*:2}") \
+		hack/guest.sh --api 6.1 -tags neighbours ./test/e2e -parallel 1 -run "$1" "${arguments[@]}"
 }
 
-releases=(1.25.3 1.29.4 1.31.4 1.33.4)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/sluice
+
+releases=(1.33.4 1.31.4 1.29.4 1.25.3)
 
 # The main scenarios, as patterns for the names of tests.
 main='ClusterIP|ExternalFrontendsAlwaysMasquerade|Hairpin|SourceRanges|ExternalPolicyLocal|InternalPolicyLocal'
@@ -56,7 +59,6 @@ part_daemons() {
 
 part_assumptions() {
 	here '^TestNeighbourAssumptions'
-	guest '^TestNeighbourAssumptions/ipvs/swap'
 }
 
 part_admission() {
@@ -66,7 +68,18 @@ part_admission() {
 
 part_plugins() {
 	hack/neighbours-build.sh >/dev/null
-	here '^TestNeighbour(CoreDNS|NodeLocalDNS|Flannel)'
+	here '^TestNeighbour(CoreDNS|NodeLocalDNS|Flannel|MetalLB)'
+}
+
+part_plugins_ipvs() {
+	hack/neighbours-build.sh >/dev/null
+	guest '^TestNeighbour(Assumptions|NodeLocalDNS|MetalLBWithoutStrictARP)/ipvs/swap' \
+		"$cache"/neighbours/bin/{coredns,speaker,metallb-crds}
+}
+
+part_policies() {
+	hack/neighbours-build.sh kube-network-policies >/dev/null
+	guest '^TestNeighbour.*NetworkPolicies' "$cache/neighbours/bin/kube-network-policies"
 }
 
 # What CI runs. It needs nothing that "make test" has not fetched.
@@ -75,7 +88,29 @@ part_short() {
 	here '^TestNeighbourPodSecurity|^TestNeighbourAssumptions/^(iptables|ipvs)$/fresh'
 }
 
-for part in ${PARTS:-kubernetes kubernetes_ipvs daemons assumptions admission plugins}; do
-	echo "--- Neighbours: $part"
-	"part_$part"
+# run PART... stops at the first that fails.
+run() {
+	local part
+	for part; do
+		echo "--- Neighbours: $part"
+		SECONDS=0
+		"part_$part"
+		echo "--- Neighbours: $part took $SECONDS s"
+	done
+}
+
+if [ -n "${PARTS:-}" ]; then
+	# shellcheck disable=SC2086 # the list is split on purpose
+	run $PARTS
+	exit
+fi
+
+# A guest uses one core, so its parts run beside the others. Everything is fetched before they part ways.
+hack/deps.sh debian daemons helm kubectl linux-6.1 >/dev/null
+hack/neighbours-build.sh >/dev/null
+for release in "${releases[@]}"; do
+	with_release "$release" true >/dev/null
 done
+# The pipe carries nothing. Unlike "&", it lets Ctrl-C end both sides.
+exec 3>&1
+run policies plugins_ipvs kubernetes_ipvs >&3 | run kubernetes daemons assumptions admission plugins

@@ -10,6 +10,7 @@ var inGuest = os.Getenv("SLUICE_TEST_LINUX") != ""
 
 // A guest is slow, so its load is light and its clients are patient.
 const (
-	guestPause  = 150 * time.Millisecond
-	guestAnswer = 30 * time.Second
+	guestPause    = 150 * time.Millisecond
+	guestAnswer   = 30 * time.Second
+	guestPatience = 4 * time.Minute
 )

@@ -52,18 +52,27 @@ func (w *world) openFlows(from *lab.Namespace, to target) []*lab.Flow {
 type load struct {
 	w       *world
 	streams map[string]*lab.Traffic
+	// yields makes each stream rest in proportion to its last request's time, so that it starves no proxy.
+	yields bool
 }
 
 const loadPause = 10 * time.Millisecond
 
-func (w *world) newLoad() load { return load{w, map[string]*lab.Traffic{}} }
+func (w *world) newLoad() load { return load{w: w, streams: map[string]*lab.Traffic{}} }
 
 func (l load) add(name string, ask func() lab.Result) {
 	pause := loadPause
 	if inGuest {
 		pause = guestPause
 	}
-	l.streams[name] = lab.StartTraffic(pause, ask)
+	l.streams[name] = lab.StartTraffic(pause, func() lab.Result {
+		start := time.Now()
+		result := ask()
+		if l.yields {
+			time.Sleep(min(20*time.Since(start), 3*time.Second))
+		}
+		return result
+	})
 	l.w.Cleanup(func() { l.streams[name].Stop() })
 }
 

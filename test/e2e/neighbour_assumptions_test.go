@@ -142,9 +142,9 @@ func (s *site) showsItsMode() {
 	s.expectRulesIn(place)
 	// Open connections pass INPUT for as long as IPVS has them, so the link must last as long.
 	wantsLink := s.mode == modeIPVS && !s.isSluice(s.a)
-	links := s.ip(s.a, "link")
-	if !strings.Contains(links, "draining") && strings.Contains(links, "kube-ipvs0") != wantsLink {
-		s.Errorf("want kube-ipvs0: %t, got:\n%s", wantsLink, links)
+	link, err := s.a.Netlink.LinkByName("kube-ipvs0")
+	if hasLink := err == nil && !strings.Contains(link.Attrs().Alias, "draining"); hasLink != wantsLink {
+		s.Errorf("has a kube-ipvs0 that is not draining: %t (%v), want %t", hasLink, err, wantsLink)
 	}
 	for line := range strings.Lines(s.ip(s.a, "-oneline address show scope global")) {
 		if !slices.Contains([]string{"eth0", "api0", lab.PodBridge, "kube-ipvs0"}, strings.Fields(line)[1]) {

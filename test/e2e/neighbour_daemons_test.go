@@ -226,10 +226,13 @@ func TestNeighbourKeepalived(t *testing.T) {
 			s.Helper()
 			s.eventually(func() error { return s.holdsFloatingAddresses(pod.Node, other) })
 			// kube-proxy looks for new addresses only when it writes, and in mode nftables only when it writes all.
-			if s.mode == modeNFTables && !s.isSluice(pod.Node) {
+			switch {
+			case s.isSluice(pod.Node):
+			case s.mode == modeNFTables:
 				s.startOn(pod.Node, s.proxies[pod.Node].Options)
+			default:
+				s.settle()
 			}
-			s.settle()
 			s.expectAnswerFrom(pod.Namespace, s.outside, at(floatingService, lab.ServicePort))
 			s.expectAnswerFrom(pod.Node.Namespace, s.outside, at(floatingNode, sshPort).over(lab.TCP))
 			s.expectAnswerFrom(pod.Namespace, s.outside, at(floatingNode, web.Spec.Ports[0].NodePort))

@@ -83,6 +83,13 @@ func atSite(t *testing.T, name string, mode proxyMode, play func(*site)) {
 	})
 }
 
+// newLoad is gentler in a guest, whose one slow processor also runs the other programs.
+func (s *site) newLoad() load {
+	l := s.world.newLoad()
+	l.yields = inGuest
+	return l
+}
+
 func (s *site) playSwap(trial trial) {
 	upstream := s.upstreamOptions()
 	upstream.PathFirst = trial.upstreamPath
@@ -112,7 +119,8 @@ func (s *site) runEverywhere(trial trial, options lab.ProxyOptions) {
 	s.Helper()
 	options.Flags = slices.Concat(options.Flags, []string{s.mode.flag}, trial.flags)
 	if s.mode == modeIPVS && !lab.IsSluice(options.Binary) {
-		options.Flags = append(options.Flags, "--ipvs-min-sync-period=0")
+		// Each write runs about a hundred commands, so one every 30 s would keep a guest busy.
+		options.Flags = append(options.Flags, "--ipvs-min-sync-period=0", "--ipvs-sync-period=1h")
 	}
 	if trial.nodes == nil {
 		trial.nodes = []*lab.Node{s.a}

@@ -17,7 +17,12 @@ import (
 )
 
 // patience bounds every wait. It is long so that a busy machine fails nothing.
-const patience = 90 * time.Second
+var patience = func() time.Duration {
+	if inGuest {
+		return guestPatience
+	}
+	return 90 * time.Second
+}()
 
 // A world is one scenario's private cluster, and its namespace in the shared API
 // server, which is all that its proxies see. It starts with no proxy running.

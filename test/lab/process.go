@@ -109,7 +109,12 @@ func (p *Process) await(ctx context.Context, limit time.Duration, ready func() e
 		if p.Exited() {
 			cancel(errors.New(p.cmd.ProcessState.String()))
 		}
-		return ready()
+		start := time.Now()
+		err := ready()
+		if err != nil { // Under emulation, constant asking would take most of the processor from the process.
+			time.Sleep(min(4*time.Since(start), 4*time.Second))
+		}
+		return err
 	})
 	if err != nil {
 		return fmt.Errorf("%s is not ready: %w\n%s", p.cmd.Path, err, p.LogTail(30))

@@ -77,8 +77,9 @@ func (g *guest) qemu(ctx context.Context, vmlinuz string) *exec.Cmd {
 		"-serial", "file:"+g.path("console"), "-serial", "stdio", "-serial", "file:"+g.path("status"),
 		"-kernel", vmlinuz, "-initrd", g.path("initramfs"),
 		// no_timer_check: on a busy machine the kernel would take late ticks for a broken timer.
-		"-append",
-		"console=ttyS0 quiet panic=-1 oops=panic no_timer_check mitigations=off cryptomgr.notests init_on_alloc=0")
+		// norandmaps: qemu would translate a program's code again for each address at which it is loaded.
+		"-append", "console=ttyS0 quiet panic=-1 oops=panic no_timer_check norandmaps "+
+			"mitigations=off cryptomgr.notests init_on_alloc=0")
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	return cmd
