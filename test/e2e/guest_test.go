@@ -12,5 +12,5 @@ var inGuest = os.Getenv("SLUICE_TEST_LINUX") != ""
 const (
 	guestPause    = 150 * time.Millisecond
 	guestAnswer   = 30 * time.Second
-	guestPatience = 4 * time.Minute
+	guestPatience = 5 * time.Minute
 )

@@ -20,8 +20,6 @@ import (
 	"github.com/sluice/sluice/test/lab"
 )
 
-const guestPatience = 5 * time.Minute
-
 // An ipvsWorld starts with upstream in ipvs mode on node a, under load.
 type ipvsWorld struct {
 	*world

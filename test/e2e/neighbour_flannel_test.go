@@ -49,9 +49,9 @@ func (s *site) startFlannel(withNFTables bool) {
 			}})
 	}
 	s.listen(s.outside, lab.TargetPort)
-	s.awaitSeen(s.client, at(s.b1.IPs, lab.TargetPort), sources{s.b1.Namespace: s.client.IPs})
+	s.awaitSeen(s.client, at(s.b1.IPs, lab.TargetPort), seenAs{s.b1.Namespace: s.client.IPs})
 	for _, pod := range []*lab.Pod{s.a1, s.b1} {
-		s.awaitSeen(pod.Namespace, at(s.outside.IPs, lab.TargetPort), sources{s.outside: pod.Node.IPs})
+		s.awaitSeen(pod.Namespace, at(s.outside.IPs, lab.TargetPort), seenAs{s.outside: pod.Node.IPs})
 	}
 }
 
@@ -80,21 +80,21 @@ func (s *site) flannelTrial() trial {
 	database := s.service("database", []member{func(family lab.Family) discoveryv1.Endpoint {
 		return discoveryv1.Endpoint{Addresses: []string{s.outside.IPs[family].String()}}
 	}})
-	masqueradedOnA := sources{a1: s.a.Gateway, b1: tunnelIPs(s.a)}
-	masqueradedOnB := sources{a1: tunnelIPs(s.b), b1: s.b.Gateway}
+	masqueradedOnA := seenAs{a1: s.a.Gateway, b1: tunnelIPs(s.a)}
+	masqueradedOnB := seenAs{a1: tunnelIPs(s.b), b1: s.b.Gateway}
 
 	check := func() {
-		s.expectSeen(s.client, clusterIP(web), sources{a1: s.client.IPs, b1: s.client.IPs})
+		s.expectSeen(s.client, clusterIP(web), seenAs{a1: s.client.IPs, b1: s.client.IPs})
 		s.expectSeen(s.a.Namespace, clusterIP(web), masqueradedOnA)
 		// Hairpins.
-		s.expectSeen(a1, clusterIP(web), sources{a1: s.a.Gateway, b1: a1.IPs})
-		s.expectSeen(b1, clusterIP(web), sources{a1: b1.IPs, b1: s.b.Gateway})
+		s.expectSeen(a1, clusterIP(web), seenAs{a1: s.a.Gateway, b1: a1.IPs})
+		s.expectSeen(b1, clusterIP(web), seenAs{a1: b1.IPs, b1: s.b.Gateway})
 
 		s.expectSeen(s.outside, nodePort(s.a, web), masqueradedOnA)
 		s.expectSeen(s.outside, nodePort(s.b, web), masqueradedOnB)
 		s.expectSeen(s.client, nodePort(s.b, web), masqueradedOnB)
-		s.expectSeen(s.outside, nodePort(s.a, local), sources{a1: s.outside.IPs})
-		s.expectSeen(s.outside, nodePort(s.b, local), sources{b1: s.outside.IPs})
+		s.expectSeen(s.outside, nodePort(s.a, local), seenAs{a1: s.outside.IPs})
+		s.expectSeen(s.outside, nodePort(s.b, local), seenAs{b1: s.outside.IPs})
 		for _, request := range nodePort(s.a, onlyOnB).requests() {
 			request.Timeout = deniedWait
 			if result := s.outside.Ask(request); result.Outcome == lab.Served {
@@ -103,8 +103,8 @@ func (s *site) flannelTrial() trial {
 		}
 
 		// Only Flannel masquerades these.
-		s.expectSeen(s.client, clusterIP(database), sources{s.outside: s.a.IPs})
-		s.expectSeen(s.client, nodePort(s.b, local), sources{b1: s.a.IPs})
+		s.expectSeen(s.client, clusterIP(database), seenAs{s.outside: s.a.IPs})
+		s.expectSeen(s.client, nodePort(s.b, local), seenAs{b1: s.a.IPs})
 	}
 	return trial{nodes: []*lab.Node{s.a, s.b}, check: check, traffic: func(l load) {
 		l.connectInTurn(s.client, clusterIP(web), clusterIP(database))

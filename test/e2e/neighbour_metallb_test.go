@@ -135,28 +135,28 @@ func TestNeighbourMetalLB(t *testing.T) {
 		local := s.announced("local", announcedLocalIPs, ready(s.a1, s.b1), externalLocal)
 		toWeb, toLocal := at(announcedIPs, lab.ServicePort), at(announcedLocalIPs, lab.ServicePort)
 
-		expectOn := func(node *lab.Node, pod *lab.Pod, masqueraded sources) {
+		expectOn := func(node *lab.Node, pod *lab.Pod, masqueraded seenAs) {
 			s.Helper()
 			s.awaitARPFrom(announcedIPs, node)
 			s.awaitARPFrom(announcedLocalIPs, node)
 			s.awaitSeen(s.outside, toWeb, masqueraded)
-			s.awaitSeen(s.outside, toLocal, sources{pod.Namespace: s.outside.IPs})
+			s.awaitSeen(s.outside, toLocal, seenAs{pod.Namespace: s.outside.IPs})
 		}
-		expectOnA := func() { expectOn(s.a, s.a1, sources{a1: s.a.Gateway, b1: s.a.IPs}) }
+		expectOnA := func() { expectOn(s.a, s.a1, seenAs{a1: s.a.Gateway, b1: s.a.IPs}) }
 		check := func() {
 			expectOnA()
 			s.Log("both addresses fail over")
 			s.announceFrom(s.b)
-			expectOn(s.b, s.b1, sources{a1: s.b.IPs, b1: s.b.Gateway})
+			expectOn(s.b, s.b1, seenAs{a1: s.b.IPs, b1: s.b.Gateway})
 
 			s.Log("under Local, the address follows the endpoint")
 			s.setEndpoints(local, s.a1.Endpoint)
 			s.announceFrom(nil)
 			s.awaitARPFrom(announcedLocalIPs, s.a)
-			s.awaitSeen(s.outside, toLocal, sources{a1: s.outside.IPs})
+			s.awaitSeen(s.outside, toLocal, seenAs{a1: s.outside.IPs})
 			s.setEndpoints(local, s.b1.Endpoint)
 			s.awaitARPFrom(announcedLocalIPs, s.b)
-			s.awaitSeen(s.outside, toLocal, sources{b1: s.outside.IPs})
+			s.awaitSeen(s.outside, toLocal, seenAs{b1: s.outside.IPs})
 
 			s.setEndpoints(local, ready(s.a1, s.b1)...)
 			s.announceFrom(s.a)
@@ -179,7 +179,7 @@ func TestNeighbourMetalLBWithoutStrictARP(t *testing.T) {
 		s.announceFrom(s.a)
 		s.announced("local", announcedLocalIPs, ready(s.a1, s.b1), externalLocal)
 		toLocal := at(announcedLocalIPs, lab.ServicePort)
-		onA, onB := sources{s.a1.Namespace: s.outside.IPs}, sources{s.b1.Namespace: s.outside.IPs}
+		onA, onB := seenAs{s.a1.Namespace: s.outside.IPs}, seenAs{s.b1.Namespace: s.outside.IPs}
 		check := func() {
 			s.awaitSeen(s.outside, toLocal.only(lab.IPv6), onA)
 			s.awaitARPFrom(announcedLocalIPs, s.a, s.b)

@@ -73,11 +73,11 @@ func (s *site) askSegmentFor(addresses ...lab.IPs) {
 	}
 }
 
-// sources has, for each backend, the client's address as that backend should see it.
-type sources map[*lab.Namespace]lab.IPs
+// seenAs has, for each backend, the client's address as that backend should see it.
+type seenAs map[*lab.Namespace]lab.IPs
 
 // seen checks that these backends answer and no others, and what they see of the client.
-func seen(from *lab.Namespace, to target, want sources) (err error) {
+func seen(from *lab.Namespace, to target, want seenAs) (err error) {
 	for _, request := range to.requests() {
 		addresses := map[string]netip.Addr{}
 		for backend, ips := range want {
@@ -105,7 +105,7 @@ func seenBy(from *lab.Namespace, request lab.Request, want map[string]netip.Addr
 	return nil
 }
 
-func (s *site) expectSeen(from *lab.Namespace, to target, want sources) {
+func (s *site) expectSeen(from *lab.Namespace, to target, want seenAs) {
 	s.Helper()
 	if err := seen(from, to, want); err != nil {
 		s.Error(err)
@@ -113,7 +113,7 @@ func (s *site) expectSeen(from *lab.Namespace, to target, want sources) {
 }
 
 // awaitSeen is expectSeen for what another program is still setting up.
-func (s *site) awaitSeen(from *lab.Namespace, to target, want sources) {
+func (s *site) awaitSeen(from *lab.Namespace, to target, want seenAs) {
 	s.Helper()
 	for family := range to.ips { // A short try first, since a lost one takes long in a guest.
 		request := lab.Request{To: to.ips.Port(family, to.port), From: to.sources[family], Timeout: deniedWait}
