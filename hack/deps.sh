@@ -250,7 +250,7 @@ group() {
 		;;
 	test)
 		for each in iptables tools gcc modules released debian helm promtool apiserver; do group "$each"; done
-		programs kubeadm kubectl
+		programs kubeadm kubectl kube-controller-manager
 		;;
 	*) die "no group \"$1\"; the top of this script lists them" ;;
 	esac
