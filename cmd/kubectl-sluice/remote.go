@@ -26,8 +26,6 @@ type remote struct {
 	visits bool
 	// everywhere, if set, asks all nodes when none is named.
 	everywhere func(*remoteRun, *cobra.Command, []string) error
-	// inPod, if set, takes the place of a plain run in the node's pod.
-	inPod func(*remoteRun, *cobra.Command, *fleet.Client, fleet.Pod, []string) error
 }
 
 var remoteCommands = []remote{
@@ -43,7 +41,7 @@ var remoteCommands = []remote{
 	},
 	{
 		use: "trace TARGET", short: "Follow a client's connections, and tell where they end", targets: true,
-		fromClient: true, inPod: (*remoteRun).trace,
+		fromClient: true,
 		example: "  kubectl sluice trace svc/web --from pod/client -n shop\n" +
 			"  kubectl sluice trace 30080 --node worker-1 --from 203.0.113.9 --duration 1m",
 	},
@@ -139,9 +137,6 @@ func (r *remoteRun) run(cmd *cobra.Command, given []string) error {
 	pod, err := client.SluiceOn(ctx, r.node)
 	if err != nil {
 		return err
-	}
-	if r.inPod != nil {
-		return r.inPod(r, cmd, client, pod, args)
 	}
 	return r.exec(cmd, pod, args)
 }

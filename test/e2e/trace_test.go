@@ -107,8 +107,8 @@ func (w *world) checkTrace(c traceCase, family lab.Family, trace tracing) {
 	for _, r := range o.Rules {
 		rules += fmt.Sprintln(r.Table, r.Chain, r.Index, r.Text)
 	}
-	if c.endpoint != nil && o.Endpoint.Addr() != c.endpoint.IPs[family] || !strings.Contains(o.Reason, c.reason) ||
-		!strings.Contains(rules, c.rule) || c.rule != "" && len(o.Rules) != 1 {
+	if c.endpoint != nil && (o.Endpoint.Addr() != c.endpoint.IPs[family] || o.Pod != c.endpoint.Name || o.Node == "") ||
+		!strings.Contains(o.Reason, c.reason) || !strings.Contains(rules, c.rule) || c.rule != "" && len(o.Rules) != 1 {
 		w.Errorf("%s: want the rule %q, the reason %q and the endpoint; got %s", c.name, c.rule, c.reason, out)
 	}
 }
@@ -142,6 +142,9 @@ func TestTraceTellsWhatTheEndpointDid(t *testing.T) {
 		web, empty := w.service("web", ready(w.b1), asNodePort), w.service("empty", nil)
 		closed := w.service("closed", ready(w.a2), withoutFailover)
 		silent := w.service("silent", ready(w.b2), withoutFailover)
+		// With a choice of endpoints, failover holds the refusal back, and this client is gone before it ends.
+		allClosed := w.service("all-closed", ready(w.a1, w.a2))
+		w.servers[w.a1].Close()
 		w.servers[w.a2].Close()
 		w.silence(w.b2)
 		w.start()
@@ -155,6 +158,7 @@ func TestTraceTellsWhatTheEndpointDid(t *testing.T) {
 		)
 		w.expectTraces(
 			traceCase{name: "lost", from: w.client, to: clusterIP(silent), verdict: result.Unanswered, endpoint: w.b2},
+			traceCase{name: "held back", from: w.client, to: tcp(allClosed), verdict: result.Refused},
 			traceCase{name: "node, silent", from: node, to: tcp(silent), verdict: result.Unanswered, endpoint: w.b2},
 			traceCase{name: "empty", from: w.client, to: tcp(empty), verdict: result.Refused, reason: "no usable"},
 			traceCase{name: "node, empty", from: node, to: tcp(empty), verdict: result.Refused, reason: "no usable"},
@@ -343,7 +347,7 @@ func TestTraceChangesNothingAndLeavesNothing(t *testing.T) {
 		trace = w.startTrace(name, client, "--count=3", "--grace=1m")
 		w.connectTimes(w.client, clusterIP(web).only(lab.IPv4).over(lab.UDP), 3, lab.Served)
 		w.expectPhrases(trace.output(0), "3 connections to ",
-			fmt.Sprintf("answered by %s on this node", w.a1.IPs.Port(lab.IPv4, lab.TargetPort)))
+			fmt.Sprintf("answered by pod %s (%s) on this node", w.a1.Name, w.a1.IPs.Port(lab.IPv4, lab.TargetPort)))
 
 		trace = w.startTrace(name, client, "--count=10000")
 		w.expect(w.client, clusterIP(web), servedBy(w.a1))

@@ -53,10 +53,10 @@ func fate(o result.Outcome) string {
 	if o.Pod != "" {
 		peer = fmt.Sprintf("pod %s (%s)", o.Pod, o.Endpoint)
 	}
-	if o.Node != "" {
-		peer += " on node " + o.Node
-	} else if o.Local {
+	if o.Local {
 		peer += " on this node"
+	} else if o.Node != "" {
+		peer += " on node " + o.Node
 	}
 	switch {
 	case o.Verdict == result.Untracked:

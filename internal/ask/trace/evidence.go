@@ -16,6 +16,8 @@ const (
 	maxFlows = 1 << 15
 	// maxPath bounds the rules that are kept of a connection's way.
 	maxPath = 32
+	// unansweredLife is less than conntrack keeps a connect that gets no answer, even with tuned time-outs.
+	unansweredLife = 10 * time.Second
 )
 
 // evidence collects what the tap, conntrack and the tracer tell, in whatever order. It touches no kernel.
@@ -34,8 +36,10 @@ type connection struct {
 	tap.Flow
 	// entry is nil as long as conntrack is not known to have one. It takes one only after the last rule.
 	entry *conntrack.Entry
-	// fresh is set if that entry was made during the trace, so that all it knows is recent.
-	fresh bool
+	// trackedAt is set if that entry was made during the trace, so that all it knows is recent.
+	trackedAt time.Time
+	// reset says that a reset in answer to the SYN has ended that entry.
+	reset bool
 	// unreachableFrom is the sender of an ICMP error about the connection.
 	unreachableFrom netip.Addr
 
@@ -142,9 +146,17 @@ func flowOf(entry conntrack.Entry) tap.Flow {
 }
 
 // tracked takes an entry that conntrack has just made.
-func (e *evidence) tracked(entry conntrack.Entry) {
+func (e *evidence) tracked(entry conntrack.Entry, now time.Time) {
 	if c := e.begin(flowOf(entry)); c != nil {
-		c.entry, c.fresh = &entry, true
+		c.entry, c.trackedAt, c.reset = &entry, now, false
+	}
+}
+
+// ended takes an entry that the kernel has ended. It does so at once if a reset answers
+// the SYN, whether or not that reaches the client.
+func (e *evidence) ended(entry conntrack.Entry, now time.Time) {
+	if c := e.connections[flowOf(entry)]; c != nil && c.Protocol == unix.IPPROTO_TCP {
+		c.reset = !entry.Replied && now.Sub(c.trackedAt) < unansweredLife
 	}
 }
 

@@ -17,7 +17,8 @@ const (
 	// largeData is about where a path's MTU begins to matter.
 	largeData = 1200
 
-	mtuHint = "If only large packets are lost, a link on the path has too small an MTU, and ICMP does not tell."
+	notListening = "Nothing listens on that port, or a firewall on the way rejects the client."
+	mtuHint      = "If only large packets are lost, a link on the path has too small an MTU, and ICMP does not tell."
 )
 
 // A finding is how far one connection has got.
@@ -52,6 +53,9 @@ func (e *evidence) judge(c *connection, complete bool, now time.Time) finding {
 		return f
 	case down != nil || c.unreachableFrom.IsValid():
 		return e.judgeRefusal(c)
+	case c.reset:
+		return finding{verdict: result.Refused, reason: notListening + " The client has not had the refusal: " +
+			"failover holds it back for up to 3 s, so that the next SYN can reach another endpoint."}
 	case c.dropped != nil && c.dropped.dropped:
 		return finding{verdict: result.Dropped, reason: e.intent(c, report.Dropped), onNode: true, cause: c.dropped}
 	case c.entry == nil && !passed:
@@ -60,7 +64,7 @@ func (e *evidence) judge(c *connection, complete bool, now time.Time) finding {
 			f.reason = "A rule queued them for a program, such as a network policy's agent, which did not pass them."
 		}
 		return f
-	case c.answerDropped != nil, c.entry != nil && c.entry.Replied && c.fresh && !e.fromNode:
+	case c.answerDropped != nil, c.entry != nil && c.entry.Replied && !c.trackedAt.IsZero() && !e.fromNode:
 		return finding{
 			verdict: result.Dropped, onNode: true, cause: c.answerDropped, ofAnswer: true,
 			reason: "The endpoint answered, but its answer did not get through to the client.",
@@ -84,7 +88,7 @@ func (e *evidence) judgeRefusal(c *connection) finding {
 	case c.unreachableFrom.IsValid() && c.unreachableFrom != c.To.Addr() && c.unreachableFrom != c.entry.Backend.Addr():
 		f.verdict, f.reason = result.Unanswered, fmt.Sprintf("%s reports it as unreachable.", c.unreachableFrom)
 	default:
-		f.reason = "Nothing listens on that port, or a firewall on the way rejects the client."
+		f.reason = notListening
 	}
 	return f
 }

@@ -10,7 +10,6 @@ import (
 
 	"github.com/sluice/sluice/internal/ask/result"
 	"github.com/sluice/sluice/internal/host/tap"
-	"github.com/sluice/sluice/pkg/report"
 )
 
 // outcomes judges the connections of a closed session, names the rules, and adds up those that fared alike.
@@ -68,9 +67,16 @@ func (e *evidence) outcome(c *connection, f finding) result.Outcome {
 	case frontend.Kind == "":
 		o.Endpoint, o.Source = c.To, c.From.Addr()
 	}
-	o.Local = slices.ContainsFunc(frontend.Endpoints, func(endpoint report.Endpoint) bool {
-		return endpoint.Address == o.Endpoint && endpoint.Local
-	})
+	for _, endpoint := range frontend.Endpoints {
+		if endpoint.Address == o.Endpoint {
+			o.Local, o.Place = endpoint.Local, endpoint.Place
+		}
+	}
+	for _, endpoint := range frontend.LeftOut { // It may have come back during the trace.
+		if endpoint.Address == o.Endpoint {
+			o.Place = endpoint.Place
+		}
+	}
 	return o
 }
 

@@ -96,8 +96,10 @@ func (s *Session) start(ctx context.Context, scope *scope) error {
 	s.sockets = append(s.sockets, s.tap)
 
 	read(s, events.Read, func(event conntrack.Event) {
-		if !event.Ended {
-			s.evidence.tracked(event.Entry)
+		if event.Ended {
+			s.evidence.ended(event.Entry, time.Now())
+		} else {
+			s.evidence.tracked(event.Entry, time.Now())
 		}
 	})
 	read(s, s.tap.Read, func(p tap.Packet) { s.evidence.packet(p, time.Now()) })
