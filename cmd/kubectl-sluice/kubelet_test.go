@@ -68,18 +68,20 @@ type fleetWorld struct {
 	before *appsv1.DaemonSet
 
 	mu sync.Mutex
-	// faults says how Sluice fails on a node: "crash", "deaf", "slow" or "black hole".
+	// faults says how Sluice fails on a node: "crash", "no image", "deaf", "slow" or "black hole".
 	faults map[string]string
 	// started has each node's proxies, in order.
 	started map[string][]string
 	proxies map[netip.Addr]http.Handler
+	// sluices has each node's most recent Sluice.
+	sluices map[string]*proxy
 }
 
 func newFleetWorld(t *testing.T, nodes ...string) *fleetWorld {
 	t.Parallel()
 	w := &fleetWorld{
 		world: newWorld(t), faults: map[string]string{}, started: map[string][]string{},
-		proxies: map[netip.Addr]http.Handler{},
+		proxies: map[netip.Addr]http.Handler{}, sluices: map[string]*proxy{},
 	}
 	listener, err := net.Listen("tcp", ":0")
 	w.must(err)
@@ -189,8 +191,12 @@ func (w *fleetWorld) startPod(ctx context.Context, pod *corev1.Pod) {
 		if fault == "deaf" {
 			position = 1
 		}
-		handler = newProxy(report.Versions{Services: position, EndpointSlices: position}).
+		sluice := newProxy(report.Versions{Services: position, EndpointSlices: position}).
 			with(func(s *report.Status) { s.Mode, s.Dataplane, s.Synced = "iptables", plane, fault != "slow" })
+		handler = sluice
+		if len(pod.OwnerReferences) > 0 {
+			w.sluices[node] = sluice
+		}
 	}
 	w.proxies[address] = handler
 	status := corev1.ContainerStatus{
@@ -199,6 +205,8 @@ func (w *fleetWorld) startPod(ctx context.Context, pod *corev1.Pod) {
 	isProxy := len(pod.OwnerReferences) > 0
 	if isProxy && fault == "crash" {
 		status.RestartCount = 1
+	} else if isProxy && fault == "no image" {
+		status.State = corev1.ContainerState{Waiting: &corev1.ContainerStateWaiting{Reason: "ImagePullBackOff"}}
 	}
 	pod.Status = corev1.PodStatus{
 		Phase: corev1.PodRunning, PodIPs: []corev1.PodIP{{IP: address.String()}},
@@ -221,6 +229,13 @@ func (w *fleetWorld) plant(node, fault string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.faults[node] = fault
+}
+
+// change edits the status of the Sluice that runs on a node.
+func (w *fleetWorld) change(node string, edit func(*report.Status)) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.sluices[node].with(edit)
 }
 
 func (w *fleetWorld) daemonSet() *appsv1.DaemonSet {

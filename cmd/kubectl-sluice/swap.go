@@ -5,8 +5,11 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"os"
+	"os/signal"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -95,13 +98,27 @@ func (s *swapCommand) run(cmd *cobra.Command, _ []string) error {
 	if *s.output == cli.JSON {
 		o.Log = text.NewPrinter(cmd.ErrOrStderr())
 	}
+	ctx, stop := outliveTerminal(cmd.Context())
+	defer stop()
 	o.Confirm = func(ctx context.Context) error { return s.confirm(ctx, cmd) }
-	swapped, err := client.Swap(cmd.Context(), o)
+	quiet := context.AfterFunc(ctx, func() { cmd.PrintErrln("Tidying up. To quit at once, interrupt again.") })
+	defer quiet()
+	swapped, err := client.Swap(ctx, o)
 	if err != nil {
 		return err
 	}
-	return cmp.Or(s.output.Print(cmd, swapped, func(p *text.Printer) { p.SwapEnd(swapped) }),
-		cli.ExitIf(swapped.Failure != "", cli.ExitBadAnswer))
+	err = s.output.Print(cmd, swapped, func(p *text.Printer) { p.SwapEnd(swapped) })
+	return cmp.Or(cli.ExitIf(swapped.Failure != "", cli.ExitBadAnswer), err)
+}
+
+// outliveTerminal lets a swap put its batch back when nobody reads its output any more. A hang-up, as
+// of ssh, counts as an interrupt. A closed pipe, which Ctrl-C makes of "| tee", only fails the writes.
+func outliveTerminal(ctx context.Context) (_ context.Context, stop func()) {
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	if signal.Ignored(syscall.SIGHUP) { // by nohup
+		return ctx, func() {}
+	}
+	return signal.NotifyContext(ctx, syscall.SIGHUP)
 }
 
 func (s *swapCommand) confirm(ctx context.Context, cmd *cobra.Command) error {

@@ -5,12 +5,14 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
 	appsv1 "k8s.io/api/apps/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/sluice/sluice/pkg/report"
 	"github.com/sluice/sluice/test/lab"
 )
 
@@ -66,15 +68,18 @@ func (w *fleetWorld) expectRestored() {
 	}
 }
 
-// startSwap runs the plugin as a process, until Sluice is on a node.
-func (w *fleetWorld) startSwap(node string) *exec.Cmd {
+// startSwap runs the plugin as a process, until a node has a history. Nobody reads its output.
+func (w *fleetWorld) startSwap(flags, node, history string) *exec.Cmd {
 	self, err := os.Executable()
 	w.must(err)
-	line := strings.ReplaceAll(w.swapLine(toSluice+"--kubeconfig="+api.AdminKubeconfig), "@", w.name)
+	line := strings.ReplaceAll(w.swapLine(flags+" --kubeconfig="+api.AdminKubeconfig), "@", w.name)
 	plugin := exec.CommandContext(w.Context(), self, strings.Fields(line)...)
 	plugin.Env = append(os.Environ(), pluginEnv+"=1")
+	output, err := plugin.StdoutPipe()
+	w.must(err)
 	w.must(plugin.Start())
-	w.expect(node, swapped)
+	w.expect(node, history)
+	w.must(output.Close())
 	return plugin
 }
 
@@ -86,6 +91,8 @@ func TestSwap(t *testing.T) {
 		"interrupted and killed": testInterruptions, "undo from another plane": testUndoFromAnotherPlane,
 		"undo of a plain change of the image": testUndoWithoutARecord, "a node that is down": testNodeDown,
 		"a manager writes back": testWrittenBack, "mistakes": testSwapMistakes,
+		"a canary fails later": testRelapse, "undo of a Sluice that never started": testUndoOfADeadSluice,
+		"an undo is interrupted and killed": testInterruptedUndo,
 	} {
 		t.Run(name, test)
 	}
@@ -161,7 +168,7 @@ func testFirstFailure(t *testing.T) {
 func testInterruptions(t *testing.T) {
 	w := newFleetWorld(t, "a", "b")
 	w.plant("a", "slow")
-	plugin := w.startSwap("a")
+	plugin := w.startSwap(toSluice, "a", swapped)
 	w.must(plugin.Process.Signal(os.Interrupt))
 	if _ = plugin.Wait(); plugin.ProcessState.ExitCode() != 1 {
 		t.Errorf("after an interrupt: %s", plugin.ProcessState)
@@ -171,7 +178,7 @@ func testInterruptions(t *testing.T) {
 
 	w.plant("a", "")
 	w.plant("b", "slow")
-	plugin = w.startSwap("b")
+	plugin = w.startSwap(toSluice, "b", swapped)
 	w.must(plugin.Process.Kill())
 	_ = plugin.Wait() // It reports the kill.
 	w.plant("b", "")
@@ -191,6 +198,72 @@ func testUndoFromAnotherPlane(t *testing.T) {
 	w.swap("--undo --yes", 0, "their mode's own data plane: @-b.")
 	w.expectRestored()
 	w.expect("a", putBack, "b", "kube-proxy, "+viaOwnPlane, "c", untouched)
+}
+
+// kube-proxy must not start before Sluice has changed its plane, however the undo ends.
+func testInterruptedUndo(t *testing.T) {
+	w := newFleetWorld(t, "a", "b")
+	w.kubectl("set", "image", "ds/kube-proxy", "kube-proxy=sluice:v1")
+	w.awaitRollout()
+	w.kubectl("set", "env", "ds/kube-proxy", "SLUICE_DATAPLANE=nftables")
+	w.awaitRollout()
+	const changing = swapped + ", sluice on nftables, sluice on iptables"
+	w.plant("a", "slow")
+	w.plant("b", "slow")
+
+	plugin := w.startSwap("--undo --yes --nodes=@-a", "a", changing)
+	w.must(plugin.Process.Signal(syscall.SIGTERM))
+	w.change("a", func(s *report.Status) { s.Synced = true })
+	_ = plugin.Wait() // It reports the interrupt.
+	w.expect("a", changing+", kube-proxy")
+
+	plugin = w.startSwap("--undo --yes", "b", changing)
+	w.must(plugin.Process.Kill())
+	_ = plugin.Wait() // It reports the kill.
+	// The next run waits for the first rules. Here they never come, so it goes on in the end.
+	got := w.run(w.swapLine("--undo --yes --timeout=1s"))
+	if !strings.Contains(got.text, "that failed, so new connections may fail") {
+		t.Errorf("the undo has not waited for the change of plane:\n%s", got.text)
+	}
+	w.change("b", func(s *report.Status) { s.Synced = true })
+	w.swap("--undo --yes", 0)
+	w.expectRestored()
+}
+
+func testUndoOfADeadSluice(t *testing.T) {
+	w := newFleetWorld(t, "a")
+	w.plant("a", "no image")
+	w.kubectl("set", "image", "ds/kube-proxy", "kube-proxy=sluice:v1")
+	w.awaitRollout()
+	w.swap("--undo --yes", 0, "1 of 1 node to move to "+upstreamImage)
+	w.expectRestored()
+	w.expect("a", putBack)
+}
+
+func testRelapse(t *testing.T) {
+	w := newFleetWorld(t, "a", "b", "c")
+	w.swap(toSluice+"--nodes=@-a", 0)
+	w.change("a", func(s *report.Status) { s.Healthy = false })
+	w.swap(toSluice, 1, "stops relapse: Sluice has passed its checks, but now: sluice is unhealthy (on @-a)")
+	w.change("a", func(s *report.Status) { s.Healthy = true })
+
+	w.duringDoctor("c", func() { w.change("b", func(s *report.Status) { s.Healthy = false }) },
+		"sluice is unhealthy (on @-b)", "--accept=relapse")
+	w.expect("a", swapped, "b", swapped, "c", untouched)
+}
+
+// duringDoctor runs a swap that must stop, and makes a change while a node's doctor has yet to answer.
+func (w *fleetWorld) duringDoctor(node string, change func(), phrases ...string) {
+	w.Helper()
+	w.must(exec.Command("mkfifo", w.folder(node, "doctor")).Run())
+	done := make(chan outcome, 1)
+	go func() { done <- w.run(w.swapLine(toSluice)) }()
+	doctor, err := os.OpenFile(w.folder(node, "doctor"), os.O_WRONLY, 0)
+	w.must(err)
+	change()
+	fmt.Fprint(doctor, "{}")
+	w.must(doctor.Close())
+	w.must((<-done).is(1, phrases...))
 }
 
 func testUndoWithoutARecord(t *testing.T) {
@@ -220,16 +293,9 @@ func testNodeDown(t *testing.T) {
 
 func testWrittenBack(t *testing.T) {
 	w := newFleetWorld(t, "a", "b")
-	// The first node's doctor answers only once the DaemonSet has changed.
-	w.must(exec.Command("mkfifo", w.folder("a", "doctor")).Run())
-	done := make(chan outcome, 1)
-	go func() { done <- w.run(w.swapLine(toSluice)) }()
-	doctor, err := os.OpenFile(w.folder("a", "doctor"), os.O_WRONLY, 0)
-	w.must(err)
-	w.kubectl("patch", "ds/kube-proxy", "-p", `{"spec": {"updateStrategy": {"type": "RollingUpdate"}}}`)
-	fmt.Fprint(doctor, "{}")
-	w.must(doctor.Close())
-	w.must((<-done).is(1, "something else has changed the DaemonSet"))
+	w.duringDoctor("a", func() {
+		w.kubectl("patch", "ds/kube-proxy", "-p", `{"spec": {"updateStrategy": {"type": "RollingUpdate"}}}`)
+	}, "something else has changed the DaemonSet")
 	w.expect("a", untouched, "b", untouched)
 }
 

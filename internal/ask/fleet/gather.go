@@ -42,9 +42,9 @@ func (e RefusalError) Error() string {
 }
 
 // query runs sluice in a pod, and decodes its answer. That may come with any exit status.
-func query[T any](ctx context.Context, c *Client, pod Pod, input string, args ...string) (value T, _ Output, _ error) {
+func query[T any](ctx context.Context, c *Client, pod Pod, input string, args ...string) (value T, _ error) {
 	if err := c.execs.Acquire(ctx, 1); err != nil {
-		return value, Output{}, err
+		return value, err
 	}
 	defer c.execs.Release(1)
 	ctx, cancel := context.WithTimeout(ctx, execTime)
@@ -53,7 +53,7 @@ func query[T any](ctx context.Context, c *Client, pod Pod, input string, args ..
 	if err == nil && json.Unmarshal([]byte(output.Stdout), &value) != nil {
 		err = RefusalError{output}
 	}
-	return value, output, err
+	return value, err
 }
 
 // reply is one node's answer, or why it gave none.
@@ -82,7 +82,7 @@ func gather[T any](ctx context.Context, c *Client, image string, args []string) 
 			defer done()
 			r := &replies[i]
 			run := func(pod Pod) (err error) {
-				r.value, _, err = query[T](ctx, c, pod, "", args...)
+				r.value, err = query[T](ctx, c, pod, "", args...)
 				return err
 			}
 			r.node, r.err = n.name, c.runOn(ctx, n, image, run)

@@ -52,7 +52,9 @@ type swap struct {
 	// sluice is the template that nodes move to, and stamp what marks a pod of it that has passed its checks.
 	sluice corev1.PodTemplateSpec
 	stamp  string
-	result result.Swap
+	// lastBatch names the nodes that this run has most recently moved to Sluice.
+	lastBatch []string
+	result    result.Swap
 }
 
 // Swap moves nodes from kube-proxy to Sluice, or back. An error means that it has
@@ -102,6 +104,12 @@ func (s *swap) atGoal(members []member) bool {
 // run moves the nodes that are due, and then those that have joined meanwhile.
 func (s *swap) run(ctx context.Context) error {
 	// An earlier run may have been killed with Sluice's template in place, and its visitors on the nodes.
+	// The pods that it has deleted must still get that template: it may be an undo's change of data plane.
+	if s.record.Parked != nil {
+		if _, err := s.surveyAtRest(ctx); err != nil {
+			return err
+		}
+	}
 	if err := cmp.Or(s.park(ctx), s.sweep(ctx)); err != nil {
 		return err
 	}
@@ -160,8 +168,12 @@ func (s *swap) forward(ctx context.Context, names []string) error {
 	if err != nil {
 		return err
 	}
+	earlier, err := s.members(ctx, s.lastBatch)
+	if err != nil {
+		return err
+	}
 	known := len(s.result.Findings)
-	s.collect(inspections)
+	s.collect(append(s.relapses(earlier), inspections...))
 	s.Log.Findings(s.result.Findings[known:])
 	if err := stoppedBy(s.result.Findings); err != nil {
 		return err
@@ -174,7 +186,8 @@ func (s *swap) forward(ctx context.Context, names []string) error {
 	}
 	switch {
 	case err == nil:
-		s.result.Moved = append(s.result.Moved, namesOf(batch)...)
+		s.lastBatch = namesOf(batch)
+		s.result.Moved = append(s.result.Moved, s.lastBatch...)
 		return nil
 	case errors.Is(err, errChanged):
 		return err
@@ -206,11 +219,10 @@ func (s *swap) back(ctx context.Context, names []string) error {
 	if err == nil {
 		err = s.revert(ctx, batch)
 	}
-	if err != nil {
-		return cmp.Or(interrupted(ctx), err)
+	if err == nil {
+		s.result.Moved = append(s.result.Moved, namesOf(batch)...)
 	}
-	s.result.Moved = append(s.result.Moved, namesOf(batch)...)
-	return nil
+	return err
 }
 
 func interrupted(ctx context.Context) error {

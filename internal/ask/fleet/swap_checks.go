@@ -134,7 +134,7 @@ type comparison struct {
 }
 
 func (s *swap) compare(ctx context.Context, visitor Pod) (findings []result.Finding) {
-	report, _, err := query[comparison](ctx, s.Client, visitor, "", "compare")
+	report, err := query[comparison](ctx, s.Client, visitor, "", "compare")
 	if err != nil {
 		return []result.Finding{s.finding("compare", true, err.Error())}
 	}
@@ -163,7 +163,7 @@ func (s *swap) compare(ctx context.Context, visitor Pod) (findings []result.Find
 }
 
 func (s *swap) doctor(ctx context.Context, visitor Pod) (findings []result.Finding) {
-	report, _, err := query[checkup.Report](ctx, s.Client, visitor, "", "doctor")
+	report, err := query[checkup.Report](ctx, s.Client, visitor, "", "doctor")
 	if err != nil {
 		return []result.Finding{s.finding("doctor", true, err.Error())}
 	}
@@ -174,6 +174,17 @@ func (s *swap) doctor(ctx context.Context, visitor Pod) (findings []result.Findi
 		}
 	}
 	return findings
+}
+
+// relapses finds the nodes whose Sluice has passed its checks, and has failed since.
+func (s *swap) relapses(members []member) (found []inspection) {
+	for _, m := range members {
+		if err := m.serves(result.ProxySluice); err != nil && m.ready && s.passed(m) {
+			finding := s.finding("relapse", true, "Sluice has passed its checks, but now: "+err.Error())
+			found = append(found, inspection{node: m.name, findings: []result.Finding{finding}})
+		}
+	}
+	return found
 }
 
 // collect adds findings to the result. One that nodes share stands once.

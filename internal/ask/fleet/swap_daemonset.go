@@ -104,6 +104,8 @@ func repository(image string) string {
 	return strings.TrimSuffix(name, ":"+imageTag(image))
 }
 
+func namedKubeProxy(image string) bool { return strings.Contains(repository(image), "kube-proxy") }
+
 func withImage(template corev1.PodTemplateSpec, image string) corev1.PodTemplateSpec {
 	template = *template.DeepCopy()
 	proxyContainer(&template.Spec).Image = image
@@ -218,7 +220,7 @@ func (d *daemonSet) recall(ctx context.Context, sluiceImages []string) error {
 			continue
 		}
 		image := imageOf(then.Spec.Template)
-		if strings.Contains(repository(image), "kube-proxy") && !slices.Contains(sluiceImages, image) {
+		if namedKubeProxy(image) && !slices.Contains(sluiceImages, image) {
 			d.record.Before = then.Spec.Template
 			return nil
 		}

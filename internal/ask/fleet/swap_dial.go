@@ -1,7 +1,6 @@
 package fleet
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"math/rand/v2"
@@ -87,7 +86,7 @@ func (s *swap) dial(ctx context.Context, from Pod, frontends []frontend, count i
 	for _, f := range frontends {
 		fmt.Fprintln(&input, f.address)
 	}
-	answered, _, err := query[[]netip.AddrPort](ctx, s.Client, from, input.String(),
+	answered, err := query[[]netip.AddrPort](ctx, s.Client, from, input.String(),
 		"dial", fmt.Sprint("--count=", count))
 	if err != nil {
 		return nil, nil, fmt.Errorf("dial the Services: %w", err)
@@ -137,5 +136,5 @@ func (s *swap) dialAfter(ctx context.Context, nodeName string, d dialler) (err e
 		return fmt.Errorf("%s: %d of %s that answered %s under kube-proxy no longer do, such as %s", nodeName,
 			len(silent), text.Count(len(d.answered), "frontend"), d.place, strings.Join(broken, ", "))
 	}
-	return cmp.Or(err, ctx.Err())
+	return ctx.Err()
 }

@@ -21,12 +21,15 @@ import (
 const (
 	// settleTime is how long to wait for something that is nice to have, or should be there already.
 	settleTime = 30 * time.Second
-	// swapPace is how often a node of the batch is looked at.
-	swapPace = 250 * time.Millisecond
+	// A node of the batch is first looked at every swapPace. A long wait slows that down, to spare the API server.
+	swapPace, slowestPace = 250 * time.Millisecond, 2 * time.Second
 
 	planeVariable = "SLUICE_DATAPLANE"
 	planeFlag     = "--dataplane"
 )
+
+// ownPlane leaves the data plane to the mode, even if a ConfigMap in envFrom names another.
+var ownPlane = corev1.EnvVar{Name: planeVariable, Value: "auto"}
 
 // member is a node with the DaemonSet's pods, and what the first of them answers.
 type member struct {
@@ -45,6 +48,14 @@ func (m member) pod() Pod {
 	return m.pods[0]
 }
 
+// image is empty for a node without a pod.
+func (m member) image() string {
+	if len(m.pods) == 0 {
+		return ""
+	}
+	return proxyContainer(m.pod().spec).Image
+}
+
 func (m member) answersAsSluice() bool { return m.answer.proxy == result.ProxySluice }
 
 func (m member) has(pod Pod) bool {
@@ -61,7 +72,13 @@ func (m member) offPlane() bool {
 	}
 	c := proxyContainer(m.pod().spec)
 	return strings.Contains(strings.Join(slices.Concat(c.Command, c.Args), " "), planeFlag) ||
-		slices.ContainsFunc(c.Env, func(v corev1.EnvVar) bool { return v.Name == planeVariable && v.Value != "auto" })
+		slices.ContainsFunc(c.Env, func(v corev1.EnvVar) bool { return v.Name == planeVariable && v != ownPlane })
+}
+
+// changingPlane reports whether an undo has given the node a Sluice on the mode's own plane that does not serve yet.
+func (m member) changingPlane() bool {
+	return m.sluice && slices.Contains(proxyContainer(m.pod().spec).Env, ownPlane) &&
+		m.serves(result.ProxySluice) != nil
 }
 
 func filter(members []member, keep func(member) bool) []member {
@@ -101,8 +118,7 @@ func (s *swap) look(ctx context.Context, name string) ([]member, error) {
 		} else {
 			m.answer, m.silence = s.ask(ctx, m.pod(), "")
 		}
-		m.sluice = m.answersAsSluice() ||
-			m.silence != nil && len(n.pods) > 0 && proxyContainer(m.pod().spec).Image != imageOf(s.record.Before)
+		m.sluice = m.answersAsSluice() || m.silence != nil && len(n.pods) > 0 && m.image() != imageOf(s.record.Before)
 		members[i] = m
 		return nil
 	})
@@ -152,7 +168,7 @@ type final struct{ error }
 
 // poll calls check until it passes or the time is up, and then returns its last complaint.
 func poll(ctx context.Context, limit time.Duration, check func() error) error {
-	for began := time.Now(); ; budget.Sleep(ctx, swapPace) {
+	for began := time.Now(); ; budget.Sleep(ctx, min(swapPace+time.Since(began)/10, slowestPace)) {
 		err := check()
 		switch {
 		case err == nil, ctx.Err() != nil, errors.Is(err, errChanged), errors.As(err, &final{}):
@@ -215,19 +231,14 @@ func (s *swap) deletePods(ctx context.Context, batch []member) error {
 	})
 }
 
-// revert returns nodes to kube-proxy.
-func (s *swap) revert(ctx context.Context, batch []member) error {
+// revert returns nodes to kube-proxy. It is not interrupted, since kube-proxy could then
+// start on a node that has yet to change its data plane.
+func (s *swap) revert(ctx context.Context, batch []member) (err error) {
+	ctx = context.WithoutCancel(ctx)
 	// kube-proxy deletes the other plane's rules before it writes its own. Sluice does it the other way round.
-	if moving := filter(batch, member.offPlane); len(moving) > 0 {
-		s.say("moving Sluice to the mode's own data plane")
-		if err := s.replace(ctx, moving, onOwnPlane(s.upstream, moving[0].pod().spec)); err != nil {
+	if moving := filter(batch, func(m member) bool { return m.offPlane() || m.changingPlane() }); len(moving) > 0 {
+		if err := s.moveToOwnPlane(ctx, moving); err != nil {
 			return err
-		}
-		err := each(moving, func(_ int, m member) error {
-			return s.await(ctx, m.name, s.Timeout, s.servesAsSluice(ctx))
-		})
-		if err != nil && ctx.Err() == nil { // A Sluice that does not work is no reason to keep it.
-			s.Log.Line(text.Warn("  that failed, so new connections may fail until kube-proxy has started: %v", err))
 		}
 		batch, err = s.members(ctx, namesOf(batch))
 		if err != nil {
@@ -241,6 +252,20 @@ func (s *swap) revert(ctx context.Context, batch []member) error {
 	return each(batch, func(_ int, m member) error { return s.await(ctx, m.name, s.Timeout, servesAsUpstream) })
 }
 
+func (s *swap) moveToOwnPlane(ctx context.Context, batch []member) error {
+	s.say("moving Sluice to the mode's own data plane")
+	if off := filter(batch, member.offPlane); len(off) > 0 {
+		if err := s.replace(ctx, off, onOwnPlane(s.upstream, off[0].pod().spec)); err != nil {
+			return err
+		}
+	}
+	err := each(batch, func(_ int, m member) error { return s.await(ctx, m.name, s.Timeout, s.servesAsSluice(ctx)) })
+	if err != nil { // A Sluice that does not work is no reason to keep it.
+		s.Log.Line(text.Warn("  that failed, so new connections may fail until kube-proxy has started: %v", err))
+	}
+	return nil
+}
+
 // onOwnPlane returns a template for a pod's Sluice that leaves the data plane to the mode.
 func onOwnPlane(template corev1.PodTemplateSpec, sluice *corev1.PodSpec) corev1.PodTemplateSpec {
 	template = withImage(template, proxyContainer(sluice).Image)
@@ -249,7 +274,7 @@ func onOwnPlane(template corev1.PodTemplateSpec, sluice *corev1.PodSpec) corev1.
 	c.Env = slices.DeleteFunc(slices.Clone(proxyContainer(sluice).Env), func(v corev1.EnvVar) bool {
 		return v.Name == planeVariable
 	})
-	c.Env = append(c.Env, corev1.EnvVar{Name: planeVariable, Value: "auto"})
+	c.Env = append(c.Env, ownPlane)
 	template.Spec.ImagePullSecrets = sluice.ImagePullSecrets
 	return template
 }

@@ -88,7 +88,13 @@ func (s *swap) aimForward(members []member) error {
 func (s *swap) aimBack(ctx context.Context, members []member) error {
 	var images []string
 	for _, m := range filter(members, member.answersAsSluice) {
-		images = append(images, proxyContainer(m.pod().spec).Image)
+		images = append(images, m.image())
+	}
+	// A Sluice that cannot start does not answer, and is the one that most needs an undo.
+	now := imageOf(s.object.Spec.Template)
+	provesUpstream := func(m member) bool { return m.answer.proxy == result.ProxyUpstream && m.image() == now }
+	if !namedKubeProxy(now) && !slices.ContainsFunc(members, provesUpstream) {
+		images = append(images, now)
 	}
 	if !s.recorded() && len(images) > 0 {
 		if err := s.recall(ctx, images); err != nil {
@@ -150,8 +156,8 @@ func (s *swap) explainPlan(members []member) {
 		s.result.Notes = append(s.result.Notes, fmt.Sprintf(format, args...))
 	}
 	if !s.undoing() || s.partial() {
-		note("Until the swap is finished, a node that reboots keeps its proxy. One that joins, or whose pod is " +
-			"deleted, gets kube-proxy.")
+		note("Until the swap is finished, a node that reboots keeps its proxy. One that joins gets kube-proxy, " +
+			"and so does one whose pod is deleted, or ended by a graceful node shutdown.")
 	}
 	moving := filter(members, func(m member) bool { return s.undoing() && s.chosen(m) && m.offPlane() })
 	if len(moving) > 0 {
@@ -164,6 +170,9 @@ func (s *swap) explainPlan(members []member) {
 	down := filter(members, func(m member) bool { return !m.ready && s.chosen(m) && m.sluice == s.undoing() })
 	if len(down) > 0 {
 		note("Not Ready, and so not waited for: %s.", text.Names(namesOf(down)))
+	}
+	if !s.undoing() {
+		s.collect(s.relapses(members))
 	}
 	for _, manager := range managers(&s.object) {
 		s.result.Findings = append(s.result.Findings, s.finding("managed", false, manager))
