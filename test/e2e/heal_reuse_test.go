@@ -140,12 +140,13 @@ func (w *world) awaitConntrackOff() {
 }
 
 // startInOneTable gives the nftables plane its own mode. In another it also has rules
-// in iptables, which would keep conntrack going through a flush of its table.
+// in iptables, which would keep conntrack going through a flush of its table. So would failover's table.
 func (w *world) startInOneTable() {
 	w.Helper()
+	options := w.options(oftenCompare)
 	if w.backend == lab.NFTables {
-		w.start("--proxy-mode=nftables")
-	} else {
-		w.start(oftenCompare)
+		options = w.options("--proxy-mode=nftables")
 	}
+	options.Env = append(options.Env, "SLUICE_FAILOVER=false")
+	w.startOn(w.a, options)
 }
