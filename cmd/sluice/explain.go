@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -64,13 +63,8 @@ func newExplainCommand() *cobra.Command {
   sluice explain 10.96.0.10:53/udp --from 10.244.1.7
   sluice explain 30080 --from 203.0.113.9 -o json
   kubectl get svc,endpointslices,nodes -A -o yaml | sluice explain default/web -f - --hostname-override=worker-1`,
-		Args: func(_ *cobra.Command, args []string) error {
-			if len(args) != 1 {
-				return errors.New("name one TARGET: namespace/name, address:port[/protocol], a NodePort or a chain")
-			}
-			return nil
-		},
-		ValidArgsFunction: c.complete,
+		Args:              oneTarget("namespace/name, address:port[/protocol], a NodePort or a chain"),
+		ValidArgsFunction: completeService,
 		RunE:              c.run,
 	}
 	c.output, c.client, c.input = cli.AddOutputFlag(cmd), addSocketFlag(cmd), addManifestFlags(cmd)
@@ -131,13 +125,4 @@ func (c *explainCommand) ask(cmd *cobra.Command, query report.Query) (report.Exp
 		addCounters(cmd.Context(), &explanation)
 	}
 	return explanation, err
-}
-
-// complete offers the daemon's Services, if it answers at once.
-func (c *explainCommand) complete(cmd *cobra.Command, args []string,
-	prefix string) ([]cobra.Completion, cobra.ShellCompDirective) {
-	if len(c.input.paths) > 0 {
-		return nil, cobra.ShellCompDirectiveNoFileComp
-	}
-	return completeService(cmd, c.client, c.namespace, args, prefix)
 }

@@ -60,9 +60,8 @@ func newRootCommand() *cobra.Command {
 		cli.CompleteWith(root, flag, values...)
 	}
 
-	root.AddCommand(newTraceCommand())
-	root.AddCommand(newStatusCommand(), newExplainCommand(), newTopCommand(), newDoctorCommand(), newCompareCommand(),
-		newRenderCommand(), newDialCommand())
+	root.AddCommand(newStatusCommand(), newExplainCommand(), newTopCommand(), newTraceCommand(), newDoctorCommand(),
+		newCompareCommand(), newRenderCommand(), newDialCommand())
 	root.SetGlobalNormalizationFunc(cliflag.WordSepNormalizeFunc)
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w\nSee '%s --help'", err, cmd.CommandPath())

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"regexp"
 	"strings"
@@ -31,12 +32,24 @@ func checkNamespace(namespace string) error {
 	return nil
 }
 
+// oneTarget wants exactly one argument, in one of some forms.
+func oneTarget(forms string) cobra.PositionalArgs {
+	return func(_ *cobra.Command, args []string) error {
+		if len(args) != 1 {
+			return errors.New("name one TARGET: " + forms)
+		}
+		return nil
+	}
+}
+
 // completeService offers the daemon's Services, if it answers at once.
-func completeService(cmd *cobra.Command, client *admin.Client, namespace string, args []string,
-	prefix string) (offers []cobra.Completion, _ cobra.ShellCompDirective) {
-	if len(args) > 0 {
+func completeService(cmd *cobra.Command, args []string, prefix string) (offers []string, _ cobra.ShellCompDirective) {
+	flags := cmd.Flags()
+	if len(args) > 0 || flags.Changed("filename") {
 		return nil, cobra.ShellCompDirectiveNoFileComp
 	}
+	client := admin.Client{Socket: flags.Lookup("admin-socket").Value.String()}
+	namespace := flags.Lookup("namespace").Value.String()
 	if namespace != "" {
 		namespace += "/"
 	}

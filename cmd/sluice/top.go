@@ -63,14 +63,11 @@ func newTopCommand() *cobra.Command {
   sluice top --sort refused -n shop
   sluice top kube-system/kube-dns
   sluice top --interval 10s -o json | jq '.services[] | select(.unanswered > 0)'`,
-		Args: cobra.MaximumNArgs(1),
-		RunE: c.run,
+		Args:              cobra.MaximumNArgs(1),
+		ValidArgsFunction: completeService,
+		RunE:              c.run,
 	}
 	c.output, c.client = cli.AddOutputFlag(cmd), addSocketFlag(cmd)
-	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, prefix string) ([]string,
-		cobra.ShellCompDirective) {
-		return completeService(cmd, c.client, c.Namespace, args, prefix)
-	}
 	flags := cmd.Flags()
 	flags.StringVarP(&c.Namespace, "namespace", "n", "",
 		"Rank only this namespace's Services, or look for SERVICE there")

@@ -63,19 +63,11 @@ func newTraceCommand() *cobra.Command {
 		Example: `  sluice trace 10.96.0.80:80 --from 10.244.1.7
   sluice trace -n shop web --from 10.244.1.7 --duration 1m --count 1
   sluice trace 30080 --from 203.0.113.9 -o json`,
-		Args: func(_ *cobra.Command, args []string) error {
-			if len(args) != 1 {
-				return errors.New("name one TARGET: address:port[/protocol], namespace/name or a NodePort")
-			}
-			return nil
-		},
-		RunE: c.run,
+		Args:              oneTarget("address:port[/protocol], namespace/name or a NodePort"),
+		ValidArgsFunction: completeService,
+		RunE:              c.run,
 	}
 	c.output, c.client = cli.AddOutputFlag(cmd), addSocketFlag(cmd)
-	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, prefix string) ([]string,
-		cobra.ShellCompDirective) {
-		return completeService(cmd, c.client, c.namespace, args, prefix)
-	}
 	flags := cmd.Flags()
 	flags.StringVar(&c.from, "from", "", "The client's IP address, as this node sees it")
 	flags.StringVarP(&c.namespace, "namespace", "n", "", "The namespace of a Service that TARGET names without one")
