@@ -75,7 +75,9 @@ func (d *Daemon) run(ctx context.Context) error {
 		return err
 	}
 	d.relay.attach(p)
-	d.startAdmin(ctx, p)
+	if path := d.Settings.AdminSocket; path != "" {
+		d.spawn(ctx, func(ctx context.Context) { admin.Run(ctx, path, node{p, d}) })
+	}
 	if s := d.Settings; len(s.ServiceMetrics) > 0 {
 		exporter := top.NewExporter(d.registry, s.ServiceMetrics, s.ServiceMetricsLimit)
 		d.spawn(ctx, func(ctx context.Context) { exporter.Run(ctx, p.Owners) })
@@ -191,11 +193,4 @@ func (d *Daemon) newProxier(ctx context.Context) (*proxier.Proxier, error) {
 		warnAboutSysctls(ctx, d.Kernel.ApplyConntrack(d.Settings.Conntrack()))
 	}
 	return p, err
-}
-
-func (d *Daemon) startAdmin(ctx context.Context, p *proxier.Proxier) {
-	if path := d.Settings.AdminSocket; path != "" {
-		n := d.node(p)
-		d.spawn(ctx, func(ctx context.Context) { admin.Run(ctx, path, n) })
-	}
 }

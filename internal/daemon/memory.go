@@ -10,7 +10,7 @@ import (
 )
 
 // steadyGCPercent trades a little CPU for memory, which every node pays for. A
-// start keeps Go's default, since it allocates a lot and is in a hurry.
+// start keeps Go's default, since it allocates a lot and must be quick.
 const steadyGCPercent = 25
 
 // trimMemory returns what the start needed, once the rules are in place.

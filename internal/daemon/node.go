@@ -3,7 +3,6 @@ package daemon
 import (
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/pkg/proxier"
@@ -50,26 +49,17 @@ func (r *relay) health() report.Health {
 // node answers on the admin socket.
 type node struct {
 	*proxier.Proxier
-	version string
-	started time.Time
-	source  func() report.Source
+	daemon *Daemon
 }
 
-func (d *Daemon) node(p *proxier.Proxier) node {
-	return node{Proxier: p, version: d.Version, started: d.started, source: d.sourceStatus}
-}
+func (n node) Status() report.Status { return n.daemon.status() }
 
-// status is healthy and not synced until there is a proxier.
+// status adds what the proxier cannot know. It is healthy and not synced until there is one.
 func (d *Daemon) status() report.Status {
+	status := report.Status{Healthy: true}
 	if p := d.relay.proxier.Load(); p != nil {
-		return d.node(p).Status()
+		status = p.Status()
 	}
-	return report.Status{Version: d.Version, Healthy: true, Source: d.sourceStatus()}
-}
-
-// Status adds what the proxier cannot know.
-func (n node) Status() report.Status {
-	status := n.Proxier.Status()
-	status.Version, status.Started, status.Source = n.version, n.started, n.source()
+	status.Version, status.Started, status.Source = d.Version, d.started, d.sourceStatus()
 	return status
 }
