@@ -8,6 +8,7 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/shrink"
 )
 
@@ -17,9 +18,7 @@ type garbage struct {
 	filled map[Chain]bool // those that still have rules
 	pinned map[Chain]bool // those that another program still jumps to
 	gone   shrink.Deletions
-	// A pinned chain is tried again at pinnedAt, after a pause that doubles.
-	pinnedAt    time.Time
-	pinnedPause time.Duration
+	retry  budget.Backoff // of the pinned chains
 }
 
 func newGarbage() garbage {
@@ -41,7 +40,7 @@ func (w *Writer) GarbageAt() (time.Time, bool) {
 	if w.garbage.collectable() {
 		return time.Time{}, !w.Dirty()
 	}
-	return w.garbage.pinnedAt, len(w.garbage.pinned) > 0 && !w.Dirty()
+	return w.garbage.retry.Until, len(w.garbage.pinned) > 0 && !w.Dirty()
 }
 
 // Collect deletes chains that are no longer wanted; on nft one chunk of them,
@@ -98,8 +97,7 @@ func (s *session) retryPinned(ctx context.Context) error {
 	steps := stepsFor(remove, g.pinned, nil, 1)
 	err := s.run(ctx, steps)
 	if CauseOf(err) == CauseRejected {
-		g.pinnedPause = min(2*g.pinnedPause, time.Minute)
-		g.pinnedAt = time.Now().Add(g.pinnedPause)
+		g.retry.Fail()
 		delete(s.unread, steps[0].chain.Table) // A refused commit has changed nothing.
 		return nil
 	}
@@ -130,7 +128,8 @@ func (s *session) drop(ctx context.Context, flush, drop []step) error {
 	switch {
 	case len(steps) == 1 && len(drop) == 1:
 		g, chain := &s.garbage, drop[0].chain
-		g.pinned[chain], g.pinnedPause, g.pinnedAt = true, time.Second, time.Now().Add(time.Second)
+		g.pinned[chain], g.retry = true, budget.Backoff{First: time.Second, Last: time.Minute}
+		g.retry.Fail()
 		klog.FromContext(ctx).Error(nil,
 			"Emptied an unused chain but cannot delete it, because another program's rule jumps to it",
 			"chain", chain.String())

@@ -6,12 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"math"
 	"slices"
 	"strings"
 	"time"
 
-	"k8s.io/apimachinery/pkg/util/wait"
+	"github.com/sluice/sluice/internal/budget"
 )
 
 // Config says what belongs to a Writer.
@@ -186,9 +185,7 @@ func (w *Writer) Dirty() bool { return len(w.dirty)+len(w.missing)+len(w.unread)
 // That takes two attempts, since a first may fail on another program's flush.
 func (w *Writer) Converge(ctx context.Context) error {
 	var previous, last error
-	backoff := wait.Backoff{
-		Duration: 100 * time.Millisecond, Factor: 2, Jitter: 0.25, Cap: 15 * time.Second, Steps: math.MaxInt,
-	}
+	retry := budget.Backoff{First: 100 * time.Millisecond, Last: 15 * time.Second}
 	for w.Dirty() || w.garbage.collectable() {
 		write := w.Collect
 		if w.Dirty() {
@@ -203,10 +200,8 @@ func (w *Writer) Converge(ctx context.Context) error {
 		}
 		previous, last = err, cmp.Or(err, last)
 		if err != nil {
-			select {
-			case <-ctx.Done():
-			case <-time.After(backoff.Step()):
-			}
+			retry.Fail()
+			budget.Sleep(ctx, time.Until(retry.Until))
 		}
 	}
 	return nil

@@ -181,13 +181,13 @@ func TestAChainThatOthersJumpToIsEmptiedAndReported(t *testing.T) {
 		if !strings.Contains(log.String(), "T-XB") || left != "-N T-XB\n-A PREROUTING -j T-XB\n" {
 			b.Fatalf("logged %s, left:\n%s", log, left)
 		}
-		b.w.garbage.pinnedAt = time.Time{}
+		b.w.garbage.retry.Until = time.Time{}
 		log.Reset()
 		if err := b.w.Collect(ctx); err != nil || log.Len() > 0 || b.w.Dirty() || b.hasGarbage() {
 			b.Fatalf("a retry gave %v and logged %s, or left work", err, log)
 		}
 		b.iptables("-t nat -D PREROUTING -j T-XB")
-		b.w.garbage.pinnedAt = time.Time{}
+		b.w.garbage.retry.Until = time.Time{}
 		b.apply()
 	})
 }
