@@ -1,10 +1,6 @@
 package iptrestore
 
-import (
-	"bytes"
-	"context"
-	"strings"
-)
+import "context"
 
 // CountedChain is a chain with its counters.
 type CountedChain struct {
@@ -18,26 +14,18 @@ func (k *Kernel) CountedTable(ctx context.Context, table string) (map[string]Cou
 	if names, err := k.Chains(ctx, table); err != nil || len(names) == 0 {
 		return nil, err
 	}
-	var saved bytes.Buffer
-	save := command{path: k.save, args: []string{"-t", table, "--counters"}, stdout: &saved, timeout: readTimeout}
+	l := newListing(func(string) bool { return true })
+	save := command{path: k.save, args: []string{"-t", table, "--counters"}, stdout: l, timeout: readTimeout}
 	if _, err := save.run(ctx); err != nil {
 		return nil, err
 	}
-	l := newListing(func(string) bool { return true })
-	_, _ = l.Write(saved.Bytes()) // It never fails.
 	chains := map[string]CountedChain{}
 	for name, rules := range l.result() {
-		var chain CountedChain
+		chain := CountedChain{Policy: parseCounted(l.policies[name])}
 		for _, rule := range rules {
 			chain.Rules = append(chain.Rules, parseCounted(rule))
 		}
 		chains[name] = chain
-	}
-	for line := range strings.Lines(saved.String()) {
-		if words := strings.Fields(line); line[0] == ':' && len(words) == 3 && words[1] != "-" {
-			name := words[0][1:]
-			chains[name] = CountedChain{chains[name].Rules, parseCounted(words[2] + words[1])}
-		}
 	}
 	return chains, nil
 }

@@ -61,7 +61,7 @@ func (d *legacyDriver) read(
 	}
 	out, err := c.run(ctx)
 	if !incompatible(err) {
-		return snapshot{chains: l.result(), cpu: out.cpu}, err
+		return snapshot{chains: l.result(), policies: l.policies, cpu: out.cpu}, err
 	}
 	// It stopped at a rule that it cannot print, but had named every chain. The
 	// built-in chains are listed apart, being the likely ones to hold that rule.

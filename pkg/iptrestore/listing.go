@@ -8,9 +8,11 @@ import (
 
 // listing is an io.Writer that parses what iptables-save or iptables -S prints.
 type listing struct {
-	keep    func(chain string) bool // whose rules are wanted
-	chains  map[string][]string
-	partial []byte
+	keep   func(chain string) bool // whose rules are wanted
+	chains map[string][]string
+	// policies has those of the built-in chains, in the form of a rule.
+	policies map[string]string
+	partial  []byte
 
 	chain   string // the chain being read, and its rules so far
 	keeping bool
@@ -18,7 +20,7 @@ type listing struct {
 }
 
 func newListing(keep func(chain string) bool) *listing {
-	return &listing{keep: keep, chains: map[string][]string{}}
+	return &listing{keep: keep, chains: map[string][]string{}, policies: map[string]string{}}
 }
 
 func (l *listing) Write(p []byte) (int, error) {
@@ -53,10 +55,16 @@ func (l *listing) parse(line []byte) {
 		if l.keeping {
 			l.rules = append(l.rules, string(counters)+string(rule))
 		}
-	case string(command) == "-N", string(command) == "-P":
+	case string(command) == "-N":
 		l.begin(string(name))
-	case bytes.HasPrefix(command, []byte{':'}):
+	case string(command) == "-P":
+		l.begin(string(name))
+		l.policies[l.chain] = string(rule)
+	case bytes.HasPrefix(command, []byte{':'}): // ":INPUT DROP [1:60]", or ":OTHER - [0:0]"
 		l.begin(string(command[1:]))
+		if string(name) != "-" {
+			l.policies[l.chain] = string(rule) + string(name)
+		}
 	}
 }
 

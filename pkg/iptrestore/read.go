@@ -29,6 +29,16 @@ func (k *Kernel) Rules(ctx context.Context, table string, chains ...string) (map
 	return s.chains, err
 }
 
+// Policies returns the policy of each of some built-in chains, such as "DROP", or "" if it cannot be read.
+func (k *Kernel) Policies(ctx context.Context, table string, chains ...string) (map[string]string, error) {
+	s, err := k.readNamed(ctx, table, chains, false)
+	policies := map[string]string{}
+	for _, name := range chains {
+		policies[name] = parseCounted(s.policies[name]).Rule
+	}
+	return policies, err
+}
+
 // Counters is Rules with each rule's counters.
 func (k *Kernel) Counters(ctx context.Context, table string, chains ...string) (map[string][]CountedRule, error) {
 	s, err := k.readNamed(ctx, table, chains, true)
@@ -44,7 +54,8 @@ func (k *Kernel) Counters(ctx context.Context, table string, chains ...string) (
 
 // snapshot is what a read found in one table.
 type snapshot struct {
-	chains map[string][]string
+	chains   map[string][]string
+	policies map[string]string // as in listing
 	// opaque chains could not be printed. They hold a native nft rule or an
 	// extension that this iptables lacks, or they do not exist.
 	opaque map[string]bool
@@ -71,7 +82,8 @@ func (k *Kernel) findJumps(ctx context.Context, jumps []Jump, s snapshot) (prese
 	for _, j := range jumps {
 		switch {
 		case s.opaque[j.From.Name]:
-			if present[j], err = k.driver.findJump(ctx, j); err != nil {
+			present[j], err = k.driver.findJump(ctx, j)
+			if err != nil {
 				return present, err
 			}
 		case j.Last:
@@ -97,7 +109,7 @@ func (k *Kernel) readNamed(ctx context.Context, table string, names []string, co
 // list prints batches of chains with "-S" lines in restores, which commit nothing.
 func (k *Kernel) list(ctx context.Context, table string, batches [][]string, counters bool) (snapshot, error) {
 	const parallelism = 2
-	s := snapshot{chains: map[string][]string{}, opaque: map[string]bool{}}
+	s := snapshot{chains: map[string][]string{}, policies: map[string]string{}, opaque: map[string]bool{}}
 	var mu sync.Mutex
 	var listBatch func(batch []string) error
 	listBatch = func(batch []string) error {
@@ -109,6 +121,7 @@ func (k *Kernel) list(ctx context.Context, table string, batches [][]string, cou
 		switch {
 		case err == nil:
 			maps.Copy(s.chains, l.result())
+			maps.Copy(s.policies, l.policies)
 		case incompatible(err) && len(batch) == 1:
 			s.opaque[batch[0]], err = true, nil
 		}

@@ -165,7 +165,7 @@ func readForeign(ctx context.Context, kernel *iptrestore.Kernel, s search) (t fo
 	}
 	t.chains, err = kernel.Rules(ctx, s.table, slices.DeleteFunc(names, proxysChain.MatchString)...)
 	if err == nil && s.policies {
-		t.policies, err = kernel.Policies(ctx, s.table)
+		t.policies, err = kernel.Policies(ctx, s.table, s.hooks...)
 	}
 	return t, err
 }

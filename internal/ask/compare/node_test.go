@@ -134,6 +134,14 @@ func TestAPolicyInTheOtherBackend(t *testing.T) {
 	expectCause(t, plainNode(t, modeIPVS, iptrestore.NFT), "IPv4, iptables-legacy: -t filter -P FORWARD DROP")
 }
 
+// iptables-nft-save prints nothing of a table that holds a native rule.
+func TestAPolicyBesideANativeRule(t *testing.T) {
+	load(t, iptrestore.NFT, "filter", ":INPUT DROP; :NATIVE -")
+	feed(t, "add rule ip filter NATIVE numgen inc mod 2 0 counter\n", "nft", "-f", "-")
+	t.Cleanup(func() { feed(t, "flush chain ip filter NATIVE\n", "nft", "-f", "-") })
+	expectCause(t, plainNode(t, modeIPVS, iptrestore.NFT), "IPv4, iptables-nft: -t filter -P INPUT DROP")
+}
+
 func TestNeighboursInNFTables(t *testing.T) {
 	const forward, nat = "type filter hook forward priority 0; ", "type nat hook prerouting priority "
 	for _, c := range []struct {

@@ -133,8 +133,9 @@ func closedInLegacy(ctx context.Context, family ipfamily.Family) (closed []close
 	} else if err != nil {
 		return nil, err
 	}
-	policies, err := kernel.Policies(ctx, rules.Filter)
-	for _, name := range []string{"INPUT", "FORWARD"} {
+	names := []string{"INPUT", "FORWARD"}
+	policies, err := kernel.Policies(ctx, rules.Filter, names...)
+	for _, name := range names {
 		if policies[name] == "DROP" {
 			closed = append(closed, closedChain{iptrestore.Legacy, rules.Filter, name, name == "FORWARD"})
 		}
