@@ -8,6 +8,7 @@ import (
 	"net/http/httptest"
 	"net/netip"
 	"net/url"
+	"os"
 	"path/filepath"
 	"slices"
 	"testing"
@@ -73,5 +74,23 @@ func TestRememberedServersCountOnlyForTheSameKubeconfigAddress(t *testing.T) {
 	}
 	if got := loadServers(file, "https://b").all(); len(got) != 0 {
 		t.Errorf("a run for another cluster knows %v", got)
+	}
+}
+
+func TestADamagedListOfServersIsReportedAndReplaced(t *testing.T) {
+	const host, whole = "https://a", `{"host":"https://a","servers":["192.0.2.1:6443"]}`
+	file, server := filepath.Join(t.TempDir(), "servers"), netip.MustParseAddrPort("192.0.2.2:6443")
+	for _, text := range []string{"", whole[:40], "// note\n" + whole, `{"host":"https://a","servers":["api:6443"]}`} {
+		if err := os.WriteFile(file, []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		s := &servers{file: file, host: host}
+		if err := s.load(); err == nil || len(s.all()) > 0 {
+			t.Errorf("%q: got %v, and the error %v", text, s.all(), err)
+		}
+		s.add(server)
+		if got := loadServers(file, host).all(); !slices.Equal(got, []netip.AddrPort{server}) {
+			t.Errorf("%q: the next run knows %v, want %v", text, got, server)
+		}
 	}
 }

@@ -3,6 +3,7 @@ package api
 import (
 	"encoding/json"
 	"errors"
+	"io/fs"
 	"math/rand/v2"
 	"net/netip"
 	"os"
@@ -38,11 +39,23 @@ type serversFile struct {
 
 func loadServers(file, host string) *servers {
 	s := &servers{file: file, host: host}
-	var saved serversFile
-	if data, err := os.ReadFile(file); err == nil && json.Unmarshal(data, &saved) == nil && saved.Host == host {
-		s.list = saved.Servers[:min(len(saved.Servers), keptServers)]
+	if err := s.load(); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		klog.ErrorS(err, "Cannot read the API servers of the last run; learning them anew", "path", file)
 	}
 	return s
+}
+
+func (s *servers) load() error {
+	data, err := os.ReadFile(s.file)
+	if err != nil {
+		return err
+	}
+	var saved serversFile
+	if err := json.Unmarshal(data, &saved); err != nil || saved.Host != s.host {
+		return err
+	}
+	s.list = saved.Servers[:min(len(saved.Servers), keptServers)]
+	return nil
 }
 
 func (s *servers) all() []netip.AddrPort {
