@@ -45,6 +45,10 @@ func TestEveryIPTablesReadsWhatEveryOtherWrote(t *testing.T) {
 					w.expectOnlyOldExpressions()
 				}
 				w.expectSeries("sluice_degraded_features", 0)
+				if ruleset, err := w.a.Run(w.toolsOf(writer).Program("nft"), "list", "ruleset"); err != nil ||
+					!strings.Contains(ruleset, "table ip6 sluice-failover") {
+					w.Errorf("that release's nft cannot list failover's table: %v\n%s", err, ruleset)
+				}
 
 				// Releases differ in how they print a rule, which must not pass for a change.
 				w.startWrapped(w.toolsOf(writer).Bin())
@@ -131,8 +135,14 @@ func (w *world) expectOnlyOldExpressions() {
 	allowed := []string{
 		"payload", "meta", "cmp", "bitwise", "counter", "immediate", "lookup", "limit", "match", "target",
 	}
-	dump, err := w.a.Run(w.toolsOf(debian.Trixie).Program("nft"), "--debug=netlink", "list", "ruleset")
-	w.must(err)
+	var dump string
+	for _, family := range []string{"ip", "ip6"} {
+		for _, table := range ownedTables {
+			rules, err := w.a.Run(w.toolsOf(debian.Trixie).Program("nft"), "--debug=netlink", "list", "table", family, table)
+			w.must(err)
+			dump += rules
+		}
+	}
 	found := nativeExpression.FindAllStringSubmatch(dump, -1)
 	if len(found) == 0 {
 		w.Fatalf("nft shows no expression:\n%s", dump)
