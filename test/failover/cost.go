@@ -51,18 +51,19 @@ func (b *bench) compare(ctx context.Context, upstream, on, off proxy) error {
 			return err
 		}
 		if err := m.open(ctx); err != nil {
-			return err
+			return fmt.Errorf("set up %s: %w", p.binary, err)
 		}
 		meters = append(meters, m)
 	}
 	rows := [][]string{nil, {on.name}, {"The same without failover"}}
 	for _, work := range []struct {
+		name    string
 		step    func(*meter) error
 		packets float64
 	}{
-		{(*meter).connect, 1},
-		{func(m *meter) error { return exchange(m.stream) }, 2},
-		{func(m *meter) error { return exchange(m.datagram) }, 2},
+		{"a connection", (*meter).connect, 1},
+		{"a TCP exchange", func(m *meter) error { return exchange(m.stream) }, 2},
+		{"a UDP exchange", func(m *meter) error { return exchange(m.datagram) }, 2},
 	} {
 		times, ratios := make([][]float64, len(meters)), make([][]float64, len(meters))
 		for round := range rounds { // Short turns, so that the machine's moods hit all alike.
@@ -70,7 +71,7 @@ func (b *bench) compare(ctx context.Context, upstream, on, off proxy) error {
 				i := (round + turn) % len(meters)
 				seconds, err := meters[i].time(work.step)
 				if err != nil {
-					return err
+					return fmt.Errorf("%s through %s %s: %w", work.name, meters[i].binary, meters[i].flags, err)
 				}
 				times[i] = append(times[i], seconds/perRound/work.packets)
 			}
