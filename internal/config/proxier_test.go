@@ -38,7 +38,7 @@ iptables: {masqueradeAll: true, minSyncPeriod: 2s}
 		NodePortHold: nodeport.AcceptClose, ProbeServices: []string{"default/kubernetes", "a/b"},
 		ProbeInterval: probe.DefaultInterval, ProbeLimit: probe.DefaultLimit,
 		WaitForOtherProxy: true, MetricsAddress: "127.0.0.1:10249", RetireLeftovers: true,
-		IPVSDrainLimit: 24 * time.Hour,
+		IPVSDrainLimit: 24 * time.Hour, Failover: true,
 	}
 	if !reflect.DeepEqual(got, want) {
 		t.Errorf("\n got %+v\nwant %+v", got, want)

@@ -17,6 +17,7 @@ import (
 
 	"github.com/sluice/sluice/internal/dataplane/planes"
 	"github.com/sluice/sluice/internal/model"
+	"github.com/sluice/sluice/internal/model/liveness"
 	mt "github.com/sluice/sluice/internal/model/modeltest"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/internal/reconciler"
@@ -112,9 +113,13 @@ func serve(tb testing.TB, choice planes.Choice, service *corev1.Service, slices 
 	// Then a change, in which the endpoints on this node fail their probes.
 	name := model.Name{Namespace: service.Namespace, Name: service.Name}
 	old := p.Service(name)
-	next := planner.Resolve(objects.Entry(name), p.Node.Viewpoint, func(e netip.AddrPort) bool {
-		return e.Addr().As4()[3]%2 == 0
-	})
+	ejected := func(_ model.Protocol, e netip.AddrPort) (verdict liveness.Ejection) {
+		if e.Addr().As4()[3]%2 == 0 {
+			verdict.Cause = liveness.FailsProbes
+		}
+		return verdict
+	}
+	next := planner.Resolve(objects.Entry(name), p.Node.Viewpoint, ejected)
 	plan.LosesEndpoints(old, next)
 	reconciler.HeldBack(old, next)
 	p.Set(name, next)

@@ -140,7 +140,7 @@ func TestStats(t *testing.T) {
 		n.afterProbes(3)
 		probes, _ := n.seen()
 		want := Stats{Probed: 1, Ejections: 1, Ejected: []report.Ejection{
-			{Service: "ns/api", Endpoint: one[0], Since: probes[2], Error: "connection refused"},
+			{Service: "ns/api", Endpoint: one[0], Since: probes[2], Cause: report.FailsProbes, Error: "connection refused"},
 		}}
 		if diff := cmp.Diff(want, p.Stats(), cmpopts.EquateComparable(netip.AddrPort{})); diff != "" {
 			t.Error(diff)
