@@ -15,23 +15,31 @@ export CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/sluice/kind
 mkdir -p "$CACHE"
 WORK=$(mktemp -d "$CACHE/run.XXXXXX")
 export WORK
-trap 'rm -rf "$WORK"' EXIT
+trap 'wait; rm -rf "$WORK"' EXIT
 
 echo "--- Building the tools"
 kubernetes=$(hack/deps.sh kubernetes)
-[ -x "$CACHE/kind-$kind_version/kind" ] ||
-	GOBIN=$CACHE/kind-$kind_version go install "sigs.k8s.io/kind@$kind_version"
 export PATH=$PWD/bin:$CACHE/kind-$kind_version:$kubernetes:$PATH:/usr/sbin:/sbin
-CGO_ENABLED=0 go build -o "$WORK/traffic/traffic" ./test/kind/traffic
-CGO_ENABLED=0 go test -c -tags kind -o "$WORK/kind.test" ./test/kind
-
 KUBERNETES_VERSION=$(kubeadm version -o short)
 export KUBERNETES_VERSION
+
+build_tools() {
+	[ -x "$CACHE/kind-$kind_version/kind" ] ||
+		CGO_ENABLED=0 GOBIN=$CACHE/kind-$kind_version go install "sigs.k8s.io/kind@$kind_version"
+	CGO_ENABLED=0 go build -o "$WORK/traffic/traffic" ./test/kind/traffic
+	CGO_ENABLED=0 go test -c -vet=off -tags kind -o "$WORK/kind.test" ./test/kind
+}
+build_tools & # while the images or packages are fetched
+building=$!
+
 stock=kindest/node:$KUBERNETES_VERSION
 if [ -z "${KIND_OFFLINE:-}" ] && docker info >/dev/null 2>&1 && docker pull "$stock"; then
+	wait "$building"
 	NODE_IMAGE=$stock hack/kind-cluster.sh "$@"
 else
 	export KIND_OFFLINE=1 NODE_IMAGE=sluice-node:offline BASE=sluice-base:offline
 	DOWNLOADS=$(hack/kind-download.sh)
+	wait "$building"
+	echo "--- Starting Docker (after ${SECONDS}s)"
 	DOWNLOADS=$DOWNLOADS hack/kind-engine.sh hack/kind-cluster.sh "$@"
 fi

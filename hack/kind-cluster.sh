@@ -45,6 +45,11 @@ connect_pods() {
 	done <<<"$nodes"
 }
 
+build_images() {
+	BUILDKIT_PROGRESS=quiet make --silent image IMAGE="$SLUICE_IMAGE" ARCH="$(go env GOARCH)" BASE="${BASE:-}"
+	tar -C "$WORK/traffic" -c traffic | docker import - "$TRAFFIC_IMAGE" >/dev/null
+}
+
 trap clean_up EXIT
 cp cluster/kind.yaml "$WORK/kind.yaml"
 if [ -n "${KIND_OFFLINE:-}" ]; then
@@ -53,17 +58,18 @@ if [ -n "${KIND_OFFLINE:-}" ]; then
 	cat test/kind/offline/kind.yaml >>"$WORK/kind.yaml"
 fi
 
-step "Building Sluice's image"
-BUILDKIT_PROGRESS=quiet make --silent image IMAGE="$SLUICE_IMAGE" ARCH="$(go env GOARCH)" BASE="${BASE:-}"
-tar -C "$WORK/traffic" -c traffic | docker import - "$TRAFFIC_IMAGE" >/dev/null
-docker image ls "$SLUICE_IMAGE"
-
-step "Creating the cluster"
+step "Creating the cluster, and building Sluice's image"
+build_images &
+building=$!
 kind create cluster --config "$WORK/kind.yaml" --image "$NODE_IMAGE"
 [ -z "${KIND_OFFLINE:-}" ] || connect_pods
+wait "$building"
+
+step "Loading the images"
+docker image ls "$SLUICE_IMAGE"
 kind load docker-image "$SLUICE_IMAGE" "$TRAFFIC_IMAGE"
 kubectl wait nodes --all --for=condition=Ready --timeout=3m
 
 step "Testing"
-(cd test/kind && "$WORK/kind.test" -test.v -test.timeout=20m "$@")
+(cd test/kind && "$WORK/kind.test" -test.v -test.parallel=4 -test.timeout=20m "$@")
 step "Passed"

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 )
 
 // client is a place from which the traffic program sends requests.
@@ -58,6 +59,7 @@ type tally struct {
 	sent             int
 	servers, sources map[string]int
 	losses           []string
+	lastLoss         time.Time // when it was read
 }
 
 func newTally(c client, requests string) *tally {
@@ -70,7 +72,7 @@ func (r *tally) add(outcome string) {
 		r.servers[fields[1]]++
 		r.sources[fields[2]]++
 	} else {
-		r.losses = append(r.losses, outcome)
+		r.losses, r.lastLoss = append(r.losses, outcome), time.Now()
 	}
 }
 

@@ -22,20 +22,26 @@ func (c *cluster) cutOffANode(t *testing.T) {
 		run(t, "docker", "exec", c.worker.name, "iptables", "-t", "raw", verb, "PREROUTING", "-i", "eth0", "-j", "DROP")
 	}
 
-	// The long time-out is for a request that is under way at the cut, and ends once that is over.
-	stopWeb := flow{from, []string{"-timeout=" + patience.String(), "-overlap", web}}.start(t)
-	stopDNS := flow{from, []string{"-timeout=1s", "-overlap", dns}}.start(t)
+	stopDNS := sync.OnceValue(flow{from, []string{"-timeout=1s", "-overlap", dns}}.start(t))
+	defer stopDNS()
 	rule("-I")
 	cut, mend := time.Now(), sync.OnceFunc(func() { rule("-D") })
 	defer mend()
-	eventually(t, func() error { return from.send(t, many, "-overlap", "-timeout=1s", dns, web).servedBy(survivor) })
-	t.Logf("the dead pod was out within %v", time.Since(cut).Round(time.Second))
-	// Kubernetes takes most of a minute, so this is Sluice's doing.
+	// Kubernetes takes most of a minute to notice, so within this time-out it is Sluice's doing.
+	pages := from.send(t, "-count=60", "-interval=50ms", "-overlap", "-timeout=30s", web)
+	must(t, pages.servedBy(survivor))
+	t.Logf("all %d HTTP requests of the first 3 s were answered within %v of the cut", pages.sent,
+		tenths(time.Since(cut)))
+	eventually(t, func() error { return from.send(t, many, "-overlap", "-timeout=1s", dns).servedBy(survivor) })
 	must(t, contains(plugin(t, 1, "nodes"), "1 node cannot reach the pods of "+c.worker.name))
-	mend()
-	eventually(t, func() error { return from.send(t, many, dns, web).servedBy(pods...) })
 
+	mend()
+	mended := time.Now()
+	eventually(t, func() error { return from.send(t, many, dns, web).servedBy(pods...) })
+	t.Logf("the cut lasted %v, and the pod was back %v later", tenths(mended.Sub(cut)), tenths(time.Since(mended)))
 	lookups := stopDNS()[dns]
-	t.Logf("%d of %d lookups had to be repeated", len(lookups.losses), lookups.sent)
-	must(t, stopWeb()[web].noLoss())
+	t.Logf("%d of %d lookups were lost; the last timed out, after 1 s, %v into the cut", len(lookups.losses),
+		lookups.sent, tenths(lookups.lastLoss.Sub(cut)))
 }
+
+func tenths(d time.Duration) time.Duration { return d.Round(time.Second / 10) }

@@ -11,6 +11,20 @@ import (
 
 // These steps follow docs/fleet.md.
 
+// patientNodes keeps a starved node from counting as a silent one.
+const patientNodes = "--node-timeout=1m"
+
+// awaitHealthyFleet returns the output of "nodes". A change that is on its way to a node is a warning for a moment.
+func awaitHealthyFleet(t *testing.T) (out string) {
+	t.Helper()
+	eventually(t, func() (err error) {
+		out, err = try("kubectl", "sluice", "nodes")
+		return err
+	})
+	t.Logf("kubectl sluice nodes\n%s", out)
+	return out
+}
+
 // plugin runs "kubectl sluice", and wants an exit status.
 func plugin(t *testing.T, status int, args ...string) string {
 	t.Helper()
@@ -42,7 +56,7 @@ func (c *cluster) debugNode(t *testing.T, n *node, args ...string) string {
 }
 
 func (c *cluster) askMixedFleet(t *testing.T) {
-	nodes := plugin(t, 0, "nodes")
+	nodes := awaitHealthyFleet(t)
 	for _, row := range []string{
 		c.worker.name + ` +sluice .* iptables +healthy`, c.controlPlane.name + ` +kube-proxy .* healthy`,
 	} {
@@ -60,7 +74,7 @@ func (c *cluster) askMixedFleet(t *testing.T) {
 }
 
 func (c *cluster) askFleet(t *testing.T) {
-	plugin(t, 0, "nodes")
+	awaitHealthyFleet(t)
 
 	// Once wait returns, no node may still serve the old port.
 	for _, port := range []int{81, 80} {

@@ -41,6 +41,7 @@ func (c *cluster) checkInvocations(t *testing.T) {
 		{"GKE", "legacy", []string{"/bin/sh", "-c", "exec kube-proxy " + gkeFlags + " 1>>" + logPath + " 2>&1"}, true},
 	} {
 		t.Run(installer.name+" on "+installer.backend, func(t *testing.T) {
+			t.Parallel()
 			id := c.startImage(t, files, installer.backend, installer.command)
 			for _, family := range []struct{ tool, want string }{{"iptables", webIP}, {"ip6tables", "*nat"}} {
 				eventually(t, func() error {
@@ -61,6 +62,7 @@ func (c *cluster) checkInvocations(t *testing.T) {
 		})
 	}
 	t.Run("Gardener's init container", func(t *testing.T) {
+		t.Parallel()
 		id := c.startImage(t, files, "nft", []string{"sh", "-e", "-c", initScript})
 		if code := run(t, "docker", "wait", id); code != "0" {
 			t.Errorf("exit code %s, want 0", code)

@@ -50,14 +50,19 @@ func (c *cluster) awaitServices(t *testing.T) {
 			clusterIP("tcp", singleIP))
 		eventually(t, func() error { return n.pod.send(t, many, clusterIP("tcp", webIP)).servedBy(web...) })
 	}
-	c.outside.await(t, c.worker.port("tcp", localNodePort))
+	c.outside.await(t, c.worker.port("tcp", localNodePort), c.controlPlane.port("tcp", fragileNodePort))
 }
 
 // checkServices holds for any proxy, so stock kube-proxy proves the checks right.
 func (c *cluster) checkServices(t *testing.T) {
-	t.Run("ClusterIP", c.checkClusterIP)
-	t.Run("NodePort", c.checkNodePort)
-	t.Run("Local policy", c.checkLocalPolicy)
+	for name, check := range map[string]func(*testing.T){
+		"ClusterIP": c.checkClusterIP, "NodePort": c.checkNodePort, "Local policy": c.checkLocalPolicy,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			check(t)
+		})
+	}
 }
 
 func (c *cluster) checkClusterIP(t *testing.T) {
@@ -103,7 +108,7 @@ func (c *cluster) checkLocalPolicy(t *testing.T) {
 
 func (c *cluster) rollBackends(t *testing.T) {
 	// One source port is one conntrack entry, which points at an old pod.
-	udpFlow := []string{"-source-port=5353", clusterIP("udp", webIP)}
+	udpFlow := []string{"-source-port=9999", clusterIP("udp", webIP)}
 	must(t, c.worker.pod.send(t, udpFlow...).noLoss())
 
 	old := slices.Concat(podsOf(t, "web"), podsOf(t, "single"))
@@ -119,15 +124,25 @@ func (c *cluster) rollBackends(t *testing.T) {
 
 func (c *cluster) scaleToZero(t *testing.T) {
 	kubectl(t, "scale", "deploy/single", "--replicas=0")
+	kubectl(t, "delete", "pods", "-l", "app=single", "--now")
+	eventually(t, func() error {
+		left := kubectl(t, "get", "endpointslices", "-l", "kubernetes.io/service-name=single", "-o",
+			"jsonpath={.items[*].endpoints[*].addresses}")
+		if left != "" {
+			return fmt.Errorf("the Service still has %s", left)
+		}
+		return nil
+	})
+	plugin(t, 0, "wait", "svc/single")
 	target := clusterIP("tcp", singleIP)
 	for _, n := range c.nodes() {
-		eventually(t, func() error { return n.pod.send(t, "-timeout=1s", target).allFailed("refused") })
 		must(t, n.pod.send(t, many, target).allFailed("refused"))
 		must(t, n.host.send(t, many, target).allFailed("refused"))
 		must(t, c.outside.send(t, many, n.port("tcp", singleNodePort)).allFailed("refused"))
 	}
 
 	kubectl(t, "scale", "deploy/single", "--replicas=1")
+	awaitRollout(t, "default", "deploy/single")
 	c.awaitServices(t)
 }
 

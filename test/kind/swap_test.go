@@ -11,7 +11,7 @@ import (
 
 func (c *cluster) swapCommand(t *testing.T, status int, args ...string) string {
 	t.Helper()
-	return plugin(t, status, append([]string{"swap", "--yes", "--image", c.sluiceImage}, args...)...)
+	return plugin(t, status, append([]string{"swap", "--yes", patientNodes, "--image", c.sluiceImage}, args...)...)
 }
 
 func daemonSetSpec(t *testing.T) string {
@@ -60,7 +60,8 @@ func (c *cluster) undoFromNFTables(t *testing.T) {
 			out, _ := try("kubectl", "sluice", "doctor", "ipvs-rollback") // It fails while a pod is leaving.
 			return contains(out, "swap --undo", "0 passed, 1 warned, 0 failed, 0 could not check")
 		})
-		must(t, contains(plugin(t, 0, "swap", "--undo", "--yes"), "own data plane", "runs on 0 of 2 nodes"))
+		must(t, contains(plugin(t, 0, "swap", "--undo", "--yes", patientNodes), "own data plane",
+			"runs on 0 of 2 nodes"))
 		c.awaitNoRule(t, sluiceChain)
 	})
 	if now := daemonSetSpec(t); now != c.stockSpec {

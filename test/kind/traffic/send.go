@@ -26,10 +26,12 @@ type sender struct {
 	sourcePort int
 	overlap    bool
 	ports      *freshPorts
+	out        *output
 }
 
 func send(args []string) error {
-	s := sender{ports: &freshPorts{}}
+	s := sender{ports: &freshPorts{}, out: &output{}}
+	defer s.out.flush()
 	flags := flag.NewFlagSet("send", flag.ExitOnError)
 	flags.IntVar(&s.count, "count", 1, "requests per target")
 	flags.DurationVar(&s.interval, "interval", 0, "pause between requests")
@@ -75,7 +77,7 @@ func (s sender) run(ctx context.Context, target string) {
 	case "stream":
 		conn, err := s.dial("tcp", address)
 		if err != nil {
-			fmt.Println(target, "lost", err)
+			s.out.lost(target, err)
 			return
 		}
 		defer conn.Close()
@@ -87,9 +89,9 @@ func (s sender) run(ctx context.Context, target string) {
 	for sent := 0; sent < s.count && ctx.Err() == nil; sent++ {
 		requests.Go(func() {
 			if answer, err := request(); err != nil {
-				fmt.Println(target, "lost", err)
+				s.out.lost(target, err)
 			} else {
-				fmt.Println(target, "ok", answer)
+				s.out.answered(target, answer)
 			}
 		})
 		if !s.overlap {
