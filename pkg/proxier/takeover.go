@@ -3,6 +3,7 @@ package proxier
 import (
 	"context"
 	"net/netip"
+	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -12,6 +13,7 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/takeover"
 	"github.com/sluice/sluice/internal/dataplane/takeover/ipvs"
 	"github.com/sluice/sluice/internal/effects"
+	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/pkg/ipfamily"
 	"github.com/sluice/sluice/pkg/iptrestore"
@@ -44,14 +46,10 @@ func (p *Proxier) addFirewalls() func(context.Context) (iptrestore.Backend, erro
 }
 
 // listedEndpoints returns all that the slices have for a port, ready or not.
-func (p *Proxier) listedEndpoints(claim plan.Claim) (endpoints []netip.AddrPort) {
+func (p *Proxier) listedEndpoints(claim plan.Claim) []model.Description {
 	v := p.settings.planner.Node(ipfamily.Of(claim.ClusterIP), nil, nil).Viewpoint
-	for _, d := range p.cluster.Load().Entry(claim.Service.Name).Describe(claim.Port.ServicePort, v) {
-		if !d.Stale {
-			endpoints = append(endpoints, d.Target)
-		}
-	}
-	return endpoints
+	all := p.cluster.Load().Entry(claim.Service.Name).Describe(claim.Port.ServicePort, v)
+	return slices.DeleteFunc(all, func(d model.Description) bool { return d.Stale })
 }
 
 // leaveIPVS comes before the data plane reads the kernel, since it changes rules.

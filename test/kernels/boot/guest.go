@@ -28,6 +28,8 @@ type guest struct {
 	command, env []string
 	// files maps paths in the guest to files and folders outside.
 	files map[string]string
+	// programs are paths in the guest, which get a link on its PATH.
+	programs []string
 	// network lets the guest connect to addresses of this program's namespace.
 	network bool
 }
@@ -97,8 +99,13 @@ func (g *guest) stage(root string) error {
 		if err := os.MkdirAll(filepath.Dir(target), 0o755); err != nil {
 			return err
 		}
-		if out, err := exec.Command("cp", "-RL", outside, target).CombinedOutput(); err != nil {
+		if out, err := exec.Command("cp", "-RH", outside, target).CombinedOutput(); err != nil {
 			return fmt.Errorf("copy %s: %w: %s", outside, err, out)
+		}
+	}
+	for _, path := range g.programs {
+		if err := os.Symlink(path, filepath.Join(root, "guest", "bin", filepath.Base(path))); err != nil {
+			return err
 		}
 	}
 	script := fmt.Sprintf("cd /guest && exec env %s %s %s\n", shellWords(g.env), program, shellWords(g.command[1:]))

@@ -4,7 +4,7 @@
 //
 // The guest lives in memory. It has its suite's iptables, nft, conntrack, ipset
 // and busybox, the folder testdata, the proxy that SLUICE_TEST_PROXY names, and
-// what SLUICE_TEST_FILES lists, at the same paths as outside.
+// what SLUICE_TEST_FILES lists, at the same paths as outside; its programs are on PATH too.
 // qemu runs in a network namespace with no link out.
 package main
 
@@ -73,7 +73,14 @@ func run() (status int, err error) {
 		g.env = append(g.env, "SLUICE_TEST_PROXY=/guest/bin/sluice")
 	}
 	for _, path := range filepath.SplitList(os.Getenv("SLUICE_TEST_FILES")) {
+		info, err := os.Stat(path)
+		if err != nil {
+			return 0, err
+		}
 		g.files[path] = path
+		if !info.IsDir() {
+			g.programs = append(g.programs, path)
+		}
 	}
 	if *api {
 		g.files["/guest/bin/kube-proxy"], err = lab.FindBinary("kube-proxy")

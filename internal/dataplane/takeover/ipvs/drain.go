@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	lvs "github.com/cloudflare/ipvs"
 	"github.com/vishvananda/netlink"
 
 	"github.com/sluice/sluice/internal/host"
@@ -18,6 +19,10 @@ import (
 	"github.com/sluice/sluice/pkg/report"
 )
 
+// draining marks a virtual service that a drain has seen. No scheduler reads this flag, and
+// every release of kube-proxy clears it in its first write.
+const draining = lvs.ServiceSchedulerOpt3
+
 // Drain takes kube-proxy's virtual services away as their connections end. It
 // keeps no state of its own, so a new process carries on where the last stopped.
 type Drain struct {
@@ -26,7 +31,7 @@ type Drain struct {
 	// Limit is how long open connections are waited for.
 	Limit time.Duration
 	// Listed returns the endpoints that a Service port still has, ready or not.
-	Listed func(plan.Claim) []netip.AddrPort
+	Listed func(plan.Claim) []model.Description
 }
 
 // Step removes what is no longer needed, and returns the rest, or nil if there is
@@ -64,9 +69,8 @@ func (s *step) family(family ipfamily.Family, p *plan.Plan, drain bool) error {
 	if err := errors.Join(listErr, ownerErr, boundErr); err != nil {
 		return err
 	}
-	// A drain leaves no weight, so one means that kube-proxy has run since.
 	fresh := drain && slices.ContainsFunc(services, func(v VirtualService) bool {
-		return owner.owns(v) && slices.ContainsFunc(v.Servers, func(r RealServer) bool { return r.Weight > 0 })
+		return owner.owns(v) && writtenByKubeProxy(v)
 	})
 	if fresh || s.left.Since.IsZero() {
 		s.left.Since = time.Now().Truncate(time.Second)
@@ -97,6 +101,12 @@ func (s *step) family(family ipfamily.Family, p *plan.Plan, drain bool) error {
 	return s.addresses(family, p, bound, needed)
 }
 
+// writtenByKubeProxy reports whether kube-proxy has run since the last drain of a virtual
+// service. The drain of Sluice's earlier releases set no flag, and left no weight.
+func writtenByKubeProxy(v VirtualService) bool {
+	return v.id.Flags&draining == 0 && slices.ContainsFunc(v.Servers, func(r RealServer) bool { return r.Weight > 0 })
+}
+
 func connections(servers []RealServer) (sum int) {
 	for _, r := range servers {
 		sum += r.Connections
@@ -117,20 +127,22 @@ func (s *step) service(v VirtualService, owner owner) (open int, err error) {
 	if hides {
 		return 0, unlessGone(client.RemoveService(v.id))
 	}
-	var members []netip.AddrPort
-	if claim, ok := owner.claim(v.Frontend); ok && v.Frontend.Protocol == model.UDP {
-		members = claim.Port.Serving // As for any UDP flow, which would never end by itself.
-	} else if ok {
-		members = s.Listed(claim)
+	if v.id.Flags&draining == 0 { // Before any weight, which would look like kube-proxy's work.
+		v.id.Flags |= draining
+		if err := client.UpdateService(v.id); err != nil {
+			return 0, unlessGone(err)
+		}
 	}
+	weights := s.weights(v.Frontend, owner)
 	for _, r := range v.Servers {
-		if !slices.Contains(members, r.Addr) {
+		weight, stays := weights[r.Addr]
+		if !stays {
 			err = errors.Join(err, unlessGone(client.RemoveDestination(v.id, r.id)))
 			continue
 		}
 		open += r.Connections
-		if r.Weight > 0 { // What the rules let pass on purpose must not be served here instead.
-			r.id.Weight = 0
+		if r.id.Weight != weight {
+			r.id.Weight = weight
 			err = errors.Join(err, unlessGone(client.UpdateDestination(v.id, r.id)))
 		}
 	}
@@ -140,9 +152,42 @@ func (s *step) service(v VirtualService, owner owner) (open int, err error) {
 	return open, err
 }
 
+// weights returns the real servers that may keep their connections, each with its weight.
+//
+// That is kube-proxy's 1 wherever kube-proxy would use the server, since before 1.26 it never
+// raises a weight that it finds, and would refuse connections for good after a rollback. The
+// weight draws no connections meanwhile, because DNAT takes them first. But IPVS sees the node's own
+// packets before a rule can refuse them, so what must get no connection has the weight 0.
+func (d Drain) weights(f plan.Frontend, owner owner) map[netip.AddrPort]uint32 {
+	claim, ok := owner.claim(f)
+	if !ok {
+		return nil
+	}
+	conn := plan.Connection{Frontend: f, To: f.Addr, From: plan.Client{Addr: owner.plan.Node.NodeIP, Node: true}}
+	if claim.Kind == plan.NodePort {
+		conn.Frontend = onNode(f)
+	}
+	// Source ranges leave a frontend open to others. IPVS never held the node itself to them.
+	verdict := owner.plan.Verdict(conn)
+	served := verdict.Action == plan.Forward || verdict.Reason == plan.SourceNotAllowed
+
+	weights := map[netip.AddrPort]uint32{}
+	for _, endpoint := range d.Listed(claim) {
+		switch {
+		case f.Protocol == model.UDP && !model.Contains(claim.Port.Serving, endpoint.Target):
+			// It goes, as for any UDP flow, which would never end by itself.
+		case served && endpoint.Usable:
+			weights[endpoint.Target] = 1
+		default:
+			weights[endpoint.Target] = 0
+		}
+	}
+	return weights
+}
+
 // hidesListener reports whether a program of the node has bound a ClusterIP and its port, as a node-local DNS
-// cache does. Such a program keeps its packets from conntrack, so no rule leads them past IPVS, which would refuse
-// them for as long as the drain lasts.
+// cache does. Such a program keeps its packets from conntrack, so no rule leads them past IPVS, which would take
+// them from it for as long as the drain lasts.
 func hidesListener(f plan.Frontend, owner owner) (bool, error) {
 	claim, ok := owner.claim(f)
 	if !ok || claim.Kind != plan.ClusterIP || !slices.Contains(owner.node, f.Addr) {
