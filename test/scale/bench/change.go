@@ -43,6 +43,7 @@ func isFull(gauge *dataset.Service) bool { return len(gauge.Slices[0].Endpoints)
 // newService is the change that creates a Service like the profile's others.
 func (s *session) newService() change {
 	service := s.data.NewService(max(1, len(s.data.Services[0].Slices[0].Endpoints)))
+	service.Affinity = s.profile.Affinity
 	return change{
 		write: func(ctx context.Context) error { return s.api.create(ctx, service) },
 		watch: s.firstAnswer(service, dropTimeout),
@@ -78,10 +79,8 @@ func (s *session) measureChanges(ctx context.Context) error {
 	}
 	s.publish()
 	for range s.Samples {
-		if _, err := s.timeChange(ctx, results.NewService, s.newService()); err != nil {
-			return err
-		}
-		if err := s.awaitQuiet(ctx); err != nil {
+		if err := s.timeAtRest(ctx, s.newService(), results.NewService, results.NewServiceOwnCPU,
+			results.APICreate); err != nil {
 			return err
 		}
 	}
@@ -109,16 +108,21 @@ func (s *session) toggle(ctx context.Context, gauge *dataset.Service, m restMetr
 	if isFull(gauge) {
 		metric, remove, add = m.remove, 1, 0
 	}
+	return s.timeAtRest(ctx, s.turn(gauge, remove, add), metric, m.ownCPU, m.write)
+}
+
+// timeAtRest is timeChange with the proxy's CPU time until it rests again, and the API server's time.
+func (s *session) timeAtRest(ctx context.Context, c change, metric, ownCPU, write results.Metric) error {
 	measured := s.meter()
-	answered, err := s.timeChange(ctx, metric, s.turn(gauge, remove, add))
+	answered, err := s.timeChange(ctx, metric, c)
 	if err != nil {
 		return err
 	}
 	if err := s.awaitQuiet(ctx); err != nil {
 		return err
 	}
-	c, err := measured()
-	s.add(m.ownCPU, c.ownCPU.Seconds())
-	s.add(m.write, answered.Seconds())
+	used, err := measured()
+	s.add(ownCPU, used.ownCPU.Seconds())
+	s.add(write, answered.Seconds())
 	return err
 }

@@ -16,8 +16,11 @@ import (
 const (
 	// answerTimeout ends before a lost SYN would be sent again.
 	answerTimeout = 900 * time.Millisecond
-	// dropTimeout is for a ClusterIP without rules, whose packets mode nftables drops.
-	dropTimeout = 10 * time.Millisecond
+	// dropTimeout is for a ClusterIP without rules, whose packets mode nftables drops. A handshake
+	// over veths ends within the call to connect, so a longer wait would only make the figure coarse.
+	dropTimeout = 500 * time.Microsecond
+	// sweepTimeout is longer, since one late answer would pass for the end of a start.
+	sweepTimeout = 10 * time.Millisecond
 	// thinning keeps the gap between probes at this fraction of the time waited
 	// or more. A slow proxy thus loses little CPU to them, and the error stays relative.
 	thinning = 50
@@ -132,7 +135,7 @@ func (s *session) sweep(ctx context.Context, sw stopwatch) (took time.Duration, 
 	})
 	err = s.node.client.Do(func() error {
 		for i, service := range services {
-			r, err := s.node.server.Probe(service.IP, dropTimeout)
+			r, err := s.node.server.Probe(service.IP, sweepTimeout)
 			if err == nil && (i == 0 || !answers(service, r)) {
 				took, err = s.firstAnswer(service, dropTimeout)(ctx, sw)
 			}

@@ -85,6 +85,7 @@ func Generate(p Profile) *Cluster {
 	}
 	for i := range p.Services {
 		c.Services = append(c.Services, c.NewService(p.endpointsOf(i)))
+		c.Services[i].Affinity = p.Affinity
 	}
 	return c
 }

@@ -10,7 +10,8 @@ import (
 
 func TestParseProfile(t *testing.T) {
 	for text, want := range map[string]Profile{
-		"10000x15": {10000, 150000}, "16400:120000": {16400, 120000}, "1x5000": {1, 5000}, "5000x0": {5000, 0},
+		"10000x15": {10000, 150000, false}, "16400:120000": {16400, 120000, false}, "1x5000": {1, 5000, false},
+		"5000x0": {5000, 0, false}, "10x2+affinity": {10, 20, true},
 	} {
 		if got, err := ParseProfile(text); err != nil || got != want || got.String() != text {
 			t.Errorf("ParseProfile(%q) = %#v (%s), %v; want %#v", text, got, got, err, want)
@@ -26,7 +27,7 @@ func TestParseProfile(t *testing.T) {
 }
 
 func TestGenerateGivesTheProfileWithoutDuplicates(t *testing.T) {
-	c := Generate(Profile{16400, 120000})
+	c := Generate(Profile{Services: 16400, Endpoints: 120000})
 	endpoints, local := 0, 0
 	for _, s := range c.Services {
 		endpoints += len(s.Endpoints())
@@ -58,7 +59,7 @@ func TestGenerateGivesTheProfileWithoutDuplicates(t *testing.T) {
 func TestSlicesHoldAtMost100(t *testing.T) {
 	for endpoints, want := range map[int][]int{0: {0}, 100: {100}, 250: {100, 100, 50}} {
 		var sizes []int
-		for _, slice := range Generate(Profile{1, endpoints}).Services[0].Slices {
+		for _, slice := range Generate(Profile{Services: 1, Endpoints: endpoints}).Services[0].Slices {
 			sizes = append(sizes, len(slice.Object().Endpoints))
 		}
 		if !slices.Equal(sizes, want) {
@@ -68,7 +69,8 @@ func TestSlicesHoldAtMost100(t *testing.T) {
 }
 
 func TestEveryProxyGetsTheSameDataAndChurn(t *testing.T) {
-	a, b := Generate(Profile{5, 10}), Generate(Profile{5, 10})
+	profile := Profile{Services: 5, Endpoints: 10}
+	a, b := Generate(profile), Generate(profile)
 	for range 2000 {
 		sliceA, nextA := a.Churn()
 		sliceB, nextB := b.Churn()

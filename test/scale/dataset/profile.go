@@ -17,14 +17,19 @@ const (
 type Profile struct {
 	Services  int
 	Endpoints int // Of all Services together.
+	// Affinity gives ClientIP affinity to all Services but the gauges.
+	Affinity bool
 }
 
+const affinitySuffix = "+affinity"
+
 // ParseProfile reads "10000x15" (Services and endpoints of each) or
-// "16400:120000" (Services and endpoints in all).
+// "16400:120000" (Services and endpoints in all). Either may end in "+affinity".
 func ParseProfile(s string) (Profile, error) {
-	left, right, each := strings.Cut(s, "x")
+	size, affinity := strings.CutSuffix(s, affinitySuffix)
+	left, right, each := strings.Cut(size, "x")
 	if !each {
-		left, right, _ = strings.Cut(s, ":")
+		left, right, _ = strings.Cut(size, ":")
 	}
 	services, errServices := strconv.ParseUint(left, 10, 31)
 	endpoints, errEndpoints := strconv.ParseUint(right, 10, 31)
@@ -38,15 +43,19 @@ func ParseProfile(s string) (Profile, error) {
 		return Profile{}, fmt.Errorf("profile %q: want 1 to %d Services and at most %d endpoints", s, maxServices,
 			maxEndpoints)
 	}
-	return Profile{int(services), int(endpoints)}, nil
+	return Profile{int(services), int(endpoints), affinity}, nil
 }
 
 // String is the shortest form that ParseProfile reads.
 func (p Profile) String() string {
+	text := fmt.Sprintf("%d:%d", p.Services, p.Endpoints)
 	if p.Endpoints%p.Services == 0 {
-		return fmt.Sprintf("%dx%d", p.Services, p.Endpoints/p.Services)
+		text = fmt.Sprintf("%dx%d", p.Services, p.Endpoints/p.Services)
 	}
-	return fmt.Sprintf("%d:%d", p.Services, p.Endpoints)
+	if p.Affinity {
+		text += affinitySuffix
+	}
+	return text
 }
 
 // FileName is String without a colon.

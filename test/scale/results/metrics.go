@@ -26,6 +26,8 @@ const (
 	ChangeOwnCPU Metric = "change-own-cpu"
 	ChurnOwnCPU  Metric = "churn-own-cpu"
 
+	NewServiceOwnCPU Metric = "new-service-own-cpu"
+
 	RollLag         Metric = "roll-lag"
 	RollSpread      Metric = "roll-spread"
 	RollSpreadAfter Metric = "roll-spread-after"
@@ -88,6 +90,7 @@ const (
 
 	FailedProbes Metric = "failed-probes"
 	APIWrite     Metric = "api-write"
+	APICreate    Metric = "api-create"
 	ChurnRate    Metric = "churn-rate"
 	HarnessCPU   Metric = "harness-cpu"
 )
@@ -119,6 +122,7 @@ var descriptions = []description{
 	{Connect, seconds, "Connect time", true},
 	{IdleCPU, cores, "Idle CPU", true},
 	{ChangeOwnCPU, seconds, "CPU time of a change at rest, without children", true},
+	{NewServiceOwnCPU, seconds, "CPU time of a new Service, without children", true},
 	{ChurnOwnCPU, seconds, "CPU time of a change in churn, without children", true},
 	{RollLag, seconds, "Rollout: lag of a small Service", true},
 	{RollSpread, factor, "Rollout: concentration meanwhile (1 is even)", false},
@@ -170,6 +174,7 @@ var descriptions = []description{
 	{ListenedStartMemory, bytes, "Events: the kernel's peak memory for a cold start beside a listener", false},
 	{FailedProbes, count, "Probes that failed on a Service with endpoints", false},
 	{APIWrite, seconds, "Harness: an API write at rest, from sent to answered", false},
+	{APICreate, seconds, "Harness: the API writes of a new Service and its slice", false},
 	{ChurnRate, count, "Harness: slice updates a second in churn", false},
 	{HarnessCPU, cores, "Harness: its own CPU in churn", false},
 }

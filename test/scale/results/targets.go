@@ -39,7 +39,7 @@ var targets = []target{
 	{headlineProfile, Restart, 1 / 6.0, 1 / 8.0, 1 / 8.0, upstream(Restart)},
 	{headlineProfile, Add, 1 / 12.0, 1 / 4.0, 1 / 150.0, upstream(Add)},
 	{headlineProfile, Remove, 1 / 100.0, 1 / 3.5, 1 / 150.0, upstream(Remove)},
-	{headlineProfile, NewService, 1 / 15.0, 1 / 5.0, 1 / 200.0, upstream(NewService)},
+	{headlineProfile, NewService, 1 / 15.0, 1 / 5.0, 1 / 500.0, upstream(NewService)},
 	{headlineProfile, ChurnLag, 1 / 8.0, 1 / 2.0, 1 / 150.0, upstream(ChurnLag)},
 	{headlineProfile, ChurnCPU, 0.6, 0.7, 0.25, upstream(ChurnCPU)},
 	{headlineProfile, Memory, 1 / 5.0, 1 / 5.0, 1 / 6.0, upstream(Memory)},
