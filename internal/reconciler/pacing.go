@@ -59,7 +59,7 @@ type pacer struct {
 	// The earliest times of steps. periodAt is for MinSyncPeriod.
 	restUntil, withdrawAt, urgentAt, periodAt, rebalanceAt, trialAt time.Time
 	weightsAt                                                       time.Time
-	trialTook                                                       time.Duration
+	trialTook, weightsTook                                          time.Duration
 	// garbageSince is when unused rules were first left.
 	garbageSince time.Time
 
@@ -135,7 +135,9 @@ func (p *pacer) next(s situation, now time.Time) (step, time.Time) {
 	offer(trying, trial, trialAt, notBefore)
 	offer(collecting && p.cheapDeletes, collect, collectAt)
 	offer(collecting, collect, collectAt, notBefore)
-	offer(s.weights && s.Empty(), reweigh, p.weightsAt)
+	// A change that must wait anyway, as for MinSyncPeriod, keeps no weights from fitting in before it.
+	fits := latest(now, p.weightsAt).Add(p.weightsTook).Before(p.writeAt(s))
+	offer(s.weights && (s.Empty() || fits), reweigh, p.weightsAt)
 	return best, bestAt
 }
 

@@ -37,7 +37,7 @@ func (r *Reconciler) stageWeights(ctx context.Context) {
 // reweighed follows a write of weights, and returns the time until the next.
 func (p *pacer) reweighed(result Result) time.Duration {
 	took := time.Since(result.Began)
-	p.weightsAt = p.weights.Spend(took)
+	p.weightsAt, p.weightsTook = p.weights.Spend(took), took
 	// Whatever the budget allows, a change that has waited goes first.
 	p.weightsWentLast = true
 	return took + max(0, time.Until(p.weightsAt))

@@ -26,6 +26,13 @@ func (w *world) reweighs() (n int) {
 	return n
 }
 
+func span(first, count int) (numbers []int) {
+	for i := range count {
+		numbers = append(numbers, first+i)
+	}
+	return numbers
+}
+
 func TestWeights(t *testing.T) {
 	start := func(w *world) {
 		w.weights = endlessWeights{w}
@@ -43,6 +50,17 @@ func TestWeights(t *testing.T) {
 				if got := w.kernel[nameOf("b")].Ports[0].Cluster; !model.Contains(got, endpoint(4+i)) {
 					w.Fatalf("change %d is not in the kernel after two writes", i)
 				}
+			}
+		},
+		"they do not wait for a change that waits for its period": func(w *world) {
+			w.minSyncPeriod = 10 * time.Second
+			start(w)
+			for i := range 50 {
+				w.set("b", span(3, 1+i)...) // A removal would not wait.
+				w.pass(2 * time.Second)
+			}
+			if n := w.reweighs(); n < 80 {
+				w.Errorf("%d writes of weights in 100 s, want about 100", n)
 			}
 		},
 		"they get a tenth of the time, however many changes come": func(w *world) {
