@@ -51,6 +51,9 @@ func (s schedule) counts() (counts []int, size int) {
 	if s.weights == nil || s.scheduler == model.LeastConnection {
 		return nil, len(s.endpoints)
 	}
+	if s.scheduler == model.SourceHash {
+		return s.hashCounts()
+	}
 	counts = make([]int, len(s.endpoints))
 	for divisor := 1; size == 0 || size > max(maxSlots, slotsPerEndpoint*len(counts)); divisor *= 2 {
 		size = 0
@@ -65,7 +68,7 @@ func (s schedule) counts() (counts []int, size int) {
 // class is the largest number of slots that the same draws serve.
 func (s schedule) class() uint32 {
 	_, size := s.counts()
-	return max(smallestClass, uint32(1)<<bits.Len32(uint32(size-1)))
+	return 1 << bits.Len(uint(max(smallestClass, size)-1))
 }
 
 // surplusSize is the size of least-connection's second table.
@@ -99,6 +102,15 @@ func evenDraws(class uint32) (draws []draw) {
 // inTurn is round-robin's draw. A rule has a count of its own, so the draw stands
 // in a chain of its own, which is called turnTries times.
 func (s schedule) inTurn() ruleset.Value { return ruleset.InTurn(s.class(), 0) }
+
+// KeepsCount reports whether a change of a round-robin port leaves its rules, and so their counts, as they are.
+func KeepsCount(before, after *model.Port) bool {
+	class := func(port *model.Port, s scope) uint32 {
+		return schedule{scheduler: model.RoundRobin, endpoints: s.of(port), weights: s.weightsOf(port)}.class()
+	}
+	return class(before, clusterScope) == class(after, clusterScope) &&
+		class(before, localScope) == class(after, localScope)
+}
 
 // turnTries is how often a packet takes the next count. Two empty slots are never neighbours,
 // but a packet on another CPU may take the one between them. The last draw then serves it.

@@ -143,3 +143,23 @@ func TestTheSourceHashIsEvenWithFewSlots(t *testing.T) {
 		}
 	}
 }
+
+// These are the sizes at which the sum of the weights passes some limit.
+func TestFewClientsLeaveAnEndpointThatStaysUnderLargeWeights(t *testing.T) {
+	const clients = 2000
+	for _, c := range []struct{ n, weight int }{
+		{2, 10000}, {5, 1000}, {41, 100}, {65, 1000}, {70, 1000}, {83, 100}, {205, 20}, {513, 30},
+	} {
+		s := weighted(model.SourceHash, slices.Repeat([]int{c.weight}, c.n)...)
+		before, fewer, moved := landings(s, clients), s, 0
+		fewer.endpoints = s.endpoints[1:]
+		for i, e := range landings(fewer, clients) {
+			if e != before[i] && before[i] != s.endpoints[0] {
+				moved++
+			}
+		}
+		if moved >= clients/20 {
+			t.Errorf("%+v: %d of %d clients left endpoints that stayed, want under 5%%", c, moved, clients)
+		}
+	}
+}

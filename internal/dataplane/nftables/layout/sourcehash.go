@@ -52,6 +52,26 @@ func hashDraws(class uint32) (draws []draw) {
 	return draws
 }
 
+// hashCounts is counts under a source hash, where each unit of weight that goes moves its clients.
+// So large weights shrink by a factor that changes little when an endpoint comes or goes. Each
+// endpoint rounds at a point of its own, or all of one weight would lose a unit at once.
+func (s schedule) hashCounts() (counts []int, size int) {
+	const maxUnits, maxUnitsEach, fractions = 8192, 128, 1 << 16
+	heaviest, room := 0, max(maxUnits, slotsPerEndpoint*len(s.endpoints))
+	for _, e := range s.endpoints {
+		heaviest = max(heaviest, s.weights.Of(e))
+	}
+	scale := min(1, maxUnitsEach/float64(heaviest), float64(room)/float64(s.weights.Sum(s.endpoints)))
+	counts = make([]int, len(s.endpoints))
+	for i, e := range s.endpoints {
+		fraction := float64(ruleset.HashOf(e.Addr(), 1, fractions, 0)) / fractions
+		// The conversion forbids a fused multiply-add, which would round otherwise on some CPUs.
+		counts[i] = max(1, int(float64(scale*float64(s.weights.Of(e)))+fraction))
+		size += counts[i]
+	}
+	return counts, size
+}
+
 // bidder asks for slots. An endpoint has one for each unit of its weight.
 type bidder struct {
 	endpoint int
