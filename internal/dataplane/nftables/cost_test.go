@@ -47,6 +47,18 @@ func TestAnEndpointIsDataInEveryWay(t *testing.T) {
 	}
 }
 
+func TestANewServiceIsOneTransactionInEveryWay(t *testing.T) {
+	for _, way := range ways {
+		n := newNode(t)
+		n.open(0)
+		n.write(service(0, 0))
+		if cost := n.write(edited(way.edit, 1, 1)); cost.Transactions != 1 {
+			t.Errorf("%s: %d transactions", way.name, cost.Transactions)
+		}
+		n.expect(1, 16)
+	}
+}
+
 func TestServicesWithAffinityShareTheirChains(t *testing.T) {
 	n := newNode(t)
 	n.open(0)

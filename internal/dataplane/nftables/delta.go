@@ -22,7 +22,7 @@ import (
 //
 // The steps are apart because a packet can straddle a commit. It would find a
 // chain empty that came with the element leading to it, or miss both a new
-// endpoint and the old refusal.
+// endpoint and the old refusal. Where no served frontend gets another route, the first two are one.
 type delta struct {
 	mirror *mirror
 	table  kernel.Table

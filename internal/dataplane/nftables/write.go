@@ -73,6 +73,10 @@ func (p *plane) send(ctx context.Context, d *delta, next dataplane.Change) error
 		// An earlier proxy's table still serves, and must not go before the new one is whole.
 		change, d.prepare = d.prepare, change
 		change.Atomic = p.written == nil
+	} else if p.written != nil && !d.reroutes() {
+		// Only frontends that were not served lead to the new chains, so a packet that finds
+		// those empty loses nothing. One transaction has the kernel check the table once.
+		change, d.prepare = d.prepare, change
 	}
 	d.fill(change, finish)
 	if err := p.commit(d.prepare); err != nil {
