@@ -12,6 +12,7 @@ import (
 	"github.com/sluice/sluice/internal/dataplane/nftables/layout"
 	"github.com/sluice/sluice/internal/dataplane/nftables/ruleset"
 	"github.com/sluice/sluice/internal/host/cputime"
+	"github.com/sluice/sluice/internal/wakeup"
 )
 
 // kubeProxysChain is one that kube-proxy always has, and this plane never.
@@ -26,13 +27,16 @@ const kubeProxysChain = "firewall-check"
 // message for each element of every program's commits, which can take gigabytes.
 // The ruleset's generation tells only that some table has changed.
 type drift struct {
-	mirror  *mirror
-	session session
+	mirror       *mirror
+	session      session
+	surveyReader *kernel.Reader
+	ready        chan struct{}
 
 	foreign uint32 // the session's ForeignCommits at the last check
 	// wanted says that another program has committed since the last comparison began.
 	wanted bool
-	// What the comparison under way has yet to read, and has found.
+	// A comparison begins with a survey. Then it has suspects to read, and findings.
+	survey       *survey
 	chains, sets []string
 	found        changes
 	// findings is for the plane to hand on.
@@ -76,7 +80,7 @@ func (d *drift) lookForFlush() error {
 	m, found := d.mirror, newChanges()
 	for name, chain := range m.chains {
 		if chain.Hook != (ruleset.Hook{}) || !strings.Contains(name, "/") {
-			if err := d.compareChain(name, found); err != nil {
+			if err := m.compareChain(name, found); err != nil {
 				return err
 			}
 		}
@@ -95,49 +99,77 @@ func (d *drift) lookForFlush() error {
 	if _, active, err := m.reader.State(); err != nil || active == m.active && !found.any() {
 		return err
 	}
-	if err := d.compareListing(&found); err != nil {
+	if err := m.compareListing(&found); err != nil {
 		return err
 	}
 	d.report(found)
 	m.distrust()
-	d.wanted, d.chains, d.sets = false, nil, nil
+	d.wanted = false
+	d.abandon()
 	return nil
 }
 
 // comparing reports whether a comparison is under way.
-func (d *drift) comparing() bool { return len(d.chains)+len(d.sets) > 0 }
+func (d *drift) comparing() bool { return d.survey != nil || len(d.chains)+len(d.sets) > 0 }
 
-// compareNext compares a slice of the table, for about that long, and begins a
-// comparison if none is under way. It returns the CPU time that it took.
-func (d *drift) compareNext(limit time.Duration) (cost time.Duration, err error) {
-	start := time.Now()
-	cost = cputime.Of(func() {
-		if !d.comparing() {
-			d.wanted, d.found = false, newChanges()
-			d.chains, d.sets = slices.Collect(maps.Keys(d.mirror.chains)), slices.Collect(maps.Keys(d.mirror.sets))
-			err = d.compareListing(&d.found)
-		}
-		for err == nil && d.comparing() && time.Since(start) < limit {
-			if len(d.chains) > 0 {
-				err, d.chains = d.compareChain(d.chains[0], d.found), d.chains[1:]
-			} else {
-				err, d.sets = d.compareSet(d.sets[0], d.found), d.sets[1:]
-			}
-		}
-	})
-	if err != nil {
-		d.wanted, d.chains, d.sets = true, nil, nil
+// abandon ends the comparison that is under way, if any.
+func (d *drift) abandon() {
+	if d.survey != nil {
+		d.survey.stop()
 	}
-	if !d.comparing() && d.found.any() {
+	d.survey, d.chains, d.sets = nil, nil, nil
+}
+
+// compareNext carries a comparison on for about that long, or begins one. It returns
+// the CPU time that it took. ready receives when there is more to do.
+func (d *drift) compareNext(limit time.Duration) (cost time.Duration, err error) {
+	if !d.comparing() {
+		d.wanted, d.found, d.survey = false, newChanges(), startSurvey(d.mirror, d.surveyReader, d.ready)
+		return 0, nil
+	}
+	if d.survey != nil {
+		if !d.survey.isDone() {
+			return 0, nil
+		}
+		cost = d.survey.cost
+	}
+	cost += cputime.Of(func() { err = d.compareSuspects(time.Now().Add(limit)) })
+	if err != nil {
+		d.wanted = true
+		d.abandon()
+	}
+	if d.comparing() {
+		wakeup.Send(d.ready)
+	} else if d.found.any() {
 		d.report(d.found)
 	}
 	return cost, err
 }
 
+// compareSuspects reads again what the survey has found to differ.
+func (d *drift) compareSuspects(until time.Time) (err error) {
+	m := d.mirror
+	if s := d.survey; s != nil {
+		s.renewSamples(m)
+		d.chains, d.sets = slices.Collect(maps.Keys(s.contents.chains)), slices.Collect(maps.Keys(s.contents.sets))
+		d.survey, err = nil, s.err
+		if err == nil && s.listing.any() {
+			err = m.compareListing(&d.found)
+		}
+	}
+	for err == nil && d.comparing() && time.Now().Before(until) {
+		if len(d.chains) > 0 {
+			err, d.chains = m.compareChain(d.chains[0], d.found), d.chains[1:]
+		} else {
+			err, d.sets = m.compareSet(d.sets[0], d.found), d.sets[1:]
+		}
+	}
+	return err
+}
+
 // compareListing finds the chains and sets that have come, and the sets that have
 // gone. A list of chains can miss some beside a neighbour, so compareChain asks for each.
-func (d *drift) compareListing(found *changes) error {
-	m := d.mirror
+func (m *mirror) compareListing(found *changes) error {
 	listing, err := m.reader.List()
 	if err != nil {
 		return err
@@ -161,37 +193,37 @@ func (d *drift) compareListing(found *changes) error {
 	return nil
 }
 
-func (d *drift) compareChain(name string, found changes) error {
-	known, ok := d.mirror.chains[name]
+func (m *mirror) compareChain(name string, found changes) error {
+	known, ok := m.chains[name]
 	if !ok || known.digest == unread { // It waits to be collected, or has been.
 		return nil
 	}
-	chain, exists, err := d.mirror.reader.Chain(name)
+	chain, exists, err := m.reader.Chain(name)
 	if err != nil {
 		return err
 	}
-	digest, err := d.mirror.reader.Digest(name)
+	digest, err := m.reader.Digest(name)
 	if err == nil && (!exists || chain.Hook != known.Hook || chain.Drops || digest != known.digest) {
 		found.chains[name] = true
 	}
 	return err
 }
 
-func (d *drift) compareSet(name string, found changes) error {
+func (m *mirror) compareSet(name string, found changes) error {
 	// A set that the kernel is resizing reads with some elements twice, or not at all.
 	const attempts = 3
-	known, ok := d.mirror.sets[name]
+	known, ok := m.sets[name]
 	// Packets fill the affinity maps, and anyone may make clients pick again.
-	if set := d.mirror.layout.Set(name); !ok || set == nil || set.Role == layout.Affinity {
+	if set := m.layout.Set(name); !ok || set == nil || set.Role == layout.Affinity {
 		return nil
 	}
 	for range attempts {
 		var read mirroredSet
-		if err := d.mirror.reader.Elements(name, func(e kernel.Entry) { read.add(e.Element) }); err != nil {
+		if err := m.reader.Elements(name, func(e kernel.Entry) { read.add(e.Element) }); err != nil {
 			return err
 		}
 		if read.setDigest == known.setDigest {
-			d.mirror.sets[name] = read // It has a sample, which the other may have lost.
+			m.sets[name] = read // It has a sample, which the other may have lost.
 			return nil
 		}
 	}

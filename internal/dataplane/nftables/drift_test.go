@@ -40,6 +40,7 @@ func (n *node) compareAll(between func()) (found []string, total time.Duration) 
 			return n.check(), total
 		}
 		between()
+		<-n.plane.Ready()
 	}
 }
 
@@ -157,4 +158,21 @@ func BenchmarkDrift(b *testing.B) {
 	b.ReportMetric(0, "ns/op")
 	b.ReportMetric(1000*comparisons.Seconds()/float64(b.N), "ms/comparison")
 	b.ReportMetric(1000*checks.Seconds()/float64(b.N), "ms/check")
+}
+
+func TestAComparisonReadsTheTableBesideTheWrites(t *testing.T) {
+	n := newNode(t)
+	n.open(0)
+	n.write(service(0, 1))
+	n.nft("add table ip neighbour")
+	n.check()
+	_, err := n.drift().compareNext(time.Hour)
+	n.must(err)
+	n.write(service(0, 2), service(1, 3))
+	<-n.plane.Ready()
+	_, err = n.drift().compareNext(time.Hour)
+	n.must(err)
+	if found := n.check(); len(found) > 0 || n.drift().comparing() {
+		t.Errorf("a write during the survey gave the findings %q, or the comparison goes on", found)
+	}
 }

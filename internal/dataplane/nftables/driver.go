@@ -66,7 +66,13 @@ func (d *Driver) Open(ctx context.Context, policy plan.Policy) (dataplane.Plane,
 		d.release()
 		return nil, cannotCarry(table.Family, err)
 	}
-	p := newPlane(s, table, reader, d.release)
+	surveyReader, err := kernel.NewReader(table)
+	if err != nil {
+		_ = reader.Close() // The first error says more.
+		d.release()
+		return nil, cannotCarry(table.Family, err)
+	}
+	p := newPlane(s, table, reader, surveyReader, d.release)
 	if err := p.probe(ctx, plan.Node{Policy: policy}); err != nil {
 		p.Close()
 		return nil, cannotCarry(table.Family, err)

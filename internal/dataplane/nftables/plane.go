@@ -11,7 +11,6 @@ import (
 	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
-	"github.com/sluice/sluice/internal/wakeup"
 )
 
 // compareSlice is how long a comparison may read before changes get their turn.
@@ -40,17 +39,19 @@ type plane struct {
 	compareCost time.Duration  // of the current or last comparison
 }
 
-func newPlane(s session, table kernel.Table, reader *kernel.Reader, release func()) *plane {
+func newPlane(s session, table kernel.Table, reader, surveyReader *kernel.Reader, release func()) *plane {
 	l := layout.New(table.Family)
 	localnet, _ := sysctl.Host.Get(sysctl.RouteLocalnet) // One that cannot be read was not set by a proxy.
 	l.RouteLocalnet = localnet != 0
-	m := newMirror(l, reader)
+	m, ready := newMirror(l, reader), make(chan struct{}, 1)
 	return &plane{
-		session: s, ready: make(chan struct{}, 1), release: release, table: table, layout: l, mirror: m,
-		drift: drift{mirror: m, session: s}, garbage: garbage{released: map[string]time.Time{}},
+		session: s, ready: ready, release: release, table: table, layout: l, mirror: m,
+		drift:   drift{mirror: m, session: s, surveyReader: surveyReader, ready: ready},
+		garbage: garbage{released: map[string]time.Time{}},
 		// Even a short rest gathers a storm of changes into batches, and lets other programs commit.
 		features: dataplane.Features{
 			Writes: &budget.Budget{Share: 0.5, MaxRest: 20 * time.Millisecond}, CheapChanges: true,
+			KeepsCount: layout.KeepsCount,
 		},
 	}
 }
@@ -60,7 +61,8 @@ func (p *plane) Features() dataplane.Features { return p.features }
 func (p *plane) Ready() <-chan struct{} { return p.ready }
 
 func (p *plane) Close() {
-	_ = p.mirror.reader.Close() // Nothing is left to do about it.
+	p.drift.abandon()
+	_, _ = p.mirror.reader.Close(), p.drift.surveyReader.Close() // Nothing is left to do about it.
 	p.release()
 }
 
@@ -113,9 +115,6 @@ func (p *plane) Check(_ context.Context, compare bool) (dataplane.Findings, erro
 		var cost time.Duration
 		cost, err = d.compareNext(compareSlice)
 		p.compareCost += cost
-		if d.comparing() {
-			wakeup.Send(p.ready)
-		}
 	} else if compare {
 		p.compareCost = 0
 	}
