@@ -97,6 +97,8 @@ type Features struct {
 	CheapDeletes bool
 	// CheapChanges says that a write costs by what it changes, and not by the size of the table.
 	CheapChanges bool
+	// KeepsCount, if not nil, reports whether round-robin's count runs on through a change of a port.
+	KeepsCount func(before, after *model.Port) bool
 }
 
 // Adopted is what the kernel's rules did before the first write.

@@ -65,7 +65,7 @@ func (e Entry) Resolve(v Viewpoint, ejected Ejected) *Resolved {
 	var localReady []netip.Addr
 	for i, listed := range e.Service.listings(e.usedSlices(v.Family)) {
 		port, all := e.Service.Ports[i], candidates(listed, v)
-		alive := survivors(port, all, ejected)
+		alive := survivorsByWeight(port, all, ejected)
 		r.Ports[i] = choose(port, all, alive, v)
 		for _, c := range wanted(filter(alive, candidate.ready)) {
 			if c.local {

@@ -55,6 +55,23 @@ func wanted(set []candidate) []candidate {
 	return filter(set, candidate.weighs)
 }
 
+// survivorsByWeight is survivors, where some endpoints may have the weight 0. Those take over none
+// of the load until all others are out, and so must not raise the number that may go.
+func survivorsByWeight(port ServicePort, all []candidate, ejected Ejected) []candidate {
+	alive := survivors(port, all, ejected)
+	if len(alive) == len(all) || !slices.ContainsFunc(inUse(alive), candidate.weighs) {
+		return alive
+	}
+	weighing := filter(all, candidate.weighs)
+	if len(weighing) == len(all) {
+		return alive
+	}
+	weightless := filter(alive, func(c candidate) bool { return !c.weighs() })
+	alive = slices.Concat(survivors(port, weighing, ejected), weightless)
+	slices.SortFunc(alive, func(a, b candidate) int { return a.target().Compare(b.target()) })
+	return alive
+}
+
 // Observes reports whether r's weights depend on what is Observed.
 func (r *Resolved) Observes() bool { return r.Service.SlowStart > 0 || r.Scheduler == LeastConnection }
 
@@ -138,8 +155,8 @@ func gcd(a, b int) int {
 	return a
 }
 
-// Turn counts the changes of a port's lists under round-robin. The kernel's count
-// starts again when a rule is written, so each change starts it somewhere else.
+// Turn counts how often the kernel's count for a round-robin port has started again,
+// as it does when its rule is written. Each time it starts at another endpoint.
 type Turn uint32
 
 // Start returns the first of n places. Steps of the golden ratio spread any number of starts evenly.
@@ -149,7 +166,8 @@ func (t Turn) Start(n int) int {
 }
 
 // TurnAfter sets the Turns of r, which follows old. That may be nil. Nobody else may have r yet.
-func (r *Resolved) TurnAfter(old *Resolved) {
+// keepsCount, if not nil, says which changes of a port leave the kernel's count running.
+func (r *Resolved) TurnAfter(old *Resolved, keepsCount func(before, after *Port) bool) {
 	for i := range r.Ports {
 		p := &r.Ports[i]
 		before := old.Port(p.ServicePort)
@@ -157,6 +175,9 @@ func (r *Resolved) TurnAfter(old *Resolved) {
 			continue
 		}
 		p.Turn = before.Turn
+		if keepsCount != nil && keepsCount(before, p) {
+			continue // To move the start as well could cancel out the count's own steps.
+		}
 		if !slices.Equal(p.Cluster, before.Cluster) || !slices.Equal(p.Local, before.Local) ||
 			!maps.Equal(p.ClusterWeights, before.ClusterWeights) || !maps.Equal(p.LocalWeights, before.LocalWeights) {
 			p.Turn++

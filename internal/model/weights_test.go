@@ -150,3 +150,22 @@ func TestTurnsStayEvenUnderChurn(t *testing.T) {
 		}
 	}
 }
+
+// Silent endpoints may be overloaded ones. Half may go, of those that share the load.
+func TestEndpointsOfWeightZeroLetNoMoreBeEjected(t *testing.T) {
+	entry := modeltest.Entry(modeltest.Service("web", "10.96.0.1"),
+		weighing("1:10.0.0.1,10.0.0.2,10.0.0.3,10.0.0.4", "0:10.0.0.5,10.0.0.6,10.0.0.7,10.0.0.8")...)
+	for silent, want := range []string{
+		"1=1 2=1 3=1 4=1", "2=1 3=1 4=1", "3=1 4=1", "3=1 4=1", "5=1 6=1 7=1 8=1",
+	} {
+		r := entry.Resolve(fromHere, func(_ model.Protocol, e netip.AddrPort) (why liveness.Ejection) {
+			if int(e.Addr().As4()[3]) <= silent {
+				why.Cause = liveness.Silent
+			}
+			return why
+		})
+		if got := spreadOf(r.Ports[0].Cluster, nil); got != want {
+			t.Errorf("with %d silent: got %s, want %s", silent, got, want)
+		}
+	}
+}

@@ -127,6 +127,6 @@ func (f *family) share(r *model.Resolved) {
 		r.Weigh(f.observed(r))
 	}
 	if r.Scheduler == model.RoundRobin && commit != nil {
-		r.TurnAfter(commit.Plan.Service(r.Service.Name))
+		r.TurnAfter(commit.Plan.Service(r.Service.Name), f.state().features.KeepsCount)
 	}
 }

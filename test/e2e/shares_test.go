@@ -309,6 +309,46 @@ func TestRoundRobinStaysEvenUnderChurn(t *testing.T) {
 	})
 }
 
+// On nftables the count runs on through such changes. Steps of the start would cancel it out.
+func TestRoundRobinRunsOnThroughSmallChanges(t *testing.T) {
+	backendScenario(t, lab.NFTables, func(w *world) {
+		members := w.replicas(14)
+		web := w.service("web", members[:13], askForScheduler("round-robin"))
+		request := firstRequest(clusterIP(web), lab.IPv4)
+		w.addClientRanges()
+		w.start()
+		var endpoints []netip.Addr
+		for change := range 12 {
+			n := 14 - change%2
+			w.putSlice(sliceOf(web, lab.IPv4, members[:n]...))
+			w.awaitShares(request, members[13:], float64(n-13)/14)
+			endpoints = append(endpoints, w.endpointsOfClients(5, request)...)
+		}
+		if counts := countsOf(endpoints, members); slices.Min(counts[:13]) < 2 || slices.Max(counts) > 7 {
+			w.Errorf("the endpoints got %v connections, want about 4 for each of the first 13", counts)
+		}
+	})
+}
+
+// On iptables-legacy a write for any Service starts the counts of all Services again.
+func TestRoundRobinStaysEvenWhileOtherServicesChange(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		members := w.replicas(4)
+		web, other := w.service("web", members, askForScheduler("round-robin")), w.service("other", members[:2])
+		w.addClientRanges()
+		w.start()
+		var endpoints []netip.Addr
+		for change := range 12 {
+			w.putSlice(sliceOf(other, lab.IPv4, members[change%2]))
+			w.awaitShares(firstRequest(clusterIP(other), lab.IPv4), members[change%2:][:1], 1)
+			endpoints = append(endpoints, w.endpointsOfClients(1, firstRequest(clusterIP(web), lab.IPv4))...)
+		}
+		if counts := countsOf(endpoints, members); slices.Min(counts) < 1 || slices.Max(counts) > 6 {
+			w.Errorf("the endpoints got %v connections, want about 3 each", counts)
+		}
+	})
+}
+
 // Addresses decide all here, so no run differs from another.
 func TestTheSourceHashMovesFewClientsAtAnySize(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
@@ -331,4 +371,29 @@ func TestTheSourceHashMovesFewClientsAtAnySize(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestEverySchedulerServesThroughAnUpgradeAndBack(t *testing.T) {
+	play := func(w *world, release string) {
+		members, served := ready(w.a1, w.b1, w.b2), w.newLoad()
+		turns := w.service("turns", members, askForScheduler("round-robin"))
+		hashed := w.service("hashed", members, askForScheduler("source-hash"), asNodePort)
+		least := w.service("least", members[:2], askForScheduler("least-connection"))
+		w.setWeighted(least, "heavy", "4", members[2])
+		sticky := w.service("sticky", members, askForScheduler("round-robin"), affinity(3600))
+		w.startOn(w.a, w.optionsOfRelease(release))
+		for _, to := range []target{clusterIP(turns), clusterIP(hashed), clusterIP(least), nodePort(w.a, hashed)} {
+			served.connect(w.outside, to)
+		}
+		crowd := w.newCrowd(clusterIP(sticky))
+		backends := crowd.visit()
+		served.run()
+		w.start()
+		served.run()
+		crowd.expectStillAt(backends)
+		w.startOn(w.a, w.optionsOfRelease(release))
+		served.expectOnly(lab.Served)
+	}
+	t.Run("last", func(t *testing.T) { sluiceScenario(t, func(w *world) { play(w, lastRelease) }) })
+	t.Run("previous", func(t *testing.T) { backendScenario(t, lab.NFT, func(w *world) { play(w, previousRelease) }) })
 }

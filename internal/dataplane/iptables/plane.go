@@ -119,7 +119,12 @@ func (p *plane) Apply(ctx context.Context, change dataplane.Change) (dataplane.A
 		}
 	}
 	p.createSets(ctx)
-	err := p.write(ctx, p.rules.Flush(change.Plan, change.Frontends), p.rules.Chain)
+	changed := p.rules.Flush(change.Plan, change.Frontends)
+	inNAT := func(chain iptrestore.Chain) bool { return chain.Table == rules.NAT }
+	if p.locks && p.started && !p.unsure && slices.ContainsFunc(changed, inNAT) {
+		changed = append(changed, p.rules.ShiftTurns(change.Services)...)
+	}
+	err := p.write(ctx, changed, p.rules.Chain)
 	size := map[string]int{rules.NAT: p.writer.RuleCount(rules.NAT), rules.Filter: p.writer.RuleCount(rules.Filter)}
 	return dataplane.Applied{Rules: view{p.rules.Snapshot(), node}, Size: size}, err
 }

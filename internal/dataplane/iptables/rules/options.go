@@ -6,6 +6,7 @@
 package rules
 
 import (
+	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 )
 
@@ -24,6 +25,8 @@ type Options struct {
 	// must exist: see Ruleset.ChangedSets.
 	ClientSets bool
 	Lacks      Lacks
+
+	shift model.Turn // of the Service that is rendered: see turns
 }
 
 // The nfacct objects, under kube-proxy's names.

@@ -149,8 +149,8 @@ func (p picker) shares(chain string, set []netip.AddrPort) func(i int) string {
 	}
 	// The counters start again whenever the chain is loaded. Each node and each change
 	// begins at another endpoint, or the same few would get all connections under churn.
-	n := len(set)
-	first := (int(crc32.ChecksumIEEE(append(p.NodeIP.AsSlice(), chain...))%uint32(n)) + p.port.Turn.Start(n)) % n
+	n, turn := len(set), p.port.Turn+p.shift
+	first := (int(crc32.ChecksumIEEE(append(p.NodeIP.AsSlice(), chain...))%uint32(n)) + turn.Start(n)) % n
 	return func(i int) string {
 		if i == n-1 {
 			return ""

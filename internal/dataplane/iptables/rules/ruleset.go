@@ -36,6 +36,7 @@ type Ruleset struct {
 	services  map[model.Name]service
 	trees     [treeCount]tree
 	sets      setLedger
+	turns     turns
 	users     map[iptrestore.Chain]int // of each shared chain
 	guards    map[netip.Addr]string    // the chain of each guarded address
 	deleted   shrink.Deletions         // of Services
@@ -61,6 +62,7 @@ func newRuleset() *Ruleset {
 	r := &Ruleset{
 		View: newView(), services: map[model.Name]service{}, changed: map[iptrestore.Chain]bool{},
 		guards: map[netip.Addr]string{}, users: map[iptrestore.Chain]int{},
+		turns: turns{shifts: map[model.Name]model.Turn{}},
 	}
 	for id := range treeCount {
 		prefix, unused := filterPrefix+"0", 1 // of the hash's characters
@@ -100,6 +102,7 @@ func (r *Ruleset) Get(name model.Name) Version { return r.services[name].Version
 func (r *Ruleset) Set(name model.Name, v Version) {
 	var names []string
 	o := r.sets.admit(r.options, name, v)
+	o.shift = r.turns.follow(name, v.base)
 	for i := 0; v.base != nil && i < len(v.base.Ports); i++ {
 		chains, owner := chainSet{}, &Owner{name, v.base.Ports[i].ServicePort}
 		chains.addPort(o, v, i)
@@ -128,6 +131,7 @@ func (r *Ruleset) Set(name model.Name, v Version) {
 	r.deleted++
 	if r.deleted.Due(len(r.services)) {
 		r.services = shrink.Map(r.services)
+		r.turns.shifts = shrink.Map(r.turns.shifts)
 	}
 }
 
