@@ -64,12 +64,12 @@ func (n *node) restart(ctx context.Context, random *rand.Rand, times int) error 
 func (n *node) writeFaults() []fault {
 	if n.backend == lab.NFTables {
 		// It runs no program and takes no lock. What spoils its writes is a race with a neighbour.
-		return []fault{{"a neighbour empties a map and a chain", time.Second,
+		return []fault{{"a neighbour empties a set and a chain", time.Second,
 			func(ctx context.Context, _ *rand.Rand) error {
 				for _, family := range lab.Families {
 					// They may be gone, in a flush. Neither serves the untouched Services.
 					_, _ = n.Run("nft",
-						"flush map "+lab.ProxyTable(family)+" no-endpoint-services; "+
+						"flush set "+lab.ProxyTable(family)+" refused-service-ips; "+
 							"flush chain "+lab.ProxyTable(family)+" reject-chain")
 				}
 				return ctx.Err()

@@ -59,6 +59,24 @@ func TestANewServiceIsOneTransactionInEveryWay(t *testing.T) {
 	}
 }
 
+func TestAnEmptyServiceIsData(t *testing.T) {
+	n := newNode(t)
+	n.open(0)
+	n.write(service(0, 0))
+	n.set(service(1))
+	n.change.Plan = n.plan.Snapshot()
+	for f := range n.plan.Frontends() {
+		n.change.Frontends[f] = true
+	}
+	for set, delta := range n.plane.(*plane).delta(n.change).sets {
+		if set.Verdicts && len(delta.add) > 0 {
+			t.Errorf("it adds a verdict to %s", set.Name)
+		}
+	}
+	n.write()
+	n.expect(1)
+}
+
 func TestServicesWithAffinityShareTheirChains(t *testing.T) {
 	n := newNode(t)
 	n.open(0)

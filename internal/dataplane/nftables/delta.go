@@ -207,7 +207,7 @@ func (d *delta) fill(change, finish *kernel.Batch) {
 	})
 	add := func(data bool) {
 		for _, set := range sets {
-			if s := d.sets[set]; (set.Role == layout.Data) == data {
+			if s := d.sets[set]; (set.Role <= layout.Refusals && !set.Verdicts) == data {
 				change.AddElements(&set.Set, s.add[s.filled:])
 				change.ReplaceElements(&set.Set, s.replace)
 			}

@@ -56,10 +56,8 @@ func TestAFailedWriteMayHaveCommitted(t *testing.T) {
 
 	n.session.lie = true
 	n.set(service(0, 1, 2, 3), service(1, 4))
-	for range 2 { // The first transaction only prepares.
-		if _, err := n.apply(); err == nil || dataplane.CauseOf(err) != dataplane.System {
-			t.Fatalf("got %v", err)
-		}
+	if _, err := n.apply(); err == nil || dataplane.CauseOf(err) != dataplane.System {
+		t.Fatalf("got %v", err)
 	}
 	found, err := n.plane.Read(t.Context())
 	n.must(err)

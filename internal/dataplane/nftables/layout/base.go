@@ -50,7 +50,7 @@ func (l *Layout) base(n *plan.Node) Part {
 	}
 	sets := []*Set{
 		l.addresses.dispatch, l.addresses.refusals, l.nodePorts.dispatch, l.nodePorts.refusals,
-		l.addresses.counters, l.nodePorts.counters, l.clusterIPs, l.nodePortIPs, l.sameDigit,
+		l.addresses.counters, l.nodePorts.counters, l.clusterIPs, l.nodePortIPs, l.sameDigit, l.droppedNodePorts,
 	}
 	if n.MakesAddressesLocal() {
 		input, sets = append(input, check(clusterIPsCheck)), append(sets, l.healthChecks)
@@ -59,8 +59,9 @@ func (l *Layout) base(n *plan.Node) Part {
 		Chains: []ruleset.Chain{
 			// The kernel limits the rate of ICMP errors, so most of a burst of connects would time out.
 			chain(rejectChain, ruleset.ResetTCP, l.ip.Reject()),
-			chain(serviceCheck, ruleset.Dispatch(&l.addresses.refusals.Set)),
-			chain(nodePortCheck, ruleset.Join(l.toStoppedNodePort(n), ruleset.Dispatch(&l.nodePorts.refusals.Set))),
+			chain(serviceCheck, l.addresses.refuse()),
+			chain(nodePortCheck, l.nodePorts.refuse(l.toStoppedNodePort(n)),
+				ruleset.Join(l.toStoppedNodePort(n), ruleset.Dispatch(&l.droppedNodePorts.Set))),
 			chain(clusterIPsCheck, l.guardRules(n)...),
 			chain(services, l.addresses.lookUp(), ruleset.Join(l.toNodePortAddress(n), l.nodePorts.lookUp())),
 			{Name: hairpin, Rules: func() []ruleset.Rule { return l.hairpinRules(n) }},

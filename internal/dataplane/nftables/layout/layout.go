@@ -70,7 +70,7 @@ type Layout struct {
 
 	addresses, nodePorts               frontendSets
 	clusterIPs, nodePortIPs, sameDigit *Set
-	healthChecks                       *Set
+	healthChecks, droppedNodePorts     *Set
 
 	byAddress [addressShards]*Set // frontend and slot to endpoint
 	lists     [listShards]*listShard
@@ -82,16 +82,24 @@ type Layout struct {
 
 // frontendSets has the sets for frontends with an address, or for NodePorts.
 type frontendSets struct {
-	key                ruleset.Tuple
-	dispatch, refusals *Set
-	// counters has every frontend. The other two must be declared as kube-proxy declares
-	// them, without counters, and nft then loads no element that has one.
+	key      ruleset.Tuple
+	dispatch *Set
+	// refusals is plain data. A verdict would make the kernel check the table for each Service that is still empty.
+	refusals *Set
+	// counters has every frontend. dispatch must be declared as kube-proxy declares
+	// it, without counters, and nft then loads no element that has one.
 	counters *Set
 }
 
 // lookUp counts a connection to a frontend, and follows its verdict.
 func (s *frontendSets) lookUp() ruleset.Rule {
 	return ruleset.Join(ruleset.In(s.key, ruleset.Is, &s.counters.Set), ruleset.Dispatch(&s.dispatch.Set))
+}
+
+// refuse rejects a connection to a frontend without endpoints, if it also passes these matches.
+func (s *frontendSets) refuse(matches ...ruleset.Rule) ruleset.Rule {
+	empty := []ruleset.Rule{ruleset.In(s.key, ruleset.Is, &s.refusals.Set)}
+	return ruleset.Join(append(append(empty, matches...), ruleset.Goto(rejectChain))...)
 }
 
 // listShard has maps whose keys start with a listID. In a clientShard they start with a frontend.
@@ -108,8 +116,9 @@ func New(family ipfamily.Family) *Layout {
 	ip := ruleset.For(family)
 	l := &Layout{ip: ip, sets: map[string]*Set{}}
 	address, port := ruleset.Tuple{ip.Destination}, ruleset.Tuple{ruleset.Protocol, ruleset.Port}
-	l.addresses = l.frontendSets("service-ips", "no-endpoint-services", address.With(port...))
-	l.nodePorts = l.frontendSets("service-nodeports", "no-endpoint-nodeports", port)
+	l.addresses = l.frontendSets("service-ips", address.With(port...))
+	l.nodePorts = l.frontendSets("service-nodeports", port)
+	l.droppedNodePorts = l.add(Refusals, ruleset.Set{Name: "no-endpoint-nodeports", Key: port, Verdicts: true})
 	l.clusterIPs = l.add(Guard, ruleset.Set{Name: "cluster-ips", Key: address})
 	l.healthChecks = l.add(Data, ruleset.Set{Name: "health-check-ports", Key: port})
 	// kube-proxy may delete its own set, nodeport-ips, and fails while a rule of ours uses that.
@@ -121,11 +130,11 @@ func New(family ipfamily.Family) *Layout {
 	return l
 }
 
-func (l *Layout) frontendSets(dispatch, refusals string, key ruleset.Tuple) frontendSets {
+func (l *Layout) frontendSets(dispatch string, key ruleset.Tuple) frontendSets {
 	return frontendSets{
 		key:      key,
 		dispatch: l.add(Dispatch, ruleset.Set{Name: dispatch, Key: key, Verdicts: true}),
-		refusals: l.add(Refusals, ruleset.Set{Name: refusals, Key: key, Verdicts: true}),
+		refusals: l.add(Refusals, ruleset.Set{Name: "refused-" + dispatch, Key: key}),
 		counters: l.add(Data, ruleset.Set{Name: "counted-" + dispatch, Key: key, Counts: true}),
 	}
 }

@@ -29,7 +29,7 @@ type route struct {
 	sets *frontendSets
 	key  string
 	hash uint32 // of the key
-	// The frontend's element is in top, and has this verdict.
+	// The frontend's element is in top, and has this verdict unless it is refused.
 	top     *Set
 	verdict string
 	// gates are the chains ahead of the lists, in the packet's order.
@@ -137,7 +137,7 @@ func (l *Layout) newRoute(p *plan.Plan, f plan.Frontend, claim plan.Claim, guard
 	}
 	switch {
 	case len(claim.Port.Cluster) == 0:
-		r.top, r.verdict = sets.refusals, rejectChain
+		r.top = sets.refusals
 	case claim.Kind == plan.ClusterIP && !claim.LocalPolicy():
 		r.verdict = r.pick("cluster-ip", clusterScope, r.markAllButPods)
 	case claim.Kind == plan.ClusterIP:
@@ -147,7 +147,7 @@ func (l *Layout) newRoute(p *plan.Plan, f plan.Frontend, claim plan.Claim, guard
 	default:
 		r.splitByClient()
 		if claim.Kind == plan.NodePort && len(claim.Port.Local) == 0 && n.StopsNodePortsAnywhere {
-			r.Sets = append(r.Sets, sets.refusals) // For the addresses on which nothing translates.
+			r.Sets = append(r.Sets, l.droppedNodePorts) // For the addresses on which nothing translates.
 		}
 	}
 	if claim.Restricted() && r.top == sets.dispatch {
@@ -241,7 +241,7 @@ func (r *route) elements(set *Set, yield func(ruleset.Element)) {
 	switch set {
 	case r.top:
 		yield(ruleset.Element{Key: r.key, Value: r.verdict})
-	case r.sets.refusals:
+	case r.layout.droppedNodePorts:
 		yield(ruleset.Element{Key: r.key, Value: ruleset.Dropped})
 	case r.sets.counters:
 		yield(ruleset.Element{Key: r.key})

@@ -36,7 +36,7 @@ func (v View) Path(conn plan.Connection) (path dataplane.Path, err error) {
 		base[chain.Name] = listed(chain)
 	}
 	lookUps := slices.Concat(base[services], base[serviceCheck], base[nodePortCheck])
-	at := slices.IndexFunc(lookUps, func(rule report.Rule) bool { return strings.HasSuffix(rule.Text, "@"+r.top.Name) })
+	at := slices.IndexFunc(lookUps, func(rule report.Rule) bool { return strings.Contains(rule.Text, "@"+r.top.Name) })
 	path.Rules = []report.Rule{lookUps[at], {
 		Table: Table, Chain: "@" + r.top.Name, Index: 1,
 		Text: r.top.Format(ruleset.Element{Key: r.key, Value: r.verdict}),
