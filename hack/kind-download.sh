@@ -33,18 +33,21 @@ if [ ! -d "$result" ]; then
 	fi
 	mirror=$(debian_mirror)
 	mkdir "$new"
+	common=iptables,nftables,conntrack,kmod,netbase,ca-certificates
+	bootstrap "$new/base.tar" "$common" &
+	base=$!
+	bootstrap "$new/node.tar" \
+		"$common,systemd,systemd-sysv,dbus,containerd,runc,containernetworking-plugins,iproute2,mount,procps" &
+	node=$!
+	trap wait EXIT # They write to the folder that the caller removes.
+
 	# Debian 12's Docker cannot start a privileged container on a host that lacks
 	# a capability. Debian 13's can, and runs on 12 with that release's runc.
 	unpack trixie "$new/engine" docker.io docker-cli docker-buildx containerd
 	unpack bookworm "$new/engine" runc tini
 	unpack bookworm "$new/etcd" etcd-server
-
-	common=iptables,nftables,conntrack,kmod,netbase,ca-certificates
-	bootstrap "$new/base.tar" "$common" &
-	base=$!
-	bootstrap "$new/node.tar" \
-		"$common,systemd,systemd-sysv,dbus,containerd,runc,containernetworking-plugins,iproute2,mount,procps"
 	wait "$base"
+	wait "$node"
 	rm -rf "$CACHE"/debian-*
 	mv "$new" "$result"
 fi

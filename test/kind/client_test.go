@@ -121,8 +121,10 @@ func underTraffic(t *testing.T, flows []flow, change func()) map[string][]*tally
 	t.Helper()
 	byTarget := map[string][]*tally{}
 	total := 0
+	var starts []<-chan struct{}
 	for _, f := range flows {
-		stop := f.start(t)
+		started, stop := f.launch(t)
+		starts = append(starts, started)
 		// Deferred, so that the senders stop even if change fails the test.
 		defer func() {
 			for target, result := range stop() {
@@ -135,12 +137,23 @@ func underTraffic(t *testing.T, flows []flow, change func()) map[string][]*tally
 		}()
 	}
 	t.Cleanup(func() { t.Logf("%d requests sent meanwhile", total) })
+	for _, started := range starts {
+		<-started
+	}
 	change()
 	return byTarget
 }
 
 // start returns once each target has had its first request.
 func (f flow) start(t *testing.T) (stop func() map[string]*tally) {
+	t.Helper()
+	started, stop := f.launch(t)
+	<-started
+	return stop
+}
+
+// launch is start without the wait.
+func (f flow) launch(t *testing.T) (_ <-chan struct{}, stop func() map[string]*tally) {
 	t.Helper()
 	command := f.from.command(append([]string{"-until-eof", "-count=12000", "-interval=50ms"}, f.targets...)...)
 	cmd := exec.Command(command[0], command[1:]...)
@@ -168,9 +181,8 @@ func (f flow) start(t *testing.T) (stop func() map[string]*tally) {
 			}
 		}
 	}()
-	<-started
 
-	return func() map[string]*tally {
+	return started, func() map[string]*tally {
 		select {
 		case <-ended:
 			t.Errorf("%s stopped sending early", f.from.name)

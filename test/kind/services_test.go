@@ -124,7 +124,7 @@ func (c *cluster) rollBackends(t *testing.T) {
 
 func (c *cluster) scaleToZero(t *testing.T) {
 	kubectl(t, "scale", "deploy/single", "--replicas=0")
-	kubectl(t, "delete", "pods", "-l", "app=single", "--now")
+	kubectl(t, "delete", "pods", "-l", "app=single", "--force") // It would drain for 10 s.
 	eventually(t, func() error {
 		left := kubectl(t, "get", "endpointslices", "-l", "kubernetes.io/service-name=single", "-o",
 			"jsonpath={.items[*].endpoints[*].addresses}")
