@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Runs bin/sluice beside the programs that real clusters run. Run it through
 # "make test-neighbours"; arguments go to each "go test".
-#   PARTS  only these, of the functions part_* below, one after the other
+#   PARTS     only these, of the functions part_* below, one after the other
+#   RELEASES  only these releases of Kubernetes, in the parts kubernetes and kubernetes_ipvs
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -23,7 +24,8 @@ guest() {
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/sluice
 
-releases=(1.33.4 1.31.4 1.29.4 1.25.3)
+oldest=1.25.3
+read -ra releases <<<"${RELEASES:-1.33.4 1.31.4 1.29.4 $oldest}"
 
 # The main scenarios, as patterns for the names of tests.
 main='ClusterIP|ExternalFrontendsAlwaysMasquerade|Hairpin|SourceRanges|ExternalPolicyLocal|InternalPolicyLocal'
@@ -52,6 +54,12 @@ part_kubernetes_ipvs() {
 	done
 }
 
+part_drain() {
+	local released
+	released=$(hack/deps.sh released)/sluice-released
+	with_release "$oldest" guest '^TestNeighbourRollbackInADrain' "$released"
+}
+
 part_daemons() {
 	hack/deps.sh daemons
 	here '^TestNeighbour(UFW|Docker|Keepalived)'
@@ -71,15 +79,16 @@ part_plugins() {
 	here '^TestNeighbour(CoreDNS|NodeLocalDNS|Flannel|MetalLB)'
 }
 
-part_plugins_ipvs() {
-	hack/neighbours-build.sh >/dev/null
-	guest '^TestNeighbour(Assumptions|NodeLocalDNS|MetalLBWithoutStrictARP)/ipvs/swap' \
-		"$cache"/neighbours/bin/{coredns,speaker,metallb-crds}
-}
-
 part_policies() {
 	hack/neighbours-build.sh kube-network-policies >/dev/null
 	guest '^TestNeighbour.*NetworkPolicies' "$cache/neighbours/bin/kube-network-policies"
+}
+
+# The default leaves this out, since a guest is slow.
+part_plugins_ipvs() {
+	hack/neighbours-build.sh coredns speaker >/dev/null
+	guest '^TestNeighbour(Assumptions|NodeLocalDNS|MetalLBWithoutStrictARP)/ipvs/swap' \
+		"$cache"/neighbours/bin/{coredns,speaker,metallb-crds}
 }
 
 # What CI runs. It needs nothing that "make test" has not fetched.
@@ -90,12 +99,12 @@ part_short() {
 
 # run PART... stops at the first that fails.
 run() {
-	local part
+	local part start
 	for part; do
 		echo "--- Neighbours: $part"
-		SECONDS=0
+		start=$SECONDS
 		"part_$part"
-		echo "--- Neighbours: $part took $SECONDS s"
+		echo "--- Neighbours: $part took $((SECONDS - start)) s"
 	done
 }
 
@@ -106,11 +115,11 @@ if [ -n "${PARTS:-}" ]; then
 fi
 
 # A guest uses one core, so its parts run beside the others. Everything is fetched before they part ways.
-hack/deps.sh debian daemons helm kubectl linux-6.1 >/dev/null
+hack/deps.sh debian daemons helm kubectl released linux-6.1 >/dev/null
 hack/neighbours-build.sh >/dev/null
 for release in "${releases[@]}"; do
 	with_release "$release" true >/dev/null
 done
 # The pipe carries nothing. Unlike "&", it lets Ctrl-C end both sides.
 exec 3>&1
-run policies plugins_ipvs kubernetes_ipvs >&3 | run kubernetes daemons assumptions admission plugins
+run policies drain kubernetes_ipvs >&3 | run kubernetes daemons assumptions admission plugins

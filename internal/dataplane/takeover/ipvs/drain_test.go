@@ -81,7 +81,7 @@ func tcp(frontend string) plan.Frontend {
 
 // kube-proxy 1.25 never raises a weight, so each server that it would use must have its own.
 func TestTheDrainLeavesWeightsThatARollbackCanUse(t *testing.T) {
-	const first, second = "10.0.0.1", "10.0.0.2"
+	const a, b = "10.0.0.1", "10.0.0.2"
 	balancer := func(s *corev1.Service) {
 		s.Spec.Type, s.Spec.Ports[0].NodePort = corev1.ServiceTypeLoadBalancer, 30080
 		s.Spec.LoadBalancerSourceRanges = []string{"198.51.100.0/24"}
@@ -94,22 +94,22 @@ func TestTheDrainLeavesWeightsThatARollbackCanUse(t *testing.T) {
 		endpoints []string
 		want      weights
 	}{
-		"ready":              {"10.96.0.1:80", balancer, []string{first, second}, weights{first: 1, second: 1}},
-		"one is not ready":   {"10.96.0.1:80", balancer, []string{first, second + " unready"}, weights{first: 1, second: 0}},
-		"one has left":       {"10.96.0.1:80", balancer, []string{first}, weights{first: 1}},
-		"none is ready":      {"10.96.0.1:80", balancer, []string{first + " unready"}, weights{first: 0}},
-		"the last resort":    {"10.96.0.1:80", balancer, []string{first + " draining"}, weights{first: 1}},
-		"none is local":      {"10.96.0.1:80", local, []string{first + " on=there"}, weights{first: 0}},
-		"source ranges":      {"203.0.113.1:80", balancer, []string{first}, weights{first: 1}},
-		"a NodePort":         {"192.0.2.1:30080", balancer, []string{first}, weights{first: 1}},
-		"no NodePort's here": {"192.0.2.2:30080", balancer, []string{first}, weights{first: 0}},
+		"ready":               {"10.96.0.1:80", balancer, []string{a, b}, weights{a: 1, b: 1}},
+		"one is not ready":    {"10.96.0.1:80", balancer, []string{a, b + " unready"}, weights{a: 1, b: 0}},
+		"one has left":        {"10.96.0.1:80", balancer, []string{a}, weights{a: 1}},
+		"none is ready":       {"10.96.0.1:80", balancer, []string{a + " unready"}, weights{a: 0}},
+		"the last resort":     {"10.96.0.1:80", balancer, []string{a + " draining"}, weights{a: 1}},
+		"none is local":       {"10.96.0.1:80", local, []string{a + " on=there"}, weights{a: 0}},
+		"source ranges":       {"203.0.113.1:80", balancer, []string{a}, weights{a: 1}},
+		"a NodePort":          {"192.0.2.1:30080", balancer, []string{a}, weights{a: 1}},
+		"not on that address": {"192.0.2.2:30080", balancer, []string{a}, weights{a: 0}},
 	} {
 		entry := mt.Entry(mt.Service("web", "10.96.0.1", c.edit), mt.Slice("web", c.endpoints...))
 		for author, weight := range map[string]uint32{"kube-proxy": 1, "an earlier release's drain": 0} {
 			t.Run(name+", after "+author, func(t *testing.T) {
 				table := &oneService{
 					frontend: tcp(c.frontend), flags: lvs.ServicePersistent,
-					weights: weights{first: weight, second: weight},
+					weights: weights{a: weight, b: weight},
 				}
 				if got := writtenByKubeProxy(table.read()); got != (author == "kube-proxy") {
 					t.Errorf("a new drain begins: %t", got)
