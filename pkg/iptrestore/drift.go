@@ -43,10 +43,14 @@ func markFlush(found []Drift, filled int) {
 	}
 }
 
-// Summarize says in one short line what happened, such as "the nat table was flushed".
-// name may give a chain a better name than its own, such as that of its purpose, or else return "".
+// Summarize says in one short line what happened, such as "the nat table was
+// flushed". name may give a chain a better name than its own,
+// such as that of its purpose, or else return "". It may be nil.
 func Summarize(found []Drift, name func(Chain) string) string {
 	const shown = 3
+	if name == nil {
+		name = Chain.String
+	}
 	var flushed, parts []string
 	seen := map[string]bool{}
 	for _, d := range found {

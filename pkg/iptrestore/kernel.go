@@ -10,6 +10,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/coreos/go-iptables/iptables"
+
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
@@ -80,6 +82,20 @@ func (k *Kernel) readVersion(ctx context.Context) error {
 		return fmt.Errorf("%s --version printed %q: %w", k.iptables, text.String(), err)
 	}
 	return nil
+}
+
+// tool runs single commands. On legacy each of them takes the xtables lock.
+func (k *Kernel) tool() (*iptables.IPTables, error) {
+	const lockWaitSeconds = 60
+	protocol := iptables.ProtocolIPv4
+	if k.family == IPv6 {
+		protocol = iptables.ProtocolIPv6
+	}
+	tool, err := iptables.New(iptables.IPFamily(protocol), iptables.Path(k.iptables), iptables.Timeout(lockWaitSeconds))
+	if err != nil {
+		return nil, fmt.Errorf("run %s: %w", k.iptables, err)
+	}
+	return tool, nil
 }
 
 func findProgram(name string) string {

@@ -2,11 +2,12 @@ package iptrestore
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
-	"regexp"
 	"slices"
-	"time"
+
+	"github.com/coreos/go-iptables/iptables"
 )
 
 // RemoveAll deletes the jumps into Owned chains, and then those chains.
@@ -39,19 +40,19 @@ func (w *Writer) RemoveAll(ctx context.Context) error {
 	return nil
 }
 
-// noSuchRule has the words of each backend and version for a rule or a chain that is not there.
-var noSuchRule = regexp.MustCompile(`Bad rule \(does a|No chain/target/match|No such file or directory|does not exist`)
-
 // DeleteJumps deletes every copy of each jump, whose target must exist. On legacy
-// it waits up to a minute for the xtables lock.
+// it waits for the xtables lock.
 func (k *Kernel) DeleteJumps(jumps ...Jump) error {
+	tool, err := k.tool()
+	if err != nil {
+		return err
+	}
 	for _, j := range jumps {
-		args := append([]string{"-w", "60", "-t", j.From.Table, "-D", j.From.Name}, SplitRule(j.Rule)...)
-		var err error
-		for err == nil { // Until no copy is left.
-			_, err = command{path: k.iptables, args: args, timeout: time.Minute + readTimeout}.run(context.Background())
+		words := SplitRule(j.Rule)
+		for err = nil; err == nil; { // Until no copy is left.
+			err = tool.Delete(j.From.Table, j.From.Name, words...)
 		}
-		if CauseOf(err) != CauseRejected || !noSuchRule.MatchString(err.Error()) {
+		if e, ok := errors.AsType[*iptables.Error](err); !ok || !e.IsNotExist() {
 			return fmt.Errorf("delete the jump from %v to %s: %w", j.From, j.target().Name, err)
 		}
 	}
