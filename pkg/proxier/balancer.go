@@ -6,12 +6,14 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/effects/conntrack"
+	"github.com/sluice/sluice/internal/host/cputime"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
 	"github.com/sluice/sluice/internal/reconciler"
@@ -35,8 +37,8 @@ type balancer struct {
 	loads  conntrack.Loads
 	wake   chan struct{}
 
-	firstWait sync.Once
-	counted   chan struct{} // receives after a count of all, or a failure
+	// awaited holds the first write back, so that it knows the connections from before a restart.
+	awaited atomic.Bool
 
 	mu       sync.Mutex
 	services map[model.Name]bool // those with least-connection
@@ -50,8 +52,7 @@ type balancer struct {
 
 func newBalancer(f *family) *balancer {
 	return &balancer{
-		family: f, wake: make(chan struct{}, 1), counted: make(chan struct{}, 1),
-		services: map[model.Name]bool{}, written: map[model.Name]bool{},
+		family: f, wake: make(chan struct{}, 1), services: map[model.Name]bool{}, written: map[model.Name]bool{},
 	}
 }
 
@@ -62,15 +63,27 @@ func (b *balancer) tell(change func()) {
 	wakeup.Send(b.wake)
 }
 
-// awaitFirstCount gives the first write the connections from before a restart.
-func (b *balancer) awaitFirstCount() {
-	b.firstWait.Do(func() {
-		b.tell(func() { b.early = true })
-		select {
-		case <-b.counted:
-		case <-time.After(firstCountLimit):
+// listed starts counting before the first write, if any of the first objects needs that.
+func (b *balancer) listed(c *cluster) {
+	for name := range c.Names() {
+		service := c.Entry(name).Service
+		if service == nil || len(model.AddrsOf(service.ClusterIPs, b.family.name)) == 0 {
+			continue
 		}
-	})
+		scheduler, _ := b.family.proxier.settings.planner.Scheduling.Choose(service.Scheduler)
+		if scheduler == model.LeastConnection {
+			b.awaited.Store(true)
+			b.tell(func() { b.early = true })
+			return
+		}
+	}
+}
+
+// releaseFirstWrite follows a count, a failure to count, or firstCountLimit.
+func (b *balancer) releaseFirstWrite() {
+	if b.awaited.CompareAndSwap(true, false) {
+		wakeup.Send(b.family.queue.wake)
+	}
 }
 
 // committed follows a write. Connections may have come during it, so its Services are looked at again.
@@ -115,12 +128,12 @@ func (b *balancer) run(ctx context.Context) {
 			stop()
 			stop = nil
 		}
-		start := time.Now()
-		busy, again = b.review(busy), nil
+		cost := cputime.Of(func() { busy = b.review(busy) })
+		again = nil
 		if len(busy) > 0 {
 			again = time.After(busyPause)
 		}
-		budget.Sleep(ctx, min(time.Until(reviews.Spend(time.Since(start))), time.Second))
+		budget.Sleep(ctx, time.Until(reviews.Spend(cost)))
 	}
 	if stop != nil {
 		stop()
@@ -131,12 +144,13 @@ func (b *balancer) startCounting(ctx context.Context) (stop func()) {
 	ctx, cancel := context.WithCancel(ctx)
 	var counter sync.WaitGroup
 	counter.Go(func() {
+		defer time.AfterFunc(firstCountLimit, b.releaseFirstWrite).Stop()
 		for ctx.Err() == nil {
 			err := b.loads.Count(ctx, b.family.name, func(destinations []conntrack.Frontend, all bool) {
 				b.tell(func() {
 					b.destinations, b.all, b.failure = append(b.destinations, destinations...), b.all || all, nil
 				})
-				wakeup.Send(b.counted)
+				b.releaseFirstWrite()
 			})
 			if ctx.Err() != nil {
 				break
@@ -145,7 +159,7 @@ func (b *balancer) startCounting(ctx context.Context) (stop func()) {
 				klog.FromContext(ctx).Error(err, "Cannot count connections, so least-connection picks at random")
 			}
 			b.tell(func() { b.all, b.failure = true, err })
-			wakeup.Send(b.counted)
+			b.releaseFirstWrite()
 			budget.Sleep(ctx, recountPause)
 		}
 		b.tell(func() { b.failure = nil })

@@ -95,6 +95,9 @@ func (q *queue) add(c *cluster, changes []model.Change, nodeChanged bool) {
 	q.edit(func() {
 		first := q.cluster == nil
 		q.cluster = c
+		if first {
+			q.balancer.listed(c)
+		}
 		if first || nodeChanged {
 			q.askForReview()
 		}
@@ -183,6 +186,9 @@ func (q *queue) Changed() <-chan struct{} { return q.wake }
 func (q *queue) Backlog() reconciler.Backlog {
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	if q.balancer.awaited.Load() {
+		return reconciler.Backlog{}
+	}
 	return reconciler.Backlog{Services: len(q.names) > 0, Unseen: q.unseen > 0, Node: q.review}
 }
 

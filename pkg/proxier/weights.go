@@ -120,9 +120,6 @@ func (f *family) observed(r *model.Resolved) (o model.Observed) {
 // share completes a Service that was just resolved, with what depends on more than the objects.
 func (f *family) share(r *model.Resolved) {
 	commit := f.state().commit
-	if r.Scheduler == model.LeastConnection && commit == nil {
-		f.balancer.awaitFirstCount()
-	}
 	if r.Observes() {
 		r.Weigh(f.observed(r))
 	}
