@@ -87,9 +87,10 @@ func toggle(set map[plan.Frontend]bool, f plan.Frontend) {
 func (s *Sensor) Keep() (err error) {
 	defer func() { s.written = err == nil }()
 	if s.session == nil {
-		if s.session, err = kernel.DialAside(); err != nil {
-			return err
-		}
+		s.session, err = kernel.DialAside()
+	}
+	if err != nil {
+		return err
 	}
 	whole, err := s.whole()
 	if err != nil {
@@ -204,12 +205,14 @@ func (s *Sensor) read(use func(*kernel.Reader) error) (err error) {
 	s.reading.Lock()
 	defer s.reading.Unlock()
 	if s.reader == nil {
-		if s.reader, err = kernel.NewReader(s.table); err != nil {
-			s.reader = nil
+		reader, err := kernel.NewReader(s.table)
+		if err != nil {
 			return err
 		}
+		s.reader = reader
 	}
-	if err = use(s.reader); err != nil { // Replies may be left unread.
+	err = use(s.reader)
+	if err != nil { // Replies may be left unread.
 		err, s.reader = errors.Join(err, s.reader.Close()), nil
 	}
 	return err

@@ -77,7 +77,8 @@ func (h *hangs) run(ctx context.Context) {
 		if time.Now().After(searchAt) && h.lost.Swap(false) {
 			searchAt = share.Spend(cputime.Of(func() { err = h.search(ctx) }))
 		}
-		if err = errors.Join(err, h.round(ctx)); err != nil && ctx.Err() == nil {
+		err = errors.Join(err, h.round(ctx))
+		if err != nil && ctx.Err() == nil {
 			logger.V(1).Info("Cannot look for connections that hang", "err", err)
 		}
 	}
@@ -127,7 +128,8 @@ func (h *hangs) round(ctx context.Context) error {
 	}
 	var overdue []sensor.Connection
 	for c, o := range h.orphans {
-		if o.silent++; !waiting[c] || !unheard[c] {
+		o.silent++
+		if !waiting[c] || !unheard[c] {
 			o.silent = 0
 		}
 		if o.silent >= silentRounds {

@@ -42,7 +42,8 @@ type inquiry struct {
 
 // hear takes up one complaint. The sensor repeats it for a second.
 func (m *Monitor) hear(ctx context.Context, c sensor.Complaint) {
-	if m.join(c) {
+	out := m.Health.Snapshot().Failed(uint8(c.Endpoint.Protocol), c.Endpoint.AddrPort).Cause != liveness.None
+	if m.join(c) || !out && m.limit.Tokens() < 1 { // A flood ends here, before the kernel is asked anything.
 		return
 	}
 	// An answer to a datagram takes as long as the server likes.
@@ -50,14 +51,14 @@ func (m *Monitor) hear(ctx context.Context, c sensor.Complaint) {
 	if err != nil || c.Endpoint.Protocol != model.TCP && !refused && time.Since(c.At) < sensor.Quiet {
 		return
 	}
-	if out := m.Health.Snapshot().Failed(uint8(c.Endpoint.Protocol), c.Endpoint.AddrPort); out.Cause != liveness.None {
+	if out {
 		if refused { // It is still in use, unless that is only until the next write.
 			m.giveUp(m.usesOfAbsent(c.Endpoint, sensor.HoldFor))
 		}
 		return
 	}
 	i := &inquiry{Monitor: m, endpoint: c.Endpoint, opened: c.At, refused: refused, clients: []netip.Addr{c.Client}}
-	if i.answered() || !m.limit.TryAccept() {
+	if i.answered() || !m.limit.Allow() {
 		return
 	}
 	m.mu.Lock()

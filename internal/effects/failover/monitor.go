@@ -16,7 +16,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"k8s.io/client-go/util/flowcontrol"
+	"golang.org/x/time/rate"
 	"k8s.io/klog/v2"
 
 	"github.com/sluice/sluice/internal/budget"
@@ -34,8 +34,8 @@ const (
 	// The kernel is asked for complaints, and never tells of them. So no flood can make more work than this.
 	pollEvery = 200 * time.Millisecond
 	pollShare = 0.02
-	// An inquiry sends up to nine probes.
-	inquiriesPerSecond, inquiriesAtOnce = 25, 100
+	// An inquiry sends up to nine probes. All the pods of a dead node are looked into at once.
+	inquiriesPerSecond, inquiriesAtOnce = 8, 128
 	// maxRemembered bounds the endpoints that are out, and each other list that clients can make grow.
 	maxRemembered = 1024
 )
@@ -54,7 +54,7 @@ type Monitor struct {
 	Config
 	sensor   *sensor.Sensor
 	hangs    *hangs
-	limit    flowcontrol.PassiveRateLimiter
+	limit    *rate.Limiter
 	workers  sync.WaitGroup
 	started  chan struct{}
 	tried    atomic.Bool
@@ -80,7 +80,7 @@ type Monitor struct {
 func New(config Config) *Monitor {
 	m := &Monitor{
 		Config: config, sensor: sensor.New(config.Family), started: make(chan struct{}, 1),
-		limit:    flowcontrol.NewTokenBucketPassiveRateLimiter(inquiriesPerSecond, inquiriesAtOnce),
+		limit:    rate.NewLimiter(inquiriesPerSecond, inquiriesAtOnce),
 		suspects: make(chan netip.AddrPort, inquiriesAtOnce),
 		touched:  map[plan.Frontend]bool{}, awaited: map[model.Name]bool{},
 		inquiries: map[sensor.Endpoint]*inquiry{}, absent: map[liveness.Target]*absence{},

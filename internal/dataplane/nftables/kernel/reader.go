@@ -17,6 +17,8 @@ import (
 
 // Reader reads one table. What does not exist reads as empty.
 type Reader struct {
+	lastElement [4096]byte // Failover reads thousands, which would keep the collector busy.
+
 	family ipfamily.Family
 	table  nfnetlink.Table
 	conn   nfnetlink.Conn
@@ -188,15 +190,15 @@ func valueOf(data nfnetlink.Attrs) string {
 	}
 }
 
-// element reads one element. It returns nil if there is none.
+// element reads one element, which lasts until the next call. It returns nil if there is none.
 func (r *Reader) element(set, key string) (nfnetlink.Attrs, error) {
 	var e encoder
 	e.Name(unix.NFTA_SET_ELEM_LIST_SET, set)
 	e.Nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, func() {
 		e.Nested(unix.NFTA_LIST_ELEM, func() { putKey(&e, key) })
 	})
-	a, err := r.get(unix.NFT_MSG_GETSETELEM, e)
-	return a.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).Get(unix.NFTA_LIST_ELEM), err
+	a, err := r.conn.Get(r.table.Request(unix.NFT_MSG_GETSETELEM, 0, e), r.lastElement[:])
+	return a.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).Get(unix.NFTA_LIST_ELEM), r.explain(err)
 }
 
 // Has reports whether a set has a key.
