@@ -17,7 +17,11 @@ jobs:
   checks:
     runs-on: ubuntu-24.04
     timeout-minutes: 90
-    # .ci/run wants root on Debian, and makes namespaces and a Docker engine.
+    strategy:
+      fail-fast: false
+      matrix:
+        command: [.ci/run, apt-get -qq update && make e2e-kind KIND_OFFLINE=1]
+    # These want root on Debian, and make namespaces and a Docker engine.
     container:
       image: golang:1.26-bookworm
       options: --privileged
@@ -27,4 +31,4 @@ jobs:
           fetch-depth: 0 # The upgrade tests build the last release.
           persist-credentials: false
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
-      - run: .ci/run
+      - run: ${{ matrix.command }}
