@@ -15,7 +15,7 @@ type Ejection struct {
 	Cause EjectionCause `json:"cause,omitempty"`
 	// Error is the evidence.
 	Error string `json:"error,omitempty"`
-	// InUse says that it still gets connections, since the Service cannot spare it.
+	// InUse says that it still gets connections, since the write is yet to come or the Service cannot spare it.
 	InUse bool `json:"inUse,omitempty"`
 }
 
@@ -26,7 +26,7 @@ func (e Ejection) String() string {
 		who += " (" + e.Text() + ")"
 	}
 	if e.InUse {
-		state = "would be out of " + e.Service + ", which cannot spare it,"
+		state = "is still in use in " + e.Service + ", though it has been failing"
 	}
 	return fmt.Sprintf("%s %s since %s: %s", who, state, e.Since.UTC().Format(time.TimeOnly+" MST"), e.Error)
 }

@@ -158,7 +158,7 @@ func (s statusSheet) faults() {
 	s.rowsOrNone("Ejected", mapRows(s.Ejected, func(e report.Ejection) []Span {
 		evidence := e.Error
 		if e.InUse {
-			evidence += "; still in use, as the Service cannot spare it"
+			evidence += "; still in use, until the next write or until the Service can spare it"
 		}
 		return []Span{
 			Warn("%s", e.Endpoint), Plain("%s", e.Service), place(e.Place), s.ago("", e.Since), Plain("%s", evidence),
