@@ -132,7 +132,7 @@ func (w *fleetWorld) join(name string) {
 }
 
 // kubectl runs the real one.
-func (w *fleetWorld) kubectl(args ...string) string {
+func (w *fleetWorld) kubectl(args ...string) {
 	w.Helper()
 	for i := range args {
 		args[i] = strings.ReplaceAll(args[i], "@", w.name)
@@ -142,7 +142,6 @@ func (w *fleetWorld) kubectl(args ...string) string {
 	if err != nil {
 		w.Fatalf("kubectl %s: %v\n%s", args, err, out)
 	}
-	return string(out)
 }
 
 func (w *fleetWorld) ServeHTTP(out http.ResponseWriter, r *http.Request) {

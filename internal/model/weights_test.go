@@ -83,8 +83,9 @@ func TestSlicesGiveWeights(t *testing.T) {
 }
 
 func TestWrongAnnotationsFallBack(t *testing.T) {
+	padded := " 60s\n"
 	for value, wrong := range map[string]bool{
-		"": false, "0": false, " 60s\n": false, "24h": false, "60": true, "-1s": true, "25h": true,
+		"": false, "0": false, padded: false, "24h": false, "60": true, "-1s": true, "25h": true,
 		strings.Repeat("1s", 100): true,
 	} {
 		entry := modeltest.Entry(modeltest.Service("web", "10.96.0.1", slowStart(value)), weighing("heavy:10.0.0.1")...)

@@ -39,7 +39,8 @@ func (w *world) createMortal() {
 func (w *world) endpointFaults() (faults []fault) {
 	for _, f := range [][2]string{{"is silent", lab.Silence}, {"refuses", lab.Refusal}} {
 		faults = append(faults, fault{"a pod " + f[0], time.Second, func(ctx context.Context, _ *rand.Rand) error {
-			return errors.Join(w.mortal.Filter(f[1]), w.awaitMortal(ctx, false), w.mortal.Filter(), w.awaitMortal(ctx, true))
+			return errors.Join(w.mortal.Filter(f[1]), w.awaitMortal(ctx, false),
+				w.mortal.Filter(), w.awaitMortal(ctx, true))
 		}})
 	}
 	return faults

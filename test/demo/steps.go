@@ -101,7 +101,8 @@ func (d *demo) kill(ctx context.Context) error {
 		})
 		return out, err
 	}
-	fmt.Printf("   %s now refuses every connect, as a killed process does; web.yaml still calls it ready\n", d.victim.Name)
+	fmt.Printf("   %s now refuses every connect, as a killed process does; web.yaml still calls it ready\n",
+		d.victim.Name)
 	if err := d.victim.Filter(lab.Refusal); err != nil {
 		return err
 	}

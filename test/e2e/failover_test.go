@@ -34,7 +34,8 @@ func TestADeadEndpointCostsNoConnection(t *testing.T) {
 				w.awaitEjected("web", c.cause, w.b1)
 				w.expect(w.client, tcp, servedBy(w.a1, w.b2))
 				w.expectLeftOut(w.client, tcp, w.b1, "ejected")
-				for _, command := range [][]string{{"status"}, {"explain", w.namespace + "/web"}, {"top", "--interval=10ms"}} {
+				commands := [][]string{{"status"}, {"explain", w.namespace + "/web"}, {"top", "--interval=10ms"}}
+				for _, command := range commands {
 					out, _ := w.a.Run(w.binary, command...) // The exit status is another test's.
 					if !strings.Contains(out, "b1 on "+w.b.Name) || !strings.Contains(out, "clients") {
 						w.Errorf("%s does not say who is out, and why:\n%s", command[0], out)
@@ -254,7 +255,8 @@ func TestAConnectionThatHangsOnARemovedEndpointIsReset(t *testing.T) {
 			return flows
 		}
 		hanging := append(open(w.client, clusterIP(dead)), open(w.a.Namespace, clusterIP(dead))...)
-		hanging = append(append(hanging, open(w.outside, nodePort(w.a, dead))...), open(w.client, clusterIP(deleted))...)
+		hanging = append(hanging, open(w.outside, nodePort(w.a, dead))...)
+		hanging = append(hanging, open(w.client, clusterIP(deleted))...)
 		idle, stillListed := open(w.client, clusterIP(dead)), open(w.client, clusterIP(listed))
 		// Over a slow path, a client that keeps sending is always owed an acknowledgement.
 		uploads := open(w.client, clusterIP(alive))

@@ -90,7 +90,8 @@ func TestForgedPacketsEjectNothing(t *testing.T) {
 
 		// To node a, an answer that node b makes up looks the same, and is easier to aim.
 		w.must(w.b.Filter(slices.Concat(
-			sources("ip daddr "+w.b1.IPs[lab.IPv4].String()+" meta l4proto tcp reject with tcp reset", w.client.IPs)[:1],
+			sources("ip daddr "+w.b1.IPs[lab.IPv4].String()+" meta l4proto tcp reject with tcp reset",
+				w.client.IPs)[:1],
 			sources("reject with icmpx type host-unreachable", w.client.IPs))...))
 		w.newVisitors(time.Second).connect(w.client, web)
 		w.awaitInquiries()

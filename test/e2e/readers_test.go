@@ -45,10 +45,7 @@ func TestEveryIPTablesReadsWhatEveryOtherWrote(t *testing.T) {
 					w.expectOnlyOldExpressions()
 				}
 				w.expectSeries("sluice_degraded_features", 0)
-				if ruleset, err := w.a.Run(w.toolsOf(writer).Program("nft"), "list", "ruleset"); err != nil ||
-					!strings.Contains(ruleset, "table ip6 sluice-failover") {
-					w.Errorf("that release's nft cannot list failover's table: %v\n%s", err, ruleset)
-				}
+				w.expectFailoverListedBy(writer)
 
 				// Releases differ in how they print a rule, which must not pass for a change.
 				w.startWrapped(w.toolsOf(writer).Bin())
@@ -57,6 +54,15 @@ func TestEveryIPTablesReadsWhatEveryOtherWrote(t *testing.T) {
 				}
 			})
 		}
+	}
+}
+
+// Failover's table is there in every mode, so an old nft must cope with it.
+func (w *world) expectFailoverListedBy(suite debian.Suite) {
+	w.Helper()
+	ruleset, err := w.a.Run(w.toolsOf(suite).Program("nft"), "list", "ruleset")
+	if err != nil || !strings.Contains(ruleset, "table ip6 sluice-failover") {
+		w.Errorf("that release's nft cannot list failover's table: %v\n%s", err, ruleset)
 	}
 }
 
@@ -138,7 +144,8 @@ func (w *world) expectOnlyOldExpressions() {
 	var dump string
 	for _, family := range []string{"ip", "ip6"} {
 		for _, table := range ownedTables {
-			rules, err := w.a.Run(w.toolsOf(debian.Trixie).Program("nft"), "--debug=netlink", "list", "table", family, table)
+			rules, err := w.a.Run(w.toolsOf(debian.Trixie).Program("nft"),
+				"--debug=netlink", "list", "table", family, table)
 			w.must(err)
 			dump += rules
 		}

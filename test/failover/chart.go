@@ -28,7 +28,8 @@ func draw(lines []line) string {
 		fmt.Fprintf(&b, `<text class="%s" x="%d" y="%d">%s</text>`+"\n", class, x, y, words)
 	}
 	const title = "One of three pods dies with its node, and the API still calls it ready"
-	fmt.Fprintf(&b, `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" viewBox="0 0 %[1]d %[2]d" role="img">
+	fmt.Fprintf(&b,
+		`<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" viewBox="0 0 %[1]d %[2]d" role="img">
 <title>%s</title>
 <style>%s.failed{fill:#cf222e}.slowed{fill:#d4a72c}</style>
 <rect class="card" x=".5" y=".5" width="%d" height="%d" rx="8"/>

@@ -140,7 +140,7 @@ func (s *site) serve(ctx context.Context, f fault) (lab.Request, error) {
 	if s.binary == "" {
 		return s.startHAProxy(ctx)
 	}
-	pods, port, protocol := s.pods, int32(lab.ServicePort), lab.TCP
+	pods, port, protocol := s.pods, lab.ServicePort, lab.TCP
 	if f.dns {
 		pods, port, protocol = pods[1:], 53, lab.UDP
 	}

@@ -28,7 +28,8 @@ func (ns *Namespace) Filter(rules ...string) error {
 	const table = "table inet lab-fault"
 	script := table + "\ndelete " + table + "\n" + table + " {\n"
 	for _, hook := range []string{"input", "forward"} {
-		script += fmt.Sprintf("chain %s {\ntype filter hook %[1]s priority -5\n%s\n}\n", hook, strings.Join(rules, "\n"))
+		script += fmt.Sprintf("chain %s {\ntype filter hook %[1]s priority -5\n%s\n}\n",
+			hook, strings.Join(rules, "\n"))
 	}
 	cmd := exec.Command("nft", "-f", "-")
 	cmd.Stdin = strings.NewReader(script + "}\n")

@@ -100,7 +100,7 @@ func (s Snapshot) readings() []reading {
 		gauge("sluice_probed_endpoints", "Endpoints that are probed.", s.Probed),
 		gauge("sluice_ejected_endpoints", "Endpoints that fail their clients or their probes, once for each Service.",
 			len(s.Ejected)),
-		gauges("sluice_unreachable_endpoints", "Those of them whose whole address is dead, by the node that they are on.",
+		gauges("sluice_unreachable_endpoints", "Ejected endpoints whose whole address is dead, by their node.",
 			"endpoint_node", unreachable),
 		counter("sluice_failover_probes_total", "Probes that failover has sent. Healthy traffic causes none.",
 			&s.FailoverProbes),

@@ -116,7 +116,8 @@ func newLayout(family ipfamily.Family) *layout {
 		ruleset.Join(ruleset.OfProtocol(l.ip.ICMP()), ruleset.Reply.Flows(), ruleset.Goto(l.errors())),
 	}
 	// A packet passes one of these hooks, unless the node sends it to itself.
-	l.chain("postrouting", ruleset.Hook{Type: "filter", Number: unix.NF_INET_POST_ROUTING, Priority: afterNAT}, rules...)
+	l.chain("postrouting", ruleset.Hook{Type: "filter", Number: unix.NF_INET_POST_ROUTING, Priority: afterNAT},
+		rules...)
 	l.chain("input", ruleset.Hook{Type: "filter", Number: unix.NF_INET_LOCAL_IN, Priority: afterNAT},
 		append([]ruleset.Rule{rules[0], ruleset.Join(ruleset.ArrivedOn(ruleset.Is, "lo"), ruleset.Accept)},
 			rules[1:]...)...)

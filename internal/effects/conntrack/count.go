@@ -146,14 +146,19 @@ func (c *counter) list(ctx context.Context) (changed bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	events, err := sysctl.Host.Get(eventsSysctl)
-	c.deaf = err != nil || events == 0
+	c.deaf = !sendsEvents()
 	c.locked(func() {
 		closed, unheard := c.closeUnlisted()
 		changed, c.mustList = changed || closed, unheard || c.deaf
 	})
 	c.listAt = time.Now().Add(max(listingPause, c.listings.Rest(time.Since(start))))
 	return changed, nil
+}
+
+// sendsEvents is false too for a kernel that was built without them, and so has no such sysctl.
+func sendsEvents() bool {
+	events, err := sysctl.Host.Get(eventsSysctl)
+	return err == nil && events != 0
 }
 
 // startsAndEnds keeps, in the kernel, all other events from the socket: those of

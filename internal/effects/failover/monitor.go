@@ -176,7 +176,8 @@ func (m *Monitor) round(ctx context.Context) error {
 	complaints, err := m.sensor.Complaints()
 	for len(m.suspects) > 0 {
 		endpoint := sensor.Endpoint{Protocol: model.TCP, AddrPort: <-m.suspects}
-		complaints = append(complaints, sensor.Complaint{Endpoint: endpoint, Client: m.Family.Unspecified(), At: time.Now()})
+		complaints = append(complaints,
+			sensor.Complaint{Endpoint: endpoint, Client: m.Family.Unspecified(), At: time.Now()})
 	}
 	for _, c := range complaints {
 		m.hear(ctx, c)

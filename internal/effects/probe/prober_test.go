@@ -139,9 +139,10 @@ func TestStats(t *testing.T) {
 		p.Watch(service("api"), one, nil)
 		n.afterProbes(3)
 		probes, _ := n.seen()
-		want := Stats{Probed: 1, Ejections: 1, Ejected: []report.Ejection{
-			{Service: "ns/api", Endpoint: one[0], Since: probes[2], Cause: report.FailsProbes, Error: "connection refused"},
-		}}
+		want := Stats{Probed: 1, Ejections: 1, Ejected: []report.Ejection{{
+			Service: "ns/api", Endpoint: one[0], Since: probes[2],
+			Cause: report.FailsProbes, Error: "connection refused",
+		}}}
 		if diff := cmp.Diff(want, p.Stats(), cmpopts.EquateComparable(netip.AddrPort{})); diff != "" {
 			t.Error(diff)
 		}

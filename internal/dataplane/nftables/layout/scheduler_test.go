@@ -83,7 +83,9 @@ func TestRoundRobinNeverSkipsTwice(t *testing.T) {
 	}
 }
 
-func landings(s schedule, clients int) (landed []netip.AddrPort) {
+const clients = 2000
+
+func landings(s schedule) (landed []netip.AddrPort) {
 	filled, draws := maps.Collect(s.slots()), s.draws()
 	for i := range clients {
 		client := netip.AddrFrom4([4]byte{100, 64, byte(i >> 8), byte(i)})
@@ -101,16 +103,15 @@ func landings(s schedule, clients int) (landed []netip.AddrPort) {
 var hashSizes = []int{2, 3, 4, 5, 6, 9, 10, 17, 33, 65, 129, 257, 513, 1025, 2049}
 
 func TestFewClientsLeaveAnEndpointThatStays(t *testing.T) {
-	const clients = 2000
 	for _, n := range hashSizes {
 		most := 0
 		for seed := range max(1, 60/n) {
 			s := schedule{scheduler: model.SourceHash, endpoints: somePods(n, seed)}
-			before := landings(s, clients)
+			before := landings(s)
 			for _, gone := range []int{0, n - 1} {
 				fewer, moved := s, 0
 				fewer.endpoints = slices.Delete(slices.Clone(s.endpoints), gone, gone+1)
-				for i, e := range landings(fewer, clients) {
+				for i, e := range landings(fewer) {
 					if e != before[i] && before[i] != s.endpoints[gone] {
 						moved++
 					}
@@ -146,14 +147,13 @@ func TestTheSourceHashIsEvenWithFewSlots(t *testing.T) {
 
 // These are the sizes at which the sum of the weights passes some limit.
 func TestFewClientsLeaveAnEndpointThatStaysUnderLargeWeights(t *testing.T) {
-	const clients = 2000
 	for _, c := range []struct{ n, weight int }{
 		{2, 10000}, {5, 1000}, {41, 100}, {65, 1000}, {70, 1000}, {83, 100}, {205, 20}, {513, 30},
 	} {
 		s := weighted(model.SourceHash, slices.Repeat([]int{c.weight}, c.n)...)
-		before, fewer, moved := landings(s, clients), s, 0
+		before, fewer, moved := landings(s), s, 0
 		fewer.endpoints = s.endpoints[1:]
-		for i, e := range landings(fewer, clients) {
+		for i, e := range landings(fewer) {
 			if e != before[i] && before[i] != s.endpoints[0] {
 				moved++
 			}
