@@ -94,6 +94,7 @@ func (w *Writer) Apply(ctx context.Context) error {
 // FilterLast makes Apply, until it next succeeds, change the filter table only
 // after all others. That is for taking over from something that serves packets
 // untranslated: new rules in filter would stop those that nat does not take yet.
+// A Last jump and its chains still go first, since what nat takes must pass the policy.
 func (w *Writer) FilterLast() { w.filterLast = true }
 
 // run carries out steps in order, in as few restores as the backend bears.

@@ -29,3 +29,26 @@ func TestALastJumpFollowsEveryRuleThatMayDrop(t *testing.T) {
 		}
 	}
 }
+
+func TestALastJumpGoesBeforeNATThoughFilterComesLast(t *testing.T) {
+	onBothBackends(t, func(b *fixture) {
+		const reject = "-j REJECT --reject-with icmp-port-unreachable"
+		b.restart(Jump{From: Chain{"filter", "FORWARD"}, Rule: "-j T-XPASS", Last: true})
+		b.w.FilterLast()
+		b.set(top, dnat(1))
+		b.set(gate, reject)
+		b.set(Chain{"filter", "T-XPASS"}, "-j T-XLEAF")
+		b.set(Chain{"filter", "T-XLEAF"}, "-j ACCEPT")
+		b.apply()
+
+		written := strings.Join(b.writes(), "")
+		rest := written
+		for _, line := range []string{"-A T-XLEAF -j ACCEPT", "-A FORWARD -j T-XPASS", dnat(1), reject} {
+			_, after, found := strings.Cut(rest, line)
+			if !found {
+				b.Fatalf("%q is out of order in:\n%s", line, written)
+			}
+			rest = after
+		}
+	})
+}

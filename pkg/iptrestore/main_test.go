@@ -91,11 +91,12 @@ func (b *fixture) write(name, text string) {
 func (b *fixture) fault(script string) { b.write("fault", script+"\n") }
 
 // restart replaces the Writer, as a new process would.
-func (b *fixture) restart() {
+func (b *fixture) restart(more ...Jump) {
 	kernel, err := Open(b.Context(), b.backend, IPv4)
 	b.must(err)
 	b.w, err = NewWriter(kernel, Config{
-		Owned: map[string][]string{"nat": {"T-TOP", "T-X*"}, "filter": {"T-GATE", "T-X*"}}, Jumps: jumps,
+		Owned: map[string][]string{"nat": {"T-TOP", "T-X*"}, "filter": {"T-GATE", "T-X*"}},
+		Jumps: append(more, jumps...),
 	})
 	b.must(err)
 	b.set(top)
@@ -177,7 +178,7 @@ func (b *fixture) expectConverged() {
 				want = append(want, "-A "+chain.Name+" "+rule)
 			}
 		}
-		for _, j := range jumps {
+		for _, j := range b.w.config.Jumps {
 			if j.From.Table == table {
 				want = append(want, "-A "+j.From.Name+" "+j.Rule)
 			}

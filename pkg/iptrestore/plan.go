@@ -23,8 +23,14 @@ const (
 // plan returns the steps that turn the confirmed chains into the wanted ones.
 func (w *Writer) plan() []step {
 	var phases [phaseUnguard + 1][]step
+	behindLast := map[Chain]bool{}
+	for _, j := range w.config.Jumps {
+		if w.filterLast && j.Last {
+			w.reach(j.target(), behindLast)
+		}
+	}
 	add := func(phase uint8, s step) {
-		if w.filterLast && phase == phaseGuard {
+		if w.filterLast && phase == phaseGuard && !s.place.last && !behindLast[s.chain] {
 			phase = phaseUnguard
 		}
 		s.phase = phase
@@ -57,6 +63,19 @@ func (w *Writer) plan() []step {
 		return strings.Compare(a.chain.Table, b.chain.Table)
 	})
 	return slices.Concat(phases[:]...)
+}
+
+// reach adds a wanted chain to found, with all that it leads to.
+func (w *Writer) reach(chain Chain, found map[Chain]bool) {
+	rules, wanted := w.want[chain]
+	if !wanted || found[chain] {
+		return
+	}
+	found[chain] = true
+	for _, rule := range rules {
+		_, name := jumpTarget(rule)
+		w.reach(Chain{chain.Table, name}, found)
+	}
 }
 
 // change deletes single rules if that is all that a chain needs: the others
