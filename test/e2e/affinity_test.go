@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"errors"
 	"net/netip"
 	"slices"
 	"testing"
@@ -93,10 +94,22 @@ func TestAffinityLastsWhileTheClientIsActive(t *testing.T) {
 		w.start()
 		crowd := w.newCrowd(clusterIP(web))
 
-		first := crowd.visit()
-		for end := time.Now().Add(timeout + time.Second); time.Now().Before(end); time.Sleep(timeout / 20) {
-			crowd.expectStillAt(first)
-		}
+		var first []string
+		w.eventually(func() error {
+			last := time.Now()
+			first = crowd.visit()
+			for end := time.Now().Add(timeout + time.Second); time.Now().Before(end); time.Sleep(timeout / 20) {
+				began, got := time.Now(), crowd.visit()
+				if time.Since(last) > timeout*3/4 {
+					return errors.New("the machine stalled, so clients may have been idle for too long")
+				}
+				if !slices.Equal(got, first) {
+					w.Fatalf("clients moved:\nfrom %v\n  to %v", first, got)
+				}
+				last = began
+			}
+			return nil
+		})
 		time.Sleep(timeout + time.Second)
 		if slices.Equal(crowd.visit(), first) {
 			w.Error("idle clients kept their endpoints beyond the timeout")
