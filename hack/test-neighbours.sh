@@ -84,11 +84,35 @@ part_policies() {
 	guest '^TestNeighbour.*NetworkPolicies' "$cache/neighbours/bin/kube-network-policies"
 }
 
-# The default leaves this out, since a guest is slow.
-part_plugins_ipvs() {
-	hack/neighbours-build.sh coredns speaker >/dev/null
-	guest '^TestNeighbour(Assumptions|NodeLocalDNS|MetalLBWithoutStrictARP)/ipvs/swap' \
-		"$cache"/neighbours/bin/{coredns,speaker,metallb-crds}
+part_dns_ipvs() {
+	hack/neighbours-build.sh coredns >/dev/null
+	guest '^TestNeighbour(CoreDNS|NodeLocalDNS)/ipvs/swap' "$cache/neighbours/bin/coredns"
+}
+
+part_flannel_ipvs() {
+	hack/neighbours-build.sh flannel >/dev/null
+	guest '^TestNeighbourFlannel//ipvs/swap' "$cache/neighbours/bin/flannel"
+}
+
+part_metallb_ipvs() {
+	hack/neighbours-build.sh speaker >/dev/null
+	guest '^TestNeighbourMetalLB/ipvs/swap' "$cache"/neighbours/bin/{speaker,metallb-crds}
+}
+
+part_daemons_ipvs() {
+	hack/deps.sh daemons
+	for name in Keepalived Docker UFW; do # A guest has no room for all three.
+		guest "^TestNeighbour$name/ipvs/swap" "$cache/debian/${name,,}"
+	done
+}
+
+part_assumptions_ipvs() {
+	guest '^TestNeighbourAssumptions/ipvs/swap'
+}
+
+# The swaps from IPVS that the default leaves out, since a guest is slow.
+part_ipvs() {
+	run {dns,flannel,metallb,daemons,assumptions}_ipvs
 }
 
 # What CI runs. It needs nothing that "make test" has not fetched.

@@ -25,15 +25,7 @@ func (w *world) newChroot(node *lab.Node, findBundle func() (debian.Bundle, erro
 	w.Helper()
 	bundle, err := findBundle()
 	w.must(err)
-	scratch := w.TempDir()
-	w.mount("tmpfs", scratch, "tmpfs", 0, "")
-	root, upper, work := filepath.Join(scratch, "root"), filepath.Join(scratch, "upper"), filepath.Join(scratch, "work")
-	for _, dir := range []string{root, upper, work} {
-		w.must(os.Mkdir(dir, 0o755))
-	}
-	w.mount("overlay", root, "overlay", 0,
-		fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s", bundle.Root(), upper, work))
-
+	root := w.throwAwayCopy(bundle.Root())
 	c := chroot{w, node, root}
 	c.write("etc/passwd", "root:x:0:0::/:/bin/sh\n")
 	c.write("etc/group", "root:x:0:\n")
@@ -51,6 +43,25 @@ func (w *world) newChroot(node *lab.Node, findBundle func() (debian.Bundle, erro
 		}
 	}
 	return c
+}
+
+func (w *world) throwAwayCopy(tree string) string {
+	w.Helper()
+	scratch := w.TempDir()
+	root, upper, work := filepath.Join(scratch, "root"), filepath.Join(scratch, "upper"), filepath.Join(scratch, "work")
+	if inGuest { // It has no overlay and little memory. Links will do for all but etc, which programs edit.
+		const script = `cp -al "$0" "$1" && rm -r "$1/etc" && cp -a "$0/etc" "$1"`
+		if out, err := exec.Command("sh", "-c", script, tree, root).CombinedOutput(); err != nil {
+			w.Fatalf("copy %s: %v: %s", tree, err, out)
+		}
+		return root
+	}
+	w.mount("tmpfs", scratch, "tmpfs", 0, "")
+	for _, dir := range []string{root, upper, work} {
+		w.must(os.Mkdir(dir, 0o755))
+	}
+	w.mount("overlay", root, "overlay", 0, fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s", tree, upper, work))
+	return root
 }
 
 // share shows one of the machine's folders, with all that is mounted below it.

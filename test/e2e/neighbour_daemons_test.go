@@ -4,12 +4,13 @@ package e2e
 
 import (
 	"fmt"
-	"os/exec"
+	"net/netip"
 	"strings"
 	"syscall"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/vishvananda/netlink"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/sluice/sluice/test/debian"
@@ -152,14 +153,12 @@ func (s *site) addContainer(daemon *lab.Process) *lab.Namespace {
 	s.must(err)
 	s.Cleanup(container.Close)
 	container.IPs = lab.ParseIPs("172.17.0.2")
-	for _, args := range []string{
-		fmt.Sprint("link add eth0 up type veth peer name container netns ", daemon.PID()),
-		"address add 172.17.0.2/16 dev eth0",
-		"route add default via 172.17.0.1",
-	} {
-		_, err := container.Output(exec.Command("ip", strings.Fields(args)...))
-		s.must(err)
-	}
+	link := netlink.NewVeth(netlink.NewLinkAttrs())
+	link.Name, link.PeerName, link.PeerNamespace = "eth0", "container", netlink.NsPid(daemon.PID())
+	s.must(container.Netlink.LinkAdd(link))
+	s.must(container.Netlink.LinkSetUp(link))
+	s.must(container.AddAddress("eth0", netip.MustParsePrefix("172.17.0.2/16")))
+	s.must(container.Route(netip.MustParsePrefix("0.0.0.0/0"), netip.MustParseAddr("172.17.0.1")))
 	s.ip(s.a, "link set container master docker0 up")
 	return container
 }
@@ -192,6 +191,7 @@ vrrp_instance floating {
 	interface eth0
 	virtual_router_id 1
 	priority %d
+	advert_int %d
 	virtual_ipaddress {
 		192.0.2.50
 		192.0.2.51
@@ -210,11 +210,14 @@ func TestNeighbourKeepalived(t *testing.T) {
 			service.Spec.ExternalIPs = floatingService.Strings()
 		})
 		s.askSegmentFor(floatingService, floatingNode)
-		roots := map[*lab.Node]chroot{}
+		roots, seconds := map[*lab.Node]chroot{}, 1
+		if inGuest { // A master that is starved for three periods would lose its addresses.
+			seconds = 4
+		}
 		for node, priority := range map[*lab.Node]int{s.a: 200, s.b: 100} {
 			s.listen(node.Namespace, sshPort)
 			roots[node] = s.newChroot(node, debian.Keepalived)
-			roots[node].write("etc/keepalived/keepalived.conf", fmt.Sprintf(keepalivedConfig, priority))
+			roots[node].write("etc/keepalived/keepalived.conf", fmt.Sprintf(keepalivedConfig, priority, seconds))
 		}
 		start := func(node *lab.Node) *lab.Process {
 			return roots[node].launch("keepalived", "--vrrp", "--dont-fork", "--log-console", "--no-syslog")

@@ -6,6 +6,8 @@
 /usr/bin/busybox --install -s /busybox
 export PATH=/guest/bin:/usr/sbin:/usr/bin:/busybox HOME=/tmp
 mount -t sysfs sysfs /sys
+# Docker's daemon does not start without cgroups.
+mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount -t devtmpfs devtmpfs /dev
 ln -s /busybox/sh /usr/bin/sh
 # Modules load on demand, as on a real node.
