@@ -97,7 +97,8 @@ func (s *site) flannelTrial() trial {
 		s.expectSeen(s.outside, nodePort(s.b, local), seenAs{b1: s.outside.IPs})
 		for _, request := range nodePort(s.a, onlyOnB).requests() {
 			request.Timeout = deniedWait
-			if result := s.outside.Ask(request); result.Outcome == lab.Served {
+			// IPVS falls back on other nodes' endpoints, whose answers Flannel's masquerading brings back.
+			if result := s.outside.Ask(request); !s.inIPVS() && result.Outcome == lab.Served {
 				s.Errorf("%s was %s, though the node has no endpoint", request, result)
 			}
 		}
