@@ -85,8 +85,9 @@ func (r *Resolved) Imbalance(o Observed) (worst float64, busy bool) {
 }
 
 func (l loads) imbalance(set []netip.AddrPort, current Weights, capacities []int) float64 {
-	// A write must redirect about one connection, and a twentieth of all.
-	const leastConnections, leastPart = 0.95, 0.05
+	// A write must redirect a twentieth of the new connections. That must also come to about one
+	// that stays, or lead them to endpoints with clearly fewer: short ones hardly show in the counts.
+	const leastPart, leastConnections, leastExcess = 0.05, 0.95, 2
 	ideal, idealSum, currentSum := l.level(capacities), 0, current.Sum(set)
 	for _, weight := range ideal {
 		idealSum += weight
@@ -97,7 +98,8 @@ func (l loads) imbalance(set []netip.AddrPort, current Weights, capacities []int
 		part, excess = part+max(0, surplus), excess+surplus*float64(l.open[i])
 	}
 	idle := slices.Max(l.open) == 0 // It goes back to its plain weights.
-	if idle && part > 1e-9 || part >= leastPart && part*l.expected >= leastConnections {
+	matters := part*l.expected >= leastConnections || excess >= leastExcess
+	if idle && part > 1e-9 || part >= leastPart && matters {
 		return part*l.expected + max(0, excess)
 	}
 	return 0

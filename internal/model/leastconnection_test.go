@@ -87,6 +87,25 @@ func TestAnEndpointThatKeepsItsConnectionsGetsFew(t *testing.T) {
 	}
 }
 
+// Connections that end at once never show in the counts, so those alone must correct the weights.
+func TestOldWeightsAreCorrectedOnlyIfTheyFavourAFullEndpoint(t *testing.T) {
+	for _, tc := range []struct {
+		weights [3]int
+		writes  int
+	}{{[3]int{20, 40, 40}, 1}, {[3]int{1, 120, 180}, 0}} {
+		p := newPool(threeEqual, 60, 0, 0)
+		port := &p.Ports[0]
+		port.ClusterWeights = model.Weights{}
+		for i, e := range port.Cluster {
+			port.ClusterWeights[e] = tc.weights[i]
+		}
+		p.round(0)
+		if p.writes != tc.writes {
+			t.Errorf("the weights %v took %d writes, want %d", tc.weights, p.writes, tc.writes)
+		}
+	}
+}
+
 func TestShortConnectionsDoNotMakeItSwing(t *testing.T) {
 	p := newPool(threeEqual, 0, 0, 0)
 	p.loads[0] = model.Load{Open: 3000, Opened: 3000, Ended: 3000}

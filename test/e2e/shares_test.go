@@ -207,6 +207,26 @@ func TestASlowStartWarmsNewEndpointsUp(t *testing.T) {
 	})
 }
 
+// awaitFirstShunned waits until only the first member has open connections, and gets next to no new
+// ones. How the others share is left open: least-connection makes no write for a small difference.
+func (w *world) awaitFirstShunned(request lab.Request, first member, open int) {
+	w.Helper()
+	addr := first.addr(lab.FamilyOf(request.To.Addr()))
+	w.eventually(func() error {
+		endpoints := w.explainShares(request).Endpoints
+		wrong := func(e report.Endpoint) bool {
+			if e.Address.Addr() == addr {
+				return e.Open != open || e.Share > 0.11
+			}
+			return e.Open != 0 || e.Share < 0.1
+		}
+		if len(endpoints) < 2 || slices.ContainsFunc(endpoints, wrong) {
+			return fmt.Errorf("explain says of %s: %+v, want %s shunned with %d open", request, endpoints, addr, open)
+		}
+		return nil
+	})
+}
+
 // hold opens connections, and returns their endpoints and what closes them.
 func (w *world) hold(request lab.Request, n int) (endpoints []netip.Addr, closeAll func()) {
 	w.Helper()
@@ -248,7 +268,7 @@ func (w *world) playLeastConnection(to target, web *corev1.Service, family lab.F
 
 	closeSecond()
 	closeThird()
-	w.awaitShares(request, members, 0, 0.5, 0.5)
+	w.awaitFirstShunned(request, members[0], 60)
 	w.addClientRanges()
 	if counts := countsOf(w.endpointsOfClients(400, request), members); counts[0] >= 40 {
 		w.Errorf("beside an endpoint that keeps its connections, 400 short ones went %v", counts)
@@ -279,7 +299,7 @@ func TestLeastConnectionWithoutConntrackEvents(t *testing.T) {
 		w.start()
 		_, closeAll := w.hold(request, 20)
 		w.setEndpoints(web, members...)
-		w.awaitShares(request, members, 0, 1)
+		w.awaitFirstShunned(request, members[0], 20)
 		if counts := countsOf(w.endpointsOfClients(100, request), members); counts[0] > 20 {
 			w.Errorf("beside an endpoint with 20 connections, 100 new clients went %v", counts)
 		}
