@@ -20,8 +20,8 @@ import (
 	"github.com/sluice/sluice/internal/source/kubeapi"
 )
 
-// glanceTime is short because a command in the pod works even if a firewall hides the health port.
-const glanceTime = 2 * time.Second
+// identifyTimeout is short because a command in the pod works even if a firewall hides the health port.
+const identifyTimeout = 2 * time.Second
 
 // node is a Node with the pods of its proxies, the one to ask first. There are
 // two during a surge, or while one proxy takes over from another.
@@ -227,9 +227,9 @@ func (c *Client) sluiceOn(ctx context.Context, n *node) (Pod, error) {
 	if fault := n.fault(); fault != "" {
 		return Pod{}, fmt.Errorf("%w about node %s: %s", ErrCluster, n.name, fault)
 	}
-	glance, cancel := context.WithTimeout(ctx, glanceTime)
+	brief, cancel := context.WithTimeout(ctx, identifyTimeout)
 	defer cancel()
-	if c.runsUpstream(glance, n.pods[0]) {
+	if c.runsUpstream(brief, n.pods[0]) {
 		return Pod{}, fmt.Errorf("node %s %w; compare and doctor work there, with --image", n.name, ErrUpstream)
 	}
 	return n.pods[0], nil

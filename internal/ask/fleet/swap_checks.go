@@ -63,7 +63,7 @@ func (s *swap) inspect(ctx context.Context, batch []member) (_ []inspection, lea
 
 func (s *swap) inspectNode(ctx context.Context, in *inspection, frontends []frontend) error {
 	// If the health port cannot be reached now, Sluice could not be checked afterwards.
-	err := s.await(ctx, in.node, min(s.Timeout, settleTime), servesAsUpstream)
+	err := s.await(ctx, in.node, min(s.Timeout, shortWait), servesAsUpstream)
 	if err != nil {
 		return fmt.Errorf("kube-proxy does not answer as healthy on %w", err)
 	}
@@ -84,7 +84,7 @@ func (s *swap) inspectNode(ctx context.Context, in *inspection, frontends []fron
 	in.findings = slices.Concat(s.compare(ctx, host), s.doctor(ctx, host))
 	in.clients = []dialler{{pod: host, place: "the node"}}
 
-	soon, cancel := context.WithTimeout(ctx, settleTime)
+	soon, cancel := context.WithTimeout(ctx, shortWait)
 	defer cancel()
 	if s.awaitRunning(soon, guest) == nil {
 		in.clients = append(in.clients, dialler{pod: guest, place: "a pod"})

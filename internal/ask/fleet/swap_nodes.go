@@ -19,8 +19,8 @@ import (
 )
 
 const (
-	// settleTime is how long to wait for something that is nice to have, or should be there already.
-	settleTime = 30 * time.Second
+	// shortWait is how long to wait for something that is nice to have, or should be there already.
+	shortWait = 30 * time.Second
 	// A node of the batch is first looked at every swapPace. A long wait slows that down, to spare the API server.
 	swapPace, slowestPace = 250 * time.Millisecond, 2 * time.Second
 
@@ -147,7 +147,7 @@ func (s *swap) surveyAtRest(ctx context.Context) ([]member, error) {
 		status, statusErr := s.status(ctx)
 		atRest := len(members) >= int(status.DesiredNumberScheduled) &&
 			!slices.ContainsFunc(members, func(m member) bool { return m.ready && m.pod().leaving })
-		if err = cmp.Or(interrupted(ctx), err, statusErr); err != nil || atRest || time.Since(began) > settleTime {
+		if err = cmp.Or(interrupted(ctx), err, statusErr); err != nil || atRest || time.Since(began) > shortWait {
 			return members, err
 		}
 	}

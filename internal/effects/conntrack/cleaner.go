@@ -110,8 +110,8 @@ func (c *Cleaner) Run(ctx context.Context) {
 			c.table.log.Error(err, "Cannot clean stale conntrack entries; will keep trying")
 		}
 		again = nil
-		if c.unsettled() {
-			again = time.After(settleTime)
+		if c.passDue() {
+			again = time.After(lateEntryDelay)
 		}
 	}
 }
@@ -137,7 +137,7 @@ func (c *Cleaner) rest(ctx context.Context, pace *pacer) (urgent bool) {
 // whose rules are gone.
 func (c *Cleaner) finish(ctx context.Context) {
 	const limit = 2 * time.Second
-	if !c.unsettled() {
+	if !c.passDue() {
 		return
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), limit)

@@ -116,7 +116,7 @@ func (r *rig) leaves(flows ...ct.Flow) { r.leave = append(r.leave, flows...) }
 func (r *rig) check() {
 	r.t.Helper()
 	r.Commit()
-	for deadline := time.Now().Add(time.Minute); r.unsettled(); time.Sleep(10 * time.Millisecond) {
+	for deadline := time.Now().Add(time.Minute); r.passDue(); time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			r.t.Fatal("the cleaner does not come to rest")
 		}
@@ -287,7 +287,7 @@ func TestHarmlessChangesCostNoPass(t *testing.T) {
 	r.Set(Frontend{unix.IPPROTO_SCTP, r.vip, 53}, list(r.a))
 	r.Remove(r.web, nil)
 	r.SetNodePortAddresses([]netip.Addr{r.node})
-	if r.unsettled() {
+	if r.passDue() {
 		t.Error("a pass is pending")
 	}
 
@@ -302,12 +302,12 @@ func TestEntryThatAppearsJustAfterThePass(t *testing.T) {
 	late := flow{protocol: udp, dst: netip.AddrPortFrom(f.Addr, f.Port), backend: old}
 	start := time.Now()
 	s.Remove(f, list(old))
-	s.passed(start.Add(settleTime / 2))
-	if !s.unsettled() || !s.stale(late) {
+	s.passed(start.Add(lateEntryDelay / 2))
+	if !s.passDue() || !s.stale(late) {
 		t.Error("the change was forgotten after an early pass")
 	}
-	s.passed(time.Now().Add(settleTime))
-	if s.unsettled() || s.stale(late) {
+	s.passed(time.Now().Add(lateEntryDelay))
+	if s.passDue() || s.stale(late) {
 		t.Error("the change is remembered after a late pass")
 	}
 }

@@ -15,10 +15,10 @@ import (
 )
 
 const (
-	// settleTime covers a packet that met the old rules, but whose entry appears
+	// lateEntryDelay covers a packet that met the old rules, but whose entry appears
 	// only after a pass has gone by. A change is forgotten only after a pass that
 	// began this much later.
-	settleTime = 250 * time.Millisecond
+	lateEntryDelay = 250 * time.Millisecond
 	// maxPortFilters is how many dumps of one UDP port each are made in place of
 	// one dump of all. Each walks the whole table, but copies only its matches.
 	maxPortFilters = 3
@@ -29,7 +29,7 @@ var loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 // change is why a frontend's entries may be stale.
 type change struct {
 	at time.Time
-	// appeared is when the frontend was first seen, until that has settled.
+	// appeared is when the frontend was first seen, until a pass has dealt with that.
 	// Where its flows went before is unknown.
 	appeared time.Time
 	// withdrawn says when endpoints left. Deleting only flows to these spares
@@ -215,7 +215,7 @@ func (s *state) commit() bool {
 	return news
 }
 
-func (s *state) unsettled() bool {
+func (s *state) passDue() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return len(s.changes) > 0 || !s.rescanAt.IsZero()
@@ -225,7 +225,7 @@ func (s *state) unsettled() bool {
 func (s *state) passed(start time.Time) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	horizon := start.Add(-settleTime)
+	horizon := start.Add(-lateEntryDelay)
 	if !s.rescanAt.After(horizon) {
 		s.rescanAt = time.Time{}
 	}
