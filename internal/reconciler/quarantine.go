@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
+	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/dataplane"
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/pkg/ipfamily"
@@ -38,25 +38,25 @@ const (
 
 // quarantine is the record of a Service whose rules the kernel rejects.
 type quarantine struct {
-	uid                       types.UID
-	since, triedAt, retrialAt time.Time
-	step                      time.Duration // of the backoff
-	cause                     string
-	fallback                  fallback
+	uid            types.UID
+	since, triedAt time.Time
+	retrial        budget.Backoff
+	cause          string
+	fallback       fallback
 	// edited says that the Service has changed since its last trial.
 	edited bool
 }
 
 // retrySoon is for a Service that has changed, and may be fine now.
-func (q *quarantine) retrySoon() { q.retrialAt, q.edited = q.triedAt.Add(firstRetrial), true }
+func (q *quarantine) retrySoon() { q.retrial.Until, q.edited = q.triedAt.Add(firstRetrial), true }
 
 type quarantines map[model.Name]*quarantine
 
 // nextDue returns the Service whose trial is due first, and zero if there is none.
 func (qs quarantines) nextDue() (name model.Name, at time.Time) {
 	for other, q := range qs {
-		if at.IsZero() || q.retrialAt.Before(at) {
-			name, at = other, q.retrialAt
+		if at.IsZero() || q.retrial.Until.Before(at) {
+			name, at = other, q.retrial.Until
 		}
 	}
 	return name, at
@@ -156,15 +156,15 @@ func (r *Reconciler) quarantine(ctx context.Context, g group, wanted *model.Reso
 	switch {
 	case q == nil:
 		q = &quarantine{uid: wanted.Service.UID, since: now}
+		q.retrial.First, q.retrial.Last = firstRetrial, lastRetrial
 		r.quarantined[name] = q
 		logger.Error(g.failure,
 			"The kernel rejects a Service's rules; it is in quarantine and keeps its last good ones")
 	case g.fallback > q.fallback:
 		logger.Error(g.failure, "The kernel also rejects a Service's last good rules; it gets simpler ones")
 	}
-	q.step = min(max(2*q.step, firstRetrial), lastRetrial)
-	q.triedAt, q.retrialAt = now, now.Add(wait.Jitter(q.step, 0.25))
-	q.cause, q.fallback = g.failure.Error(), g.fallback
+	q.retrial.Fail()
+	q.triedAt, q.cause, q.fallback = now, g.failure.Error(), g.fallback
 	if q.edited { // While its fallbacks were tried.
 		q.retrySoon()
 	}
