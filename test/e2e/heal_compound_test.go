@@ -31,6 +31,26 @@ func TestUDPFlowsLeaveAnEndpointThatOnlyAFailedWriteAdded(t *testing.T) {
 	})
 }
 
+// The kernel has the write, but the proxy dies without knowing that, and so before any of its effects.
+func TestAKillBetweenACommitAndItsEffectsStrandsNoFlow(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		web := w.service("web", ready(w.a1))
+		falsely := w.newFalseFailure()
+		proxy := w.startWrapped(falsely.dir, neverCompare)
+		w.settle()
+		flows := w.openSockets(w.client, clusterIP(web).over(lab.UDP).only(lab.IPv4))
+		flows.awaitPod(w.a1)
+
+		falsely.on()
+		w.setEndpoints(web, w.b1.Endpoint)
+		w.awaitLog("Failed to write rules")
+		proxy.Kill()
+		w.start()
+		flows.awaitPod(w.b1)
+		w.expect(w.client, clusterIP(web), servedBy(w.b1))
+	})
+}
+
 func TestUDPFlowsLeaveAServiceDeletedBeforeTheFirstWriteWorks(t *testing.T) {
 	sluiceScenario(t, func(w *world) {
 		web, other := w.service("web", ready(w.a1)), w.service("other", ready(w.a1))
