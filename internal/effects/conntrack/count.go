@@ -14,7 +14,6 @@ import (
 
 	"github.com/sluice/sluice/internal/budget"
 	"github.com/sluice/sluice/internal/host/nfnetlink"
-	"github.com/sluice/sluice/internal/host/sysctl"
 	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
@@ -29,8 +28,6 @@ const (
 	listingPause = time.Second
 	// reviewPause is the time from a change to the next report that all may have changed.
 	reviewPause = 10 * time.Second
-
-	eventsSysctl = "net/netfilter/nf_conntrack_events"
 )
 
 // Changed is told of the destinations whose connections have changed. all says that any may have.
@@ -146,19 +143,13 @@ func (c *counter) list(ctx context.Context) (changed bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	c.deaf = !sendsEvents()
+	c.deaf = !MakesEvents()
 	c.locked(func() {
 		closed, unheard := c.closeUnlisted()
 		changed, c.mustList = changed || closed, unheard || c.deaf
 	})
 	c.listAt = time.Now().Add(max(listingPause, c.listings.Rest(time.Since(start))))
 	return changed, nil
-}
-
-// sendsEvents is false too for a kernel that was built without them, and so has no such sysctl.
-func sendsEvents() bool {
-	events, err := sysctl.Host.Get(eventsSysctl)
-	return err == nil && events != 0
 }
 
 // startsAndEnds keeps, in the kernel, all other events from the socket: those of

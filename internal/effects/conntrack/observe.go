@@ -5,13 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
-	"strings"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice/sluice/internal/host/nfnetlink"
+	"github.com/sluice/sluice/internal/host/sysctl"
 )
 
 // Entry is a tracked connection, for those who only look.
@@ -73,9 +72,10 @@ type Events struct {
 }
 
 // MakesEvents reports whether the sysctl net.netfilter.nf_conntrack_events lets the kernel make any.
+// A kernel that was built without them has no such sysctl.
 func MakesEvents() bool {
-	value, err := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_events")
-	return err == nil && strings.TrimSpace(string(value)) != "0"
+	events, err := sysctl.Host.Get("net/netfilter/nf_conntrack_events")
+	return err == nil && events != 0
 }
 
 // Subscribe starts to collect events.
