@@ -49,8 +49,7 @@ func (q *weightQueue) edit(name model.Name, change func(*need)) {
 func (q *weightQueue) warmed(names []model.Name) {
 	s, c := q.family.state(), q.family.proxier.cluster.Load()
 	for _, name := range names {
-		service := c.Entry(name).Service
-		if s.unavailable == "" && service != nil && len(model.AddrsOf(service.ClusterIPs, q.family.name)) > 0 {
+		if s.unavailable == "" && q.family.has(c.Entry(name).Service) {
 			q.edit(name, func(n *need) { n.warming += warmingNeed })
 		}
 	}
