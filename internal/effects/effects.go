@@ -179,7 +179,7 @@ func (e *Effects) follow(ctx context.Context, c *reconciler.Commit) {
 	e.held.follow(c.Plan, c.Touched)
 	e.last = c.Plan
 	if e.config.Firewall != nil {
-		e.config.Firewall.follow(c)
+		e.config.Firewall.Follow(c.Plan, c.Services)
 	}
 	if len(c.SetAside) == 0 {
 		e.config.OnServing()

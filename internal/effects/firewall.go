@@ -31,7 +31,7 @@ type Firewall struct {
 	tried      atomic.Bool
 
 	mu          sync.Mutex
-	plan        *plan.Plan // nil before the first commit
+	plan        *plan.Plan // nil before the first Follow
 	queued      map[model.Name]bool
 	due         bool // a write is
 	unavailable bool
@@ -63,20 +63,20 @@ func (f *Firewall) run(ctx context.Context) {
 // Tried reports whether the first attempt to write has ended. It is true of a nil Firewall.
 func (f *Firewall) Tried() bool { return f == nil || f.tried.Load() }
 
-// follow queues the Services of a commit whose frontends have changed.
-func (f *Firewall) follow(c *reconciler.Commit) {
+// Follow queues those of the changed Services whose frontends differ from the last plan's.
+func (f *Firewall) Follow(p *plan.Plan, changed map[model.Name]bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.due = f.due || f.plan == nil
-	for name := range c.Services {
-		if f.plan == nil || !slices.Equal(frontends(f.plan, name), frontends(c.Plan, name)) {
+	for name := range changed {
+		if f.plan == nil || !slices.Equal(frontends(f.plan, name), frontends(p, name)) {
 			f.queued[name], f.due = true, true
 		}
-		if f.unavailable && c.Plan.Service(name) == nil { // No rule was ever written for it.
+		if f.unavailable && p.Service(name) == nil { // No rule was ever written for it.
 			delete(f.queued, name)
 		}
 	}
-	f.plan = c.Plan
+	f.plan = p
 	wakeup.Send(f.changed)
 }
 

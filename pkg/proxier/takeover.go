@@ -19,6 +19,12 @@ import (
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
+const (
+	pollPeriod = 50 * time.Millisecond
+	// firewallLimit bounds the wait for iptables, whose lock another program may keep.
+	firewallLimit = 30 * time.Second
+)
+
 func (p *Proxier) newTakeover(firewall func(context.Context) (iptrestore.Backend, error)) *takeover.Takeover {
 	s := p.settings
 	return takeover.New(takeover.Config{
@@ -55,12 +61,30 @@ func (p *Proxier) listedEndpoints(claim plan.Claim) []model.Description {
 // leaveIPVS comes before the data plane reads the kernel, since it changes rules.
 // Like any change, it waits for the first complete lists.
 func (f *family) leaveIPVS(ctx context.Context) {
-	const period = 50 * time.Millisecond
 	p := f.proxier
 	complete := func(context.Context) (bool, error) { return p.cluster.Load().Complete(), nil }
-	if ipvs.Present() && wait.PollUntilContextCancel(ctx, period, true, complete) == nil {
-		p.takeover.Prepare(ctx, p.settings.planner.Node(f.name, p.cluster.Load().lastNode, nil).Policy)
+	if !ipvs.Present() || wait.PollUntilContextCancel(ctx, pollPeriod, true, complete) != nil {
+		return
 	}
+	c := p.cluster.Load()
+	node := p.settings.planner.Node(f.name, c.lastNode, nil)
+	if f.firewall != nil {
+		f.writeFirewallFirst(ctx, c, node)
+	}
+	p.takeover.Prepare(ctx, node.Policy)
+}
+
+// writeFirewallFirst lets the Services through FORWARD before the data plane translates
+// them. IPVS, which serves them until then, sends no first packet that way.
+func (f *family) writeFirewallFirst(ctx context.Context, c *cluster, node plan.Node) {
+	first, names := plan.New(node), map[model.Name]bool{}
+	for name := range c.Names() {
+		first.Set(name, f.proxier.settings.planner.Resolve(c.Entry(name), node.Viewpoint, nil))
+		names[name] = true
+	}
+	f.firewall.Follow(first.Snapshot(), names)
+	tried := func(context.Context) (bool, error) { return f.firewall.Tried(), nil }
+	_ = wait.PollUntilContextTimeout(ctx, pollPeriod, firewallLimit, true, tried) // It goes on by itself.
 }
 
 // Cleanup removes this proxy's and kube-proxy's Service rules, of every mode and

@@ -289,6 +289,7 @@ func TestGuestIPVSToNFTables(t *testing.T) {
 	w.must(result.Err)
 	endOld := w.converseAll("opened before the swap")
 
+	w.iptables("-P", "FORWARD", "DROP") // As Docker does. The accept rules must come before the translation.
 	w.startSluice("--dataplane=nftables")
 	w.awaitDrain()
 	w.expectRulesIn(inNFTables)
