@@ -7,15 +7,16 @@ import (
 
 	"github.com/sluice/sluice/internal/model"
 	"github.com/sluice/sluice/internal/plan"
+	"github.com/sluice/sluice/pkg/proxier"
 )
 
 // subject is one Service in one IP family.
 type subject struct {
 	*model.Resolved
-	entry  model.Entry
-	plan   *plan.Plan
-	mode   string
-	probed bool
+	entry            model.Entry
+	plan             *plan.Plan
+	mode             string
+	probed, failover bool
 }
 
 func (s subject) hasPort(test func(model.Port) bool) bool { return slices.ContainsFunc(s.Ports, test) }
@@ -41,7 +42,7 @@ var rows = map[Impact][]row{
 		{"Source ranges of one IP family",
 			"the load balancer admits nobody in the other: add a range for it", subject.Closed},
 		{"A load balancer's address in `externalIPs`", "its source ranges apply there too", func(s subject) bool {
-			return s.mode != modeNFTables && s.RestrictsSources &&
+			return s.mode != plan.ModeNFTables && s.RestrictsSources &&
 				len(model.Without(s.LoadBalancerIPs, s.listedExternalIPs())) < len(s.LoadBalancerIPs)
 		}},
 		{"`primary` in a family in which the Node has no address",
@@ -62,33 +63,39 @@ var rows = map[Impact][]row{
 	Minor: {
 		{"Two Services with one address and port", "the winner is chosen by rule, and may be another", isContested},
 		{"Copies of an endpoint that disagree", "the ready one wins", hasDisagreeingCopies},
-		{"Choosing an endpoint", "their annotation chooses a scheduler", func(s subject) bool {
-			return s.Service.Scheduler != ""
+		{"Choosing an endpoint", "their annotations choose a scheduler, a slow start or weights", func(s subject) bool {
+			weighted := func(p model.Port) bool { return p.Given != nil }
+			return s.Service.Scheduler != "" || s.Service.SlowStart > 0 || s.hasPort(weighted)
 		}},
 		{"A source outside the ranges of an empty load balancer, in mode nftables",
 			"it is refused, not dropped", func(s subject) bool {
-				return s.mode == modeNFTables && len(s.LoadBalancerIPs) > 0 && s.RestrictsSources && s.hasPort(empty)
+				restricted := len(s.LoadBalancerIPs) > 0 && s.RestrictsSources
+				return s.mode == plan.ModeNFTables && restricted && s.hasPort(empty)
 			}},
 		{"The node's own connects to an empty load balancer IP or externalIP",
 			"they are rejected", func(s subject) bool {
-				return s.mode == modeIPTables && len(s.LoadBalancerIPs)+len(s.ExternalIPs) > 0 && s.hasPort(empty)
+				return s.mode == plan.ModeIPTables && len(s.LoadBalancerIPs)+len(s.ExternalIPs) > 0 && s.hasPort(empty)
 			}},
 		{"ClientIP affinity in mode nftables", "a client gets one pod for all ports", func(s subject) bool {
-			return s.mode == modeNFTables && s.Service.AffinitySeconds > 0 && len(s.Ports) > 1
+			return s.mode == plan.ModeNFTables && s.Service.AffinitySeconds > 0 && len(s.Ports) > 1
 		}},
 		{"Local traffic policies in mode ipvs",
 			"they follow the API, as in kube-proxy's other modes", func(s subject) bool {
-				return s.mode == modeIPVS && (s.Service.InternalLocal || s.Service.ExternalLocal)
+				return s.mode == plan.ModeIPVS && (s.Service.InternalLocal || s.Service.ExternalLocal)
 			}},
 		{"Modes", "without IPVS, a client that affinity or a hash keeps to one pod may move once",
 			func(s subject) bool {
-				return s.mode == modeIPVS && (s.Service.AffinitySeconds > 0 || s.Scheduler == model.SourceHash)
+				return s.mode == plan.ModeIPVS && (s.Service.AffinitySeconds > 0 || s.Scheduler == model.SourceHash)
 			}},
 	},
 	Harmless: {
 		{"TCP to a Service without endpoints", "a reset in place of ICMP", func(s subject) bool {
 			return s.hasPort(func(p model.Port) bool { return empty(p) && p.Protocol == model.TCP })
 		}},
+		{"Dead endpoints that the API calls ready", "they are left out once they fail their clients",
+			func(s subject) bool {
+				return s.failover && s.hasPort(func(p model.Port) bool { return len(p.Cluster) > 1 })
+			}},
 		{"Dead endpoints of `default/kubernetes`", "endpoints are probed, and dead ones left out",
 			func(s subject) bool {
 				return s.probed
@@ -136,15 +143,18 @@ func hasDisagreeingCopies(s subject) bool {
 }
 
 // affected returns the rows that touch any Service, the gravest first, and the number of Services.
-func (c *cluster) affected(mode string, probed []string) (found []Affected, services int) {
+func (c *cluster) affected(own proxier.Config) (found []Affected, services int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	all, subjects := map[model.Name]bool{}, []subject{}
 	for p := range maps.Values(c.plans) {
 		for name, r := range p.Services() {
 			all[name] = true
-			subjects = append(subjects,
-				subject{r, c.store.Entry(name), p.Plan, mode, slices.Contains(probed, name.String())})
+			subjects = append(subjects, subject{
+				Resolved: r, entry: c.store.Entry(name), plan: p.Plan, mode: c.planner.Mode,
+				probed:   slices.Contains(own.ProbeServices, name.String()),
+				failover: own.Failover && !r.Service.NoFailover,
+			})
 		}
 	}
 	for _, impact := range impacts {

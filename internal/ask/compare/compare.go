@@ -110,7 +110,7 @@ func Run(ctx context.Context, options Options) (Report, error) {
 	if err != nil {
 		return Report{}, err
 	}
-	ofServices, services := c.cluster.affected(r.Mode, settings.Proxier().ProbeServices)
+	ofServices, services := c.cluster.affected(settings.Proxier())
 	r.Services, r.Affected = services, append(append([]Affected{}, ofNode...), ofServices...)
 	r.Agree = !r.Differs() && r.count(Minor) == 0
 	return r, nil

@@ -53,7 +53,7 @@ func TestAnyStateOfTheRunAgrees(t *testing.T) {
 			node:    &newest.Node,
 			servers: map[plan.Frontend][]netip.AddrPort{f: {netip.AddrPortFrom(netip.MustParseAddr(endpoint), port)}},
 		}
-		differences, err := judge(rules, modeIPVS, c.plansOf(ipfamily.IPv4, f), f)
+		differences, err := judge(rules, plan.ModeIPVS, c.plansOf(ipfamily.IPv4, f), f)
 		if err != nil || (len(differences) == 0) != agrees || !agrees && !differences[0].Changing {
 			t.Errorf("with %s in the kernel: got %+v, %v", endpoint, differences, err)
 		}

@@ -126,15 +126,16 @@ func deliberate(p *plan.Plan, mode string, t trial, verdict plan.Verdict) bool {
 	switch {
 	case verdict.Reason == plan.NoSuchFrontend:
 		// That mode stops what goes to unused addresses and ports of the ServiceCIDRs, and so does Sluice in it.
-		return mode == modeNFTables && t.Frontend.Addr.IsValid() && t.kernel.Verdict != report.Forwarded
+		return mode == plan.ModeNFTables && t.Frontend.Addr.IsValid() && t.kernel.Verdict != report.Forwarded
 	case verdict.Reason == plan.NotOnThisAddress:
 		// kube-proxy's rules for an empty NodePort cover every address. The port is closed either way.
 		return t.kernel.Verdict != report.Forwarded
 	case verdict.Reason == plan.NoEndpoints && t.kernel.Verdict == report.NotAService:
-		return mode == modeIPTables && t.From.Node && (claim.Kind == plan.LoadBalancer || claim.Kind == plan.ExternalIP)
+		external := claim.Kind == plan.LoadBalancer || claim.Kind == plan.ExternalIP
+		return mode == plan.ModeIPTables && t.From.Node && external
 	case verdict.Reason == plan.NoEndpoints:
 		return claim.Restricted() && t.kernel.Verdict == report.Dropped
-	case mode != modeIPVS || !claim.LocalPolicy() || verdict.Reason == plan.SourceNotAllowed:
+	case mode != plan.ModeIPVS || !claim.LocalPolicy() || verdict.Reason == plan.SourceNotAllowed:
 		return false
 	case len(claim.Port.Local) > 0: // IPVS has one list of servers for all clients.
 		return slices.Equal(t.kernel.Endpoints, claim.Port.Local)

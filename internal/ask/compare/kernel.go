@@ -14,13 +14,6 @@ import (
 	"github.com/sluice/sluice/pkg/iptrestore"
 )
 
-// kube-proxy's modes.
-const (
-	modeIPTables = "iptables"
-	modeNFTables = "nftables"
-	modeIPVS     = "ipvs"
-)
-
 // kernelRules is what kube-proxy has put into the kernel for one IP family.
 type kernelRules interface {
 	// frontends returns those that the rules name, in any order and perhaps twice.
@@ -41,7 +34,7 @@ type kernel struct {
 
 func openKernel(ctx context.Context, settings *config.Settings) (k *kernel, err error) {
 	k = &kernel{mode: string(settings.Config.Mode), exclude: settings.IPVSExcludeCIDRs}
-	if k.mode == modeNFTables {
+	if k.mode == plan.ModeNFTables {
 		k.tables = map[ipfamily.Family]*nftRules{}
 		return k, k.conn.Open()
 	}
@@ -56,7 +49,7 @@ func (k *kernel) close() { _ = k.conn.Close() }
 
 func (k *kernel) where() string {
 	return map[string]string{
-		modeIPTables: "iptables-" + string(k.backend), modeNFTables: "nftables", modeIPVS: "IPVS",
+		plan.ModeIPTables: "iptables-" + string(k.backend), plan.ModeNFTables: "nftables", plan.ModeIPVS: "IPVS",
 	}[k.mode]
 }
 
@@ -64,9 +57,9 @@ func (k *kernel) where() string {
 // frontends, which are sorted, unless that is nil.
 func (k *kernel) read(ctx context.Context, node *plan.Node, wanted []plan.Frontend) (_ kernelRules, err error) {
 	switch table := k.tables[node.Family]; {
-	case k.mode == modeIPTables:
+	case k.mode == plan.ModeIPTables:
 		return readIPTables(ctx, k.backend, node, wanted)
-	case k.mode == modeIPVS:
+	case k.mode == plan.ModeIPVS:
 		return readIPVS(node, k.exclude)
 	case table != nil && len(table.hooks) > 0:
 		table.forget()

@@ -10,6 +10,7 @@ import (
 	"k8s.io/kube-proxy/config/v1alpha1"
 
 	"github.com/sluice/sluice/internal/dataplane/planes"
+	"github.com/sluice/sluice/internal/plan"
 )
 
 // node is what the deliberate differences that belong to no Service depend on.
@@ -32,20 +33,20 @@ var nodeRows = []struct {
 }{
 	{
 		"The schedulers `lblc`, `lblcr`, `dh`, `fo`, `ovf` and `twos`",
-		"Sluice takes the endpoints in turn", modeIPVS, lackingScheduler,
+		"Sluice takes the endpoints in turn", plan.ModeIPVS, lackingScheduler,
 	},
 	{
 		"`tcpTimeout`, `tcpFinTimeout`, `udpTimeout`",
-		"idle connections end by conntrack's time-outs", modeIPVS, ipvsTimeouts,
+		"idle connections end by conntrack's time-outs", plan.ModeIPVS, ipvsTimeouts,
 	},
 	{
 		"A firewall in mode ipvs",
 		"Service traffic passes FORWARD in place of INPUT and OUTPUT, so these may drop more of it, or less",
-		modeIPVS, dropping.causes,
+		plan.ModeIPVS, dropping.causes,
 	},
 	{
 		"NOTRACK in mode ipvs",
-		"Sluice cannot serve packets that these keep from conntrack", modeIPVS, untracking.causes,
+		"Sluice cannot serve packets that these keep from conntrack", plan.ModeIPVS, untracking.causes,
 	},
 	{
 		"Other programs' nat rules",
@@ -108,14 +109,14 @@ func (s search) causes(ctx context.Context, n node) ([]string, error) {
 
 // earlyNAT finds nothing where both proxies are on iptables: they use the same jumps.
 func earlyNAT(ctx context.Context, n node) ([]string, error) {
-	if n.mode == modeIPTables && n.plane == planes.IPTables {
+	if n.mode == plan.ModeIPTables && n.plane == planes.IPTables {
 		return nil, nil
 	}
 	return n.neighbours.find(ctx, translating)
 }
 
 func rollbackGap(_ context.Context, n node) ([]string, error) {
-	if (n.mode == modeNFTables) == (n.plane == planes.NFTables) {
+	if (n.mode == plan.ModeNFTables) == (n.plane == planes.NFTables) {
 		return nil, nil
 	}
 	return []string{fmt.Sprintf("mode %s on the %s data plane", n.mode, n.plane)}, nil

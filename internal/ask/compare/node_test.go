@@ -21,7 +21,7 @@ func plainNode(t *testing.T, mode string, backend iptrestore.Backend) node {
 	f := newFixture(mode)
 	f.nodePort()
 	n := node{mode: mode, plane: planes.IPTables}
-	if mode == modeNFTables {
+	if mode == plan.ModeNFTables {
 		n.plane, backend = planes.NFTables, ""
 	}
 	n.neighbours = newNeighbours(backend, []*plan.Plan{f.cluster(t).newest(ipfamily.IPv4)})
@@ -50,10 +50,10 @@ func TestSettingsThatDiffer(t *testing.T) {
 		"ipvs.udpTimeout is 1m0s":              func(n *node) { n.ipvs.UDPTimeout.Duration = time.Minute },
 		"mode ipvs on the nftables data plane": func(n *node) { n.plane = planes.NFTables },
 		"mode nftables on the iptables data plane": func(n *node) {
-			n.mode, n.ipvs.TCPTimeout.Duration = modeNFTables, time.Minute // That mode does not read it.
+			n.mode, n.ipvs.TCPTimeout.Duration = plan.ModeNFTables, time.Minute // That mode does not read it.
 		},
 	} {
-		n := plainNode(t, modeIPVS, iptrestore.NFT)
+		n := plainNode(t, plan.ModeIPVS, iptrestore.NFT)
 		edit(&n)
 		expectCause(t, n, want)
 	}
@@ -80,45 +80,48 @@ func load(t *testing.T, backend iptrestore.Backend, table, lines string) {
 
 func TestNeighboursInIPTables(t *testing.T) {
 	for _, c := range []struct{ name, mode, table, rules, want string }{
-		{"INPUT policy", modeIPVS, "filter", ":INPUT DROP", "-P INPUT DROP"},
-		{"the same in a mode that it treats alike", modeIPTables, "filter", ":INPUT DROP", ""},
-		{"a policy that nothing reaches", modeIPVS, "filter", ":INPUT DROP; -A INPUT -j ACCEPT", ""},
-		{"FORWARD policy, which Sluice passes", modeIPVS, "filter", ":FORWARD DROP", ""},
-		{"a last rule, which it passes too", modeIPVS, "filter", "-A FORWARD -j REJECT", ""},
-		{"a rule with a match", modeIPVS, "filter", "-A FORWARD -i eth0 -j DROP", "-A FORWARD -i eth0 -j DROP"},
-		{"a rule that translated traffic passes", modeIPVS, "filter",
+		{"INPUT policy", plan.ModeIPVS, "filter", ":INPUT DROP", "-P INPUT DROP"},
+		{"the same in a mode that it treats alike", plan.ModeIPTables, "filter", ":INPUT DROP", ""},
+		{"a policy that nothing reaches", plan.ModeIPVS, "filter", ":INPUT DROP; -A INPUT -j ACCEPT", ""},
+		{"FORWARD policy, which Sluice passes", plan.ModeIPVS, "filter", ":FORWARD DROP", ""},
+		{"a last rule, which it passes too", plan.ModeIPVS, "filter", "-A FORWARD -j REJECT", ""},
+		{"a rule with a match", plan.ModeIPVS, "filter", "-A FORWARD -i eth0 -j DROP", "-A FORWARD -i eth0 -j DROP"},
+		{"a rule that translated traffic passes", plan.ModeIPVS, "filter",
 			"-A FORWARD -m conntrack --ctstate DNAT -j ACCEPT; -A FORWARD -i eth0 -j DROP", ""},
-		{"a network policy", modeIPVS, "filter",
+		{"a network policy", plan.ModeIPVS, "filter",
 			":KUBE-POD-FW-1 -; -A FORWARD -d 10.244.1.2 -j KUBE-POD-FW-1; -A KUBE-POD-FW-1 -j DROP",
 			"KUBE-POD-FW-1 -j DROP"},
-		{"a network policy for another pod", modeIPVS, "filter",
+		{"a network policy for another pod", plan.ModeIPVS, "filter",
 			":POD -; -A FORWARD -d 10.244.1.3 -j POD; -A POD -j DROP", ""},
-		{"NodePorts closed", modeIPVS, "filter", "-A INPUT -p tcp --dport 30000:32767 -j DROP", "30000:32767 -j DROP"},
-		{"all but one port closed", modeIPVS, "filter", "-A INPUT -p tcp ! --dport 22 -j DROP", "22 -j DROP"},
-		{"other traffic", modeIPVS, "filter", "-A INPUT -p tcp -m multiport --dports 22,25 -j DROP; " +
+		{
+			"NodePorts closed", plan.ModeIPVS, "filter",
+			"-A INPUT -p tcp --dport 30000:32767 -j DROP", "30000:32767 -j DROP",
+		},
+		{"all but one port closed", plan.ModeIPVS, "filter", "-A INPUT -p tcp ! --dport 22 -j DROP", "22 -j DROP"},
+		{"other traffic", plan.ModeIPVS, "filter", "-A INPUT -p tcp -m multiport --dports 22,25 -j DROP; " +
 			"-A INPUT -p icmp -j DROP; -A FORWARD -m conntrack --ctstate INVALID -j DROP", ""},
-		{"kube-proxy's own", modeIPVS, "filter",
+		{"kube-proxy's own", plan.ModeIPVS, "filter",
 			":KUBE-IPVS-FILTER -; -A INPUT -j KUBE-IPVS-FILTER; -A KUBE-IPVS-FILTER -j REJECT", ""},
 
-		{"NOTRACK", modeIPVS, "raw", "-A PREROUTING -d 10.96.0.0/12 -j NOTRACK", "-j NOTRACK"},
-		{"NOTRACK for replies", modeIPVS, "raw", "-A PREROUTING -p tcp --sport 8080 -j CT --notrack",
+		{"NOTRACK", plan.ModeIPVS, "raw", "-A PREROUTING -d 10.96.0.0/12 -j NOTRACK", "-j NOTRACK"},
+		{"NOTRACK for replies", plan.ModeIPVS, "raw", "-A PREROUTING -p tcp --sport 8080 -j CT --notrack",
 			"-j CT --notrack"},
-		{"NOTRACK on an address of its own", modeIPVS, "raw",
+		{"NOTRACK on an address of its own", plan.ModeIPVS, "raw",
 			"-A PREROUTING -d 169.254.20.10 -p tcp --dport 80 -j NOTRACK; " +
 				"-A OUTPUT -s 169.254.20.10 -p tcp --sport 80 -j NOTRACK", ""},
 
-		{"marks in nat", modeNFTables, "nat", "-A PREROUTING -j CONNMARK --set-mark 0x80", "0x80/0xffffffff"},
-		{"marks behind IPVS's jump, which NodePorts pass", modeIPVS, "nat",
+		{"marks in nat", plan.ModeNFTables, "nat", "-A PREROUTING -j CONNMARK --set-mark 0x80", "0x80/0xffffffff"},
+		{"marks behind IPVS's jump, which NodePorts pass", plan.ModeIPVS, "nat",
 			":KUBE-SERVICES -; -A PREROUTING -j KUBE-SERVICES; -A PREROUTING -j MARK --set-mark 0x80",
 			"0x80/0xffffffff"},
-		{"a host port behind it", modeIPVS, "nat", ":KUBE-SERVICES -; -A PREROUTING -j KUBE-SERVICES; " +
+		{"a host port behind it", plan.ModeIPVS, "nat", ":KUBE-SERVICES -; -A PREROUTING -j KUBE-SERVICES; " +
 			"-A PREROUTING -p tcp --dport 80 -j DNAT --to 10.244.0.9", ""},
-		{"marks behind the same jump", modeIPTables, "nat", "-A PREROUTING -j CONNMARK --set-mark 0x80", ""},
-		{"Docker's resolver", modeNFTables, "nat",
+		{"marks behind the same jump", plan.ModeIPTables, "nat", "-A PREROUTING -j CONNMARK --set-mark 0x80", ""},
+		{"Docker's resolver", plan.ModeNFTables, "nat",
 			":DOCKER -; -A OUTPUT -d 172.18.0.1 -j DOCKER; -A DOCKER -p tcp --dport 80 -j DNAT --to 127.0.0.11:4000",
 			""},
-		{"the iptables mode's leftovers", modeNFTables, "nat", ":KUBE-SVC-NPX46M4PTMTKRN6Y -", "chains of Services"},
-		{"the iptables mode's rules", modeIPTables, "nat", ":KUBE-SVC-NPX46M4PTMTKRN6Y -", ""},
+		{"leftovers of iptables", plan.ModeNFTables, "nat", ":KUBE-SVC-NPX46M4PTMTKRN6Y -", "chains of Services"},
+		{"the iptables mode's rules", plan.ModeIPTables, "nat", ":KUBE-SVC-NPX46M4PTMTKRN6Y -", ""},
 	} {
 		for _, backend := range host.Backends {
 			t.Run(c.name+"/"+string(backend), func(t *testing.T) {
@@ -131,7 +134,7 @@ func TestNeighboursInIPTables(t *testing.T) {
 
 func TestAPolicyInTheOtherBackend(t *testing.T) {
 	load(t, iptrestore.Legacy, "filter", ":FORWARD DROP")
-	expectCause(t, plainNode(t, modeIPVS, iptrestore.NFT), "IPv4, iptables-legacy: -t filter -P FORWARD DROP")
+	expectCause(t, plainNode(t, plan.ModeIPVS, iptrestore.NFT), "IPv4, iptables-legacy: -t filter -P FORWARD DROP")
 }
 
 // iptables-nft-save prints nothing of a table that holds a native rule.
@@ -139,7 +142,7 @@ func TestAPolicyBesideANativeRule(t *testing.T) {
 	load(t, iptrestore.NFT, "filter", ":INPUT DROP; :NATIVE -")
 	feed(t, "add rule ip filter NATIVE numgen inc mod 2 0 counter\n", "nft", "-f", "-")
 	t.Cleanup(func() { feed(t, "flush chain ip filter NATIVE\n", "nft", "-f", "-") })
-	expectCause(t, plainNode(t, modeIPVS, iptrestore.NFT), "IPv4, iptables-nft: -t filter -P INPUT DROP")
+	expectCause(t, plainNode(t, plan.ModeIPVS, iptrestore.NFT), "IPv4, iptables-nft: -t filter -P INPUT DROP")
 }
 
 func TestNeighboursInNFTables(t *testing.T) {
@@ -148,17 +151,17 @@ func TestNeighboursInNFTables(t *testing.T) {
 		mode, chain string
 		found       bool
 	}{
-		{modeIPVS, forward + "counter", false},
-		{modeIPVS, forward + "policy drop", true},
-		{modeIPVS, forward + "jump refuse", true},
-		{modeIPVS, forward + "policy drop; ct status dnat accept", false},
-		{modeIPVS, forward + "policy drop; ct status snat accept", true},
-		{modeIPVS, "type filter hook input priority 0; tcp dport 30080 drop", true},
-		{modeIPVS, "type filter hook prerouting priority raw; notrack", true},
-		{modeNFTables, forward + "policy drop", false},
-		{modeNFTables, nat + "dstnat; meta mark set 1", true},
-		{modeNFTables, nat + "dstnat; meta mark 1 counter", false},
-		{modeNFTables, nat + "dstnat + 10; meta mark set 1", false},
+		{plan.ModeIPVS, forward + "counter", false},
+		{plan.ModeIPVS, forward + "policy drop", true},
+		{plan.ModeIPVS, forward + "jump refuse", true},
+		{plan.ModeIPVS, forward + "policy drop; ct status dnat accept", false},
+		{plan.ModeIPVS, forward + "policy drop; ct status snat accept", true},
+		{plan.ModeIPVS, "type filter hook input priority 0; tcp dport 30080 drop", true},
+		{plan.ModeIPVS, "type filter hook prerouting priority raw; notrack", true},
+		{plan.ModeNFTables, forward + "policy drop", false},
+		{plan.ModeNFTables, nat + "dstnat; meta mark set 1", true},
+		{plan.ModeNFTables, nat + "dstnat; meta mark 1 counter", false},
+		{plan.ModeNFTables, nat + "dstnat + 10; meta mark set 1", false},
 	} {
 		t.Run(c.mode+" "+c.chain, func(t *testing.T) {
 			below, want := "", ""
