@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sluice/sluice/internal/ask/text"
 	"github.com/sluice/sluice/internal/effects/probe"
 )
 
@@ -43,7 +44,7 @@ func checkAPIServersAnswer(ctx context.Context, e *exam) (Outcome, error) {
 	return orPass(Outcome{
 		Result: Fail,
 		Finding: fmt.Sprintf("This node cannot reach %d of the kubernetes Service's %s.", len(details),
-			count(len(endpoints), "endpoint")),
+			text.Count(len(endpoints), "endpoint")),
 		Details: details,
 		Consequence: "Pods' requests to the API server fail or time out at random. " +
 			"Sluice leaves such an endpoint out while its probes are on " +
@@ -101,8 +102,8 @@ func checkAPIServerCount(ctx context.Context, e *exam) (Outcome, error) {
 	servers := slices.CompactFunc(slices.Clone(endpoints), func(a, b netip.AddrPort) bool {
 		return a.Addr() == b.Addr()
 	})
-	outcome := pass("The kubernetes Service has %s for %s.", count(len(servers), "endpoint"),
-		count(len(nodes), "control-plane node"))
+	outcome := pass("The kubernetes Service has %s for %s.", text.Count(len(servers), "endpoint"),
+		text.Count(len(nodes), "control-plane node"))
 	if len(servers) <= len(nodes) {
 		return outcome, nil
 	}

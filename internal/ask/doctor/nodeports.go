@@ -15,6 +15,7 @@ import (
 
 	"github.com/sluice/sluice/internal/ask/checkup"
 	"github.com/sluice/sluice/internal/ask/running"
+	"github.com/sluice/sluice/internal/ask/text"
 )
 
 // closeWaitPile is more half-closed connections than a working server has at once.
@@ -64,7 +65,7 @@ func checkEphemeralRange(_ context.Context, e *exam) (Outcome, error) {
 	return Outcome{
 		Result: Warn,
 		Finding: fmt.Sprintf("The ephemeral range %d-%d includes %s.", span[0], span[1],
-			count(len(details), "unreserved NodePort")),
+			text.Count(len(details), "unreserved NodePort")),
 		Details: details,
 		Consequence: "While no proxy holds such a port, the kernel may give it to a program on the node, " +
 			"whose incoming traffic then goes to the Service.",
@@ -145,7 +146,7 @@ func checkPortConflicts(_ context.Context, e *exam) (Outcome, error) {
 	slices.Sort(details)
 	return Outcome{
 		Result:  Fail,
-		Finding: fmt.Sprintf("Other processes have %s on NodePorts.", count(len(details), "socket")),
+		Finding: fmt.Sprintf("Other processes have %s on NodePorts.", text.Count(len(details), "socket")),
 		Details: details,
 		Consequence: "That process's clients reach the Service instead. " +
 			"On a health-check port it is the other way round: the process answers the load balancer. " +
@@ -179,7 +180,7 @@ func checkCloseWait(_ context.Context, e *exam) (Outcome, error) {
 	}
 	return orPass(Outcome{
 		Result:  Fail,
-		Finding: fmt.Sprintf("CLOSE_WAIT sockets have piled up on %s.", count(len(details), "NodePort")),
+		Finding: fmt.Sprintf("CLOSE_WAIT sockets have piled up on %s.", text.Count(len(details), "NodePort")),
 		Details: details,
 		Consequence: "Connections bypassed the rules and ended at a listener that never answers. " +
 			"TCP health checks pass there while clients hang.",

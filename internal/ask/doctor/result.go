@@ -32,11 +32,3 @@ func orPass(o Outcome, format string, args ...any) Outcome {
 	}
 	return pass(format, args...)
 }
-
-// count words a number of things: "1 Service", "2 Services".
-func count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
-}

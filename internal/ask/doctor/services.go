@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/sluice/sluice/internal/ask/text"
 )
 
 // finalizerPatience is longer than a cloud takes to remove a load balancer.
@@ -40,12 +42,13 @@ func checkEmptyServices(_ context.Context, e *exam) (Outcome, error) {
 		case listed == 0:
 			details = append(details, fmt.Sprintf("%s (%s): no endpoints", s.name, s.kind))
 		case usable == 0:
-			details = append(details, fmt.Sprintf("%s (%s): %s, none ready", s.name, s.kind, count(listed, "endpoint")))
+			details = append(details,
+				fmt.Sprintf("%s (%s): %s, none ready", s.name, s.kind, text.Count(listed, "endpoint")))
 		}
 	}
 	return orPass(Outcome{
 		Result:      Warn,
-		Finding:     fmt.Sprintf("No endpoint serves %s.", count(len(details), "NodePort or LoadBalancer Service")),
+		Finding:     "No endpoint serves " + text.Count(len(details), "NodePort or LoadBalancer Service") + ".",
 		Details:     details,
 		Consequence: "Connections to them are refused, and their load balancers mark every node as down.",
 		Fix: "Compare the selector in `kubectl -n NAMESPACE describe service NAME` with the pods' labels and " +
@@ -74,7 +77,7 @@ func checkTargetPorts(_ context.Context, e *exam) (Outcome, error) {
 	}
 	return orPass(Outcome{
 		Result:      Warn,
-		Finding:     fmt.Sprintf("No pod has the targetPort of %s.", count(len(details), "Service port")),
+		Finding:     fmt.Sprintf("No pod has the targetPort of %s.", text.Count(len(details), "Service port")),
 		Details:     details,
 		Consequence: "Connections to them are refused, though the pods are ready.",
 		Fix: "Give a container's port that name, " +
@@ -93,7 +96,7 @@ func checkFinalizers(_ context.Context, e *exam) (Outcome, error) {
 	}
 	return orPass(Outcome{
 		Result:  Warn,
-		Finding: fmt.Sprintf("A finalizer holds up the deletion of %s.", count(len(details), "Service")),
+		Finding: fmt.Sprintf("A finalizer holds up the deletion of %s.", text.Count(len(details), "Service")),
 		Details: details,
 		Consequence: "Such a Service keeps its name, addresses, NodePorts and rules on every node, " +
 			"and its namespace cannot be deleted.",
@@ -121,7 +124,7 @@ func checkOrphanedSlices(_ context.Context, e *exam) (Outcome, error) {
 	}
 	return orPass(Outcome{
 		Result:  Warn,
-		Finding: fmt.Sprintf("Deleted Services left %s behind.", count(len(details), "EndpointSlice")),
+		Finding: fmt.Sprintf("Deleted Services left %s behind.", text.Count(len(details), "EndpointSlice")),
 		Details: details,
 		Consequence: "A new Service of the same name can inherit the old addresses, " +
 			"which other pods may have by now. " +
