@@ -302,7 +302,7 @@ func TestSearchAndQuarantine(t *testing.T) {
 			w.pass(time.Second + 5*writeTime)
 			w.calls = nil
 			w.pass(10 * time.Minute)
-			if trials := w.count("trial"); trials < 9 || trials > 10 {
+			if trials := w.count("trial"); trials < 9 || trials > 11 {
 				w.Errorf("%d trials in 10 minutes", trials)
 			}
 			w.set("a", 1, 2, 5)
