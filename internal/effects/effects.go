@@ -177,10 +177,12 @@ func (e *Effects) follow(ctx context.Context, c *reconciler.Commit) {
 	}
 	e.serveHealthChecks(c)
 	e.held.follow(c.Plan, c.Touched)
-	e.last = c.Plan
-	if e.config.Firewall != nil {
-		e.config.Firewall.Follow(c.Plan, c.Services)
+	if firewall := e.config.Firewall; firewall != nil && e.last == nil {
+		firewall.Replace(c.Plan)
+	} else if firewall != nil {
+		firewall.follow(c.Plan, c.Services)
 	}
+	e.last = c.Plan
 	if len(c.SetAside) == 0 {
 		e.config.OnServing()
 	}

@@ -1,6 +1,7 @@
 package effects
 
 import (
+	"cmp"
 	"context"
 	"math"
 	"slices"
@@ -31,7 +32,7 @@ type Firewall struct {
 	tried      atomic.Bool
 
 	mu          sync.Mutex
-	plan        *plan.Plan // nil before the first Follow
+	plan        *plan.Plan // nil before the first Replace
 	queued      map[model.Name]bool
 	due         bool // a write is
 	unavailable bool
@@ -63,8 +64,22 @@ func (f *Firewall) run(ctx context.Context) {
 // Tried reports whether the first attempt to write has ended. It is true of a nil Firewall.
 func (f *Firewall) Tried() bool { return f == nil || f.tried.Load() }
 
-// Follow queues those of the changed Services whose frontends differ from the last plan's.
-func (f *Firewall) Follow(p *plan.Plan, changed map[model.Name]bool) {
+// Replace takes a plan that need not follow from the last one. A takeover gives it one ahead of the first commit.
+func (f *Firewall) Replace(p *plan.Plan) {
+	f.mu.Lock()
+	last := cmp.Or(f.plan, p)
+	f.mu.Unlock()
+	names := map[model.Name]bool{}
+	for _, either := range []*plan.Plan{last, p} {
+		for name := range either.Services() {
+			names[name] = true
+		}
+	}
+	f.follow(p, names)
+}
+
+// follow queues those of the changed Services whose frontends differ from the last plan's.
+func (f *Firewall) follow(p *plan.Plan, changed map[model.Name]bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.due = f.due || f.plan == nil

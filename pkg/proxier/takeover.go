@@ -77,12 +77,11 @@ func (f *family) leaveIPVS(ctx context.Context) {
 // writeFirewallFirst lets the Services through FORWARD before the data plane translates
 // them. IPVS, which serves them until then, sends no first packet that way.
 func (f *family) writeFirewallFirst(ctx context.Context, c *cluster, node plan.Node) {
-	first, names := plan.New(node), map[model.Name]bool{}
+	first := plan.New(node)
 	for name := range c.Names() {
 		first.Set(name, f.proxier.settings.planner.Resolve(c.Entry(name), node.Viewpoint, nil))
-		names[name] = true
 	}
-	f.firewall.Follow(first.Snapshot(), names)
+	f.firewall.Replace(first.Snapshot())
 	tried := func(context.Context) (bool, error) { return f.firewall.Tried(), nil }
 	_ = wait.PollUntilContextTimeout(ctx, pollPeriod, firewallLimit, true, tried) // It goes on by itself.
 }
