@@ -89,13 +89,15 @@ func (l loads) imbalance(set []netip.AddrPort, current Weights, capacities []int
 	// that stays, or lead them to endpoints with clearly fewer: short ones hardly show in the counts.
 	const leastPart, leastConnections, leastExcess = 0.05, 0.95, 2
 	ideal, idealSum, currentSum := l.level(capacities), 0, current.Sum(set)
-	for _, weight := range ideal {
-		idealSum += weight
+	meanCapacity := 0.0
+	for i, weight := range ideal {
+		idealSum, meanCapacity = idealSum+weight, meanCapacity+float64(capacities[i])/float64(len(set))
 	}
 	var part, excess float64
 	for i, e := range set {
 		surplus := float64(current.Of(e))/float64(currentSum) - float64(ideal[i])/float64(idealSum)
-		part, excess = part+max(0, surplus), excess+surplus*float64(l.open[i])
+		fullness := float64(l.open[i]) * meanCapacity / float64(capacities[i])
+		part, excess = part+max(0, surplus), excess+surplus*fullness
 	}
 	idle := slices.Max(l.open) == 0 // It goes back to its plain weights.
 	matters := part*l.expected >= leastConnections || excess >= leastExcess

@@ -89,11 +89,18 @@ func TestAnEndpointThatKeepsItsConnectionsGetsFew(t *testing.T) {
 
 // Connections that end at once never show in the counts, so those alone must correct the weights.
 func TestOldWeightsAreCorrectedOnlyIfTheyFavourAFullEndpoint(t *testing.T) {
+	oneToTen := []string{"1:10.0.0.1", "10:10.0.0.2"}
 	for _, tc := range []struct {
-		weights [3]int
-		writes  int
-	}{{[3]int{20, 40, 40}, 1}, {[3]int{1, 120, 180}, 0}} {
-		p := newPool(threeEqual, 60, 0, 0)
+		slices        []string
+		open, weights []int
+		writes        int
+	}{
+		{threeEqual, []int{60, 0, 0}, []int{20, 40, 40}, 1},
+		{threeEqual, []int{60, 0, 0}, []int{1, 120, 180}, 0},
+		{oneToTen, []int{60, 100}, []int{30, 70}, 1},
+		{oneToTen, []int{60, 601}, []int{1, 100}, 0},
+	} {
+		p := newPool(tc.slices, tc.open...)
 		port := &p.Ports[0]
 		port.ClusterWeights = model.Weights{}
 		for i, e := range port.Cluster {
@@ -101,7 +108,7 @@ func TestOldWeightsAreCorrectedOnlyIfTheyFavourAFullEndpoint(t *testing.T) {
 		}
 		p.round(0)
 		if p.writes != tc.writes {
-			t.Errorf("the weights %v took %d writes, want %d", tc.weights, p.writes, tc.writes)
+			t.Errorf("with %v open, the weights %v took %d writes, want %d", tc.open, tc.weights, p.writes, tc.writes)
 		}
 	}
 }

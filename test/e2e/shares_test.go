@@ -216,7 +216,7 @@ func (w *world) awaitFirstShunned(request lab.Request, first member, open int) {
 		endpoints := w.explainShares(request).Endpoints
 		wrong := func(e report.Endpoint) bool {
 			if e.Address.Addr() == addr {
-				return e.Open != open || e.Share > 0.11
+				return e.Open != open || e.Share > max(0.05, 2/float64(open))+0.01
 			}
 			return e.Open != 0 || e.Share < 0.1
 		}
