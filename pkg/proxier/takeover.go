@@ -67,21 +67,16 @@ func (f *family) leaveIPVS(ctx context.Context) {
 		return
 	}
 	c := p.cluster.Load()
-	node := p.settings.planner.Node(f.name, c.lastNode, nil)
 	if f.firewall != nil {
-		f.writeFirewallFirst(ctx, c, node)
+		f.writeFirewallFirst(ctx, c)
 	}
-	p.takeover.Prepare(ctx, node.Policy)
+	p.takeover.Prepare(ctx, p.settings.planner.Node(f.name, c.lastNode, nil).Policy)
 }
 
 // writeFirewallFirst lets the Services through FORWARD before the data plane translates
 // them. IPVS, which serves them until then, sends no first packet that way.
-func (f *family) writeFirewallFirst(ctx context.Context, c *cluster, node plan.Node) {
-	first := plan.New(node)
-	for name := range c.Names() {
-		first.Set(name, f.proxier.settings.planner.Resolve(c.Entry(name), node.Viewpoint, nil))
-	}
-	f.firewall.Replace(first.Snapshot())
+func (f *family) writeFirewallFirst(ctx context.Context, c *cluster) {
+	f.firewall.Replace(f.proxier.settings.planner.Plan(c.Snapshot, f.name, nil).Snapshot())
 	tried := func(context.Context) (bool, error) { return f.firewall.Tried(), nil }
 	_ = wait.PollUntilContextTimeout(ctx, pollPeriod, firewallLimit, true, tried) // It goes on by itself.
 }
