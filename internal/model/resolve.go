@@ -149,7 +149,7 @@ func Union(a, b []netip.AddrPort) []netip.AddrPort {
 
 // ProbeTargets returns the TCP endpoints that the Service could use, sorted.
 func (e Entry) ProbeTargets(v Viewpoint) []netip.AddrPort {
-	if e.Service == nil || len(AddrsOf(e.Service.ClusterIPs, v.Family)) == 0 {
+	if !e.Service.InFamily(v.Family) {
 		return nil
 	}
 	var all []netip.AddrPort

@@ -12,6 +12,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/intstr"
+
+	"github.com/sluice/sluice/pkg/ipfamily"
 )
 
 // Name identifies a namespaced object.
@@ -64,6 +66,11 @@ type Service struct {
 
 	// StrayLabel is set if it has the label that hides a slice. kube-proxy 1.34 then skips it.
 	StrayLabel bool
+}
+
+// InFamily reports whether a Service, which may be nil, has a ClusterIP in a family.
+func (s *Service) InFamily(family ipfamily.Family) bool {
+	return s != nil && len(AddrsOf(s.ClusterIPs, family)) > 0
 }
 
 // ServicePort is one port of a Service. Name and Protocol identify it.

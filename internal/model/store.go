@@ -156,7 +156,7 @@ func apply[T object](objects cow.Map[Name, *T], l list[T], changed func(name Nam
 // count adds delta to the count of each family that service has, and returns those.
 func (s *Store) count(service *Service, delta int) (families []ipfamily.Family) {
 	for _, family := range ipfamily.All() {
-		if service != nil && len(AddrsOf(service.ClusterIPs, family)) > 0 {
+		if service.InFamily(family) {
 			s.counts[family] += delta
 			families = append(families, family)
 		}

@@ -67,7 +67,7 @@ func (b *balancer) tell(change func()) {
 func (b *balancer) listed(c *cluster) {
 	for name := range c.Names() {
 		service := c.Entry(name).Service
-		if !b.family.has(service) {
+		if !service.InFamily(b.family.name) {
 			continue
 		}
 		scheduler, _ := b.family.proxier.settings.planner.Scheduling.Choose(service.Scheduler)

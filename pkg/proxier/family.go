@@ -62,11 +62,6 @@ func newFamily(p *Proxier, name ipfamily.Family) *family {
 // primary reports whether the proxy is of no use without this family.
 func (f *family) primary() bool { return f.name == ipfamily.Of(f.proxier.settings.BindAddress) }
 
-// has reports whether a Service, which may be nil, has a ClusterIP in this family.
-func (f *family) has(s *model.Service) bool {
-	return s != nil && len(model.AddrsOf(s.ClusterIPs, f.name)) > 0
-}
-
 // open finds out what the kernel can do in this family.
 func (f *family) open(ctx context.Context) error {
 	p := f.proxier

@@ -49,7 +49,7 @@ func (q *weightQueue) edit(name model.Name, change func(*need)) {
 func (q *weightQueue) warmed(names []model.Name) {
 	s, c := q.family.state(), q.family.proxier.cluster.Load()
 	for _, name := range names {
-		if s.unavailable == "" && q.family.has(c.Entry(name).Service) {
+		if s.unavailable == "" && c.Entry(name).Service.InFamily(q.family.name) {
 			q.edit(name, func(n *need) { n.warming += warmingNeed })
 		}
 	}
