@@ -4,7 +4,6 @@ import (
 	"flag"
 	"testing"
 
-	"github.com/sluice/sluice/internal/dataplane/nftables/layout"
 	"github.com/sluice/sluice/internal/host/cputime"
 	"github.com/sluice/sluice/internal/model"
 )
@@ -32,18 +31,42 @@ func TestAnEndpointIsDataInEveryWay(t *testing.T) {
 	for _, way := range ways {
 		n := newNode(t)
 		n.open(0)
-		before := n.write(edited(way.edit, 0, 14)).Rules.(layout.View)
-		d := n.plane.(*plane)
+		n.write(edited(way.edit, 0, 14))
 		n.set(edited(way.edit, 0, 15))
-		n.change.Plan = n.plan.Snapshot()
-		for f := range before.Plan.Frontends() {
-			n.change.Frontends[f] = true
-		}
-		if delta := d.delta(n.change); delta.reroutes() || len(delta.written) > 0 {
+		if delta := n.plane.(*plane).delta(n.pending()); delta.reroutes() || len(delta.written) > 0 {
 			t.Errorf("%s: one more endpoint writes the chains %v, or a verdict", way.name, delta.written)
 		}
 		n.write(edited(way.edit, 0, 1))
 		n.expect(0, 0)
+	}
+}
+
+func TestOnlyAChangeOfFormWaitsForPackets(t *testing.T) {
+	withNodePort := func(r *model.Resolved) { r.Ports[0].NodePort = 30080 }
+	withBoth := func(r *model.Resolved) { r.Ports[0].NodePort, r.Service.AffinitySeconds = 30080, 60 }
+	plain := ways[0].edit
+	n := newNode(t)
+	n.open(0)
+	n.write(edited(plain, 0, 2))
+	for _, step := range []struct {
+		name                string
+		next                *model.Resolved
+		strands, rulesFirst bool
+	}{
+		{"more endpoints", edited(plain, 0, 9), false, false},
+		{"no endpoints", edited(plain, 0, 0), false, false},
+		{"endpoints again", edited(plain, 0, 2), false, false},
+		{"a NodePort", edited(withNodePort, 0, 2), true, false},
+		{"more endpoints behind it", edited(withNodePort, 0, 9), false, false},
+		{"no NodePort", edited(plain, 0, 9), true, false},
+		{"the unused chain with other rules", edited(withBoth, 0, 9), true, true},
+	} {
+		n.set(step.next)
+		d := n.plane.(*plane).delta(n.pending())
+		if d.strands != step.strands || d.rulesFirst != step.rulesFirst {
+			t.Errorf("%s: strands is %t and rulesFirst %t", step.name, d.strands, d.rulesFirst)
+		}
+		n.write()
 	}
 }
 

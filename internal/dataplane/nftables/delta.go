@@ -23,6 +23,7 @@ import (
 // The steps are apart because a packet can straddle a commit. It would find a
 // chain empty that came with the element leading to it, or miss both a new
 // endpoint and the old refusal. Where no served frontend gets another route, the first two are one.
+// A packet whose CPU is taken away can straddle any number, so finish may have to wait for it.
 type delta struct {
 	mirror *mirror
 	table  kernel.Table
@@ -30,6 +31,11 @@ type delta struct {
 	anew, clash bool
 	// unhooked writes base chains as regular ones.
 	unhooked bool
+	// rulesFirst says that a new verdict leads to a chain that is rewritten, such as one that waited to be
+	// collected. A packet can meet the verdicts from after a commit and the rules from before it.
+	rulesFirst bool
+	// strands says that finish may take from a served frontend's old route all that it looks up.
+	strands bool
 
 	sets   map[*layout.Set]*setDelta
 	chains map[string]bool // all that were compared
@@ -86,21 +92,25 @@ func (d *delta) compare(old, next *plan.Plan, affected map[plan.Frontend]bool) {
 		for _, part := range l.Parts(next) {
 			d.want(part, true, true)
 		}
+		d.strands = true // The old routes are not known.
 		return
 	}
-	var before []layout.Part
+	before := make(map[plan.Frontend]layout.Part, len(affected))
 	for f := range affected {
-		before = append(before, l.Part(old, f))
-		d.had(before[len(before)-1])
+		before[f] = l.Part(old, f)
+		d.had(before[f])
 	}
 	newPolicy := old.Node.Policy != next.Node.Policy
 	if newPolicy || len(d.mirror.contents)+len(d.mirror.reviewing) > 0 {
 		for f, part := range l.Parts(next) {
 			d.want(part, affected[f], affected[f] || newPolicy)
+			d.strands = d.strands || leavesData(before[f], part)
 		}
 	} else {
 		for f := range affected {
-			d.want(l.Part(next, f), true, true)
+			part := l.Part(next, f)
+			d.want(part, true, true)
+			d.strands = d.strands || leavesData(before[f], part)
 		}
 	}
 	// Every table has the refusals. A new Service leaves them, and should not cost a search for garbage.
@@ -111,6 +121,13 @@ func (d *delta) compare(old, next *plan.Plan, affected map[plan.Frontend]bool) {
 			d.released = append(d.released, namesOf(part)...)
 		}
 	}
+}
+
+// leavesData reports whether a frontend is still served, but no longer from some set of endpoints.
+func leavesData(before, after layout.Part) bool {
+	return len(after.Chains) > 0 && slices.ContainsFunc(before.Sets, func(set *layout.Set) bool {
+		return set.Role == layout.Data && !slices.Contains(after.Sets, set)
+	})
 }
 
 func namesOf(part layout.Part) (names []string) {
@@ -145,6 +162,7 @@ func (d *delta) had(part layout.Part) {
 
 // want compares what has been read of a part, and the rest if it may have changed.
 func (d *delta) want(part layout.Part, newElements, newRules bool) {
+	newVerdict := false
 	for _, set := range part.Sets {
 		if !newElements && !d.wasRead(set) {
 			continue
@@ -155,14 +173,23 @@ func (d *delta) want(part layout.Part, newElements, newRules bool) {
 			s.created = true
 		}
 		s.used = true
+		changes := len(s.add) + len(s.replace)
 		part.Elements(set, s.want)
+		newVerdict = newVerdict || set.Role == layout.Dispatch && len(s.add)+len(s.replace) > changes
 	}
 	for _, chain := range part.Chains {
 		if (newRules || d.mirror.reviewing[chain.Name]) && !d.chains[chain.Name] {
 			d.chains[chain.Name] = true
 			d.wantChain(chain)
 		}
+		d.rulesFirst = d.rulesFirst || newVerdict && d.isRewritten(chain.Name)
 	}
+}
+
+func (d *delta) isRewritten(chain string) bool {
+	_, exists := d.mirror.chains[chain]
+	_, written := d.written[chain]
+	return exists && written
 }
 
 func (s *setDelta) want(e ruleset.Element) {
@@ -218,6 +245,9 @@ func (d *delta) fill(change, finish *kernel.Batch) {
 	add(true)
 	for _, r := range d.rewrites {
 		r.addTo(change)
+	}
+	if d.rulesFirst {
+		change.Cut()
 	}
 	add(false)
 	for _, name := range d.strayHooks() {

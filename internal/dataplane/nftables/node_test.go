@@ -127,14 +127,19 @@ type written struct {
 	dataplane.Applied
 }
 
-// apply makes one attempt to write.
-func (n *node) apply() (written, error) {
+// pending returns the change that the next write is to make.
+func (n *node) pending() dataplane.Change {
 	n.change.Plan = n.plan.Snapshot()
 	for _, f := range n.plan.Touched() {
 		n.change.Frontends[f] = true
 	}
+	return n.change
+}
+
+// apply makes one attempt to write.
+func (n *node) apply() (written, error) {
 	n.must(n.plane.Lock(n.Context(), 0))
-	applied, err := n.plane.Apply(n.Context(), n.change)
+	applied, err := n.plane.Apply(n.Context(), n.pending())
 	if err == nil {
 		n.change = newChange()
 	}

@@ -91,6 +91,9 @@ func (p *plane) send(ctx context.Context, d *delta, next dataplane.Change) error
 	if d.reroutes() { // A time-out is part of a rule.
 		p.shortenAffinity(ctx, next)
 	}
+	if d.strands && finish.Changes > 0 {
+		kernel.AwaitPackets()
+	}
 	return p.commit(finish)
 }
 
