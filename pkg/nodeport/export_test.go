@@ -11,3 +11,10 @@ func (h *Holder) Yielded() (free []bool) {
 	}
 	return free
 }
+
+// BetweenLooks runs f while the Holder has bound no port just to see whether it is free.
+func (h *Holder) BetweenLooks(f func()) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	f()
+}

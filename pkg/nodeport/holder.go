@@ -26,7 +26,8 @@ type Holder struct {
 	grace  time.Duration
 	budget int
 	poller *poller // Nil unless the mode is AcceptClose.
-	served sync.WaitGroup
+	// running counts the poller and any retry.
+	running sync.WaitGroup
 
 	mu     sync.Mutex
 	closed bool
@@ -84,7 +85,7 @@ func New(ctx context.Context, cfg Config) (*Holder, error) {
 		if err != nil {
 			return nil, fmt.Errorf("watch held ports: %w", err)
 		}
-		h.served.Go(func() { h.poller.run(h.serve) })
+		h.running.Go(func() { h.poller.run(h.serve) })
 	}
 	return h, nil
 }
@@ -189,7 +190,7 @@ func (h *Holder) Close() {
 	if h.poller != nil {
 		h.poller.close()
 	}
-	h.served.Wait()
+	h.running.Wait()
 }
 
 func (h *Holder) reserve(port Port) {

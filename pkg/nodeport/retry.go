@@ -81,7 +81,21 @@ func (h *Holder) retryBy(due time.Time) {
 // dueAt lets ports that are nearly due come along, so that many share one wake-up.
 func (f *failure) dueAt(now time.Time) bool { return f.due.Sub(now) <= f.delay/4 }
 
+// beginRetry makes Close wait for a retry, which opens files and sockets. It returns false after Close.
+func (h *Holder) beginRetry() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if !h.closed {
+		h.running.Add(1)
+	}
+	return !h.closed
+}
+
 func (h *Holder) retry() {
+	if !h.beginRetry() {
+		return
+	}
+	defer h.running.Done()
 	now := time.Now()
 	h.identifyUsers(now)
 	h.mu.Lock()

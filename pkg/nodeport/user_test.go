@@ -51,7 +51,8 @@ func TestAProgramKeepsItsPortThroughRestarts(t *testing.T) {
 		t.Run(c.network+c.address, func(t *testing.T) {
 			h, _ := newHolder(t, nodeport.Config{})
 			for range 2 {
-				server := serve(t, c.network, c.address)
+				var server io.Closer
+				h.BetweenLooks(func() { server = serve(t, c.network, c.address) })
 				h.Listen(c.port)
 				awaitYielded(t, h, false)
 				must(t, server.Close())
