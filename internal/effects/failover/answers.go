@@ -20,19 +20,31 @@ func (i *inquiry) complainers() []netip.Addr {
 // answered reports whether the endpoint has answered anybody since the first complaint. If the
 // kernel cannot be asked, it is taken to have.
 func (i *inquiry) answered() bool {
-	const margin = 100 * time.Millisecond // An answer may have been on its way at the moment of death.
 	last, err := i.sensor.LastAnswer(i.endpoint)
-	if last.Sub(i.opened) > margin && i.endpoint.Protocol == model.TCP {
+	if last.Sub(i.opened) > inFlight && i.endpoint.Protocol == model.TCP {
 		i.markSelective(i.endpoint)
 	}
 	if last.IsZero() && err == nil && i.endpoint.Protocol == model.UDP { // That record is brief.
 		last, err = i.sensor.LastAnswerTo(i.endpoint, i.complainers()[0])
 	}
-	return err != nil || last.After(i.opened.Add(-clockTick)) && (!i.refused || last.Sub(i.opened) > margin)
+	return err != nil || i.showsLife(last)
 }
 
-// clockTick is how coarse the kernel's times can be.
-const clockTick = 10 * time.Millisecond
+const (
+	// clockTick is how coarse the kernel's times can be.
+	clockTick = 10 * time.Millisecond
+	// inFlight is how long an answer can be on its way that was sent before the moment of death.
+	inFlight = 100 * time.Millisecond
+)
+
+// showsLife reports whether an answer was sent after the fault of the first complaint. Silence is
+// noticed a second after the fault, but a refusal at once.
+func (i *inquiry) showsLife(answer time.Time) bool {
+	if i.refused {
+		return answer.Sub(i.opened) > inFlight
+	}
+	return answer.Sub(i.opened) > -clockTick
+}
 
 func (m *Monitor) markSelective(endpoint sensor.Endpoint) {
 	m.mu.Lock()
@@ -49,7 +61,7 @@ func (i *inquiry) lookAtEndpoint() {
 	e.hadClients = e.hadClients || !last.IsZero()
 	for _, use := range i.uses[:min(len(i.uses), watchedSiblings)] {
 		last, _ := i.sensor.LastAnswer(endpointOf(use))
-		e.addressLives = e.addressLives || last.After(i.opened)
+		e.addressLives = e.addressLives || i.showsLife(last)
 	}
 	for _, client := range i.complainers() {
 		// The operator has asked for the scheduled probes, so they used to be answered.

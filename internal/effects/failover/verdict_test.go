@@ -8,6 +8,26 @@ import (
 	"github.com/sluice/sluice/pkg/report"
 )
 
+func TestAnAnswerThatWasOnItsWayShowsNoLife(t *testing.T) {
+	opened := time.Now()
+	for _, c := range []struct {
+		refused bool
+		answer  time.Time
+		want    bool
+	}{
+		{true, time.Time{}, false},
+		{true, opened.Add(4 * time.Millisecond), false},
+		{true, opened.Add(150 * time.Millisecond), true},
+		{false, time.Time{}, false},
+		{false, opened.Add(-time.Second), false},
+		{false, opened.Add(-4 * time.Millisecond), true},
+	} {
+		if got := (&inquiry{opened: opened, refused: c.refused}).showsLife(c.answer); got != c.want {
+			t.Errorf("refused %t, an answer %v after the complaint: got %t", c.refused, c.answer.Sub(opened), got)
+		}
+	}
+}
+
 func TestVerdicts(t *testing.T) {
 	const silent, refused, brief = report.Silent, report.Refused, 200 * time.Millisecond
 	for name, c := range map[string]struct {
