@@ -38,6 +38,10 @@ func (t *table) sweep(ctx context.Context, filters []filter, stale func(flow) bo
 			t.close() // Replies may be left unread.
 		}
 	}()
+	// Opened now, and not at the first stale entry, so that the number of descriptors is steady.
+	if err := t.requests.Open(); err != nil {
+		return 0, fmt.Errorf("open a netfilter socket: %w", err)
+	}
 	// The socket table is slow to read, and few sweeps need it.
 	open := sync.OnceValues(openConnections)
 	for _, f := range filters {
