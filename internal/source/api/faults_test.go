@@ -286,6 +286,7 @@ func TestAnOutageIsSeenAndLoggedOnce(t *testing.T) {
 		}
 		f := follow(t, config, quickTiming)
 		f.await(t, "a b")
+		heard := f.Status().LastContact
 
 		down.Store(true)
 		eventually(t, func() error {
@@ -295,7 +296,9 @@ func TestAnOutageIsSeenAndLoggedOnce(t *testing.T) {
 			}
 			return nil
 		})
-		if status := f.Status(); status.Error != cause || !status.StaleSince.Equal(status.LastContact) {
+		// The watch of another resource may have begun meanwhile, which is a contact too.
+		status := f.Status()
+		if status.Error != cause || status.StaleSince.Before(heard) || status.StaleSince.After(status.LastContact) {
 			t.Errorf("status %+v, want the error %q, and stale since the last contact", status, cause)
 		}
 
