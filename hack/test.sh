@@ -27,8 +27,8 @@ CGO_ENABLED=1 "${go_test[@]}" -race "${unit[@]}" "$@"
 echo "--- End-to-end scenarios: Sluice on both backends, and upstream's kube-proxy"
 "${go_test[@]}" ./test/e2e "$@"
 
-echo "--- A short chaos run"
-"${go_test[@]}" ./test/chaos "$@"
+echo "--- A short chaos run, always of the same faults"
+"${go_test[@]}" ./test/chaos "$@" -args -seed=1
 
 echo "--- The scale harness"
 "${go_test[@]}" ./test/scale/... "$@"

@@ -3,7 +3,6 @@ package chaos
 import (
 	"context"
 	"encoding/json"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -22,7 +21,7 @@ func persist(ctx context.Context, request func() error) error {
 	var final error
 	err := lab.Eventually(ctx, patience, func() error {
 		err := request()
-		if (apierrors.IsInvalid(err) || apierrors.IsBadRequest(err)) && !isWarmingUp(err) {
+		if (apierrors.IsInvalid(err) || apierrors.IsBadRequest(err)) && !lab.IsWarmingUp(err) {
 			final, err = err, nil
 		}
 		return err
@@ -31,12 +30,6 @@ func persist(ctx context.Context, request func() error) error {
 		return err
 	}
 	return final
-}
-
-// isWarmingUp recognises an API server that is ready, but has not yet read its
-// ranges of cluster IPs.
-func isWarmingUp(err error) bool {
-	return strings.Contains(err.Error(), "does not match the current range")
 }
 
 type object interface {

@@ -1,10 +1,12 @@
 package chaos
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"regexp"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/sluice/sluice/test/lab"
@@ -36,8 +38,11 @@ func (n *node) usage() (usage, error) {
 	if u.goroutines == 0 {
 		return u, errors.New("/metrics lacks the Go runtime's figures")
 	}
-	for _, family := range metrics {
-		u.series += len(family.GetMetric())
+	for name, family := range metrics {
+		// Those are by method and status. An event's first success can come a minute after an outage.
+		if !strings.HasPrefix(name, "rest_client_") {
+			u.series += len(family.GetMetric())
+		}
 	}
 	u.descriptors, err = n.proxy().Descriptors()
 	return u, err
@@ -62,6 +67,19 @@ func (n *node) liveHeap() (int, error) {
 	return strconv.Atoi(found[1])
 }
 
+// watchesAll fails while a watch, whose goroutines count, has not come back from an outage.
+func (n *node) watchesAll() error {
+	out, runErr := n.Run(n.options.Binary, "status", "-o", "json")
+	var status struct{ Source struct{ Kind, Error string } }
+	if err := json.Unmarshal([]byte(out), &status); err != nil {
+		return errors.Join(runErr, err)
+	}
+	if status.Source.Kind != "api" || status.Source.Error != "" {
+		return fmt.Errorf("the source of %s is %+v", n.Name, status.Source)
+	}
+	return nil
+}
+
 func (u usage) exceeds(base usage) bool {
 	return u.heapBytes > base.heapBytes+heapSlack || u.descriptors > base.descriptors ||
 		u.goroutines > base.goroutines || u.series > base.series
@@ -75,6 +93,7 @@ func (w *world) expectNoLeak(services int) {
 	w.liveAndDie(0, generation)
 	before := map[*node]usage{}
 	for _, n := range w.nodes {
+		w.must(lab.Eventually(w.t.Context(), patience, n.watchesAll))
 		var err error
 		before[n], err = n.usage()
 		w.must(err)
