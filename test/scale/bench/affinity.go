@@ -34,7 +34,8 @@ func (s *session) measureAffinity(ctx context.Context) error {
 	if err := s.addTime(results.AffinityServe, took, err); err != nil {
 		return err
 	}
-	if err := s.timeConnect(s.node.client, "", huge); err != nil {
+	// The Service itself comes on another watch, which can lag.
+	if _, err := s.firstAnswer(huge, time.Second)(ctx, stopwatch{start: time.Now()}); err != nil {
 		return err
 	}
 	if err := s.awaitQuiet(ctx); err != nil {

@@ -11,10 +11,13 @@ import (
 	"strings"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/util/retry"
 
 	"github.com/sluice/sluice/test/lab"
 	"github.com/sluice/sluice/test/scale/dataset"
@@ -156,7 +159,13 @@ func (a *apiServer) stageEndpoints(slice *dataset.Slice, endpoints []netip.Addr)
 
 // create writes a Service and then its slices, in the order of a real cluster.
 func (a *apiServer) create(ctx context.Context, service *dataset.Service) error {
-	stored, err := a.client.CoreV1().Services(service.Namespace).Create(ctx, service.Object(), metav1.CreateOptions{})
+	var stored *corev1.Service
+	services := a.client.CoreV1().Services(service.Namespace)
+	afterRestart := wait.Backoff{Duration: 50 * time.Millisecond, Steps: 600}
+	err := retry.OnError(afterRestart, lab.IsWarmingUp, func() (err error) {
+		stored, err = services.Create(ctx, service.Object(), metav1.CreateOptions{})
+		return err
+	})
 	if err != nil {
 		return fmt.Errorf("create Service %s: %w", service.Name, err)
 	}
