@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -119,13 +118,13 @@ func TestTheSetsOfAffinityAreRepairedAndCleanedUp(t *testing.T) {
 		w.addClientRanges()
 		w.start()
 		rules := w.tables("nat")
-		w.proxies[w.a].Signal(syscall.SIGSTOP)
-		w.iptables("-t", "nat", "-F")
-		w.eventually(func() error {
-			_, err := w.a.Run("ipset", "destroy")
-			return err
+		w.whileFrozen(func() {
+			w.eventually(func() error {
+				w.flushFrozen("", "nat")
+				_, err := w.a.Run("ipset", "destroy")
+				return err
+			})
 		})
-		w.proxies[w.a].Signal(syscall.SIGCONT)
 		w.awaitTables(rules, "nat")
 		clients := throng{w, clusterIP(web), 300}
 		clients.expectStillAt(clients.visit(), "after the repair")

@@ -136,7 +136,7 @@ func (t *twins) startBoth(flags ...string) {
 	upstream := t.launch(t.upstream.a, options)
 	sluice := t.launch(t.a, t.options(append(flags, "--dataplane="+t.dataplane())...))
 	for _, proxy := range []*lab.Proxy{sluice, upstream} {
-		t.must(proxy.WaitReady(t.Context(), 4*patience)) // A guest on a busy machine needs minutes.
+		t.awaitStart(proxy, 4*patience) // A guest on a busy machine needs minutes.
 	}
 }
 

@@ -35,6 +35,18 @@ func TestARejectedServiceKeepsItsLastGoodRules(t *testing.T) {
 		w.setEndpoints(bad, ready(w.a2, w.b2)...)
 		w.settle()
 		w.expect(w.client, clusterIP(bad), servedBy(w.b2))
+	})
+}
+
+func TestRetriesOfARejectedServiceArePacedAndHealthy(t *testing.T) {
+	sluiceScenario(t, func(w *world) {
+		web := w.service("web", ready(w.b1))
+		poison := w.newPoison(leadingTo(w.a2))
+		w.startWrapped(poison.dir, oftenCompare)
+
+		poison.on()
+		w.setEndpoints(web, ready(w.a2, w.b1)...)
+		w.awaitSeries("sluice_quarantined_services", 2)
 
 		// Each family retries, at least 2 s apart. Health, which waits 2 s for a change, passes meanwhile.
 		rejections := func() int {
@@ -49,7 +61,7 @@ func TestARejectedServiceKeepsItsLastGoodRules(t *testing.T) {
 			}
 			return nil
 		})
-		// A trial may have been under way in each family, and the last edit brings one forward.
+		// A trial may have been under way in each family, and the next may be due.
 		if got, took := rejections()-before, time.Since(began); got > 2*(2+int(took/(2*time.Second))) {
 			w.Errorf("%d retries within %v", got, took)
 		}

@@ -34,8 +34,7 @@ func TestASourcePortThatWasUsedDuringAFlushWorksAfterIt(t *testing.T) {
 					w.Fatalf("%s did not reach the held port: it was %s", request, result)
 				}
 			}
-			w.flushFrozen("flush table TABLE", "mangle", "filter")
-			w.awaitConntrackOff()
+			w.turnConntrackOff("mangle", "filter")
 			for _, flow := range flows {
 				flow.Close()
 			}
@@ -74,8 +73,7 @@ func TestASourcePortWhoseResetWasLostInAFlushWorksAfterIt(t *testing.T) {
 		}
 
 		w.whileFrozen(func() {
-			w.flushFrozen("flush table TABLE", ownedTables...)
-			w.awaitConntrackOff()
+			w.turnConntrackOff(ownedTables...)
 			for _, flow := range flows {
 				flow.Close()
 			}
@@ -124,11 +122,13 @@ func (w *world) tracksAsEstablished(sourcePort uint16) bool {
 	return strings.Contains(entries, "ESTABLISHED")
 }
 
-// awaitConntrackOff waits until a connection through node a leaves no entry there.
-func (w *world) awaitConntrackOff() {
+// turnConntrackOff flushes tables until a connection through node a leaves no entry there.
+// One flush may not do: a child of the frozen proxy can still commit.
+func (w *world) turnConntrackOff(tables ...string) {
 	w.Helper()
 	for _, request := range at(w.a1.IPs, lab.TargetPort).over(lab.TCP).requests() {
 		w.eventually(func() error {
+			w.flushFrozen("flush table TABLE", tables...)
 			flow, result := w.outside.Open(request)
 			defer flow.Close()
 			if w.tracksAsEstablished(result.Client.Port()) {

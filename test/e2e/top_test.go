@@ -60,7 +60,8 @@ func TestTopCountsConnections(t *testing.T) {
 		w.silence(w.b1)
 		w.must(w.a2.Sysctl("net/ipv4/icmp_ratemask=0", "net/ipv6/icmp/ratemask=\n"))
 		w.start()
-		w.awaitTaps(0) // Nothing listens while nobody asks.
+		w.must(w.a.Sysctl("net/netfilter/nf_conntrack_udp_timeout=600")) // Unanswered flows last to the end.
+		w.awaitTaps(0)                                                   // Nothing listens while nobody asks.
 		w.openFlows(w.client, clusterIP(web).over(lab.TCP))
 
 		all, one := w.startTop("--sort=refused"), w.startTop("-n", w.namespace, "closed")

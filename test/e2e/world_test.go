@@ -179,12 +179,18 @@ func (w *world) start(flags ...string) *lab.Proxy {
 // startOn is start for any node and options.
 func (w *world) startOn(node *lab.Node, options lab.ProxyOptions) *lab.Proxy {
 	w.Helper()
+	return w.awaitStart(w.launch(node, options), patience)
+}
+
+// awaitStart waits for a launched proxy's rules, and returns it or the one that had to replace it.
+func (w *world) awaitStart(proxy *lab.Proxy, limit time.Duration) *lab.Proxy {
+	w.Helper()
 	for restarts := 0; ; restarts++ {
-		proxy := w.launch(node, options)
-		w.must(proxy.WaitReady(w.Context(), patience))
-		if restarts == 3 || !w.missedServiceCIDRs(node, options) {
+		w.must(proxy.WaitReady(w.Context(), limit))
+		if restarts == 3 || !w.missedServiceCIDRs(proxy.Node, proxy.Options) {
 			return proxy
 		}
+		proxy = w.launch(proxy.Node, proxy.Options)
 	}
 }
 
@@ -203,6 +209,7 @@ func (w *world) missedServiceCIDRs(node *lab.Node, options lab.ProxyOptions) boo
 // launch is startOn without the wait. A failed scenario shows the proxy's log.
 func (w *world) launch(node *lab.Node, options lab.ProxyOptions) *lab.Proxy {
 	w.Helper()
+	w.must(controlPlane.AwaitCaches(w.Context(), w.namespace))
 	if earlier := w.proxies[node]; earlier != nil {
 		w.must(earlier.Stop())
 	}

@@ -145,11 +145,14 @@ func (w world) probes(service) {
 	late, err := w.b.AddPod("late")
 	w.must(err)
 	s := w.put(w.newService("probed"), w.a1, late)
+	w.eventually(func() error {
+		if ejected := w.status().Ejected; len(ejected) != len(lab.Families) {
+			return fmt.Errorf("status has %+v as ejected, want the pod in each family", ejected)
+		}
+		return nil
+	})
 	for _, request := range s.clusterIP.requests(lab.TCP) {
 		w.awaitAnswers(w.client, request, sees{w.a1: w.client.IPs})
-	}
-	if ejected := w.status().Ejected; len(ejected) != len(lab.Families) {
-		w.Errorf("status has %+v as ejected, want the pod in each family", ejected)
 	}
 	_, err = late.Serve(lab.TargetPort)
 	w.must(err)
