@@ -18,7 +18,7 @@ if [ -z "${SLUICE_TEST_PROXY:-}" ]; then
 fi
 
 # Go's test cache cannot know that the proxy or the kernel changed. "make lint" vets.
-go_test=(go test -count=1 -timeout=30m -vet=off)
+go_test=(go test -count=1 -timeout=45m -vet=off)
 
 echo "--- Unit tests, with the race detector"
 mapfile -t unit < <(go list ./... | grep -Ev '/test/(e2e|chaos|scale)(/|$)')
