@@ -41,10 +41,16 @@ func TestAnEndpointIsDataInEveryWay(t *testing.T) {
 	}
 }
 
-func TestOnlyAChangeOfFormWaitsForPackets(t *testing.T) {
+func TestWhichChangesWaitForPacketsOrWriteRulesFirst(t *testing.T) {
 	withNodePort := func(r *model.Resolved) { r.Ports[0].NodePort = 30080 }
 	withBoth := func(r *model.Resolved) { r.Ports[0].NodePort, r.Service.AffinitySeconds = 30080, 60 }
-	plain := ways[0].edit
+	plain, inTurn := ways[0].edit, ways[1].edit
+	local := func(endpoints int) func(*model.Resolved) {
+		return func(r *model.Resolved) {
+			withNodePort(r)
+			r.Service.ExternalLocal, r.Ports[0].Local = true, r.Ports[0].Cluster[:endpoints]
+		}
+	}
 	n := newNode(t)
 	n.open(0)
 	n.write(edited(plain, 0, 2))
@@ -60,6 +66,9 @@ func TestOnlyAChangeOfFormWaitsForPackets(t *testing.T) {
 		{"more endpoints behind it", edited(withNodePort, 0, 9), false, false},
 		{"no NodePort", edited(plain, 0, 9), true, false},
 		{"the unused chain with other rules", edited(withBoth, 0, 9), true, true},
+		{"round-robin", edited(inTurn, 0, 9), true, false},
+		{"a Local policy", edited(local(1), 0, 9), false, true},
+		{"no endpoint here", edited(local(0), 0, 9), true, false},
 	} {
 		n.set(step.next)
 		d := n.plane.(*plane).delta(n.pending())
@@ -68,6 +77,21 @@ func TestOnlyAChangeOfFormWaitsForPackets(t *testing.T) {
 		}
 		n.write()
 	}
+}
+
+// The rules of the old route mark for masquerading, and must do so until the verdict changes.
+func TestARoundRobinPortKeepsItsOldRouteWhileItGainsANodePort(t *testing.T) {
+	n := newNode(t)
+	n.open(0)
+	n.write(edited(ways[1].edit, 0, 2))
+	exposed := edited(ways[1].edit, 0, 2)
+	exposed.Ports[0].NodePort = 30080
+	n.set(exposed)
+	for _, r := range n.plane.(*plane).delta(n.pending()).rewrites {
+		t.Errorf("%s is rewritten", r.Name)
+	}
+	n.write()
+	n.expect(0, 0, 1)
 }
 
 func TestANewServiceIsOneTransactionInEveryWay(t *testing.T) {

@@ -64,6 +64,7 @@ func (p *plane) delta(change dataplane.Change) *delta {
 		d = newDelta(p.mirror, p.table, true)
 		d.compare(p.written, change.Plan, affected)
 	}
+	d.strands = d.strands || p.unsure
 	return d
 }
 

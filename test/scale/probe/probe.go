@@ -41,10 +41,8 @@ type Result struct {
 type Server struct {
 	fd, port int
 
-	mu sync.Mutex
-	// accepted has the addresses that a client port's connections reached. Probes of two
-	// addresses can have the same port at once.
-	accepted map[int][]netip.Addr
+	mu       sync.Mutex
+	accepted map[int]netip.Addr // The address that a client port's last connection reached.
 }
 
 // Listen listens on all IPv4 addresses of the calling thread's network namespace.
@@ -57,7 +55,7 @@ func Listen(port int) (*Server, error) {
 		unix.Close(fd)
 		return nil, fmt.Errorf("listen on port %d: %w", port, err)
 	}
-	return &Server{fd: fd, port: port, accepted: map[int][]netip.Addr{}}, nil
+	return &Server{fd: fd, port: port, accepted: map[int]netip.Addr{}}, nil
 }
 
 // Close stops listening.
@@ -126,16 +124,12 @@ func (s *Server) take(port int) (netip.Addr, bool) {
 		if err != nil {
 			break
 		}
-		s.accepted[peer] = append(s.accepted[peer], localAddress(fd).Addr())
+		s.accepted[peer] = localAddress(fd).Addr()
 		unix.Close(fd)
 	}
-	reached := s.accepted[port]
-	last := len(reached) - 1
-	if last < 0 {
-		return netip.Addr{}, false
-	}
-	s.accepted[port] = reached[:last]
-	return reached[last], true
+	address, ok := s.accepted[port]
+	delete(s.accepted, port)
+	return address, ok
 }
 
 func (s *Server) accept() (fd, peerPort int, err error) {

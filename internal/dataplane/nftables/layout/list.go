@@ -95,9 +95,11 @@ func (r *route) newList(role string, s scope) *list {
 	if l.scheduler == model.SourceHash && r.layout.NoHash {
 		l.scheduler = model.Random
 	}
-	// Round-robin keeps its count in the rule.
-	if l.scheduler == model.RoundRobin || r.claim.External(port) {
+	if r.claim.External(port) {
 		l.id, l.name = listIDOf(r.owner, s), r.ownName(string(s)+"-endpoints")
+	} else if l.scheduler == model.RoundRobin { // It keeps its count in the rule.
+		// This chain has the prelude. It must keep that for as long as a verdict leads here, hence another name.
+		l.id, l.name = listIDOf(r.owner, s), r.ownName(role+"-in-turn-"+string(s))
 	}
 	switch {
 	case r.claim.Service.AffinitySeconds > 0:
