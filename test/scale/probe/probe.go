@@ -42,7 +42,7 @@ type Server struct {
 	fd, port int
 
 	mu       sync.Mutex
-	accepted map[int]netip.Addr // The address that a client port's last connection reached.
+	accepted map[int]int // The far end of a client port's last connection.
 }
 
 // Listen listens on all IPv4 addresses of the calling thread's network namespace.
@@ -55,11 +55,19 @@ func Listen(port int) (*Server, error) {
 		unix.Close(fd)
 		return nil, fmt.Errorf("listen on port %d: %w", port, err)
 	}
-	return &Server{fd: fd, port: port, accepted: map[int]netip.Addr{}}, nil
+	return &Server{fd: fd, port: port, accepted: map[int]int{}}, nil
 }
 
 // Close stops listening.
-func (s *Server) Close() error { return unix.Close(s.fd) }
+func (s *Server) Close() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, fd := range s.accepted {
+		unix.Close(fd)
+	}
+	clear(s.accepted)
+	return unix.Close(s.fd)
+}
 
 // Probe connects to address from the calling thread's network namespace.
 // An error is a fault of the prober, never of the path.
@@ -68,24 +76,26 @@ func (s *Server) Probe(address netip.Addr, timeout time.Duration) (Result, error
 	if err != nil {
 		return Result{}, err
 	}
+	// The port tells the connection from others. Left to connect, probes of two addresses could share one.
+	if err := unix.Bind(fd, &unix.SockaddrInet4{}); err != nil {
+		unix.Close(fd)
+		return Result{}, fmt.Errorf("the prober has no free port: %w", err)
+	}
 	r := Result{At: time.Now()}
 	err = s.connect(fd, address, timeout)
 	r.Took = time.Since(r.At)
-	port := int(localAddress(fd).Port())
-	reset(fd)
-	switch {
-	case errors.Is(err, unix.ECONNREFUSED):
+	if errors.Is(err, unix.ECONNREFUSED) {
 		r.Outcome = Refused
-	case errors.Is(err, unix.EADDRNOTAVAIL):
-		return r, fmt.Errorf("the prober has no free port: %w", err)
-	case err == nil:
-		switch reached := s.reached(port); {
-		case reached == address:
+	} else if err == nil {
+		if far, ok := s.farEnd(int(localAddress(fd).Port())); ok {
+			defer unix.Close(far) // After the reset, so that it sends nothing.
 			r.Outcome = Unmodified
-		case reached.IsValid():
-			r.Outcome, r.Endpoint = Forwarded, reached
+			if reached := localAddress(far).Addr(); reached != address {
+				r.Outcome, r.Endpoint = Forwarded, reached
+			}
 		}
 	}
+	reset(fd)
 	return r, nil
 }
 
@@ -104,19 +114,19 @@ func (s *Server) connect(fd int, address netip.Addr, timeout time.Duration) erro
 	return pendingError(fd)
 }
 
-// reached returns the address at which the connection from a client port arrived.
-func (s *Server) reached(port int) netip.Addr {
+// farEnd returns the accepted socket of the connection from a client port.
+func (s *Server) farEnd(port int) (fd int, ok bool) {
 	// The handshake's last packet is nearly always in before connect returns.
 	deadline := time.Now().Add(time.Second)
 	for ; time.Now().Before(deadline); ready(s.fd, unix.POLLIN, time.Millisecond) {
-		if address, ok := s.take(port); ok {
-			return address
+		if fd, ok := s.take(port); ok {
+			return fd, true
 		}
 	}
-	return netip.Addr{}
+	return 0, false
 }
 
-func (s *Server) take(port int) (netip.Addr, bool) {
+func (s *Server) take(port int) (fd int, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for {
@@ -124,12 +134,14 @@ func (s *Server) take(port int) (netip.Addr, bool) {
 		if err != nil {
 			break
 		}
-		s.accepted[peer] = localAddress(fd).Addr()
-		unix.Close(fd)
+		if unclaimed, ok := s.accepted[peer]; ok {
+			unix.Close(unclaimed)
+		}
+		s.accepted[peer] = fd
 	}
-	address, ok := s.accepted[port]
+	fd, ok = s.accepted[port]
 	delete(s.accepted, port)
-	return address, ok
+	return fd, ok
 }
 
 func (s *Server) accept() (fd, peerPort int, err error) {
