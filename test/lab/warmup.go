@@ -18,7 +18,8 @@ func IsWarmingUp(err error) bool {
 }
 
 // AwaitCaches waits until the API server's caches have every Service and slice of a namespace
-// as it is now. A proxy's first list comes from those, and they can lag behind a write.
+// as it is now. A proxy's first list comes from those, and they can lag behind a write. It does
+// not wait for deletions.
 func (cp *ControlPlane) AwaitCaches(ctx context.Context, namespace string) error {
 	for resource, client := range map[string]rest.Interface{
 		"services": cp.Client.CoreV1().RESTClient(), "endpointslices": cp.Client.DiscoveryV1().RESTClient(),

@@ -38,7 +38,7 @@ const (
 )
 
 // showsLife reports whether an answer was sent after the fault of the first complaint. Silence is
-// noticed a second after the fault, but a refusal at once.
+// noticed at least half a second after the fault, but a refusal at once.
 func (i *inquiry) showsLife(answer time.Time) bool {
 	if i.refused {
 		return answer.Sub(i.opened) > inFlight
