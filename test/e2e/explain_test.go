@@ -104,16 +104,19 @@ func (w *world) expectLeftOut(from *lab.Namespace, to target, pod *lab.Pod, reas
 	w.Errorf("explain %s leaves out %+v, want %s as %q", request, got.LeftOut, pod.Name, reason)
 }
 
-// expectEvenShares asserts that Sluice says what a count of connections has shown.
-func (w *world) expectEvenShares(to target, endpoints int) {
+// awaitEvenShares waits until explain gives that many endpoints equal shares. On iptables
+// they are uneven between the deletion of an endpoint's rule and the next rewrite.
+func (w *world) awaitEvenShares(to target, endpoints int) {
 	w.Helper()
 	if !w.isSluice(w.a) {
 		return
 	}
-	got, err := explain(w.proxies[w.a], to.requests()[0], w.client.IPs[lab.IPv4])
-	w.must(err)
 	uneven := func(e explainedEndpoint) bool { return math.Abs(e.Share*float64(endpoints)-1) > 0.001 }
-	if len(got.Endpoints) != endpoints || slices.ContainsFunc(got.Endpoints, uneven) {
-		w.Errorf("explain names %+v, want %d endpoints with equal shares", got.Endpoints, endpoints)
-	}
+	w.eventually(func() error {
+		got, err := explain(w.proxies[w.a], to.requests()[0], w.client.IPs[lab.IPv4])
+		if err == nil && (len(got.Endpoints) != endpoints || slices.ContainsFunc(got.Endpoints, uneven)) {
+			return fmt.Errorf("explain names %+v, want %d endpoints with equal shares", got.Endpoints, endpoints)
+		}
+		return err
+	})
 }

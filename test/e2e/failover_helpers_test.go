@@ -139,6 +139,7 @@ func (v *visitors) expectServed(fault time.Time) {
 }
 
 // awaitEjected waits until status lists just these pods of a Service, each in both families.
+// The rules follow a moment later.
 func (w *world) awaitEjected(service, cause string, pods ...*lab.Pod) {
 	w.Helper()
 	var want []string

@@ -32,7 +32,7 @@ func TestADeadEndpointCostsNoConnection(t *testing.T) {
 				fault := time.Now()
 				w.must(w.b1.Filter(c.fault))
 				w.awaitEjected("web", c.cause, w.b1)
-				w.expect(w.client, tcp, servedBy(w.a1, w.b2))
+				w.await(w.client, tcp, servedBy(w.a1, w.b2))
 				w.expectLeftOut(w.client, tcp, w.b1, "ejected")
 				commands := [][]string{{"status"}, {"explain", w.namespace + "/web"}, {"top", "--interval=10ms"}}
 				for _, command := range commands {
@@ -43,14 +43,14 @@ func TestADeadEndpointCostsNoConnection(t *testing.T) {
 				}
 				if c.cause == "dead-address" {
 					w.awaitEjected("other", c.cause, w.b1)
-					w.expect(w.client, other, servedBy(w.a1, w.b2))
+					w.await(w.client, other, servedBy(w.a1, w.b2))
 					w.expect(w.client, clusterIP(web).over(lab.UDP), servedBy(w.a1, w.b2))
 					w.expectSeries("sluice_unreachable_endpoints endpoint_node="+w.b.Name, 4)
 				} else {
 					w.expect(w.client, other, servedBy(w.a1, w.b1, w.b2))
 					w.expect(w.client, clusterIP(web).over(lab.UDP), servedBy(w.a1, w.b1, w.b2))
 				}
-				w.expectEvenShares(optedOut.over(lab.TCP), 3)
+				w.awaitEvenShares(optedOut.over(lab.TCP), 3)
 
 				w.revive(w.b1)
 				w.awaitEjected("web", "")

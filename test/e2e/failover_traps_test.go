@@ -119,7 +119,7 @@ func TestAnOverloadedServiceKeepsHalfOfItsEndpoints(t *testing.T) {
 			}
 			return len(s.Ejected) == 6 && kept == 2
 		})
-		w.expectEvenShares(web, 2)
+		w.awaitEvenShares(web, 2)
 	})
 }
 
