@@ -1,7 +1,6 @@
 package chaos
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"regexp"
@@ -69,10 +68,9 @@ func (n *node) liveHeap() (int, error) {
 
 // watchesAll fails while a watch, whose goroutines count, has not come back from an outage.
 func (n *node) watchesAll() error {
-	out, runErr := n.Run(n.options.Binary, "status", "-o", "json")
-	var status struct{ Source struct{ Kind, Error string } }
-	if err := json.Unmarshal([]byte(out), &status); err != nil {
-		return errors.Join(runErr, err)
+	status, err := lab.Query[struct{ Source struct{ Kind, Error string } }](n.proxy(), "status")
+	if err != nil {
+		return err
 	}
 	if status.Source.Kind != "api" || status.Source.Error != "" {
 		return fmt.Errorf("the source of %s is %+v", n.Name, status.Source)

@@ -162,7 +162,7 @@ func TestChoiceIsUniform(t *testing.T) {
 				w.Errorf("%s got %d of 2000 connections, want about 500", pod.Name, n)
 			}
 		}
-		w.awaitEvenShares(clusterIP(web).only(lab.IPv4), 4)
+		w.must(w.checkEvenShares(clusterIP(web).only(lab.IPv4), 4))
 	})
 }
 
@@ -184,7 +184,7 @@ func TestEachOfHundredsOfEndpointsServes(t *testing.T) {
 		if got := len(w.spread(clusterIP(web).only(lab.IPv4), 24*endpoints)); got != endpoints {
 			w.Errorf("%d endpoints served, want %d", got, endpoints)
 		}
-		w.awaitEvenShares(clusterIP(web).only(lab.IPv4), endpoints)
+		w.must(w.checkEvenShares(clusterIP(web).only(lab.IPv4), endpoints))
 	})
 }
 

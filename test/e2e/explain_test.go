@@ -1,8 +1,6 @@
 package e2e
 
 import (
-	"encoding/json"
-	"errors"
 	"fmt"
 	"math"
 	"net/netip"
@@ -28,19 +26,8 @@ type explainedEndpoint struct {
 	Masquerade bool
 }
 
-// askSluice runs a command against a node's daemon and decodes its JSON. The exit
-// code is no error here, as it may only restate the answer.
-func askSluice[T any](proxy *lab.Proxy, args ...string) (T, error) {
-	var answer T
-	out, runErr := proxy.Node.Run(proxy.Options.Binary, append(args, "-o", "json")...)
-	if err := json.Unmarshal([]byte(out), &answer); err != nil {
-		return answer, errors.Join(runErr, err)
-	}
-	return answer, nil
-}
-
 func explain(proxy *lab.Proxy, request lab.Request, from netip.Addr) (explained, error) {
-	answer, err := askSluice[struct{ Frontends []explained }](proxy, "explain", request.String(), "--from",
+	answer, err := lab.Query[struct{ Frontends []explained }](proxy, "explain", request.String(), "--from",
 		from.String())
 	if err != nil {
 		return explained{}, err
@@ -104,19 +91,15 @@ func (w *world) expectLeftOut(from *lab.Namespace, to target, pod *lab.Pod, reas
 	w.Errorf("explain %s leaves out %+v, want %s as %q", request, got.LeftOut, pod.Name, reason)
 }
 
-// awaitEvenShares waits until explain gives that many endpoints equal shares. On iptables
-// they are uneven between the deletion of an endpoint's rule and the next rewrite.
-func (w *world) awaitEvenShares(to target, endpoints int) {
-	w.Helper()
+// checkEvenShares fails unless explain gives that many endpoints equal shares.
+func (w *world) checkEvenShares(to target, endpoints int) error {
 	if !w.isSluice(w.a) {
-		return
+		return nil
 	}
+	got, err := explain(w.proxies[w.a], to.requests()[0], w.client.IPs[lab.IPv4])
 	uneven := func(e explainedEndpoint) bool { return math.Abs(e.Share*float64(endpoints)-1) > 0.001 }
-	w.eventually(func() error {
-		got, err := explain(w.proxies[w.a], to.requests()[0], w.client.IPs[lab.IPv4])
-		if err == nil && (len(got.Endpoints) != endpoints || slices.ContainsFunc(got.Endpoints, uneven)) {
-			return fmt.Errorf("explain names %+v, want %d endpoints with equal shares", got.Endpoints, endpoints)
-		}
-		return err
-	})
+	if err == nil && (len(got.Endpoints) != endpoints || slices.ContainsFunc(got.Endpoints, uneven)) {
+		return fmt.Errorf("explain names %+v, want %d endpoints with equal shares", got.Endpoints, endpoints)
+	}
+	return err
 }

@@ -50,7 +50,7 @@ func TestADeadEndpointCostsNoConnection(t *testing.T) {
 					w.expect(w.client, other, servedBy(w.a1, w.b1, w.b2))
 					w.expect(w.client, clusterIP(web).over(lab.UDP), servedBy(w.a1, w.b1, w.b2))
 				}
-				w.awaitEvenShares(optedOut.over(lab.TCP), 3)
+				w.must(w.checkEvenShares(optedOut.over(lab.TCP), 3))
 
 				w.revive(w.b1)
 				w.awaitEjected("web", "")

@@ -119,7 +119,8 @@ func TestAnOverloadedServiceKeepsHalfOfItsEndpoints(t *testing.T) {
 			}
 			return len(s.Ejected) == 6 && kept == 2
 		})
-		w.awaitEvenShares(web, 2)
+		// On iptables they are uneven between the deletion of an endpoint's rule and the next rewrite.
+		w.eventually(func() error { return w.checkEvenShares(web, 2) })
 	})
 }
 

@@ -86,9 +86,9 @@ func TestAWrongSchedulerFallsBack(t *testing.T) {
 		w.awaitLog("sluice/scheduler must be one of")
 		expect := func(scheduler string, fallback bool) {
 			w.Helper()
-			answer, err := askSluice[report.Explanation](proxy, "explain", w.namespace+"/web")
+			answer, err := lab.Query[report.Explanation](proxy, "explain", w.namespace+"/web")
 			w.must(err)
-			status, err := askSluice[report.Status](proxy, "status")
+			status, err := lab.Query[report.Status](proxy, "status")
 			w.must(err)
 			f := answer.Frontends[0]
 			if f.Scheduler != scheduler || strings.Contains(fmt.Sprint(f.Notes), "the scheduler is") != fallback ||

@@ -77,7 +77,7 @@ func firstRequest(to target, family lab.Family) lab.Request {
 // explainShares returns what node a says of a frontend.
 func (w *world) explainShares(request lab.Request) report.Frontend {
 	w.Helper()
-	answer, err := askSluice[report.Explanation](w.proxies[w.a], "explain", request.String())
+	answer, err := lab.Query[report.Explanation](w.proxies[w.a], "explain", request.String())
 	w.must(err)
 	return answer.Frontends[0]
 }
@@ -162,7 +162,7 @@ func TestWrongSharesAreReportedOnceAndIgnored(t *testing.T) {
 		expectReports := func(want int) {
 			w.Helper()
 			w.settle()
-			status, err := askSluice[report.Status](proxy, "status")
+			status, err := lab.Query[report.Status](proxy, "status")
 			w.must(err)
 			if notes := w.explainShares(request).Notes; len(status.SchedulerFallbacks) != want || len(notes) != want {
 				w.Errorf("status has %v and explain %q, want %d each", status.SchedulerFallbacks, notes, want)

@@ -40,7 +40,7 @@ type reported struct {
 func (w *world) awaitReport(want string, test func(reported) bool) {
 	w.Helper()
 	w.eventually(func() error {
-		got, err := askSluice[reported](w.proxies[w.a], "status")
+		got, err := lab.Query[reported](w.proxies[w.a], "status")
 		if err == nil && !test(got) {
 			return fmt.Errorf("status says %+v, want %s", got, want)
 		}
@@ -52,7 +52,7 @@ func (w *world) awaitReport(want string, test func(reported) bool) {
 func (w *world) awaitNote(service, phrase string) {
 	w.Helper()
 	w.eventually(func() error {
-		got, err := askSluice[struct{ Frontends []explained }](w.proxies[w.a], "explain", w.namespace+"/"+service)
+		got, err := lab.Query[struct{ Frontends []explained }](w.proxies[w.a], "explain", w.namespace+"/"+service)
 		if err == nil && !strings.Contains(strings.Join(got.Frontends[0].Notes, "\n"), phrase) {
 			return fmt.Errorf("explain notes %q, want %q", got.Frontends[0].Notes, phrase)
 		}
@@ -66,7 +66,7 @@ func TestStatusCountsWhatIsInTheKernel(t *testing.T) {
 		w.service("empty", nil)
 		proxy := w.start()
 
-		got, err := askSluice[reported](proxy, "status")
+		got, err := lab.Query[reported](proxy, "status")
 		w.must(err)
 		if got.Node != w.a.Name || got.Backend != string(w.backend) || !got.Healthy || !got.Synced ||
 			len(got.Families) != 2 {
@@ -105,7 +105,7 @@ func TestExplainFindsAServiceByEachOfItsNames(t *testing.T) {
 			names = append(names, w.chainsWith(lab.IPv4, "-p tcp .*DNAT --to")[0])
 		}
 		for _, name := range names {
-			answer, err := askSluice[struct{ Frontends []explained }](proxy, "explain", name, "--from",
+			answer, err := lab.Query[struct{ Frontends []explained }](proxy, "explain", name, "--from",
 				result.Client.Addr().String())
 			w.must(err)
 			if len(answer.Frontends) == 0 {

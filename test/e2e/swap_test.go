@@ -79,7 +79,7 @@ func (w *world) expectRulesIn(places ...string) {
 func (w *world) awaitFullReport(what string, test func(report.Status) bool) (status report.Status) {
 	w.Helper()
 	w.eventually(func() (err error) {
-		status, err = askSluice[report.Status](w.proxies[w.a], "status")
+		status, err = lab.Query[report.Status](w.proxies[w.a], "status")
 		if err == nil && !test(status) {
 			return fmt.Errorf("want %s, got %+v", what, status)
 		}
@@ -160,7 +160,7 @@ func TestRetiringCanBeTurnedOff(t *testing.T) {
 			})
 			w.awaitLog("Found leftover Service rules.*" + place)
 			w.expectRulesIn(string(lab.NFT), place)
-			answer, err := askSluice[report.Explanation](proxy, "explain", w.namespace+"/web")
+			answer, err := lab.Query[report.Explanation](proxy, "explain", w.namespace+"/web")
 			w.must(err)
 			if !strings.Contains(fmt.Sprint(answer.Notes), place) {
 				w.Errorf("explain's notes are %q, want %s named", answer.Notes, place)
